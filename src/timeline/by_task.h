@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <vector>
+
+#include "timeline/timeline.h"
+
+namespace tilewright::timeline {
+
+/// Finds the rows of a table by their `task`. It costs four bytes a task and four a row, where a
+/// vector for each task would cost more than the rest of the simulation.
+template <class Row>
+class ByTask {
+ public:
+  ByTask(const Table<Row>& rows, size_t task_count)
+      : rows_(rows), first_(task_count + 1), order_(rows.size()) {
+    for (const Row& row : rows) ++first_[row.task.index];
+    std::partial_sum(first_.begin(), first_.end(), first_.begin());
+    // Filling backwards turns each task's end into its beginning, and keeps its rows in order.
+    for (uint32_t index = rows.size(); index-- > 0;) {
+      order_[--first_[rows[{index}].task.index]] = {index};
+    }
+  }
+
+  template <class Visit>
+  void for_each(TaskId task, Visit visit) const {
+    for (uint32_t at = first_[task.index]; at < first_[task.index + 1]; ++at) {
+      visit(rows_[order_[at]]);
+    }
+  }
+
+ private:
+  const Table<Row>& rows_;
+  std::vector<uint32_t> first_;
+  std::vector<Id<Row>> order_;
+};
+
+}  // namespace tilewright::timeline

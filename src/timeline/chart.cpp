@@ -1,0 +1,50 @@
+#include "timeline/chart.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/text.h"
+#include "timeline/escape.h"
+
+namespace tilewright::timeline {
+
+int TimeAxis::column(double time) const {
+  return makespan > 0 ? static_cast<int>(std::lround(time / makespan * columns)) : 0;
+}
+
+Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis) {
+  Table<Resource, std::vector<Bar>> rows(schedule.resources.size());
+  schedule.timeline.tasks().for_each([&](TaskId id, const Task& task) {
+    if (!schedule.ran(id) || task.duration == 0) return;
+    const Bar bar{id, axis.column(schedule.start[id]), axis.column(schedule.finish(id))};
+    std::vector<Bar>& row = rows[task.resource];
+    if (row.empty() || row.back().begin != bar.begin || !bar.sliver()) row.push_back(bar);
+  });
+  return rows;
+}
+
+int widest_resource_label(const Timeline& timeline) {
+  int widest = 0;
+  timeline.resources().for_each([&](ResourceId resource, const Resource&) {
+    widest = std::max(widest, display_width(timeline.label(resource)));
+  });
+  return widest;
+}
+
+std::string makespan_text(const Schedule& schedule, const RenderOptions& options) {
+  return cat(schedule.deadlocked() ? "deadlocked after " : "makespan ",
+             number_text(schedule.makespan), options.time_unit.empty() ? "" : " ",
+             options.time_unit);
+}
+
+std::string busy_text(const Schedule& schedule, ResourceId resource) {
+  return cat(TimeAxis{schedule.makespan, 100}.column(schedule.resources[resource].busy), "% busy");
+}
+
+std::string peak_text(const Schedule& schedule, PoolId pool) {
+  const auto& [name, capacity] = schedule.timeline.pools()[pool];
+  return cat(name, ": peak ", number_text(schedule.pools[pool].peak),
+             capacity == kUnlimited ? "" : " of " + number_text(capacity));
+}
+
+}  // namespace tilewright::timeline

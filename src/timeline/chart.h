@@ -1,0 +1,45 @@
+#pragma once
+
+// What the text and the SVG renderers share.
+
+#include <string>
+#include <vector>
+
+#include "timeline/render.h"
+
+namespace tilewright::timeline {
+
+/// Cuts the makespan into equal columns: characters, or pixels.
+struct TimeAxis {
+  double makespan;
+  int columns;
+
+  /// The boundary between columns that is nearest to `time`, from 0 to `columns`.
+  int column(double time) const;
+};
+
+/// A task's columns, from `begin` up to `end`.
+struct Bar {
+  TaskId task;
+  int begin;
+  int end;
+
+  bool sliver() const { return begin == end; }
+};
+
+/// Each resource's bars, left to right. A column keeps at most one sliver, and tasks that take no
+/// time have no bar.
+Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis);
+
+int widest_resource_label(const Timeline& timeline);
+
+/// "makespan 12 ms"
+std::string makespan_text(const Schedule& schedule, const RenderOptions& options);
+
+/// "80% busy"
+std::string busy_text(const Schedule& schedule, ResourceId resource);
+
+/// "local memory: peak 3 of 4"
+std::string peak_text(const Schedule& schedule, PoolId pool);
+
+}  // namespace tilewright::timeline

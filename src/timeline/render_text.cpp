@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "support/text.h"
+#include "tilewright/error.h"
+#include "timeline/chart.h"
+#include "timeline/escape.h"
+#include "timeline/render.h"
+
+namespace tilewright::timeline {
+namespace {
+
+constexpr int kMostColumns = 100'000;
+constexpr char kOutOfLetters = '#';
+
+std::string spaces(int count) { return std::string(std::max(count, 0), ' '); }
+
+/// A different letter for each kind. The last word tells most: "copy in" is I and "copy out" is O.
+Table<Kind, char> choose_letters(const Table<Kind>& kinds) {
+  constexpr std::string_view kAlphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+  std::string unused(kAlphabet);
+  Table<Kind, char> letters(kinds.size(), kOutOfLetters);
+  const auto claim = [&](KindId kind, char letter) {
+    const size_t at = unused.find(letter);
+    if (letters[kind] != kOutOfLetters || at == std::string::npos) return;
+    letters[kind] = letter;
+    unused.erase(at, 1);
+  };
+
+  // A kind of one letter appears in no legend, so it gets first choice.
+  kinds.for_each([&](KindId id, const Kind& kind) {
+    if (kind.name.size() == 1) claim(id, kind.name[0]);
+  });
+  kinds.for_each([&](KindId id, const Kind& kind) {
+    const std::string last_word = kind.name.substr(kind.name.rfind(' ') + 1);
+    for (const char letter : last_word + kind.name) {
+      claim(id, letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter);
+    }
+    if (!unused.empty()) claim(id, unused.front());
+  });
+  return letters;
+}
+
+std::string draw_row(const std::vector<Bar>& bars, const Table<Task>& tasks,
+                     const Table<Kind, char>& letters, int columns) {
+  std::string row(columns, '.');
+  for (const Bar& bar : bars) {
+    if (bar.sliver()) {
+      char& cell = row[std::min(bar.begin, columns - 1)];
+      if (cell == '.') cell = ':';
+      continue;
+    }
+    const Task& task = tasks[bar.task];
+    const size_t width = bar.end - bar.begin;
+    const std::string number = task.number == kUnnumbered ? "" : std::to_string(task.number);
+    std::string cells(1, letters[task.kind]);
+    if (number.size() < width) cells += number;
+    cells.resize(width, '=');
+    row.replace(bar.begin, width, cells);
+  }
+  return row;
+}
+
+std::string draw_axis(const TimeAxis& axis) {
+  const std::string end = number_text(axis.makespan);
+  return cat("0", spaces(std::max(axis.columns - 1 - display_width(end), 1)), end);
+}
+
+std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& letters) {
+  std::vector<std::string> entries;
+  kinds.for_each([&](KindId id, const Kind& kind) {
+    if (letters[id] == kOutOfLetters || kind.name == std::string(1, letters[id])) return;
+    entries.push_back(cat(letters[id], " ", printable(kind.name)));
+  });
+  if (std::find(letters.begin(), letters.end(), kOutOfLetters) != letters.end()) {
+    entries.push_back(cat(kOutOfLetters, " others"));
+  }
+  return join(entries, ", ");
+}
+
+}  // namespace
+
+std::string render_text(const Schedule& schedule, const RenderOptions& options) {
+  if (options.text_columns < 1 || options.text_columns > kMostColumns) {
+    throw ArgumentError(cat("timeline: text_columns is ", options.text_columns,
+                            "; it must be from 1 to ", kMostColumns));
+  }
+  const Timeline& timeline = schedule.timeline;
+  const TimeAxis axis{schedule.makespan, options.text_columns};
+  const Table<Kind, char> letters = choose_letters(timeline.kinds());
+  const int margin = widest_resource_label(timeline) + 2;
+
+  std::string text;
+  const auto add_line = [&](const std::string& line) {
+    if (!line.empty()) text += line + '\n';
+  };
+
+  add_line(printable(options.title));
+  lay_out_bars(schedule, axis).for_each([&](ResourceId resource, const std::vector<Bar>& bars) {
+    const std::string name = timeline.label(resource);
+    const std::string busy = busy_text(schedule, resource);
+    add_line(cat(printable(name), spaces(margin - display_width(name)),
+                 draw_row(bars, timeline.tasks(), letters, axis.columns),
+                 spaces(display_width("  100% busy") - display_width(busy)), busy));
+  });
+  if (schedule.makespan > 0) add_line(spaces(margin) + draw_axis(axis));
+  add_line(draw_legend(timeline.kinds(), letters));
+  add_line(printable(makespan_text(schedule, options)));
+  if (options.memory) {
+    timeline.pools().for_each(
+        [&](PoolId pool, const Pool&) { add_line(printable(peak_text(schedule, pool))); });
+  }
+  add_line(explain_deadlock(schedule));
+  return text;
+}
+
+}  // namespace tilewright::timeline

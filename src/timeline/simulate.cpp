@@ -1,0 +1,227 @@
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <queue>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "support/text.h"
+#include "tilewright/error.h"
+#include "timeline/by_task.h"
+#include "timeline/deadlock.h"
+#include "timeline/escape.h"
+#include "timeline/ledger.h"
+#include "timeline/schedule.h"
+
+namespace tilewright::timeline {
+namespace {
+
+/// The order of events within an instant. Memory is handed out last, so that everything released
+/// at that instant counts first, even by a chain of tasks that take no time.
+enum class Phase : uint8_t { kFinish, kReady, kAdmit };
+
+struct Event {
+  double time;
+  Phase phase;
+  uint32_t subject;  ///< A pool for `kAdmit`, otherwise a task.
+
+  auto order() const { return std::tuple(time, phase, subject); }
+};
+
+/// A task that lacks nothing but memory.
+struct Applicant {
+  double amount;
+  TaskId task;
+
+  auto order() const { return std::tuple(amount, task.index); }
+};
+
+struct ComesLater {
+  bool operator()(const auto& a, const auto& b) const { return a.order() > b.order(); }
+};
+
+template <class Item>
+using Queue = std::priority_queue<Item, std::vector<Item>, ComesLater>;
+
+/// A discrete-event simulation. Only a resource's next task can be in a queue, so the queues stay
+/// as short as the list of resources however many tasks there are.
+class Simulator {
+ public:
+  explicit Simulator(Schedule& schedule)
+      : schedule_(schedule),
+        timeline_(schedule.timeline),
+        tasks_(timeline_.tasks()),
+        dependents_(timeline_.dependencies(), tasks_.size()),
+        ledger_(timeline_, schedule.pools),
+        progress_(tasks_.size()),
+        pools_(timeline_.pools().size()) {}
+
+  void run() {
+    count_prerequisites();
+    tasks_.for_each([&](TaskId task, const Task&) {
+      if (leader(task) == task && progress_[task].unmet == 0) post(0, Phase::kReady, task);
+    });
+
+    while (!events_.empty()) {
+      const Event event = events_.top();
+      events_.pop();
+      now_ = event.time;
+      switch (event.phase) {
+        case Phase::kFinish: finish({event.subject}); break;
+        case Phase::kReady: start_or_apply({event.subject}); break;
+        case Phase::kAdmit: admit({event.subject}); break;
+      }
+    }
+
+    summarise();
+    if (finished_ < tasks_.size()) schedule_.deadlock = find_deadlock(schedule_, ledger_);
+  }
+
+ private:
+  struct Progress {
+    double ready = 0;    ///< The earliest start that the prerequisites met so far allow.
+    TaskId cause;        ///< The task whose finish set `ready`.
+    uint32_t unmet = 0;  ///< Dependencies, and the task ahead on the resource.
+  };
+
+  struct PoolQueue {
+    Queue<Applicant> applicants;
+    TaskId last_releaser;
+  };
+
+  /// Two tasks that meet wait as one, under the id of the one added first.
+  TaskId leader(TaskId task) const { return {std::min(task.index, tasks_[task].partner.index)}; }
+
+  template <class Subject>
+  void post(double time, Phase phase, Id<Subject> subject) {
+    events_.push({time, phase, subject.index});
+  }
+
+  void count_prerequisites() {
+    next_in_line_ = Table<Task, TaskId>(tasks_.size());
+    Table<Resource, TaskId> last_in_line(timeline_.resources().size());
+    tasks_.for_each([&](TaskId id, const Task& task) {
+      if (const TaskId ahead = std::exchange(last_in_line[task.resource], id)) {
+        next_in_line_[ahead] = id;
+        ++progress_[leader(id)].unmet;
+      }
+    });
+    for (const Dependency& dependency : timeline_.dependencies()) {
+      ++progress_[leader(dependency.dependent)].unmet;
+    }
+  }
+
+  void start_or_apply(TaskId task) {
+    const std::vector<Request>& requests = ledger_.requests(task);
+    if (requests.empty()) return start(task);
+    const auto [pool, amount] = requests.front();
+    pools_[pool].applicants.push({amount, task});
+    post(now_, Phase::kAdmit, pool);
+  }
+
+  /// Serves one applicant, since what it sets off may release memory before the next is served.
+  void admit(PoolId pool) {
+    auto& [applicants, last_releaser] = pools_[pool];
+    if (applicants.empty() || !ledger_.fits({pool, applicants.top().amount})) return;
+    const TaskId task = applicants.top().task;
+    applicants.pop();
+    if (!applicants.empty()) post(now_, Phase::kAdmit, pool);
+
+    if (const auto elsewhere = ledger_.shortfall(task)) {
+      pools_[elsewhere->pool].applicants.push({elsewhere->amount, task});
+      return;
+    }
+    if (now_ > progress_[task].ready) progress_[task].cause = last_releaser;
+    ledger_.allocate(task, now_);
+    start(task);
+  }
+
+  void start(TaskId first) {
+    for (const TaskId task : {first, tasks_[first].partner}) {
+      if (!task) continue;
+      schedule_.start[task] = now_;
+      post(from_now(tasks_[task].duration, task), Phase::kFinish, task);
+    }
+  }
+
+  void finish(TaskId task) {
+    ++finished_;
+    last_to_finish_ = task;
+    ledger_.release(task, now_, [&](PoolId pool) {
+      pools_[pool].last_releaser = task;
+      if (!pools_[pool].applicants.empty()) post(now_, Phase::kAdmit, pool);
+    });
+    if (const TaskId next = next_in_line_[task]) satisfy(next, task, now_);
+    dependents_.for_each(task, [&](const Dependency& dependency) {
+      satisfy(dependency.dependent, task, from_now(dependency.delay, dependency.dependent));
+    });
+  }
+
+  void satisfy(TaskId task, TaskId prerequisite, double time) {
+    Progress& progress = progress_[leader(task)];
+    if (time >= progress.ready) {
+      progress.ready = time;
+      progress.cause = prerequisite;
+    }
+    if (--progress.unmet == 0) post(progress.ready, Phase::kReady, leader(task));
+  }
+
+  double from_now(double interval, TaskId task) const {
+    if (std::isinf(now_ + interval)) {
+      throw ArgumentError(cat("timeline: time overflows at ", in_quotes(timeline_.label(task)),
+                              "; use a larger unit"));
+    }
+    return now_ + interval;
+  }
+
+  void summarise() {
+    if (last_to_finish_) schedule_.makespan = schedule_.finish(last_to_finish_);
+
+    Table<Resource, ResourceUse> uses(timeline_.resources().size(), {.first_start = kNever});
+    tasks_.for_each([&](TaskId id, const Task& task) {
+      if (!schedule_.ran(id)) return;
+      ResourceUse& use = uses[task.resource];
+      use.busy += task.duration;
+      use.first_start = std::min(use.first_start, schedule_.start[id]);
+      use.last_finish = schedule_.finish(id);
+    });
+    for (ResourceUse use : uses) {
+      use.idle = schedule_.makespan - use.busy;
+      if (use.first_start == kNever) use.first_start = 0;
+      schedule_.resources.add(use);
+    }
+
+    std::vector<TaskId>& path = schedule_.critical_path;
+    for (TaskId task = last_to_finish_; task; task = progress_[leader(task)].cause) {
+      path.push_back(task);
+    }
+    std::reverse(path.begin(), path.end());
+  }
+
+  Schedule& schedule_;
+  const Timeline& timeline_;
+  const Table<Task>& tasks_;
+  ByTask<Dependency> dependents_;
+  Ledger ledger_;
+  Table<Task, Progress> progress_;
+  Table<Task, TaskId> next_in_line_;
+  Table<Pool, PoolQueue> pools_;
+  Queue<Event> events_;
+  double now_ = 0;
+  uint32_t finished_ = 0;
+  TaskId last_to_finish_;
+};
+
+}  // namespace
+
+Schedule simulate(Timeline timeline) {
+  Schedule schedule;
+  schedule.start = Table<Task, double>(timeline.tasks().size(), kNever);
+  schedule.pools = Table<Pool, PoolUse>(timeline.pools().size());
+  schedule.timeline = std::move(timeline);
+  Simulator(schedule).run();
+  return schedule;
+}
+
+}  // namespace tilewright::timeline
