@@ -1,0 +1,111 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "tilewright/argument.h"
+#include "tilewright/memory.h"
+
+namespace tilewright {
+
+namespace runtime {
+class Dispatcher;
+}
+
+namespace detail {
+
+template <class T>
+constexpr bool is_constant = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+/// Parameter `position` of the kernel that is being defined.
+template <class T>
+T parameter(int position) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<T>(parameter<double>(position));
+  } else {
+    return static_cast<T>(parameter<int64_t>(position));
+  }
+}
+template <>
+int64_t parameter(int position);
+template <>
+double parameter(int position);
+template <>
+Tile parameter(int position);
+template <>
+Tensor parameter(int position);
+template <>
+TensorList parameter(int position);
+template <>
+std::optional<Tensor> parameter(int position);
+
+template <class T>
+Argument argument(const T& value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<double>(value);
+  } else if constexpr (is_constant<T> && !std::is_same_v<T, bool>) {
+    return static_cast<int64_t>(value);
+  } else if constexpr (std::is_same_v<T, std::nullopt_t>) {
+    return {};
+  } else {
+    return value;
+  }
+}
+
+}  // namespace detail
+
+/// A kernel, compiled on first use for each set of argument types. Any thread may call it.
+///
+///     const Kernel twice("twice", {"x", "y"}, [](Tensor x, Tensor y) {
+///       tiles(x.shape(0), [&](Span i) { y(i) = 2 * x(i); });
+///     });
+///     twice(input, output);
+class Kernel {
+ public:
+  /// A parameter of `body` is a Tensor, an optional one, a TensorList, a Tile (a scalar that is
+  /// known at run time), or a number or an enum (a constant, compiled into the kernel).
+  template <class Body>
+  Kernel(std::string name, const std::vector<std::string>& parameters, Body body)
+      : Kernel(std::move(name), parameters, define(std::function(std::move(body)))) {}
+
+  /// Takes TensorViews, vectors of them, numbers, enums and std::nullopt.
+  template <class... Arguments>
+  void operator()(const Arguments&... arguments) const {
+    launch(std::vector<Argument>{detail::argument(arguments)...});
+  }
+
+  void launch(std::span<const Argument> arguments) const;
+
+  /// The code for these arguments, as text. `target` is "cpu" or "ir".
+  std::string source(std::span<const Argument> arguments, std::string_view target = "cpu") const;
+
+ private:
+  friend class runtime::Dispatcher;
+
+  struct Definition {
+    std::function<void()> record;
+    std::vector<bool> constants;
+  };
+
+  template <class... Parameters>
+  static Definition define(std::function<void(Parameters...)> body) {
+    const auto record = [body]<int... positions>(std::integer_sequence<int, positions...>) {
+      body(detail::parameter<std::decay_t<Parameters>>(positions)...);
+    };
+    return {[record] { record(std::make_integer_sequence<int, sizeof...(Parameters)>()); },
+            {detail::is_constant<std::decay_t<Parameters>>...}};
+  }
+
+  Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition);
+
+  std::function<void()> record_;
+  std::shared_ptr<runtime::Dispatcher> dispatcher_;
+};
+
+}  // namespace tilewright

@@ -1,0 +1,110 @@
+#pragma once
+
+// Operations on tiles. Types promote as in PyTorch. Only axes known at compile time to be 1
+// broadcast; other extents must be equal, which is checked before the launch where possible.
+
+#include <optional>
+#include <vector>
+
+#include "tilewright/tile.h"
+
+namespace tilewright {
+
+Tile zeros(const Shape& shape, DType dtype = DType::Float32);
+Tile full(const Shape& shape, const Tile& value, std::optional<DType> dtype = {});
+Tile arange(const Tile& stop);
+Tile arange(const Tile& start, const Tile& stop, int64_t step = 1);
+Tile concat(const std::vector<Tile>& tiles, int axis = 0);
+
+/// Uniform float32 values in [0, 1) that depend on the two integers alone.
+Tile random(const Tile& seed, const Tile& index);
+
+Tile operator-(const Tile& x);
+Tile operator+(const Tile& a, const Tile& b);
+Tile operator-(const Tile& a, const Tile& b);
+Tile operator*(const Tile& a, const Tile& b);
+
+/// True division, of integers too.
+Tile operator/(const Tile& a, const Tile& b);
+
+/// Rounds down. An integer divided by zero gives 0, and the least integer divided by -1 itself.
+Tile floor_divide(const Tile& a, const Tile& b);
+
+/// Takes the divisor's sign. An integer modulo zero gives 0.
+Tile operator%(const Tile& a, const Tile& b);
+
+/// Integer division that rounds up.
+Tile cdiv(const Tile& a, const Tile& b);
+Tile pow(const Tile& base, const Tile& exponent);
+
+Tile operator~(const Tile& x);
+Tile operator!(const Tile& x);
+Tile operator&(const Tile& a, const Tile& b);
+Tile operator|(const Tile& a, const Tile& b);
+Tile operator^(const Tile& a, const Tile& b);
+
+/// A count that is negative or not below the width shifts every bit out.
+Tile operator<<(const Tile& a, const Tile& count);
+Tile operator>>(const Tile& a, const Tile& count);
+
+Tile operator==(const Tile& a, const Tile& b);
+Tile operator!=(const Tile& a, const Tile& b);
+Tile operator<(const Tile& a, const Tile& b);
+Tile operator<=(const Tile& a, const Tile& b);
+Tile operator>(const Tile& a, const Tile& b);
+Tile operator>=(const Tile& a, const Tile& b);
+
+Tile where(const Tile& condition, const Tile& chosen, const Tile& otherwise);
+
+/// NaN in either operand gives NaN.
+Tile minimum(const Tile& a, const Tile& b);
+Tile maximum(const Tile& a, const Tile& b);
+Tile clamp(const Tile& x, const std::optional<Tile>& low, const std::optional<Tile>& high);
+
+Tile abs(const Tile& x);
+Tile floor(const Tile& x);
+Tile sqrt(const Tile& x);
+Tile rsqrt(const Tile& x);
+Tile exp(const Tile& x);
+Tile log(const Tile& x);
+Tile log1p(const Tile& x);
+Tile tanh(const Tile& x);
+Tile sigmoid(const Tile& x);
+Tile erf(const Tile& x);
+Tile sin(const Tile& x);
+Tile cos(const Tile& x);
+
+/// log(exp(a) + exp(b)). Two equal infinities give that infinity.
+Tile logaddexp(const Tile& a, const Tile& b);
+
+/// The axes of a reduction: one, several, or by default all of them.
+class Axes : public std::optional<std::vector<int>> {
+ public:
+  Axes() = default;
+  Axes(int axis) : optional(std::vector<int>{axis}) {}
+  Axes(std::initializer_list<int> axes) : optional(axes) {}
+  Axes(std::vector<int> axes) : optional(std::move(axes)) {}
+};
+
+inline constexpr bool keepdims = true;
+
+/// Integers and booleans sum in int64.
+Tile sum(const Tile& x, const Axes& axes = {}, bool keep = false);
+Tile mean(const Tile& x, const Axes& axes = {}, bool keep = false);
+
+/// One NaN makes the result NaN. No elements give the type's lowest value (for min, its highest).
+Tile max(const Tile& x, const Axes& axes = {}, bool keep = false);
+Tile min(const Tile& x, const Axes& axes = {}, bool keep = false);
+Tile logsumexp(const Tile& x, const Axes& axes = {}, bool keep = false);
+
+/// Where the first largest element is, a NaN counting as largest; -1 when there is none.
+/// Without an axis, the position in the flattened tile.
+Tile argmax(const Tile& x, std::optional<int> axis = {}, bool keep = false);
+
+/// Without an axis, over the flattened tile.
+Tile cumsum(const Tile& x, std::optional<int> axis = {});
+
+/// The matrix product, as NumPy's matmul. Floats accumulate in float32, or float64 for float64.
+Tile dot(const Tile& a, const Tile& b);
+
+}  // namespace tilewright

@@ -1,0 +1,13 @@
+#pragma once
+
+// All of the public interface.
+
+#include "tilewright/argument.h"
+#include "tilewright/control.h"
+#include "tilewright/dtype.h"
+#include "tilewright/error.h"
+#include "tilewright/kernel.h"
+#include "tilewright/memory.h"
+#include "tilewright/operations.h"
+#include "tilewright/ops.h"
+#include "tilewright/tile.h"

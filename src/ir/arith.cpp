@@ -1,0 +1,237 @@
+#include "ir/arith.h"
+
+#include <algorithm>
+
+namespace tilewright::ir {
+namespace {
+
+int64_t multiply_add(int64_t a, int64_t b, int64_t c) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) * b + c);
+}
+
+Node* plain(Op op, DType dtype, Nodes args) {
+  Graph& graph = *args[0]->graph;
+  return graph.intern({.op = op, .dtype = dtype, .args = std::move(args)});
+}
+
+Node* fold(Op op, DType dtype, const Nodes& args) {
+  Operand operands[3];
+  for (size_t i = 0; i < args.size(); ++i) {
+    if (args[i]->op != Op::Const) return nullptr;
+    operands[i] = {&args[i]->value, 0};
+  }
+  Scalar result;
+  evaluate(op, args.back()->dtype, dtype, operands, 1, &result);
+  return args[0]->graph->constant(result, dtype);
+}
+
+// Outer values come first, so that their partial sum can leave inner loops.
+bool goes_before(const Node* a, const Node* b) {
+  return std::pair(a->scope, a->id) < std::pair(b->scope, b->id);
+}
+
+Node* build(Graph& graph, Linear sum) {
+  std::sort(sum.terms.begin(), sum.terms.end(),
+            [](const auto& a, const auto& b) { return goes_before(a.atom, b.atom); });
+  Node* total = nullptr;
+  const auto append = [&](Node* atom, int64_t coefficient) {
+    const bool subtract = total && coefficient < 0 && coefficient != INT64_MIN;
+    if (subtract) coefficient = -coefficient;
+    Node* term = graph.integer(coefficient);
+    if (atom) term = coefficient == 1 ? atom : plain(Op::Mul, DType::Int64, {atom, term});
+    total = total ? plain(subtract ? Op::Sub : Op::Add, DType::Int64, {total, term}) : term;
+  };
+  for (const auto& term : sum.terms) append(term.atom, term.coefficient);
+  if (sum.constant != 0 || !total) append(nullptr, sum.constant);
+  return total;
+}
+
+/// Whether a + gap <= b always holds.
+bool provably_below(Node* a, Node* b, int64_t gap) {
+  using Wide = __int128;
+  if (Wide{a->range.high} + gap <= b->range.low) return true;
+  if (a == b) return gap == 0;
+  // Terms cancel only between sums that do not wrap.
+  if (a->dtype != DType::Int64 || a->range.unbounded() || b->range.unbounded()) return false;
+  Linear difference(b);
+  difference.add(a, -1);
+  Wide least = difference.constant;
+  for (const auto& term : difference.terms) {
+    const Range range = term.atom->range;
+    least += Wide{term.coefficient} * (term.coefficient > 0 ? range.low : range.high);
+  }
+  return least >= gap;
+}
+
+Node* simplify_sum(Op op, Node* a, Node* b) {
+  Linear sum(a->graph->integer(0));
+  if (op == Op::Neg) {
+    sum.add(a, -1);
+  } else if (op != Op::Mul) {
+    sum.add(a, 1);
+    sum.add(b, op == Op::Add ? 1 : -1);
+  } else if (const auto factor = constant_value(b)) {
+    sum.add(a, *factor);
+  } else if (const auto first_factor = constant_value(a)) {
+    sum.add(b, *first_factor);
+  } else {
+    return plain(op, DType::Int64, goes_before(a, b) ? Nodes{a, b} : Nodes{b, a});
+  }
+  return build(*a->graph, std::move(sum));
+}
+
+Node* simplify_boolean(Op op, Node* a, Node* b) {
+  if (op == Op::Not) return a->op == Op::Not && a->floats ? a->args[0] : nullptr;
+  if (op != Op::And && op != Op::Or) return nullptr;
+  if (a->op == Op::Const) std::swap(a, b);
+  if (b->op == Op::Const) return is_constant(b, op == Op::And) ? a : b;
+  return a == b ? a : nullptr;
+}
+
+Node* simplify_integer(Op op, Node* a, Node* b) {
+  Graph& graph = *a->graph;
+  switch (op) {
+    case Op::Neg:
+    case Op::Add:
+    case Op::Sub:
+    case Op::Mul: return a->dtype == DType::Int64 ? simplify_sum(op, a, b) : nullptr;
+    case Op::FloorDiv: return is_constant(b, 1) ? a : nullptr;
+    case Op::Mod: return is_constant(b, 1) ? graph.constant({0}, a->dtype) : nullptr;
+    case Op::Min:
+    case Op::Max:
+      if (provably_below(a, b, 0)) return op == Op::Min ? a : b;
+      if (provably_below(b, a, 0)) return op == Op::Min ? b : a;
+      return nullptr;
+    case Op::Lt:
+    case Op::Le:
+      if (provably_below(a, b, op == Op::Lt)) return graph.boolean(true);
+      return provably_below(b, a, op == Op::Le) ? graph.boolean(false) : nullptr;
+    case Op::Eq:
+    case Op::Ne:
+      if (a == b) return graph.boolean(op == Op::Eq);
+      if (provably_below(a, b, 1) || provably_below(b, a, 1)) return graph.boolean(op == Op::Ne);
+      return nullptr;
+    default: return nullptr;
+  }
+}
+
+Node* simplify(Op op, const Nodes& args) {
+  if (op == Op::Select) {
+    if (const auto known = constant_value(args[0])) return args[*known ? 1 : 2];
+    return args[1] == args[2] ? args[1] : nullptr;
+  }
+  const DType dtype = args[0]->dtype;
+  if (dtype == DType::Bool) return simplify_boolean(op, args[0], args.back());
+  return is_integer(dtype) ? simplify_integer(op, args[0], args.back()) : nullptr;
+}
+
+Node* slope_of(Node* node, std::unordered_map<Node*, Node*>& known) {
+  if (const auto found = known.find(node); found != known.end()) return found->second;
+  Nodes slopes;
+  if (node->floats) {
+    for (Node* arg : node->args) slopes.push_back(slope_of(arg, known));
+  }
+  const auto is_flat = [](const Node* rate) { return rate && is_constant(rate, 0); };
+  Node* result = nullptr;
+  if (std::all_of(slopes.begin(), slopes.end(), is_flat)) {
+    result = node->graph->integer(0);
+  } else if (node->dtype == DType::Int64 && slopes.size() == 2 && slopes[0] && slopes[1]) {
+    if (node->op == Op::Add || node->op == Op::Sub) result = compute(node->op, slopes);
+    if (node->op == Op::Mul && is_flat(slopes[0])) result = mul(node->args[0], slopes[1]);
+    if (node->op == Op::Mul && is_flat(slopes[1])) result = mul(slopes[0], node->args[1]);
+  }
+  return known[node] = result;
+}
+
+}  // namespace
+
+Node* compute(Op op, const Nodes& args) {
+  const DType dtype = is_comparison(op) ? DType::Bool : args.back()->dtype;
+  if (Node* folded = fold(op, dtype, args)) return folded;
+  if (Node* simpler = simplify(op, args)) return simpler;
+  return plain(op, dtype, args);
+}
+
+Node* cast(Node* x, DType dtype) {
+  if (x->dtype == dtype) return x;
+  Node* folded = fold(Op::Cast, dtype, {x});
+  return folded ? folded : plain(Op::Cast, dtype, {x});
+}
+
+Node* product(Graph& graph, std::span<Node* const> factors) {
+  Nodes ordered(factors.begin(), factors.end());
+  std::sort(ordered.begin(), ordered.end(), goes_before);
+  Node* total = graph.integer(1);
+  for (Node* factor : ordered) total = mul(total, factor);
+  return total;
+}
+
+Node* tile_extent(Node* index) {
+  const auto length = constant_value(sub(index->stop(), index->start()));
+  const auto step = constant_value(index->step());
+  if (step == 1 || (length && step && *length % *step == 0)) return index->step();
+  if (length && step && *length > 0 && *length < *step) return index->graph->integer(*length);
+  return index->graph->intern({.op = Op::Size, .dtype = DType::Int64, .args = {index}});
+}
+
+Node* trip_count(Node* index) {
+  return ceildiv(max(sub(index->stop(), index->start()), int64_t{0}), index->step());
+}
+
+Linear::Linear(Node* node) { add(node, 1); }
+
+void Linear::add(Node* node, int64_t factor) {
+  if (const auto value = constant_value(node)) {
+    constant = multiply_add(*value, factor, constant);
+  } else if (node->floats && (node->op == Op::Add || node->op == Op::Sub)) {
+    add(node->args[0], factor);
+    add(node->args[1], multiply_add(factor, node->op == Op::Add ? 1 : -1, 0));
+  } else if (node->floats && node->op == Op::Mul && node->args[1]->op == Op::Const) {
+    add(node->args[0], multiply_add(factor, node->args[1]->value.integer, 0));
+  } else {
+    const int64_t total = multiply_add(factor, 1, coefficient(node));
+    std::erase_if(terms, [&](const Term& term) { return term.atom == node; });
+    if (total != 0) terms.push_back({node, total});
+  }
+}
+
+int64_t Linear::coefficient(const Node* atom) const {
+  for (const Term& term : terms) {
+    if (term.atom == atom) return term.coefficient;
+  }
+  return 0;
+}
+
+Node* slope(Node* node, Node* variable) {
+  std::unordered_map<Node*, Node*> known = {{variable, node->graph->integer(1)}};
+  return slope_of(node, known);
+}
+
+Node* Substitution::operator()(Node* node) {
+  if (const auto known = done_.find(node); known != done_.end()) return known->second;
+  Node* result = rule_ ? rule_(node) : nullptr;
+  if (!result) result = node;
+  if (result == node && node->floats) {
+    Node copy = *node;
+    copy.args = (*this)(node->args);
+    copy.shape = (*this)(node->shape);
+    if (copy.args == node->args && copy.shape == node->shape) {
+      result = node;
+    } else if (node->op == Op::Cast) {
+      result = cast(copy.args[0], node->dtype);
+    } else if (is_elementwise(node->op)) {
+      result = compute(node->op, copy.args);
+    } else {
+      result = node->graph->intern(std::move(copy));
+    }
+  }
+  return done_[node] = result;
+}
+
+Nodes Substitution::operator()(std::span<Node* const> nodes) {
+  Nodes results;
+  for (Node* node : nodes) results.push_back((*this)(node));
+  return results;
+}
+
+}  // namespace tilewright::ir

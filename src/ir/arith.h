@@ -1,0 +1,78 @@
+#pragma once
+
+// Floating scalar arithmetic, simplified as it is built. Sums of int64 values take one canonical
+// form, so `(start + size) - start` is the very node `size`.
+
+#include <unordered_map>
+
+#include "ir/graph.h"
+
+namespace tilewright::ir {
+
+/// An element-wise operation other than Cast, on scalars.
+Node* compute(Op op, const Nodes& args);
+Node* cast(Node* x, DType dtype);
+
+inline Node* add(Node* a, Node* b) { return compute(Op::Add, {a, b}); }
+inline Node* sub(Node* a, Node* b) { return compute(Op::Sub, {a, b}); }
+inline Node* mul(Node* a, Node* b) { return compute(Op::Mul, {a, b}); }
+inline Node* floordiv(Node* a, Node* b) { return compute(Op::FloorDiv, {a, b}); }
+inline Node* min(Node* a, Node* b) { return compute(Op::Min, {a, b}); }
+inline Node* max(Node* a, Node* b) { return compute(Op::Max, {a, b}); }
+inline Node* less(Node* a, Node* b) { return compute(Op::Lt, {a, b}); }
+inline Node* less_equal(Node* a, Node* b) { return compute(Op::Le, {a, b}); }
+inline Node* both(Node* a, Node* b) { return compute(Op::And, {a, b}); }
+inline Node* either(Node* a, Node* b) { return compute(Op::Or, {a, b}); }
+inline Node* negation(Node* a) { return compute(Op::Not, {a}); }
+inline Node* implies(Node* a, Node* b) { return either(negation(a), b); }
+inline Node* select(Node* c, Node* a, Node* b) { return compute(Op::Select, {c, a, b}); }
+
+inline Node* add(Node* a, int64_t b) { return add(a, a->graph->integer(b)); }
+inline Node* mul(Node* a, int64_t b) { return mul(a, a->graph->integer(b)); }
+inline Node* min(Node* a, int64_t b) { return min(a, a->graph->integer(b)); }
+inline Node* max(Node* a, int64_t b) { return max(a, a->graph->integer(b)); }
+
+/// a / b rounded up, for a positive b.
+inline Node* ceildiv(Node* a, Node* b) { return floordiv(add(add(a, b), -1), b); }
+
+Node* product(Graph& graph, std::span<Node* const> factors);
+
+/// The size of the tile at a loop's index.
+Node* tile_extent(Node* index);
+
+/// How often a loop over `index` runs.
+Node* trip_count(Node* index);
+
+/// constant + the sum of coefficient * atom, where no atom is a sum or a multiple.
+struct Linear {
+  struct Term {
+    Node* atom;
+    int64_t coefficient;
+  };
+  std::vector<Term> terms;
+  int64_t constant = 0;
+
+  explicit Linear(Node* node);
+  void add(Node* node, int64_t factor);
+  int64_t coefficient(const Node* atom) const;
+};
+
+/// How much `node` grows when `variable` grows by one, or null if that is not a fixed amount.
+Node* slope(Node* node, Node* variable);
+
+/// Replaces nodes inside floating expressions.
+class Substitution {
+ public:
+  /// `rule` gives the replacement for a node, or null to keep it and look at its operands.
+  explicit Substitution(std::function<Node*(Node*)> rule = {}) : rule_(std::move(rule)) {}
+
+  void bind(Node* from, Node* to) { done_[from] = to; }
+  Node* operator()(Node* node);
+  Nodes operator()(std::span<Node* const> nodes);
+
+ private:
+  std::function<Node*(Node*)> rule_;
+  std::unordered_map<Node*, Node*> done_;
+};
+
+}  // namespace tilewright::ir

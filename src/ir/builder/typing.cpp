@@ -1,0 +1,174 @@
+#include "ir/builder/typing.h"
+
+#include <algorithm>
+
+#include "ir/printer.h"
+
+namespace tilewright::ir {
+namespace {
+
+int category(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
+
+Node* with_rank(Node* x, int rank) {
+  if (x->rank() == 0 || x->rank() == rank) return x;
+  Nodes shape(rank - x->rank(), builder().graph.integer(1));
+  shape.insert(shape.end(), x->shape.begin(), x->shape.end());
+  return reshaped(x, shape);
+}
+
+}  // namespace
+
+DType settled(Type type) { return type.weak && is_float(type.dtype) ? DType::Float32 : type.dtype; }
+
+Type promote(Type a, Type b) {
+  if (a.weak != b.weak) {
+    if (a.weak) std::swap(a, b);
+    return {arithmetic_type(category(b.dtype) > category(a.dtype) ? settled(b) : a.dtype), false};
+  }
+  const auto [narrow, wide] = std::minmax(a.dtype, b.dtype);
+  if (narrow == DType::UInt8 && wide == DType::Int8) return {DType::Int16, a.weak};
+  return {arithmetic_type(wide), a.weak};
+}
+
+Node* convert(Node* x, DType dtype) {
+  if (x->dtype == dtype || x->rank() == 0) return cast(x, dtype);
+  return builder().pin({.op = Op::Cast, .dtype = dtype, .args = {x}, .shape = x->shape});
+}
+
+Node* elementwise(Op op, Nodes args) {
+  Nodes shape = broadcast_together(args);
+  if (shape.empty()) return compute(op, args);
+  const DType dtype = is_comparison(op) ? DType::Bool : args.back()->dtype;
+  return builder().pin(
+      {.op = op, .dtype = dtype, .args = std::move(args), .shape = std::move(shape)});
+}
+
+Node* equate(Node* a, Node* b, const std::string& problem) {
+  Builder& in = builder();
+  a = in.resolve(a);
+  b = in.resolve(b);
+  if (a == b) return a;
+  Node* same = compute(Op::Eq, {a, b});
+  if (is_constant(same, false))
+    in.fail(problem, ": ", describe(a), " and ", describe(b), " differ");
+  const auto name = [](Message& message, Node* extent) -> Message& {
+    return extent->op == Op::Const ? message << extent
+                                   : message << describe(extent) << " = " << extent;
+  };
+  Message message;
+  name(name(message << problem << ": ", a) << " but ", b);
+  check(same, message);
+  if (b->op == Op::Const || (a->op == Op::Dim && b->range.high < a->range.high)) std::swap(a, b);
+  const auto is_b = [&](const Node* node) { return node == b; };
+  if (b->op == Op::Dim && a->uniform && !depends_on(a, is_b)) in.learn(b, a);
+  return a;
+}
+
+Nodes broadcast_together(Nodes& args) {
+  Nodes shape;
+  for (const Node* arg : args) {
+    const std::string problem = cat(
+        "shapes ", describe(shape), " and ", describe(arg->shape),
+        " do not broadcast (only an axis known to be 1 does: add one with None or keepdims=True)");
+    if (arg->shape.size() > shape.size()) {
+      shape.insert(shape.begin(), arg->shape.size() - shape.size(), builder().graph.integer(1));
+    }
+    auto joint = shape.end() - arg->rank();
+    for (Node* extent : arg->shape) {
+      if (is_constant(*joint, 1)) {
+        *joint = extent;
+      } else if (!is_constant(extent, 1)) {
+        *joint = equate(*joint, extent, problem);
+      }
+      ++joint;
+    }
+  }
+  for (Node*& arg : args) arg = with_rank(arg, static_cast<int>(shape.size()));
+  return shape;
+}
+
+Node* fit(Node* x, Nodes& shape, const std::string& role) {
+  const std::string problem =
+      cat(role, " of shape ", describe(x->shape), " does not fit ", describe(shape));
+  Nodes trimmed = x->shape;
+  while (trimmed.size() > shape.size()) {
+    if (!is_constant(trimmed.front(), 1)) builder().mismatch(problem, ": it has too many axes");
+    trimmed.erase(trimmed.begin());
+  }
+  x = with_rank(reshaped(x, trimmed), static_cast<int>(shape.size()));
+  for (int axis = 0; axis < x->rank(); ++axis) {
+    if (!is_constant(x->shape[axis], 1)) shape[axis] = equate(x->shape[axis], shape[axis], problem);
+  }
+  return x;
+}
+
+Node* reshaped(Node* x, const Nodes& shape) {
+  if (x->shape == shape) return x;
+  return builder().pin({.op = Op::Reshape, .dtype = x->dtype, .args = {x}, .shape = shape});
+}
+
+Node* integer_scalar(const Tile& x, const std::string& role) {
+  Node* node = node_of(x);
+  if (node->rank() != 0 || !is_integer(node->dtype)) {
+    builder().mismatch(
+        role, " must be an integer scalar, not ", describe_type(node),
+        is_float(node->dtype) ? "; divide with // or convert with .to(tw.int64)" : "");
+  }
+  return cast(node, DType::Int64);
+}
+
+Node* truth(const Tile& x) {
+  Node* node = node_of(x);
+  if (node->rank() != 0) {
+    builder().fail("a condition must be a scalar, not ", describe_type(node),
+                   "; choose between elements with tw.where, and combine tiles with & | ~");
+  }
+  return cast(node, DType::Bool);
+}
+
+Nodes extents_of(const Shape& shape) {
+  if (shape.size() > kMaxRank) builder().fail("a tile has at most ", kMaxRank, " axes");
+  Nodes sizes;
+  for (const Extent& extent : shape) {
+    Node* size = integer_scalar(extent, "an extent");
+    Node* valid = less_equal(builder().graph.integer(0), size);
+    if (is_constant(valid, false)) builder().fail("the extent ", describe(size), " is negative");
+    check(valid, Message() << "the extent " << size << " is negative");
+    sizes.push_back(max(size, int64_t{0}));
+  }
+  return sizes;
+}
+
+std::vector<Tile> sizes_of(Node* node) {
+  std::vector<Tile> sizes;
+  for (Node* extent : extents(node)) sizes.push_back(weak(builder().resolve(extent)));
+  return sizes;
+}
+
+int checked_axis(int axis, int rank) {
+  if (axis < -rank || axis >= rank)
+    builder().mismatch("there is no axis ", axis, " among ", rank, " axes");
+  return axis < 0 ? axis + rank : axis;
+}
+
+Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank) {
+  Graph& graph = *start->graph;
+  Nodes shape(rank, graph.integer(1));
+  shape[axis] = size;
+  return graph.intern({.op = Op::Ramp,
+                       .dtype = DType::Int64,
+                       .args = {start},
+                       .shape = std::move(shape),
+                       .number = step,
+                       .axes = {axis}});
+}
+
+Node* range_length(Node* start, Node* stop, int64_t step) {
+  if (step == 0 || step < -kMaxExtent || step > kMaxExtent) {
+    builder().fail("a step must be non-zero and at most 2**48, not ", step);
+  }
+  Node* distance = max(step > 0 ? sub(stop, start) : sub(start, stop), int64_t{0});
+  return max(ceildiv(distance, start->graph->integer(std::abs(step))), int64_t{0});
+}
+
+}  // namespace tilewright::ir

@@ -1,0 +1,137 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ir/range.h"
+
+namespace tilewright::ir {
+namespace {
+
+std::vector<int64_t> key_of(const Node& node) {
+  std::vector<int64_t> key = {static_cast<int64_t>(node.op),
+                              static_cast<int64_t>(node.dtype),
+                              node.value.integer,
+                              node.number,
+                              std::ssize(node.args),
+                              node.rank()};
+  for (const Node* arg : node.args) key.push_back(arg->id);
+  for (const Node* extent : node.shape) key.push_back(extent->id);
+  key.insert(key.end(), node.axes.begin(), node.axes.end());
+  return key;
+}
+
+}  // namespace
+
+Node* Graph::add(Node node, int scope) {
+  node.graph = this;
+  node.id = size();
+  node.scope = scope;
+  node.floats = false;
+  node.uniform = node.op == Op::TileSize;
+  node.range = infer_range(node);
+  return &nodes_.emplace_back(std::move(node));
+}
+
+Node* Graph::intern(Node node) {
+  Node*& known = interned_[key_of(node)];
+  if (known) return known;
+  Nodes inputs = node.args;
+  inputs.insert(inputs.end(), node.shape.begin(), node.shape.end());
+  constexpr int kNestScope = 1 << 30;
+  int scope = node.op == Op::Axis ? kNestScope + static_cast<int>(node.number) : 0;
+  bool uniform = node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp;
+  for (const Node* input : inputs) {
+    scope = std::max(scope, input->scope);
+    uniform = uniform && input->uniform;
+  }
+  known = add(std::move(node), scope);
+  known->floats = true;
+  known->uniform = uniform;
+  return known;
+}
+
+Node* Graph::constant(Scalar value, DType dtype) {
+  return intern({.op = Op::Const, .dtype = dtype, .value = value});
+}
+
+std::shared_ptr<Graph> Graph::clone() const {
+  auto copy = std::make_shared<Graph>(*this);
+  const auto redirect = [&](Nodes& nodes) {
+    for (Node*& node : nodes) node = &copy->nodes_[node->id];
+  };
+  for (Node& node : copy->nodes_) {
+    node.graph = copy.get();
+    redirect(node.args);
+    redirect(node.shape);
+    for (Block& block : node.blocks) redirect(block.nodes);
+  }
+  for (auto& entry : copy->interned_) entry.second = &copy->nodes_[entry.second->id];
+  redirect(copy->body.nodes);
+  return copy;
+}
+
+std::optional<int64_t> constant_value(const Node* node) {
+  if (node->op != Op::Const || is_float(node->dtype)) return std::nullopt;
+  return node->value.integer;
+}
+
+const Parameter& parameter_of(const Node* tensor) {
+  return tensor->graph->parameters[tensor->number];
+}
+
+Nodes extents(Node* node) {
+  if (node->op != Op::Tensor) return node->shape;
+  Graph& graph = *node->graph;
+  const Parameter& parameter = parameter_of(node);
+  if (parameter.kind == Parameter::Kind::List && !parameter.ragged) {
+    // The first tensor speaks for all, which makes their shape known before the launch.
+    node = graph.intern({.op = Op::Tensor,
+                         .dtype = node->dtype,
+                         .args = {graph.integer(0)},
+                         .number = node->number});
+  }
+  Nodes dims;
+  for (int axis = 0; axis < parameter.rank; ++axis) {
+    dims.push_back(
+        graph.intern({.op = Op::Dim, .dtype = DType::Int64, .args = {node}, .number = axis}));
+  }
+  return dims;
+}
+
+void walk(const Block& block, const std::function<void(Node*)>& visit) {
+  for (Node* node : block.nodes) {
+    visit(node);
+    for (const Block& inner : node->blocks) walk(inner, visit);
+  }
+}
+
+void walk_expression(Node* root, const std::function<void(Node*)>& visit) {
+  std::unordered_set<Node*> seen = {root};
+  Nodes pending = {root};
+  while (!pending.empty()) {
+    Node* node = pending.back();
+    pending.pop_back();
+    visit(node);
+    if (!node->floats) continue;
+    for (const Nodes* inputs : {&node->args, &node->shape}) {
+      for (Node* input : *inputs) {
+        if (seen.insert(input).second) pending.push_back(input);
+      }
+    }
+  }
+}
+
+bool depends_on(Node* root, const std::function<bool(const Node*)>& wanted) {
+  bool found = false;
+  walk_expression(root, [&](Node* node) { found = found || wanted(node); });
+  return found;
+}
+
+bool contains(const Block& block, const std::function<bool(const Node*)>& wanted) {
+  bool found = false;
+  walk(block, [&](Node* node) { found = found || wanted(node); });
+  return found;
+}
+
+}  // namespace tilewright::ir

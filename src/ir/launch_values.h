@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "ir/graph.h"
+#include "tilewright/argument.h"
+
+namespace tilewright::ir {
+
+/// The tensors of an argument: none, one, or a list's.
+std::span<const TensorView> tensors_of(const Argument& argument);
+
+/// The value of a scalar argument.
+Scalar scalar_of(const Argument& argument);
+
+/// Uniform nodes, flattened so that a launch can evaluate them in one pass.
+class LaunchValues {
+ public:
+  /// Where `evaluate` will put the value of `node`.
+  int add(const Node* node);
+
+  /// An Argument numbered so stands for `position` in `evaluate`, rather than for a parameter.
+  static constexpr int kPosition = -1;
+
+  int size() const { return static_cast<int>(steps_.size()); }
+  bool uses_position() const { return uses_position_; }
+
+  /// Fills `size()` values.
+  void evaluate(std::span<const Argument> arguments, Scalar* values, int64_t position = 0) const;
+
+ private:
+  struct Step {
+    Op op;
+    DType from;
+    DType to;
+    int operands[3];
+    int64_t number;
+    int parameter;
+  };
+  std::vector<Step> steps_;
+  std::unordered_map<const Node*, int> slots_;
+  bool uses_position_ = false;
+};
+
+/// The value of one uniform node.
+Scalar launch_value(const Node* node, std::span<const Argument> arguments, int64_t position = 0);
+
+}  // namespace tilewright::ir

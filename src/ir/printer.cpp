@@ -1,0 +1,170 @@
+#include "ir/printer.h"
+
+#include <iomanip>
+#include <unordered_map>
+
+#include "support/text.h"
+
+namespace tilewright::ir {
+namespace {
+
+std::string_view symbol_of(Op op) {
+  switch (op) {
+    case Op::Add: return "+";
+    case Op::Sub: return "-";
+    case Op::Mul: return "*";
+    case Op::FloorDiv: return "//";
+    case Op::Mod: return "%";
+    default: return "";
+  }
+}
+
+/// The spelling of a node that needs no line of its own, given that of its first operand.
+std::string spell_leaf(const Node* node, const std::string& operand) {
+  switch (node->op) {
+    case Op::Const: return to_text(node->value, node->dtype);
+    case Op::Argument: return node->number < 0 ? "position" : parameter_of(node).name;
+    case Op::Tensor:
+      return parameter_of(node).name + (node->args.empty() ? "" : "[" + operand + "]");
+    case Op::Count: return cat("len(", parameter_of(node).name, ")");
+    case Op::Dim: return cat(operand, ".shape[", node->number, "]");
+    case Op::Stride: return cat(operand, ".stride[", node->number, "]");
+    case Op::Axis: return cat("@", node->number);
+    default: return "";
+  }
+}
+
+class Printer {
+ public:
+  std::string run(const Graph& graph) {
+    text_ = cat("kernel ", graph.name, "(", join(graph.parameters, ", ", signature), "):\n");
+    print(graph.body);
+    return text_;
+  }
+
+ private:
+  static std::string signature(const Parameter& parameter) {
+    const std::string tensor = cat(name_of(parameter.dtype), "[rank ", parameter.rank, "]");
+    switch (parameter.kind) {
+      case Parameter::Kind::Scalar: return cat(parameter.name, ": ", name_of(parameter.dtype));
+      case Parameter::Kind::Tensor: return cat(parameter.name, ": ", tensor);
+      case Parameter::Kind::List: return cat(parameter.name, ": list of ", tensor);
+      case Parameter::Kind::Constant: return parameter.name + ": constant";
+      default: return parameter.name + ": None";
+    }
+  }
+
+  static std::string attributes(const Node* node) {
+    static constexpr const char* kUpdates[] = {"", " add", " atomic", " accumulate"};
+    std::string text = kUpdates[static_cast<int>(node->update)];
+    if (node->op == Op::Reduce || node->op == Op::Fold)
+      text += cat(" by ", name_of(node->combiner));
+    if (node->op == Op::Ramp) text += cat(" step ", node->number);
+    if (node->op == Op::Index && node->number > 1) text += cat(" unroll ", node->number);
+    if (node->op == Op::Check && !node->fatal) text += " and go on";
+    if (!node->axes.empty() && node->op != Op::Load && node->op != Op::Store) {
+      text += " axes " + tuple_text(node->axes);
+    }
+    return node->text.empty() ? text : cat(text, " ", std::quoted(join(node->text, "{}")));
+  }
+
+  static bool has_result(const Node* node) {
+    const Op op = node->op;
+    return op <= Op::Load || op == Op::Read || op == Op::Let;
+  }
+
+  /// A floating node is printed before its first use in each block.
+  std::string name(const Node* node) {
+    for (const auto& scope : names_) {
+      if (const auto known = scope.find(node); known != scope.end()) return known->second;
+    }
+    const std::string leaf = spell_leaf(node, node->args.empty() ? "" : name(node->args[0]));
+    return leaf.empty() ? define(node) : leaf;
+  }
+
+  std::string list(const Nodes& nodes) {
+    return join(nodes, ", ", [&](const Node* node) { return name(node); });
+  }
+
+  std::string define(const Node* node) {
+    std::string line(name_of(node->op));
+    if (!node->args.empty()) line += " " + list(node->args);
+    line += attributes(node);
+    const std::string shape = node->shape.empty() ? "" : "[" + list(node->shape) + "]";
+    std::string result;
+    if (has_result(node)) {
+      result = names_.back()[node] = cat("%", count_++);
+      line = cat(result, ": ", name_of(node->dtype), shape, " = ", line);
+    } else if (!shape.empty()) {
+      line += " over " + shape;
+    }
+    write(node->blocks.empty() ? line : line + ":");
+    return result;
+  }
+
+  void write(const std::string& line) {
+    text_ += std::string(2 * names_.size(), ' ') + line + "\n";
+  }
+
+  void print(const Block& block) {
+    names_.emplace_back();
+    for (const Node* node : block.nodes) {
+      define(node);
+      if (!node->blocks.empty()) print(node->blocks[0]);
+      if (node->blocks.size() > 1 && !node->blocks[1].nodes.empty()) {
+        write("else:");
+        print(node->blocks[1]);
+      }
+    }
+    names_.pop_back();
+  }
+
+  std::string text_;
+  std::vector<std::unordered_map<const Node*, std::string>> names_;
+  int count_ = 0;
+};
+
+std::string describe_to_depth(const Node* node, int depth) {
+  if (depth == 0) return "...";
+  const auto operand = [&](size_t i) {
+    if (i >= node->args.size()) return std::string();
+    const std::string text = describe_to_depth(node->args[i], depth - 1);
+    const bool bracket = !symbol_of(node->op).empty() && !symbol_of(node->args[i]->op).empty();
+    return bracket ? "(" + text + ")" : text;
+  };
+  if (node->op == Op::Size) return "tile size";
+  if (node->op == Op::Index) return "loop index";
+  if (node->op == Op::Buffer || node->rank() > 0) return "the tile";
+  if (!node->floats) return "a computed value";
+  if (std::string leaf = spell_leaf(node, operand(0)); !leaf.empty()) return leaf;
+  // Clamps that only restate a check would be noise.
+  const bool clamp = (node->op == Op::Min || node->op == Op::Max) && node->args[1]->op == Op::Const;
+  if (clamp || node->op == Op::Cast) return describe_to_depth(node->args[0], depth);
+  if (!symbol_of(node->op).empty())
+    return cat(operand(0), " ", symbol_of(node->op), " ", operand(1));
+  return cat(name_of(node->op), "(", operand(0), node->args.size() > 1 ? ", " : "", operand(1),
+             ")");
+}
+
+}  // namespace
+
+std::string to_text(const Graph& graph) { return Printer().run(graph); }
+
+std::string describe(const Node* node) { return describe_to_depth(node, 6); }
+
+std::string describe(const Nodes& shape) {
+  return tuple_text(shape, [](const Node* extent) { return describe(extent); });
+}
+
+std::string describe_type(const Node* node) {
+  if (node->rank() == 0) return cat("a scalar of ", name_of(node->dtype));
+  return cat("a tile of ", name_of(node->dtype), " with shape ", describe(node->shape));
+}
+
+std::string fill_in(const Node* node, const std::vector<std::string>& values) {
+  std::string text = node->text[0];
+  for (size_t i = 0; i < values.size(); ++i) text += values[i] + node->text[i + 1];
+  return text;
+}
+
+}  // namespace tilewright::ir

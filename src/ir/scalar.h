@@ -1,0 +1,54 @@
+#pragma once
+
+// What each element-wise operation means. Constant folding and launch checks both come here.
+
+#include <bit>
+#include <cstdint>
+#include <string>
+
+#include "ir/op.h"
+#include "tilewright/dtype.h"
+
+namespace tilewright::ir {
+
+/// One element. Floats of every type are held as the equal double, the others as int64.
+struct Scalar {
+  int64_t integer = 0;
+
+  static Scalar of(double real) { return {std::bit_cast<int64_t>(real)}; }
+  double real() const { return std::bit_cast<double>(integer); }
+};
+
+/// Elements `stride` apart; a stride of 0 repeats one.
+struct Operand {
+  const Scalar* data = nullptr;
+  int64_t stride = 0;
+
+  Scalar operator[](int64_t i) const { return data[i * stride]; }
+};
+
+/// Applies an element-wise `op` to `count` elements. `from` is the type of its last operand.
+void evaluate(Op op, DType from, DType to, const Operand* operands, int64_t count, Scalar* results);
+
+Scalar convert(Scalar value, DType from, DType to);
+
+/// What an empty reduction by `combiner` (Add, Min or Max) gives.
+Scalar identity(Op combiner, DType dtype);
+
+Scalar read_element(const void* address, DType dtype);
+
+/// The shortest text that reads back as the same value, spelled as in Python.
+std::string to_text(Scalar value, DType dtype);
+
+/// The values that an integer can take, both ends included.
+struct Range {
+  int64_t low = INT64_MIN;
+  int64_t high = INT64_MAX;
+
+  bool unbounded() const { return low == INT64_MIN && high == INT64_MAX; }
+  bool contains(Range other) const { return low <= other.low && other.high <= high; }
+};
+
+Range range_of(DType dtype);
+
+}  // namespace tilewright::ir

@@ -1,0 +1,110 @@
+#include "ir/verifier.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ir/printer.h"
+#include "support/text.h"
+
+namespace tilewright::ir {
+namespace {
+
+class Verifier {
+ public:
+  Verifier(const Graph& graph, std::string_view stage) : graph_(graph), stage_(stage) {}
+
+  void visit(const Block& block, const Node* owner, bool in_loop) {
+    const size_t outer = defined_.size();
+    if (owner && is_loop(owner->op)) {
+      for (const Node* index : owner->indices()) define(index);
+    }
+    for (const Node* node : block.nodes) {
+      expect(!node->floats, node, "floats, but is in a block");
+      const bool is_sink = node->op == Op::Write || node->op == Op::Fold;
+      const bool in_nest = owner && owner->op == Op::Nest;
+      expect(node->op == Op::Check || is_sink == in_nest, node, "is on the wrong side of a nest");
+      expect(node->op != Op::Parallel || !owner, node, "is not at the top level");
+      expect(in_loop || (node->op != Op::Break && node->op != Op::Continue), node, "is in no loop");
+      check_operands(node);
+      for (const Block& inner : node->blocks) visit(inner, node, in_loop || is_loop(node->op));
+      define(node);
+    }
+    for (; defined_.size() > outer; defined_.pop_back()) in_scope_.erase(defined_.back());
+  }
+
+ private:
+  void expect(bool holds, const Node* node, std::string_view problem) const {
+    if (holds) return;
+    throw InternalError(node->where.annotate(
+        cat("after ", stage_, ", a '", name_of(node->op), "' ", problem, "\n", to_text(graph_))));
+  }
+
+  void define(const Node* node) {
+    if (in_scope_.insert(node).second) defined_.push_back(node);
+  }
+
+  void check_operands(const Node* node) {
+    for (const Nodes* operands : {&node->args, &node->shape}) {
+      for (const Node* operand : *operands) {
+        if (in_scope_.contains(operand)) continue;
+        const bool bound_here = operand->op == Op::Index && is_loop(node->op);
+        expect(operand->floats || operand->op == Op::TileSize || bound_here, node,
+               "uses a value that is not in scope");
+        check_operands(operand);
+        if (!bound_here) define(operand);
+      }
+    }
+    for (const Node* extent : node->shape) {
+      expect(extent->dtype == DType::Int64 && extent->rank() == 0, node, "has a malformed extent");
+    }
+    check_types(node);
+  }
+
+  void expect_broadcasts(const Node* node, const Node* operand) const {
+    expect(operand->rank() == 0 || operand->rank() == node->rank(), node,
+           "has an operand of another rank");
+  }
+
+  void check_types(const Node* node) const {
+    const Op op = node->op;
+    if (is_elementwise(op)) {
+      expect(std::ssize(node->args) == arity(op), node, "has the wrong number of operands");
+      const DType type = node->args.back()->dtype;
+      for (int i = 0; i < arity(op); ++i) {
+        expect_broadcasts(node, node->args[i]);
+        const DType wanted = op == Op::Select && i == 0 ? DType::Bool : type;
+        expect(node->args[i]->dtype == wanted, node, "mixes types");
+      }
+      expect(op == Op::Cast || op == Op::Select || type == arithmetic_type(type), node,
+             "computes in a 16-bit float");
+    } else if (op == Op::Load || op == Op::Store) {
+      expect(node->coordinates().size() == extents(node->memory()).size(), node,
+             "lacks a coordinate for each axis");
+      for (const Node* coordinate : node->coordinates()) {
+        expect(coordinate->dtype == DType::Int64, node, "has a coordinate that is not int64");
+      }
+      for (size_t i = 1; i < node->args.size(); ++i) expect_broadcasts(node, node->args[i]);
+    } else if (op == Op::If || op == Op::Check) {
+      expect(node->args[0]->dtype == DType::Bool, node, "has a condition that is not boolean");
+    }
+    if (op == Op::Store || op == Op::Write) {
+      const DType held = node->memory()->dtype;
+      expect(
+          node->stored()->dtype == (node->update == Update::Assign ? held : arithmetic_type(held)),
+          node, "writes a value of another type");
+    }
+  }
+
+  const Graph& graph_;
+  std::string_view stage_;
+  std::unordered_set<const Node*> in_scope_;
+  std::vector<const Node*> defined_;
+};
+
+}  // namespace
+
+void verify(const Graph& graph, std::string_view stage) {
+  Verifier(graph, stage).visit(graph.body, nullptr, false);
+}
+
+}  // namespace tilewright::ir

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <utility>
+
+namespace tilewright {
+
+/// A list that any thread may search and add to. It has no lock for a forked child to inherit.
+template <class T>
+class AppendOnlyList {
+ public:
+  AppendOnlyList() = default;
+  AppendOnlyList(const AppendOnlyList&) = delete;
+  AppendOnlyList& operator=(const AppendOnlyList&) = delete;
+
+  ~AppendOnlyList() {
+    for (Link* link = head_; link;) delete std::exchange(link, link->next);
+  }
+
+  template <class Wanted>
+  T* find(Wanted wanted) const {
+    for (Link* link = head_; link; link = link->next) {
+      if (wanted(link->value)) return &link->value;
+    }
+    return nullptr;
+  }
+
+  template <class... Arguments>
+  T& emplace(Arguments&&... arguments) {
+    auto* link = new Link{T(std::forward<Arguments>(arguments)...), head_};
+    while (!head_.compare_exchange_weak(link->next, link)) {
+    }
+    return link->value;
+  }
+
+ private:
+  struct Link {
+    T value;
+    Link* next;
+  };
+  std::atomic<Link*> head_ = nullptr;
+};
+
+}  // namespace tilewright
