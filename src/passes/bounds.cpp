@@ -1,0 +1,117 @@
+#include "passes/bounds.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+/// The ways in which a value may move as a loop goes on.
+struct Trend {
+  bool rises = false;
+  bool falls = false;
+
+  void include(Trend other, int64_t factor = 1) {
+    if (factor < 0) std::swap(other.rises, other.falls);
+    rises |= factor != 0 && other.rises;
+    falls |= factor != 0 && other.falls;
+  }
+};
+
+constexpr Trend kRising = {true, false};
+constexpr Trend kUnknown = {true, true};
+
+Trend trend_of(Node* node, Node* index);
+
+Trend trend_of_atom(Node* atom, Node* index) {
+  if (!varies_with(atom, index)) return {};
+  if (atom->range.unbounded()) return kUnknown;
+  const auto is_steady_scale = [&](Node* x) { return x->range.low >= 0 && !varies_with(x, index); };
+  Trend trend;
+  switch (atom->op) {
+    case Op::Min:
+    case Op::Max:
+      for (Node* arg : atom->args) trend.include(trend_of(arg, index));
+      return trend;
+    case Op::Mul:
+      if (is_steady_scale(atom->args[0])) return trend_of(atom->args[1], index);
+      [[fallthrough]];
+    case Op::FloorDiv:
+      return is_steady_scale(atom->args[1]) ? trend_of(atom->args[0], index) : kUnknown;
+    default: return kUnknown;
+  }
+}
+
+Trend trend_of(Node* node, Node* index) {
+  if (!varies_with(node, index)) return {};
+  if (node->range.unbounded()) return kUnknown;  // it might wrap
+  const Linear sum(node);
+  Trend trend;
+  int64_t of_size = 0;
+  for (const auto& term : sum.terms) {
+    if (term.atom->op == Op::Size && term.atom->args[0] == index) {
+      of_size = term.coefficient;
+    } else if (term.atom != index) {
+      trend.include(trend_of_atom(term.atom, index), term.coefficient);
+    }
+  }
+  // The size falls at the last tile, but index + size still rises.
+  const int64_t of_index = sum.coefficient(index);
+  if (of_index == 0) {
+    trend.include(kRising, -of_size);
+  } else {
+    trend.include(kRising, of_size);
+    trend.include(kRising, of_index - of_size);
+  }
+  return trend;
+}
+
+}  // namespace
+
+Substitution at_iteration(Node* index, End end) {
+  Node* start = index->start();
+  Node* size = min(index->step(), sub(index->stop(), start));
+  if (end == End::Last) {
+    // The loop runs, so stop - start is positive.
+    start =
+        add(start, mul(floordiv(add(sub(index->stop(), start), -1), index->step()), index->step()));
+    size = sub(index->stop(), start);
+  }
+  return Substitution([=](Node* node) {
+    if (node == index) return start;
+    return node->op == Op::Size && node->args[0] == index ? size : nullptr;
+  });
+}
+
+bool varies_with(Node* node, const Node* index) {
+  return depends_on(node, [&](const Node* input) { return input == index; });
+}
+
+std::optional<End> peak_of(Node* node, Node* index) {
+  const Trend trend = trend_of(node, index);
+  if (trend.rises && trend.falls) return std::nullopt;
+  return trend.rises ? End::Last : End::First;
+}
+
+std::optional<Reach> reach_of(Node* coordinate) {
+  Graph& graph = *coordinate->graph;
+  if (coordinate->rank() == 0) return Reach{coordinate, coordinate, graph.boolean(true)};
+  if (coordinate->op != Op::Ramp) return std::nullopt;
+  Node* size = coordinate->shape[coordinate->axes[0]];
+  Node* first = coordinate->args[0];
+  Node* last = add(first, mul(add(size, -1), coordinate->number));
+  if (coordinate->number < 0) std::swap(first, last);
+  return Reach{first, last, less(graph.integer(0), size)};
+}
+
+Node* typical(Node* size, int64_t otherwise) {
+  Graph& graph = *size->graph;
+  Substitution at_start([&](Node* node) -> Node* {
+    if (node->op == Op::TileSize && node->args.empty()) return graph.integer(1);
+    if (node->op == Op::Index) return at_start(node->start());
+    return node->op == Op::Size ? at_start(at_iteration(node->args[0], End::First)(node)) : nullptr;
+  });
+  Node* value = at_start(size);
+  return value->uniform ? value : graph.integer(otherwise);
+}
+
+}  // namespace tilewright::passes

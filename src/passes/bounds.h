@@ -1,0 +1,33 @@
+#pragma once
+
+// How integer expressions vary over a loop.
+
+#include <optional>
+
+#include "ir/arith.h"
+
+namespace tilewright::passes {
+
+enum class End { First, Last };
+
+/// Puts one iteration of a loop in place of its index and tile size.
+ir::Substitution at_iteration(ir::Node* index, End end);
+
+bool varies_with(ir::Node* node, const ir::Node* index);
+
+/// The end of the loop at which `node` is greatest, or nothing if that cannot be told.
+std::optional<End> peak_of(ir::Node* node, ir::Node* index);
+
+/// The lowest and the highest position that a scalar or Ramp coordinate reaches.
+struct Reach {
+  ir::Node* low;
+  ir::Node* high;
+  ir::Node* any;  ///< Whether it reaches anything at all.
+};
+std::optional<Reach> reach_of(ir::Node* coordinate);
+
+/// A launch value that stands for `size` in estimates: its value in the first iteration of every
+/// loop, or `otherwise` when it depends on data. A tile size not yet chosen counts as 1.
+ir::Node* typical(ir::Node* size, int64_t otherwise);
+
+}  // namespace tilewright::passes

@@ -1,0 +1,76 @@
+#include <algorithm>
+
+#include "passes/bounds.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+// A few float32 tiles of this many elements fit a first-level cache together.
+constexpr int64_t kElements = 4096;
+constexpr int64_t kBlock = 64;  // of a matrix product or a transposition
+constexpr int64_t kUnknownExtent = 256;
+constexpr int64_t kTilesToShare = 64;
+
+/// How the tiles of a loop's body use one of its indices.
+struct Usage {
+  Node* weight;  ///< The most elements that one step of the index adds to a tile.
+  bool blocked = false;
+  bool innermost = true;
+
+  Usage(const Block& body, Node* index) : weight(index->graph->integer(1)) {
+    const auto spans = [&](Node* extent) { return varies_with(extent, index); };
+    int64_t highest_rank = 0;
+    walk(body, [&](Node* node) {
+      Nodes shape = node->shape;
+      std::erase_if(shape, [](const Node* extent) { return is_constant(extent, 1); });
+      if (node->op == Op::Dot) blocked |= spans(node->args[0]->shape.back());
+      if (std::none_of(shape.begin(), shape.end(), spans)) return;
+      if (node->op == Op::Dot) blocked |= spans(node->shape.back()) || spans(node->shape.end()[-2]);
+      if (node->op == Op::Permute)
+        blocked |= spans(node->shape.back()) != spans(node->args[0]->shape.back());
+      if (std::ssize(shape) > highest_rank) {
+        highest_rank = std::ssize(shape);
+        innermost = spans(shape.back());
+      }
+      for (Node*& extent : shape) extent = typical(extent, kUnknownExtent);
+      weight = max(weight, product(*index->graph, shape));
+    });
+  }
+};
+
+Node* choose(const Node* loop, Node* index) {
+  Graph& graph = *index->graph;
+  const Usage usage(loop->blocks[0], index);
+  if (usage.blocked) return graph.integer(loop->op == Op::For ? 2 * kBlock : kBlock);
+  Node* size = floordiv(graph.integer(kElements), usage.weight);
+  if (loop->op == Op::Parallel &&
+      contains(loop->blocks[0], [](const Node* node) { return is_loop(node->op); })) {
+    // Even a short axis is much work then, which the threads should share.
+    Node* length = typical(sub(index->stop(), index->start()), kElements);
+    size = min(size, floordiv(length, graph.integer(kTilesToShare)));
+  }
+  // Along the innermost axis, whole vectors and cache lines matter more than the budget.
+  const int64_t multiple = usage.innermost ? kBlock : 1;
+  return max(mul(floordiv(size, graph.integer(multiple)), multiple), multiple);
+}
+
+// Inner axes are served first, and outer ones get what is left of the budget.
+void choose_within(const Block& block) {
+  for (const Node* node : block.nodes) {
+    for (const Block& inner : node->blocks) choose_within(inner);
+    if (!is_loop(node->op)) continue;
+    const auto indices = node->indices();
+    for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
+      if ((*index)->step()->op == Op::TileSize) (*index)->step()->args = {choose(node, *index)};
+    }
+  }
+}
+
+}  // namespace
+
+void choose_tile_sizes(Graph& graph) { choose_within(graph.body); }
+
+}  // namespace tilewright::passes

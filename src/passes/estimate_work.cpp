@@ -1,0 +1,71 @@
+#include "passes/bounds.h"
+#include "passes/cost.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+// Where data decides, guess high: threads that were not needed cost little.
+constexpr int64_t kUnknownSize = 1024;
+constexpr int kScalarPenalty = 16;
+
+// In floating point, which cannot overflow.
+Node* times(Node* work, Node* count) {
+  return mul(work, cast(typical(count, kUnknownSize), DType::Float64));
+}
+
+Node* work_of(Graph& graph, const Block& block);
+
+Node* work_of(Node* node) {
+  Graph& graph = *node->graph;
+  const auto amount = [&](double value) {
+    return graph.constant(Scalar::of(value), DType::Float64);
+  };
+  Node* work = amount(0);
+  if (node->op == Op::Nest) {
+    work = amount(cost_per_point(node) * (node->shape.empty() ? kScalarPenalty : 1));
+    for (Node* extent : node->shape) work = times(work, extent);
+  } else if (node->op == Op::MatMul) {
+    work = times(times(times(amount(1), node->args[0]), node->args[1]), node->args[2]);
+  } else if (!node->blocks.empty()) {
+    work = work_of(graph, node->blocks[0]);
+    if (node->op == Op::If) return add(work, work_of(graph, node->blocks[1]));
+    if (node->op == Op::Loop) return mul(work, amount(kUnknownSize));
+    for (Node* index : node->indices()) work = times(work, trip_count(index));
+  }
+  return work;
+}
+
+Node* work_of(Graph& graph, const Block& block) {
+  Node* total = graph.constant({}, DType::Float64);
+  for (Node* node : block.nodes) {
+    if (!node->blocks.empty() || node->op == Op::MatMul) total = add(total, work_of(node));
+  }
+  return total;
+}
+
+}  // namespace
+
+int cost_per_point(const Node* nest) {
+  std::unordered_set<const Node*> counted;
+  int cost = 0;
+  for (const Node* sink : nest->blocks[0].nodes) {
+    ++cost;
+    walk_expression(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
+      const bool is_address =
+          node->dtype == DType::Int64 && (node->op == Op::Add || node->op == Op::Mul);
+      if (!node->uniform && !is_address && counted.insert(node).second) cost += cost_of(node);
+    });
+  }
+  return cost;
+}
+
+void estimate_work(Graph& graph) {
+  for (Node* node : graph.body.nodes) {
+    if (node->op == Op::Parallel) node->work() = work_of(node);
+  }
+}
+
+}  // namespace tilewright::passes

@@ -1,0 +1,201 @@
+// A check moves to the launch by way of witnesses: iterations that do run, at which it is
+// evaluated. So a launch is never refused in vain. The check leaves the kernel only when the
+// witnesses are its worst cases.
+
+#include <algorithm>
+
+#include "ir/builder/builder.h"
+#include "ir/launch_values.h"
+#include "ir/printer.h"
+#include "passes/bounds.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+/// Whether `block` holds a `jump` out of the loop around it.
+bool jumps(const Block& block, Op jump) {
+  return std::any_of(block.nodes.begin(), block.nodes.end(), [&](const Node* node) {
+    return node->op == jump ||
+           (node->op == Op::If && (jumps(node->blocks[0], jump) || jumps(node->blocks[1], jump)));
+  });
+}
+
+/// Puts any position of a list in place of `index`; the launch tries them all.
+Substitution at_each_position(Node* index, Node*& reached) {
+  Node* position = index->graph->intern(
+      {.op = Op::Argument, .dtype = DType::Int64, .number = LaunchValues::kPosition});
+  Substitution substitute;
+  substitute.bind(index, position);
+  reached = both(reached, both(less_equal(index->start(), index), less(index, index->stop())));
+  return substitute;
+}
+
+class Guard {
+ public:
+  explicit Guard(Graph& graph) : graph_(graph) {}
+
+  void visit(Block& block) {
+    const size_t depth = path_.size();
+    Block guarded = {{}, block.scope};
+    for (Node* node : block.nodes) {
+      if (node->op == Op::Check && node->rank() == 0 && hoist_check(node)) continue;
+      if (node->op == Op::Load || node->op == Op::Store) guard(node, guarded);
+      if (node->op == Op::If) visit_branches(node);
+      if (is_loop(node->op)) visit_loop(node);
+      guarded.nodes.push_back(node);
+      if (jumps({{node}}, Op::Continue)) path_.push_back(nullptr);
+    }
+    block = std::move(guarded);
+    path_.resize(depth);
+  }
+
+  std::vector<Precondition> preconditions;
+
+ private:
+  void visit_branches(Node* branch) {
+    for (const bool taken : {true, false}) {
+      path_.push_back(taken ? branch->args[0] : negation(branch->args[0]));
+      visit(branch->blocks[taken ? 0 : 1]);
+      path_.pop_back();
+    }
+  }
+
+  void visit_loop(Node* loop) {
+    const size_t depth = path_.size();
+    path_.insert(path_.end(), loop->indices().begin(), loop->indices().end());
+    if (jumps(loop->blocks[0], Op::Break)) path_.push_back(nullptr);
+    visit(loop->blocks[0]);
+    path_.resize(depth);
+  }
+
+  /// Has the launch evaluate `check`, if `reached`, in the iteration where `excess` is greatest, or
+  /// without one at `end` of every loop. Returns whether that stands for all iterations.
+  bool add_witness(Node check, Node* reached, Node* excess, End end) {
+    bool complete = true;
+    for (auto step = path_.rbegin(); step != path_.rend(); ++step) {
+      if (!*step) return false;
+      if ((*step)->op != Op::Index) {
+        reached = both(*step, reached);
+        continue;
+      }
+      Node* index = *step;
+      const std::optional<End> peak = excess ? peak_of(excess, index) : std::nullopt;
+      complete &= (peak || !varies_with(check.args[0], index)) && !varies_with(reached, index);
+      const auto is_member = [&](const Node* node) {
+        return node->op == Op::Tensor && !node->args.empty() && node->args[0] == index;
+      };
+      Substitution substitute =
+          is_constant(index->step(), 1) && depends_on(check.args[0], is_member)
+              ? at_each_position(index, reached)
+              : at_iteration(index, peak.value_or(end));
+      check.args = substitute(check.args);
+      reached = both(less(index->start(), index->stop()), substitute(reached));
+      if (excess) excess = substitute(excess);
+    }
+    Node* holds = implies(reached, check.args[0]);
+    if (is_constant(holds, true)) return complete;
+    const auto is_uniform = [](const Node* node) { return node->uniform; };
+    if (!holds->uniform || !std::all_of(check.args.begin(), check.args.end(), is_uniform))
+      return false;
+    if (known_.insert(holds).second)
+      preconditions.push_back({holds, graph_.add(std::move(check), 0)});
+    return complete;
+  }
+
+  bool hoist_check(const Node* check) {
+    Node* always = graph_.boolean(true);
+    return add_witness(*check, always, nullptr, End::First) ||
+           add_witness(*check, always, nullptr, End::Last);
+  }
+
+  static Node bounds_check(const Node* access, int axis, Node* condition, Node* position) {
+    const Message message = Message()
+                            << "index " << position << " is out of range for axis "
+                            << cat(axis, " of ", describe(access->memory()), ", which has size ")
+                            << extents(access->memory())[axis];
+    return {.op = Op::Check,
+            .args = {condition, message.values[0], message.values[1]},
+            .shape = condition->shape,
+            .text = message.text,
+            .where = access->where};
+  }
+
+  Node* pin(Node node, Block& block) {
+    return block.nodes.emplace_back(graph_.add(std::move(node), block.scope));
+  }
+
+  /// A boolean operation on operands that an access has already brought to one rank.
+  Node* lanewise(Op op, const Nodes& args, Block& block) {
+    Nodes shape;
+    for (const Node* arg : args) {
+      shape.resize(std::max(shape.size(), arg->shape.size()), graph_.integer(1));
+      for (int axis = 0; axis < arg->rank(); ++axis) {
+        if (!is_constant(arg->shape[axis], 1)) shape[axis] = arg->shape[axis];
+      }
+    }
+    if (shape.empty()) return compute(op, args);
+    return pin({.op = op, .dtype = DType::Bool, .args = args, .shape = shape}, block);
+  }
+
+  void guard(Node* access, Block& block) {
+    Node* const selected = access->mask();
+    const Nodes sizes = extents(access->memory());
+    Node* zero = graph_.integer(0);
+    for (int axis = 0; axis < std::ssize(sizes); ++axis) {
+      if (std::count(access->axes.begin(), access->axes.end(), axis)) continue;
+      Node* coordinate = access->coordinates()[axis];
+      Node* size = sizes[axis];
+      const std::optional<Reach> reach = reach_of(coordinate);
+      Node* all_inside = graph_.boolean(false);
+      if (reach) {
+        // The middle test notices a sum that wrapped.
+        Node* inside = both(both(less_equal(zero, reach->low), less_equal(reach->low, reach->high)),
+                            less(reach->high, size));
+        all_inside = implies(reach->any, inside);
+        if (is_constant(all_inside, true)) continue;
+        if (selected->rank() == 0) {
+          Node* culprit = select(less(reach->low, zero), reach->low, reach->high);
+          Node check = bounds_check(access, axis, inside, culprit);
+          Node* reached = both(selected, reach->any);
+          const bool below = add_witness(check, reached, mul(reach->low, -1), End::First);
+          if (add_witness(check, reached, sub(reach->high, size), End::Last) && below) continue;
+          check.args[0] = implies(reached, inside);
+          pin(std::move(check), block);
+        }
+      }
+      Node* lanes = lanewise(Op::And,
+                             {lanewise(Op::Le, {zero, coordinate}, block),
+                              lanewise(Op::Lt, {coordinate, size}, block)},
+                             block);
+      if (!reach || selected->rank() > 0) {
+        Node* lanes_pass = lanewise(Op::Or, {lanewise(Op::Not, {selected}, block), lanes}, block);
+        Node* check = graph_.add(bounds_check(access, axis, lanes_pass, coordinate), block.scope);
+        // One scalar test usually spares the search for a bad lane.
+        block.nodes.push_back(reach ? graph_.add({.op = Op::If,
+                                                  .args = {negation(all_inside)},
+                                                  .blocks = {{{check}, block.scope}, {}}},
+                                                 block.scope)
+                                    : check);
+      }
+      access->args[1] = lanewise(Op::And, {access->mask(), lanes}, block);
+    }
+  }
+
+  Graph& graph_;
+  /// What leads here: loop indices, conditions, and null after a jump that might be taken.
+  Nodes path_;
+  std::unordered_set<const Node*> known_;
+};
+
+}  // namespace
+
+std::vector<Precondition> guard_accesses(Graph& graph) {
+  Guard guard(graph);
+  guard.visit(graph.body);
+  return std::move(guard.preconditions);
+}
+
+}  // namespace tilewright::passes

@@ -1,0 +1,358 @@
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ir/arith.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+class Lowering {
+ public:
+  Lowering(Graph& graph, const Layout& layout)
+      : graph_(graph), layout_(layout), kept_(plan_scratch(graph, layout)) {}
+
+  Block lower(const Block& block) {
+    return within([&] {
+      for (Node* node : block.nodes) {
+        where_ = node->where;
+        lower(node);
+      }
+    });
+  }
+
+ private:
+  using Point = Nodes;  ///< A coordinate for each axis of a tile.
+
+  // Statements.
+
+  void lower(Node* node) {
+    switch (node->op) {
+      case Op::Buffer: return scalar_.bind(node, new_buffer(node->dtype, scalar_(node->shape)));
+      case Op::Store: return lower_store(node);
+      case Op::Reduce: return lower_reduce(node);
+      case Op::Scan: return lower_scan(node);
+      case Op::Dot: return lower_dot(node);
+      case Op::Check:
+        return nest(scalar_(node->shape), [&](const Point& at) {
+          Node check = *node;
+          check.args = elements(node->args, at);
+          check.shape = {};
+          return check;
+        });
+      case Op::Print: {
+        Node print = *node;
+        for (Node*& value : print.args) value = copy_to_buffer(value);
+        pin(std::move(print));
+        return;
+      }
+      default: break;
+    }
+    if (node->op >= Op::Parallel) {
+      lower_control(node);
+    } else if (node->rank() == 0) {
+      scalar_.bind(node, pin({.op = Op::Let, .dtype = node->dtype, .args = {evaluate(node, {})}}));
+    } else if (kept_.contains(node)) {
+      Node* buffer = copy_to_buffer(node);
+      buffers_[node] = buffer;
+    }
+  }
+
+  void lower_control(const Node* node) {
+    Node control = *node;
+    for (Node*& arg : control.args) {
+      if (arg->op == Op::Index && is_loop(node->op)) {
+        scalar_.bind(arg, new_index(scalar_(arg->args), arg->number));
+      }
+      arg = scalar_(arg);
+    }
+    for (Block& block : control.blocks) block = lower(block);
+    pin(std::move(control));
+  }
+
+  void lower_store(Node* store) {
+    const auto coordinates = store->coordinates();
+    const bool distinct = std::all_of(coordinates.begin(), coordinates.end(), [](const Node* x) {
+      return x->rank() == 0 || x->op == Op::Ramp;
+    });
+    nest(scalar_(store->shape), [&](const Point& at) {
+      Node sink =
+          write(scalar_(store->memory()), elements(coordinates, at), element(store->stored(), at));
+      sink.args[1] = element(store->mask(), at);
+      sink.number = distinct;
+      sink.update = store->update;
+      return sink;
+    });
+  }
+
+  void lower_reduce(Node* reduce) {
+    Node* result = buffers_[reduce] = new_buffer(reduce->dtype, scalar_(reduce->shape));
+    nest(scalar_(reduce->args[0]->shape), [&](const Point& at) {
+      Point target = at;
+      for (const int axis : reduce->axes) target[axis] = zero();
+      return Node{.op = Op::Fold,
+                  .dtype = reduce->dtype,
+                  .args = {result, offset(result, target), element(reduce->args[0], at)},
+                  .combiner = reduce->combiner};
+    });
+  }
+
+  // Sequential up to the scanned axis, and a nest over those behind it.
+  void lower_scan(Node* scan) {
+    const Nodes shape = scalar_(scan->shape);
+    const auto along = shape.begin() + scan->axes[0];
+    const Nodes behind(along + 1, shape.end());
+    // A running float32 sum would soon be too large to notice its terms.
+    const DType wide = is_float(scan->dtype) ? DType::Float64 : scan->dtype;
+    Node* result = buffers_[scan] = new_buffer(scan->dtype, shape);
+    Node* running = new_buffer(wide, behind);
+    loops({shape.begin(), along}, {}, [&](const Point& outer) {
+      nest(behind, [&](const Point& at) { return write(running, at, graph_.constant({}, wide)); });
+      loops({*along}, outer, [&](const Point& front) {
+        nest(behind, [&](const Point& at) {
+          return write(
+              running, at,
+              add(read(running, at), cast(element(scan->args[0], joined(front, at)), wide)));
+        });
+        nest(behind, [&](const Point& at) {
+          return write(result, joined(front, at), cast(read(running, at), scan->dtype));
+        });
+      });
+    });
+  }
+
+  void lower_dot(Node* dot) {
+    const Nodes shape = scalar_(dot->shape);
+    buffers_[dot] = new_buffer(dot->dtype, shape);
+    loops({shape.begin(), shape.end() - 2}, {}, [&](const Point& batch) {
+      Nodes args = {shape.end()[-2], shape.back(), scalar_(dot->args[0]->shape.back())};
+      for (Node* matrix : {dot, dot->args[0], dot->args[1]})
+        args = joined(args, strided_view(matrix, batch));
+      pin({.op = Op::MatMul, .dtype = dot->dtype, .args = args});
+    });
+  }
+
+  /// Memory, offset, row stride and column stride of one matrix of a tile: where it lies already,
+  /// if that is regular, or else in a copy.
+  Nodes strided_view(Node* tile, const Point& batch) {
+    const Point corner = joined(batch, {zero(), zero()});
+    const Point point = joined(batch, {axis(0), axis(1)});
+    Node* any = element(tile, point);
+    if (any->op == Op::Read && is_constant(any->mask(), true)) {
+      const Nodes view = {any->memory(), element(tile, corner)->offset(),
+                          slope(any->offset(), axis(0)), slope(any->offset(), axis(1))};
+      const auto is_read = [](const Node* node) { return node->op == Op::Read; };
+      if (view[2] && view[3] && !depends_on(any->offset(), is_read)) return view;
+    }
+    const Nodes shape = scalar_(std::span(tile->shape).last(2));
+    Node* copy = new_buffer(tile->dtype, shape);
+    nest(shape, [&](const Point& at) { return write(copy, at, element(tile, joined(batch, at))); });
+    return {copy, zero(), shape[1], graph_.integer(1)};
+  }
+
+  Node* copy_to_buffer(Node* value) {
+    Node* buffer = new_buffer(value->dtype, scalar_(value->shape));
+    nest(buffer->shape, [&](const Point& at) { return write(buffer, at, element(value, at)); });
+    return buffer;
+  }
+
+  // One element of a tile, as a scalar expression.
+
+  Node* element(Node* tile, Point at) {
+    if (tile->rank() == 0) return scalar_(tile);
+    for (int i = 0; i < tile->rank(); ++i) {
+      if (is_constant(scalar_(tile->shape[i]), 1)) at[i] = zero();
+    }
+    if (const auto kept = buffers_.find(tile); kept != buffers_.end())
+      return read(kept->second, at);
+    Node*& known = elements_[{tile, at}];
+    if (!known) known = evaluate(tile, at);
+    return known;
+  }
+
+  Nodes elements(std::span<Node* const> tiles, const Point& at) {
+    Nodes results;
+    for (Node* tile : tiles) results.push_back(element(tile, at));
+    return results;
+  }
+
+  Node* evaluate(Node* tile, const Point& at) {
+    Node* source = tile->args[0];
+    switch (tile->op) {
+      case Op::Ramp: return add(scalar_(source), mul(at[tile->axes[0]], tile->number));
+      case Op::Cast: return cast(element(source, at), tile->dtype);
+      case Op::Broadcast: return element(source, at);
+      case Op::Reshape: return evaluate_reshape(tile, at);
+      case Op::Permute: {
+        Point from(at.size());
+        for (size_t i = 0; i < at.size(); ++i) from[tile->axes[i]] = at[i];
+        return element(source, from);
+      }
+      case Op::Load: {
+        const Point from = elements(tile->coordinates(), at);
+        Node* mask = element(tile->mask(), at);
+        if (source->is_memory()) return read(scalar_(source), from, mask);
+        if (is_constant(tile->mask(), true)) return element(source, from);
+        if (source->op != Op::Ramp) return read(buffers_.at(source), from, mask);
+        return select(mask, element(source, from), zero());
+      }
+      default: return compute(tile->op, elements(tile->args, at));
+    }
+  }
+
+  Node* evaluate_reshape(Node* reshape, const Point& at) {
+    Node* source = reshape->args[0];
+    const Nodes from = scalar_(source->shape);
+    const Nodes to = scalar_(reshape->shape);
+    if (const auto kept = buffers_.find(source); kept != buffers_.end()) {
+      return read_at(kept->second, graph_.boolean(true), flatten(at, to));
+    }
+    // Axes that both shapes begin or end with keep their coordinates; the rest are regrouped.
+    std::vector<int> old_axes = long_axes(from);
+    std::vector<int> new_axes = long_axes(to);
+    Point point(from.size(), zero());
+    for (int side = 0; side < 2; ++side) {
+      while (!old_axes.empty() && !new_axes.empty() &&
+             from[old_axes.back()] == to[new_axes.back()]) {
+        point[old_axes.back()] = at[new_axes.back()];
+        old_axes.pop_back();
+        new_axes.pop_back();
+      }
+      std::reverse(old_axes.begin(), old_axes.end());
+      std::reverse(new_axes.begin(), new_axes.end());
+    }
+    Node* flat = zero();
+    for (const int i : new_axes) flat = add(mul(flat, to[i]), at[i]);
+    for (; old_axes.size() > 1; old_axes.pop_back()) {
+      point[old_axes.back()] = compute(Op::Mod, {flat, from[old_axes.back()]});
+      flat = floordiv(flat, from[old_axes.back()]);
+    }
+    if (!old_axes.empty()) point[old_axes[0]] = flat;
+    return element(source, point);
+  }
+
+  // Memory.
+
+  Node* flatten(const Point& at, const Nodes& shape) {
+    Node* flat = zero();
+    for (size_t i = 0; i < at.size(); ++i) flat = add(mul(flat, shape[i]), at[i]);
+    return flat;
+  }
+
+  Node* offset(Node* memory, const Point& at) {
+    if (memory->op == Op::Buffer) return flatten(at, memory->shape);
+    Node* total = zero();
+    for (int64_t i = 0; i < std::ssize(at); ++i) {
+      const bool unit = i + 1 == std::ssize(at) && layout_.parameters[memory->number].unit_stride;
+      Node* stride =
+          graph_.intern({.op = Op::Stride, .dtype = DType::Int64, .args = {memory}, .number = i});
+      total = add(total, unit ? at[i] : mul(at[i], stride));
+    }
+    return total;
+  }
+
+  Node* read_at(Node* memory, Node* mask, Node* position) {
+    return graph_.intern(
+        {.op = Op::Read, .dtype = memory->dtype, .args = {memory, mask, position}});
+  }
+
+  Node* read(Node* memory, const Point& at, Node* mask = nullptr) {
+    return read_at(memory, mask ? mask : graph_.boolean(true), offset(memory, at));
+  }
+
+  Node write(Node* memory, const Point& at, Node* value) {
+    return {.op = Op::Write,
+            .dtype = memory->dtype,
+            .args = {memory, graph_.boolean(true), offset(memory, at), value},
+            .number = 1};
+  }
+
+  // Building the lowered program.
+
+  Node* zero() { return graph_.integer(0); }
+  Node* axis(int64_t number) {
+    return graph_.intern({.op = Op::Axis, .dtype = DType::Int64, .number = number});
+  }
+
+  static Nodes joined(Nodes front, const Nodes& back) {
+    front.insert(front.end(), back.begin(), back.end());
+    return front;
+  }
+
+  static std::vector<int> long_axes(const Nodes& shape) {
+    std::vector<int> axes;
+    for (int i = 0; i < std::ssize(shape); ++i) {
+      if (!is_constant(shape[i], 1)) axes.push_back(i);
+    }
+    return axes;
+  }
+
+  Node* pin(Node node) {
+    if (node.where.file.empty()) node.where = where_;
+    return block_->nodes.emplace_back(graph_.add(std::move(node), block_->scope));
+  }
+
+  Block within(const std::function<void()>& fill) {
+    Block block = {{}, graph_.new_scope()};
+    Block* outer = std::exchange(block_, &block);
+    fill();
+    block_ = outer;
+    return block;
+  }
+
+  Node* new_buffer(DType dtype, const Nodes& shape) {
+    return pin({.op = Op::Buffer, .dtype = dtype, .shape = shape});
+  }
+
+  Node* new_index(const Nodes& bounds, int64_t unroll = 1) {
+    return graph_.add({.op = Op::Index, .dtype = DType::Int64, .args = bounds, .number = unroll},
+                      graph_.new_scope());
+  }
+
+  /// Axes of extent 1 get no loop, so that tiles which differ only in those can share a nest.
+  void nest(const Nodes& shape, const std::function<Node(const Point&)>& sink) {
+    Point at(shape.size(), zero());
+    Nodes extents;
+    for (const int i : long_axes(shape)) {
+      at[i] = axis(std::ssize(extents));
+      extents.push_back(shape[i]);
+    }
+    Node statement = sink(at);
+    pin({.op = Op::Nest, .shape = extents, .blocks = {within([&] { pin(statement); })}});
+  }
+
+  /// Sequential loops over `shape`, whose indices extend `outer`.
+  void loops(const Nodes& shape, const Point& outer,
+             const std::function<void(const Point&)>& body) {
+    if (shape.empty()) return body(outer);
+    const Nodes rest(shape.begin() + 1, shape.end());
+    if (is_constant(shape[0], 1)) return loops(rest, joined(outer, {zero()}), body);
+    Node* index = new_index({zero(), shape[0], graph_.integer(1)});
+    pin({.op = Op::For, .args = {index}, .blocks = {within([&] {
+                                           loops(rest, joined(outer, {index}), body);
+                                         })}});
+  }
+
+  Graph& graph_;
+  const Layout& layout_;
+  const std::unordered_set<const Node*> kept_;
+  Block* block_ = nullptr;
+  Location where_;
+  std::map<const Node*, Node*> buffers_;
+  std::map<std::pair<Node*, Point>, Node*> elements_;
+  Substitution scalar_{[this](Node* node) -> Node* {
+    if (node->op == Op::TileSize) return scalar_(node->args[0]);
+    return node->op == Op::Size ? tile_extent(scalar_(node->args[0])) : nullptr;
+  }};
+};
+
+}  // namespace
+
+void lower_to_nests(Graph& graph, const Layout& layout) {
+  graph.body = Lowering(graph, layout).lower(graph.body);
+}
+
+}  // namespace tilewright::passes

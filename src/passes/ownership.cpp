@@ -1,0 +1,86 @@
+#include "passes/ownership.h"
+
+#include <algorithm>
+
+#include "passes/bounds.h"
+#include "tilewright/argument.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+struct Touch {
+  const Node* access;
+  Nodes inner_indices;  ///< Of the sequential loops around it, outermost first.
+};
+
+void collect(const Block& block, Nodes indices, const std::function<bool(int64_t)>& shared,
+             std::vector<Touch>& touches) {
+  for (const Node* node : block.nodes) {
+    const bool is_access = node->op == Op::Load || node->op == Op::Store;
+    if (is_access && node->memory()->op == Op::Tensor && shared(node->memory()->number)) {
+      touches.push_back({node, indices});
+    }
+    if (node->op == Op::For) indices.push_back(node->args[0]);
+    for (const Block& inner : node->blocks) collect(inner, indices, shared, touches);
+    if (node->op == Op::For) indices.pop_back();
+  }
+}
+
+/// The greatest value of `node` over the given loops, or null.
+Node* greatest(Node* node, const Nodes& indices) {
+  for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
+    const std::optional<End> peak = peak_of(node, *index);
+    if (!peak) return nullptr;
+    node = at_iteration(*index, *peak)(node);
+  }
+  return node;
+}
+
+/// Whether, along `axis`, all touches stay in one window that moves with `index` by its own width.
+bool separates(Node* index, size_t axis, const std::vector<Touch>& touches) {
+  Node* begin = nullptr;
+  Node* end = nullptr;
+  for (const Touch& touch : touches) {
+    const std::optional<Reach> reach = reach_of(touch.access->coordinates()[axis]);
+    if (!reach) return false;
+    Node* negated_low = greatest(mul(reach->low, -1), touch.inner_indices);
+    Node* high = greatest(reach->high, touch.inner_indices);
+    if (!negated_low || !high) return false;
+    Node* low = mul(negated_low, -1);
+    if (!begin) {
+      const int64_t scale = Linear(low).coefficient(index);
+      if (scale <= 0) return false;
+      Linear shift(sub(low, mul(index, scale)));
+      const auto is_fixed = [](const Linear::Term& term) { return term.atom->scope == 0; };
+      if (!std::all_of(shift.terms.begin(), shift.terms.end(), is_fixed)) return false;
+      begin = low;
+      end = add(low, mul(tile_extent(index), scale));
+    }
+    if (sub(low, begin)->range.low < 0 || sub(high, end)->range.high >= 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool iterations_own_their_parts(const Graph& graph, const std::function<bool(int64_t)>& shared) {
+  for (const Node* loop : graph.body.nodes) {
+    if (loop->op != Op::Parallel) continue;
+    std::vector<Touch> touches;
+    collect(loop->blocks[0], {}, shared, touches);
+    const auto writes = [](const Touch& touch) { return touch.access->op == Op::Store; };
+    if (std::none_of(touches.begin(), touches.end(), writes)) continue;
+    size_t rank = kMaxRank;
+    for (const Touch& touch : touches) rank = std::min(rank, touch.access->coordinates().size());
+    for (Node* index : loop->indices()) {
+      bool separated = false;
+      for (size_t axis = 0; axis < rank; ++axis) separated |= separates(index, axis, touches);
+      if (!separated) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace tilewright::passes

@@ -1,0 +1,48 @@
+#include "passes/passes.h"
+
+#include "ir/verifier.h"
+
+namespace tilewright::passes {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  std::function<void(ir::Graph&)> run;
+};
+
+void run_in_order(ir::Graph& graph, std::initializer_list<Pass> passes) {
+  for (const Pass& pass : passes) {
+    pass.run(graph);
+    ir::verify(graph, pass.name);
+  }
+}
+
+}  // namespace
+
+bool Layout::may_alias(const ir::Node* a, const ir::Node* b) const {
+  if (a->op != ir::Op::Tensor || b->op != ir::Op::Tensor) return a == b;
+  return parameters[a->number].memory == parameters[b->number].memory;
+}
+
+std::vector<Precondition> make_safe(ir::Graph& graph) {
+  std::vector<Precondition> preconditions;
+  run_in_order(graph,
+               {
+                   {"remove_dead_code", remove_dead_code},
+                   {"choose_tile_sizes", choose_tile_sizes},
+                   {"guard_accesses", [&](ir::Graph& g) { preconditions = guard_accesses(g); }},
+               });
+  return preconditions;
+}
+
+void lower(ir::Graph& graph, const Layout& layout) {
+  run_in_order(graph, {
+                          {"privatise_accumulators", privatise_accumulators},
+                          {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout); }},
+                          {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
+                          {"remove_dead_code", remove_dead_code},
+                          {"estimate_work", estimate_work},
+                      });
+}
+
+}  // namespace tilewright::passes

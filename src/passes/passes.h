@@ -1,0 +1,65 @@
+#pragma once
+
+// Every pass, and the order in which they run.
+
+#include <unordered_set>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace tilewright::passes {
+
+/// A condition on the arguments, without which the kernel is not launched.
+struct Precondition {
+  ir::Node* holds;
+  ir::Node* check;  ///< A Check whose place, text and values explain a failure.
+};
+
+/// How the tensors of one call lie in memory, as far as the generated code depends on it.
+struct Layout {
+  struct Entry {
+    bool unit_stride = true;  ///< Along the last axis.
+    int memory = 0;           ///< The first parameter that may be the same tensor.
+    bool shared = false;      ///< It is written under one name and used under another.
+
+    bool operator==(const Entry&) const = default;
+  };
+  std::vector<Entry> parameters;
+
+  bool may_alias(const ir::Node* a, const ir::Node* b) const;
+};
+
+/// Runs the passes that depend only on the argument types. Afterwards no access can stray,
+/// provided that the preconditions hold.
+std::vector<Precondition> make_safe(ir::Graph& graph);
+
+/// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
+void lower(ir::Graph& graph, const Layout& layout);
+
+/// Drops values that nothing uses, and buffers that nothing reads.
+void remove_dead_code(ir::Graph& graph);
+
+/// Gives each TileSize a value that follows from the shapes alone, never from the thread count.
+void choose_tile_sizes(ir::Graph& graph);
+
+/// Moves to the launch each check and each access's bounds that follow from the arguments. Masks
+/// the other accesses, and has them report lanes that are out of range.
+std::vector<Precondition> guard_accesses(ir::Graph& graph);
+
+/// Splits each parallel loop that accumulates into groups of iterations. Each group adds to a
+/// buffer of its own, and a second loop sums those in order.
+void privatise_accumulators(ir::Graph& graph);
+
+/// The tiles that must be kept in memory. The others are computed where they are used.
+std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout);
+
+/// Replaces tiles by one Nest for each store, check and tile kept in memory.
+void lower_to_nests(ir::Graph& graph, const Layout& layout);
+
+/// Merges nests of one shape, passing values from one to the next in registers.
+void fuse_nests(ir::Graph& graph, const Layout& layout);
+
+/// Gives each parallel loop a rough count of its operations, so that small ones stay on one thread.
+void estimate_work(ir::Graph& graph);
+
+}  // namespace tilewright::passes

@@ -1,0 +1,183 @@
+// A tile is kept when it has to be (reductions, products), when computing it again would cost more
+// than reading it back, or when it is a load whose memory changes before it is used.
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "passes/cost.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+constexpr int kWorthKeeping = 8;
+
+Nodes long_axes(Nodes shape) {
+  std::erase_if(shape, [](const Node* extent) { return is_constant(extent, 1); });
+  return shape;
+}
+
+/// Whether finding the source of each element would take a division in the innermost loop.
+bool merges_last_axis(const Node* reshape) {
+  const Nodes from = long_axes(reshape->args[0]->shape);
+  const Nodes to = long_axes(reshape->shape);
+  if (from.empty() || to.empty() || from.back() == to.back()) return false;
+  return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
+}
+
+bool is_plain_view(const Node* node) {
+  if (node->op == Op::Reshape || node->op == Op::Permute) return is_plain_view(node->args[0]);
+  return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
+}
+
+class Planner {
+ public:
+  Planner(const Graph& graph, const Layout& layout) : layout_(layout) {
+    number(graph.body, {});
+    for (auto node = order_.rbegin(); node != order_.rend(); ++node) decide(*node);
+  }
+
+  std::unordered_set<const Node*> kept;
+
+ private:
+  struct Facts {
+    int position = 0;
+    int end = 0;   ///< The position of the last node inside it.
+    Nodes loops;   ///< Those around it, outermost first.
+    int cost = 0;  ///< Of computing an element from what is in memory.
+
+    std::set<int> sinks;    ///< Positions of the statements that would compute it.
+    bool repeated = false;  ///< One of them computes some element several times.
+    bool moved = false;     ///< One of them uses an element at another point of the tile.
+    bool required = false;
+  };
+
+  void number(const Block& block, Nodes loops) {
+    for (Node* node : block.nodes) {
+      Facts& facts = facts_[node];
+      facts.position = static_cast<int>(order_.size());
+      facts.loops = loops;
+      facts.cost = inline_cost(node);
+      order_.push_back(node);
+      if (is_loop(node->op)) loops.push_back(node);
+      for (const Block& inner : node->blocks) number(inner, loops);
+      if (is_loop(node->op)) loops.pop_back();
+      facts.end = static_cast<int>(order_.size()) - 1;
+    }
+  }
+
+  static bool is_tile(const Node* node) {
+    return node->rank() > 0 && !node->floats && !node->is_memory();
+  }
+  static bool is_always_kept(const Node* node) {
+    return node->op >= Op::Reduce && node->op <= Op::Dot;
+  }
+
+  /// Whether neighbours along the load's innermost axis are neighbours in memory.
+  bool is_contiguous(const Node* load) const {
+    if (load->coordinates().empty()) return true;
+    const Node* memory = load->memory();
+    const Node* last = load->coordinates().back();
+    if (memory->op == Op::Tensor && !layout_.parameters[memory->number].unit_stride) return false;
+    return last->op == Op::Ramp && last->number == 1;
+  }
+
+  int inline_cost(const Node* node) {
+    if (is_always_kept(node)) return 1;
+    int cost = cost_of(node);
+    if (node->op == Op::Load && !is_contiguous(node)) cost = kWorthKeeping;
+    if (node->op == Op::Permute && node->axes.back() != node->rank() - 1) cost = kWorthKeeping;
+    for (const Node* arg : node->args) {
+      if (is_tile(arg)) cost += facts_[arg].cost;
+    }
+    return std::min(cost, kWorthKeeping);
+  }
+
+  static bool same_elements(const Node* load, const Node* store) {
+    const auto a = load->coordinates();
+    const auto b = store->coordinates();
+    const auto is_regular = [](const Node* x) { return x->rank() == 0 || x->op == Op::Ramp; };
+    const auto same = [](const Node* x, const Node* y) {
+      // Extents need not match to the letter: a store has checked that they are equal.
+      return x == y || (x->op == Op::Ramp && y->op == Op::Ramp && x->args == y->args &&
+                        x->number == y->number && x->axes == y->axes);
+    };
+    return std::all_of(a.begin(), a.end(), is_regular) &&
+           std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
+  }
+
+  /// Whether a store may change what `load` read before one of its sinks has used it.
+  bool is_overwritten(const Node* load) {
+    const Facts& facts = facts_[load];
+    for (const int position : facts.sinks) {
+      const Node* sink = order_[position];
+      const Nodes& loops = facts_[sink].loops;
+      const bool in_inner_loop = loops.size() > facts.loops.size();
+      const int last = in_inner_loop ? facts_[loops[facts.loops.size()]].end : position;
+      for (int at = facts.position + 1; at <= last; ++at) {
+        const Node* store = order_[at];
+        if (store->op != Op::Store || !layout_.may_alias(store->memory(), load->memory())) continue;
+        const bool in_place =
+            store == sink && !in_inner_loop && !facts.moved && same_elements(load, store);
+        if (!in_place) return true;
+      }
+    }
+    return false;
+  }
+
+  bool must_keep(const Node* tile) {
+    const Facts& facts = facts_[tile];
+    if (facts.required || is_always_kept(tile)) return true;
+    if (facts.cost >= kWorthKeeping && (facts.repeated || facts.sinks.size() > 1)) {
+      // A reshape costs nothing itself, so its source is the better one to keep.
+      if (tile->op != Op::Reshape) return true;
+    }
+    return tile->op == Op::Load && tile->memory()->is_memory() && is_overwritten(tile);
+  }
+
+  // Users come later in the program, so all of a tile's are known when its turn comes.
+  void decide(const Node* node) {
+    const bool is_value = node->op < Op::Store && is_tile(node);
+    if (is_value && must_keep(node)) kept.insert(node);
+    const bool is_sink = !is_value || kept.contains(node);
+    const Facts& user = facts_[node];
+    for (size_t i = 0; i < node->args.size(); ++i) {
+      const Node* arg = node->args[i];
+      if (!is_tile(arg)) continue;
+      Facts& facts = facts_[arg];
+      const bool is_source = node->op == Op::Load && i == 0;
+      const bool aligned = is_elementwise(node->op) || node->op == Op::Store ||
+                           node->op == Op::Check || node->op == Op::Broadcast ||
+                           (node->op == Op::Load && !is_source);
+      const bool stretched =
+          aligned && long_axes(arg->shape).size() < long_axes(node->shape).size();
+      const bool in_inner_loop = user.loops.size() > facts.loops.size();
+      facts.repeated |= stretched || in_inner_loop || (!is_sink && user.repeated);
+      facts.moved |= stretched || !aligned || (!is_sink && user.moved);
+      if (is_sink) {
+        facts.sinks.insert(user.position);
+      } else {
+        facts.sinks.insert(user.sinks.begin(), user.sinks.end());
+      }
+      // A masked lane of a tile has no value to compute.
+      facts.required |= is_source && !is_constant(node->mask(), true);
+      facts.required |= node->op == Op::Reshape && merges_last_axis(node);
+      facts.required |= node->op == Op::Dot && !is_plain_view(arg);
+    }
+  }
+
+  const Layout& layout_;
+  Nodes order_;
+  std::unordered_map<const Node*, Facts> facts_;
+};
+
+}  // namespace
+
+std::unordered_set<const Node*> plan_scratch(const Graph& graph, const Layout& layout) {
+  return Planner(graph, layout).kept;
+}
+
+}  // namespace tilewright::passes

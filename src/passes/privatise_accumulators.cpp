@@ -1,0 +1,91 @@
+#include <map>
+
+#include "ir/builder/typing.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+// Enough groups to occupy a large machine, unless their buffers would outgrow the budget.
+constexpr int64_t kMostGroups = 64;
+constexpr int64_t kFewestGroups = 2;
+constexpr int64_t kBudgetElements = int64_t{1} << 22;
+constexpr int64_t kElementsPerSum = 4096;
+
+Node* group_count(const Node* loop, const Nodes& targets) {
+  Graph& graph = *loop->graph;
+  Node* elements = graph.integer(1);
+  for (Node* target : targets) elements = add(elements, product(graph, extents(target)));
+  Node* iterations = graph.integer(1);
+  for (Node* index : loop->indices()) iterations = mul(iterations, trip_count(index));
+  Node* affordable = max(floordiv(graph.integer(kBudgetElements), elements), kFewestGroups);
+  return max(min(min(iterations, affordable), kMostGroups), 1);
+}
+
+void add_partial_sums(const Tensor& partial, const Tensor& target) {
+  const auto add_part = [&](Indices index) {
+    const Tile old = load(target, index);
+    index.insert(index.begin(), all);
+    const Tile total = old + sum(load(partial, index), 0);
+    index.erase(index.begin());
+    store(target, index, total);
+  };
+  if (target.rank() == 0) return add_part({});
+  Tile row = 1;
+  for (int axis = 1; axis < target.rank(); ++axis) row = row * target.shape(axis);
+  tiles(
+      {target.shape(0), clamp(floor_divide(kElementsPerSum, row), 1, kElementsPerSum)},
+      [&](const Span& rows) { add_part({rows}); }, builder().where);
+}
+
+void privatise(Node* loop, Block& body) {
+  Nodes stores;
+  Nodes targets;
+  walk(loop->blocks[0], [&](Node* node) {
+    if (node->update != Update::Accumulate) return;
+    stores.push_back(node);
+    if (!std::count(targets.begin(), targets.end(), node->memory()))
+      targets.push_back(node->memory());
+  });
+  Builder in(*loop->graph, body);
+  in.where = loop->where;
+  if (!targets.empty()) loop->groups() = group_count(loop, targets);
+
+  std::map<Node*, Node*> partials;
+  for (Node* target : targets) {
+    Nodes shape = extents(target);
+    shape.insert(shape.begin(), loop->groups());
+    partials[target] =
+        in.pin({.op = Op::Buffer, .dtype = arithmetic_type(target->dtype), .shape = shape});
+    store(Access::wrap<Tensor>(partials[target]), {}, 0);
+  }
+  for (Node* access : stores) {
+    Node* group =
+        in.graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}});
+    access->args[0] = partials[access->memory()];
+    access->args.insert(access->args.begin() + 2, group);
+    access->update = Update::Add;
+  }
+  body.nodes.push_back(loop);
+  for (Node* target : targets) {
+    add_partial_sums(Access::wrap<Tensor>(partials[target]), Access::wrap<Tensor>(target));
+  }
+}
+
+}  // namespace
+
+void privatise_accumulators(Graph& graph) {
+  Block body;
+  for (Node* node : graph.body.nodes) {
+    if (node->op == Op::Parallel) {
+      privatise(node, body);
+    } else {
+      body.nodes.push_back(node);
+    }
+  }
+  graph.body = std::move(body);
+}
+
+}  // namespace tilewright::passes
