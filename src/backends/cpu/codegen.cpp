@@ -1,0 +1,206 @@
+#include "backends/cpu/codegen.h"
+
+#include <algorithm>
+#include <map>
+
+#include "backends/cpu/nest.h"
+#include "backends/cpu/spelling.h"
+#include "backends/cpu/writer.h"
+#include "ir/arith.h"
+#include "support/text.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using ir::Block;
+using ir::Node;
+using ir::Op;
+
+constexpr int64_t kMostOnStack = 256;  // elements of one buffer
+
+std::string prelude(const ir::Graph& graph, const Target& target) {
+  const std::map<std::string_view, std::string_view> files = {
+#include "cpu_prelude.inc"
+  };
+  std::string text =
+      cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
+  for (const char* name : {"abi", "vector", "arithmetic", "memory", "launch", "math"})
+    text += cat(files.at(name), "\n");
+  if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
+    text += cat(files.at("matmul"), "\n");
+  return text;
+}
+
+class KernelWriter {
+ public:
+  explicit KernelWriter(const Target& target) : target_(target) {}
+
+  Code run(ir::Graph& graph) {
+    const std::string body = out_.braced([&] {
+      out_.line("int fuel = 1024;");
+      write(graph.body);
+    });
+    return {cat(prelude(graph, target_),
+                "INLINE void kernel(Worker* worker, const abi::Argument* arguments) ", body,
+                "\n\n}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
+                "(void* worker, const void* arguments) {\n"
+                "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "
+                "tw::abi::Argument*>(arguments));\n}\n"),
+            out_.sites, slots_};
+  }
+
+ private:
+  void write(const Block& block) {
+    for (Node* node : block.nodes) write(node);
+  }
+
+  void write(Node* node) {
+    switch (node->op) {
+      case Op::Buffer: return write_buffer(node);
+      case Op::Nest: return write_nest(out_, node, target_);
+      case Op::Let: return write_let(node);
+      case Op::MatMul: return write_matmul(node);
+      case Op::Print: return write_print(node);
+      case Op::Parallel: return write_parallel(node);
+      case Op::For: return write_for(node);
+      case Op::Loop: return out_.block("for (;;)", [&] { write_iteration(node); });
+      case Op::If: return write_if(node);
+      case Op::Break: return out_.line("break;");
+      case Op::Continue: return out_.line("continue;");
+      default: throw InternalError(cat("'", name_of(node->op), "' was not lowered"));
+    }
+  }
+
+  std::string list(std::span<Node* const> nodes) {
+    return join(nodes, ", ", [&](const Node* node) { return out_.scalar(node); });
+  }
+
+  void write_buffer(const Node* buffer) {
+    const std::string name = out_.fresh_name("buffer");
+    const std::string_view type = storage_type(buffer->dtype);
+    const int64_t most = ir::product(*buffer->graph, buffer->shape)->range.high;
+    if (most <= kMostOnStack) {
+      // A lambda must capture the pointer, not copy the array.
+      out_.line(cat(most > 1 ? "alignas(VECTOR_BYTES) " : "", type, " ", name, "_array[",
+                    std::max<int64_t>(most, 1), "], *const ", name, " = ", name, "_array;"));
+    } else {
+      out_.line(cat("const auto ", name, " = scratch<", type, ">(worker, ", slots_++, ", ",
+                    list(buffer->shape), ");"));
+      out_.line(cat("if (!", name, ") return;"));
+    }
+    out_.bind(buffer, name);
+  }
+
+  void write_let(const Node* let) {
+    const std::string name = out_.fresh_name("s");
+    out_.line(cat(value_type(let->dtype), " ", name, ";"));
+    out_.reading("", [&] { out_.line(cat(name, " = ", out_.scalar(let->args[0]), ";")); });
+    out_.bind(let, name);
+  }
+
+  void write_matmul(const Node* product) {
+    const std::span<Node* const> args = product->args;
+    std::string matrices;
+    for (size_t first = 3; first < args.size(); first += 4) {
+      const std::string memory = out_.scalar(args[first]);
+      matrices += cat("{", memory, " + ", list(args.subspan(first + 1, 3)), "}, ");
+    }
+    out_.line(cat("Product<", storage_type(product->dtype), ">{", matrices, list(args.first(3)),
+                  "}.run();"));
+  }
+
+  void write_print(const Node* print) {
+    std::string views;
+    for (const Node* buffer : print->args)
+      views += cat("{", out_.scalar(buffer), ", {", list(buffer->shape), "}}, ");
+    const std::string name = out_.fresh_name("shown");
+    out_.line(cat("const abi::View ", name, "[] = {", views, "{}};"));
+    out_.line(cat("worker->print(worker, ", out_.site(print), ", ", name, ");"));
+  }
+
+  void write_if(const Node* branch) {
+    const std::string condition = out_.scalar(branch->args[0]);
+    std::string text = out_.braced([&] { write(branch->blocks[0]); });
+    if (!branch->blocks[1].nodes.empty())
+      text += " else " + out_.braced([&] { write(branch->blocks[1]); });
+    out_.line(cat("if (", condition, ") ", text));
+  }
+
+  void write_iteration(const Node* loop) {
+    const bool heavy = contains(loop->blocks[0], [](const Node* node) { return node->rank() > 0; });
+    out_.line(cat("if (!may_go_on(worker, fuel, ", heavy ? 16 : 1, ")) return;"));
+    write(loop->blocks[0]);
+  }
+
+  static std::string unroll_pragma(const Node* index) {
+    return index->number > 1 ? cat("_Pragma(\"GCC unroll ", index->number, "\") ") : "";
+  }
+
+  void write_for(const Node* loop) {
+    const Node* index = loop->args[0];
+    const std::string i = out_.fresh_name("i");
+    const std::string start = out_.scalar(index->start());
+    const std::string stop = out_.scalar(index->stop());
+    out_.block(cat(unroll_pragma(index), "for (i64 ", i, " = ", start, "; ", i, " < ", stop, "; ",
+                   i, " += ", out_.scalar(index->step()), ")"),
+               [&] {
+                 out_.bind(index, i);
+                 write_iteration(loop);
+               });
+  }
+
+  /// The iterations of all of a parallel loop's indices, numbered in row-major order.
+  void write_iterations(const Node* loop, const std::string& begin, const std::string& end) {
+    const auto indices = loop->indices();
+    const std::string header =
+        cat("for (i64 task = ", begin, ", stop = ", end, "; task < stop; ++task)");
+    out_.block(unroll_pragma(indices.back()) + header, [&] {
+      std::string rest = "u64(task)";
+      for (size_t i = indices.size(); i-- > 0;) {
+        Node* index = indices[i];
+        const std::string trips = out_.scalar(ir::trip_count(index));
+        const std::string start = out_.scalar(index->start());
+        const std::string position = i == 0 ? rest : cat(rest, " % ", trips);
+        out_.bind(index,
+                  out_.declare("i64", "i",
+                               cat(start, " + ", position, " * ", out_.scalar(index->step()))));
+        rest = cat(rest, " / ", trips);
+      }
+      write_iteration(loop);
+    });
+  }
+
+  void write_parallel(Node* loop) {
+    ir::Graph& graph = *loop->graph;
+    ir::Nodes trips;
+    for (Node* index : loop->indices()) trips.push_back(ir::trip_count(index));
+    const std::string count = out_.scalar(ir::product(graph, trips));
+    const bool grouped = !ir::is_constant(loop->groups(), 0);
+    const std::string tasks = grouped ? out_.scalar(loop->groups()) : count;
+    const std::string work = out_.scalar(loop->work());
+    const std::string body = out_.braced([&] {
+      out_.line("int fuel = 1024;");
+      if (!grouped) return write_iterations(loop, "begin", "end");
+      out_.block("for (i64 group = begin; group < end; ++group)", [&] {
+        out_.bind(
+            graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}}),
+            "group");
+        write_iterations(loop, cat("group * ", count, " / ", tasks),
+                         cat("(group + 1) * ", count, " / ", tasks));
+      });
+    });
+    out_.line(cat("if (!parallel(worker, ", tasks, ", ", work,
+                  ", [=](Worker* worker, i64 begin, i64 end) __attribute__((always_inline)) ", body,
+                  ")) return;"));
+  }
+
+  const Target& target_;
+  Writer out_;
+  int slots_ = 0;
+};
+
+}  // namespace
+
+Code generate(ir::Graph& graph, const Target& target) { return KernelWriter(target).run(graph); }
+
+}  // namespace tilewright::cpu

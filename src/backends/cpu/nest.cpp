@@ -1,0 +1,231 @@
+#include "backends/cpu/nest.h"
+
+#include <algorithm>
+
+#include "backends/cpu/spelling.h"
+#include "backends/cpu/vector_body.h"
+#include "ir/arith.h"
+#include "passes/cost.h"
+#include "support/text.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using ir::Node;
+using ir::Op;
+
+// A cheap reduction waits on its accumulator unless it has several.
+constexpr int kAccumulators = 4;
+constexpr int kCheapBody = 16;
+// A lane adds at most this many floats before the sum moves to float64, which bounds its error.
+constexpr int kVectorsPerBlock = 256;
+
+std::string combine(const Node* fold, const std::string& a, const std::string& b) {
+  return spell(fold->combiner, fold->dtype, fold->dtype, {a, b});
+}
+
+std::string identity_of(const Node* fold) {
+  return literal(ir::identity(fold->combiner, fold->dtype), fold->dtype);
+}
+
+class NestWriter {
+ public:
+  NestWriter(Writer& out, const Node* nest, const Target& target)
+      : out_(out), nest_(nest), sinks_(nest->blocks[0].nodes) {
+    for (int i = 0; i < nest->rank(); ++i) {
+      axes_.push_back(nest->graph->intern({.op = Op::Axis, .dtype = DType::Int64, .number = i}));
+    }
+    if (axes_.empty()) return;
+    lanes_ = target.vector_bytes / (needs_wide_lanes(nest, axes_.back()) ? 8 : 4);
+    for (const Node* sink : sinks_) {
+      if (sink->op == Op::Fold) note_reduction(sink);
+    }
+    const bool is_short = nest->shape.back()->range.high < kAccumulators * lanes_;
+    if (!reductions_.empty() && !is_short && passes::cost_per_point(nest) <= kCheapBody)
+      copies_ = kAccumulators;
+  }
+
+  void write() {
+    Node* any = nest_->graph->boolean(true);
+    for (Node* extent : nest_->shape)
+      any = ir::both(any, ir::less(nest_->graph->integer(0), extent));
+    for (const Node* sink : sinks_) {
+      if (sink->op != Op::Fold) continue;
+      const Reduction* reduction = reduction_of(sink);
+      initialise(sink,
+                 reduction && reduction->once ? ir::negation(any) : nest_->graph->boolean(true));
+    }
+    // Reads are hoisted out of inner loops, so an empty nest must not be entered at all.
+    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"),
+                 [&] { axes_.empty() ? write_point() : write_axis(0); });
+  }
+
+ private:
+  /// A Fold along the innermost axis, which is kept in registers.
+  struct Reduction {
+    const Node* fold;
+    size_t from_axis;  ///< Its target is the same throughout this axis and those inside it.
+    bool once;         ///< Each element of the target is visited once.
+    std::string total = {};
+    std::vector<std::string> accumulators = {};
+  };
+
+  void note_reduction(const Node* fold) {
+    const auto moves_target = [&](Node* axis) {
+      return ir::depends_on(fold->offset(), [&](const Node* node) { return node == axis; });
+    };
+    const auto end = std::find_if(axes_.rbegin(), axes_.rend(), moves_target).base();
+    if (end == axes_.end()) return;
+    reductions_.push_back({fold, static_cast<size_t>(end - axes_.begin()),
+                           std::all_of(axes_.begin(), end, moves_target)});
+  }
+
+  const Reduction* reduction_of(const Node* sink) const {
+    for (const Reduction& reduction : reductions_) {
+      if (reduction.fold == sink) return &reduction;
+    }
+    return nullptr;
+  }
+
+  void initialise(const Node* fold, const Node* condition) {
+    if (ir::is_constant(condition, false)) return;
+    const Node* count = ir::product(*nest_->graph, fold->memory()->shape);
+    out_.line(cat(ir::is_constant(condition, true) ? "" : cat("if (", out_.scalar(condition), ") "),
+                  "fill(", out_.scalar(fold->memory()), ", ", out_.scalar(count), ", ",
+                  identity_of(fold), ");"));
+  }
+
+  std::string address(const Node* sink) {
+    const std::string memory = out_.scalar(sink->memory());
+    return cat(memory, " + ", out_.scalar(sink->offset()));
+  }
+
+  void fold_into_memory(const Node* fold, const std::string& value, bool once) {
+    const std::string to = address(fold);
+    out_.line(
+        cat("write(", to, ", ", once ? value : combine(fold, cat("read(", to, ")"), value), ");"));
+  }
+
+  // A nest without axes has one sink.
+  void write_point() {
+    const Node* sink = sinks_[0];
+    if (sink->op == Op::Fold) return fold_into_memory(sink, out_.scalar(sink->stored()), false);
+    if (sink->op == Op::Check) {
+      std::string values;
+      for (size_t i = 1; i < sink->args.size(); ++i) values += ", " + out_.scalar(sink->args[i]);
+      return out_.block(cat("if (__builtin_expect(!", out_.scalar(sink->args[0]), ", false))"),
+                        [&] {
+                          out_.line(cat("report(worker, ", out_.site(sink), values, ");"));
+                          if (sink->fatal) out_.line("return;");
+                        });
+    }
+    constexpr const char* kFunctions[] = {"write", "add_to", "atomic_add_to"};
+    const std::string guard =
+        ir::is_constant(sink->mask(), true) ? "" : cat("if (", out_.scalar(sink->mask()), ") ");
+    const std::string to = address(sink);
+    out_.line(cat(guard, kFunctions[static_cast<int>(sink->update)], "(", to, ", ",
+                  out_.scalar(sink->stored()), ");"));
+  }
+
+  void write_axis(size_t axis) {
+    for (Reduction& reduction : reductions_) {
+      if (reduction.from_axis != axis) continue;
+      const Node* fold = reduction.fold;
+      reduction.total = out_.fresh_name("total");
+      out_.line(cat(is_float_sum(reduction) ? "f64" : value_type(fold->dtype), " ", reduction.total,
+                    " = ", identity_of(fold), ";"));
+    }
+    const std::string extent = out_.scalar(nest_->shape[axis]);
+    const std::string i = out_.fresh_name("i");
+    if (axis + 1 < axes_.size()) {
+      out_.block(cat("for (i64 ", i, " = 0; ", i, " < ", extent, "; ++", i, ")"), [&] {
+        out_.bind(axes_[axis], i);
+        write_axis(axis + 1);
+      });
+    } else {
+      write_innermost(i, extent);
+    }
+    for (const Reduction& reduction : reductions_) {
+      if (reduction.from_axis != axis) continue;
+      const std::string total = cat(value_type(reduction.fold->dtype), "(", reduction.total, ")");
+      fold_into_memory(reduction.fold, total, reduction.once);
+    }
+  }
+
+  static bool is_float_sum(const Reduction& reduction) {
+    return reduction.fold->combiner == Op::Add && is_float(reduction.fold->dtype);
+  }
+
+  void write_innermost(const std::string& i, const std::string& extent) {
+    out_.line(cat("i64 ", i, " = 0;"));
+    const int64_t block = int64_t{kVectorsPerBlock} * copies_ * lanes_;
+    if (nest_->shape.back()->range.high <= block ||
+        std::none_of(reductions_.begin(), reductions_.end(), is_float_sum)) {
+      return write_vectors(i, extent);
+    }
+    out_.block(cat("while (", i, " < ", extent, ")"), [&] {
+      write_vectors(i, out_.declare("i64", "end", cat("min(", i, " + ", block, ", ", extent, ")")));
+    });
+  }
+
+  void write_vectors(const std::string& i, const std::string& end) {
+    for (Reduction& reduction : reductions_) {
+      reduction.accumulators.clear();
+      for (int copy = 0; copy < copies_; ++copy) {
+        out_.line(cat("auto ", reduction.accumulators.emplace_back(out_.fresh_name("sum")),
+                      " = splat<", lanes_, ">(", identity_of(reduction.fold), ");"));
+      }
+    }
+    const int step = copies_ * lanes_;
+    const Node* extent = nest_->shape.back();
+    if (extent->range.high >= step) {
+      out_.block(cat("for (; ", i, " + ", step, " <= ", end, "; ", i, " += ", step, ")"), [&] {
+        for (int copy = 0; copy < copies_; ++copy) {
+          out_.block("", [&] { write_body(cat(i, " + ", copy * lanes_), copy, ""); });
+        }
+      });
+    }
+    if (ir::constant_value(extent).value_or(1) % step != 0) {
+      out_.block(cat("for (; ", i, " < ", end, "; ", i, " += ", lanes_, ")"), [&] {
+        write_body(
+            i, 0, out_.declare("i32", "count", cat("min<i64>(", end, " - ", i, ", ", lanes_, ")")));
+      });
+    }
+    for (const Reduction& reduction : reductions_) {
+      const Node* fold = reduction.fold;
+      std::vector<std::string> parts = reduction.accumulators;
+      for (; parts.size() > 1; parts.erase(parts.begin(), parts.begin() + 2)) {
+        parts.push_back("(" + combine(fold, parts[0], parts[1]) + ")");
+      }
+      const std::string across = cat("reduce(", parts[0], ", [](auto a, auto b) { return ",
+                                     combine(fold, "a", "b"), "; })");
+      out_.line(cat(reduction.total, " = ", combine(fold, reduction.total, across), ";"));
+    }
+  }
+
+  void write_body(const std::string& first, int copy, const std::string& count) {
+    out_.bind(axes_.back(), out_.declare("i64", "j", first));
+    VectorBody body(out_, axes_.back(), lanes_, count);
+    for (const Node* sink : sinks_) body.prepare(sink);
+    for (const Node* sink : sinks_) {
+      const Reduction* reduction = reduction_of(sink);
+      reduction ? body.accumulate(sink, reduction->accumulators[copy]) : body.perform(sink);
+    }
+  }
+
+  Writer& out_;
+  const Node* nest_;
+  const ir::Nodes& sinks_;
+  ir::Nodes axes_;
+  std::vector<Reduction> reductions_;
+  int lanes_ = 1;
+  int copies_ = 1;
+};
+
+}  // namespace
+
+void write_nest(Writer& out, const Node* nest, const Target& target) {
+  NestWriter(out, nest, target).write();
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,42 @@
+// What generated code and the runtime know of each other.
+
+namespace abi {
+
+using i64 = __INT64_TYPE__;
+
+/// Laid out as the start of a TensorView.
+struct View {
+  void* data;
+  i64 shape[8];
+  i64 strides[8];
+  int rank;
+  unsigned char dtype;
+  bool writable;
+};
+
+struct Argument {
+  const View* tensors;
+  i64 value;  ///< How many tensors, or the bits of a scalar.
+};
+
+struct Scratch {
+  void* data;
+  i64 bytes;
+};
+
+struct Worker;
+using LoopBody = void (*)(const void* closure, Worker* worker, i64 begin, i64 end);
+
+/// One thread's link to the runtime. A call that returns false means "stop now".
+struct Worker {
+  Scratch* scratch;
+  bool (*grow)(Worker*, int slot, i64 bytes);
+  bool (*poll)(Worker*);
+  bool (*parallel)(Worker*, i64 count, double work, LoopBody body, const void* closure);
+  void (*report)(Worker*, int site, const i64* values);
+  void (*print)(Worker*, int site, const View* values);
+};
+
+using Entry = void (*)(Worker*, const Argument*);
+
+}  // namespace abi

@@ -1,0 +1,167 @@
+// Transcendental functions. In float32 they are polynomials, each a minimax fit over the stated
+// interval whose coefficients were rounded one at a time. In float64 they are the C library's.
+
+namespace single {
+
+template <class V>
+using Bits = Vec<i32, lanes<V>>;
+
+/// c0 + c1 x + c2 x^2 + ...
+template <class V, class... Rest>
+INLINE V polynomial(V x, f32 c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0)
+    return all<V>(c0);
+  else
+    return fma(polynomial(x, rest...), x, all<V>(c0));
+}
+
+template <class V>
+INLINE V with_sign_of(V magnitude, V x) {
+  return as<V>(as<Bits<V>>(magnitude) | (as<Bits<V>>(x) & as<i32>(-0.0f)));
+}
+
+// Adding this rounds a small float to an integer, and leaves that in the low bits.
+constexpr f32 kRounder = 0x1.8p23f;
+// The high part is short, so that its product with a small integer is exact.
+constexpr f32 kLn2High = 0x1.62e4p-1f;
+constexpr f32 kLn2Low = 0x1.7f7d1cp-20f;
+
+template <class V>
+INLINE V power_of_two(Bits<V> n) {
+  return as<V>((n + 127) << 23);
+}
+
+/// x = n ln 2 + r, with |r| <= ln 2 / 2.
+template <class V>
+struct Reduced {
+  V shifted, n, r;
+
+  INLINE explicit Reduced(V x)
+      : shifted(fma(x, all<V>(0x1.715476p0f), all<V>(kRounder))),
+        n(shifted - kRounder),
+        r(fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x))) {}
+
+  INLINE Bits<V> exponent() const { return as<Bits<V>>(shifted) - as<i32>(kRounder); }
+
+  /// (exp(r) - 1) / r
+  INLINE V series() const {
+    return polynomial(r, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366273f, 0.0013870709f);
+  }
+};
+
+template <class V>
+INLINE V exp_below_100(V x) {
+  const Reduced<V> parts(greater(all<V>(-110), x));
+  V y = fma(parts.series(), parts.r, all<V>(1));
+  if constexpr (AVX512 && native<V>) {
+    asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(parts.n));
+    return y;
+  } else {
+    // Two factors reach the subnormals and infinity, which one cannot.
+    const Bits<V> half = parts.exponent() >> 1;
+    return y * power_of_two<V>(half) * power_of_two<V>(parts.exponent() - half);
+  }
+}
+
+template <class V>
+INLINE V exp(V x) {
+  return exp_below_100(lesser(all<V>(100), x));
+}
+
+/// log(x) + correction, for a correction below the last place of the result.
+template <class V>
+INLINE V log_plus(V x, V correction) {
+  constexpr i32 kRootHalf = 0x3F3504F3;
+  const auto subnormal = x < 0x1p-126f;
+  const Bits<V> bits = as<Bits<V>>(subnormal ? x * 0x1p23f : x) - kRootHalf;
+  const V n = convert<f32>((bits >> 23) - (subnormal & 23));
+  const V f = as<V>((bits & 0x7FFFFF) + kRootHalf) - 1.0f;  // in [-0.293, 0.415]
+  const V series = polynomial(f, -0.49999988f, 0.33333325f, -0.2500161f, 0.20002013f, -0.1660843f,
+                              0.14180596f, -0.132475f, 0.12914729f, -0.0762317f);
+  const V small = fma(f * f, series, fma(n, all<V>(kLn2Low), correction));
+  const V y = fma(n, all<V>(kLn2High), f + small);
+  const V special = x == 0 ? all<V>(-__builtin_inff()) : x < 0 ? all<V>(__builtin_nanf("")) : x;
+  return x > 0 ? (x < __builtin_inff() ? y : x) : special;
+}
+
+template <class V>
+INLINE V log(V x) {
+  return log_plus(x, V{});
+}
+
+template <class V>
+INLINE V log1p(V x) {
+  const V sum = x + 1.0f;
+  return sum == 1.0f ? x : log_plus(sum, (x - (sum - 1.0f)) / sum);
+}
+
+template <class V>
+INLINE V tanh(V x) {
+  const Reduced<V> parts(lesser(all<V>(20), abs(x + x)));
+  const V scale = power_of_two<V>(parts.exponent());
+  const V expm1 = fma(parts.series(), parts.r * scale, scale - 1.0f);
+  return with_sign_of(expm1 / (expm1 + 2.0f), x);
+}
+
+template <class V>
+INLINE V sigmoid(V x) {
+  const V small = exp_below_100(-abs(x));  // exp(-x) would overflow where the result is subnormal
+  return (x < 0 ? small : all<V>(1)) / (small + 1.0f);
+}
+
+template <class V>
+INLINE V erf(V x) {
+  const V a = lesser(all<V>(4), abs(x));
+  // Below 1, erf(a) / a - 1 in terms of a^2. Above, log(erfc(a)) in terms of a - 1.
+  const V near = polynomial(a * a, 0.12837917f, -0.37612626f, 0.11283579f, -0.026853347f,
+                            0.005187162f, -0.0007997853f, 7.806903e-05f);
+  const V far = polynomial(a - 1.0f, -1.8496056f, -2.6389627f, -0.8431724f, -0.041262165f,
+                           0.00945244f, -0.0014806791f, 8.99248e-05f);
+  return with_sign_of(a < 1 ? fma(near, a, a) : 1.0f - exp_below_100(far), x);
+}
+
+/// sin(x + quarter_turns * pi / 2)
+template <int quarter_turns, class V>
+INLINE V turned_sin(V x) {
+  const V shifted = fma(x, all<V>(0x1.45f306p-1f), all<V>(kRounder));
+  const auto n = convert<f64>(shifted - kRounder);
+  const V r = convert<f32>(convert<f64>(x) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34);
+  const V t = r * r;  // |r| <= 0.87
+  const V sine =
+      r == 0 ? r : fma(polynomial(t, -0.16666645f, 0.008331585f, -0.00019442929f), t * r, r);
+  const V cosine = polynomial(t, 1.0f, -0.5f, 0.04166663f, -0.0013886619f, 2.4358002e-05f);
+  const Bits<V> quadrant = as<Bits<V>>(shifted) + quarter_turns;
+  const V y = as<V>(as<Bits<V>>((quadrant & 1) != 0 ? cosine : sine) ^ (quadrant & 2) << 30);
+  constexpr f32 kLargest = 0x1p19f;  // beyond it, n has too many digits for that reduction
+  if (__builtin_expect(bits_of(abs(x) > kLargest) == 0, true)) return y;
+  return each(x, y, [](f32 a, f32 usual) {
+    return abs(a) > kLargest ? f32(quarter_turns ? __builtin_cos(a) : __builtin_sin(a)) : usual;
+  });
+}
+
+}  // namespace single
+
+INLINE f64 double_sigmoid(f64 x) {
+  const f64 small = __builtin_exp(-abs(x));
+  return (x < 0 ? small : 1) / (small + 1);
+}
+
+// A scalar goes through the vector code, so that a result does not depend on where it is computed.
+#define DEFINE(name, in_single, in_double)                        \
+  template <class V>                                              \
+  INLINE V name(V x) {                                            \
+    if constexpr (same<Lane<V>, f64>)                             \
+      return each(x, x, [](f64 a, f64) { return in_double(a); }); \
+    else if constexpr (is_vector<V>)                              \
+      return single::in_single(x);                                \
+    else                                                          \
+      return single::in_single(splat<4>(x))[0];                   \
+  }
+DEFINE(exp, exp, __builtin_exp)
+DEFINE(log, log, __builtin_log)
+DEFINE(log1p, log1p, __builtin_log1p)
+DEFINE(tanh, tanh, __builtin_tanh)
+DEFINE(sigmoid, sigmoid, double_sigmoid)
+DEFINE(erf, erf, __builtin_erf)
+DEFINE(sin, turned_sin<0>, __builtin_sin)
+DEFINE(cos, turned_sin<1>, __builtin_cos)

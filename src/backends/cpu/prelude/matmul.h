@@ -1,0 +1,137 @@
+// The matrix product. A panel of b is packed to stay in the first-level cache, and each block of c
+// is summed in registers while the rows of a stream past it.
+
+template <class T>
+struct Matrix {
+  T* data;
+  i64 row_stride, column_stride;
+
+  INLINE T* at(i64 row, i64 column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+};
+
+template <class T>
+struct Product {
+  static constexpr int N = VECTOR_BYTES / sizeof(T);
+  static constexpr int kRows = AVX512 ? 4 : 6;
+  static constexpr int kWidest = AVX512 ? 4 : 2;  // vectors in a row of the panel
+  static constexpr int kDepth = 128;
+  using V = Vec<T, N>;
+
+  Matrix<T> c, a, b;
+  i64 m, n, k;
+
+  static INLINE u32 first_lanes(i64 count) {
+    return count >= N ? kAllLanes<N> : count > 0 ? (1u << count) - 1 : 0;
+  }
+
+  static INLINE void add_product(V& sum, V x, V y) {
+    if constexpr (native<V>) {
+      FOR_EITHER_WIDTH("vfmadd231", "%2, %1, %0", "+v"(sum) : "v"(x), "v"(y));
+    } else {
+      sum += x * y;
+    }
+  }
+
+  /// Interleaving the first half of the rows with the second, log2(N) times, transposes them.
+  static INLINE void transpose(V (&rows)[N]) {
+    using I = Lane<decltype(V{} < V{})>;
+    const auto low = (iota<I, N>() >> 1) + (iota<I, N>() & 1) * N;
+    const auto interleave = [](V x, V y, auto from) {
+#ifdef __clang__
+      V mixed;
+      for (int i = 0; i < N; ++i) mixed[i] = from[i] < N ? x[from[i]] : y[from[i] - N];
+      return mixed;
+#else
+      return __builtin_shuffle(x, y, from);
+#endif
+    };
+#pragma GCC unroll 4
+    for (int round = 1; round < N; round *= 2) {
+      V old[N];
+#pragma GCC unroll 16
+      for (int i = 0; i < N; ++i) old[i] = rows[i];
+#pragma GCC unroll 16
+      for (int i = 0; i < N; ++i)
+        rows[i] = interleave(old[i / 2], old[i / 2 + N / 2], low + i % 2 * (N / 2));
+    }
+  }
+
+  /// Copies `depth` rows of b from (top, left) into a panel `width` vectors wide, padded with
+  /// zeros.
+  __attribute__((noinline)) void pack(V* panel, int width, i64 top, i64 left, i64 depth) const {
+    i64 done = 0;
+    if (b.row_stride == 1 && b.column_stride != 1 && left + width * N <= n) {
+      for (; done + N <= depth; done += N) {
+        for (int v = 0; v < width; ++v) {
+          V square[N];
+#pragma GCC unroll 16
+          for (int i = 0; i < N; ++i) square[i] = load<N>(b.at(top + done, left + v * N + i));
+          transpose(square);
+#pragma GCC unroll 16
+          for (int i = 0; i < N; ++i) panel[(done + i) * width + v] = square[i];
+        }
+      }
+    }
+    for (i64 p = done; p < depth; ++p) {
+      for (int v = 0; v < width; ++v) {
+        const i64 column = left + v * N;
+        panel[p * width + v] =
+            load_strided<N>(b.at(top + p, column), b.column_stride, first_lanes(n - column));
+      }
+    }
+  }
+
+  template <int kWidth>
+  __attribute__((noinline)) void multiply(const V* panel, i64 top, i64 left, i64 depth) const {
+    for (i64 row = 0; row < m; row += kRows) {
+      // Rows past the end repeat the last one, and are not stored.
+      const T* from[kRows];
+      V sums[kRows][kWidth];
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) {
+        from[i] = a.at(row + i < m ? row + i : m - 1, top);
+#pragma GCC unroll 4
+        for (int v = 0; v < kWidth; ++v) sums[i][v] = V{};
+      }
+      const i64 step = a.column_stride;
+      for (i64 p = 0, offset = 0; p < depth; ++p, offset += step) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) {
+          const V x = splat<N>(from[i][offset]);
+#pragma GCC unroll 4
+          for (int v = 0; v < kWidth; ++v) add_product(sums[i][v], x, panel[p * kWidth + v]);
+        }
+      }
+      V block[kRows][kWidth];
+#pragma GCC unroll 32
+      for (int i = 0; i < kRows * kWidth; ++i)
+        block[i / kWidth][i % kWidth] = sums[i / kWidth][i % kWidth];
+      for (int i = 0; i < kRows && row + i < m; ++i) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kWidth; ++v) {
+          T* to = c.at(row + i, left) + v * N;
+          const u32 live = first_lanes(n - left - v * N);
+          store(to, top == 0 ? block[i][v] : block[i][v] + load<N>(to, live), live);
+        }
+      }
+    }
+  }
+
+  /// c = a b, where the rows of c are contiguous.
+  void run() const {
+    V panel[kDepth * kWidest];
+    for (i64 left = 0, width; left < n; left += width * N) {
+      width = n - left > kWidest / 2 * N ? kWidest : kWidest / 2;
+      for (i64 top = 0; top == 0 || top < k; top += kDepth) {
+        const i64 depth = lesser<i64>(k - top, kDepth);
+        pack(panel, width, top, left, depth);
+        if (width == kWidest)
+          multiply<kWidest>(panel, top, left, depth);
+        else
+          multiply<kWidest / 2>(panel, top, left, depth);
+      }
+    }
+  }
+};

@@ -1,0 +1,298 @@
+// Loads and stores. In registers, 16-bit floats are f32 and narrow integers are i32.
+
+enum class f16 : u16 {};
+enum class bf16 : u16 {};
+enum class b8 : u8 {};
+
+template <class S>
+struct Storage {
+  using Raw = S;
+  using Value = S;
+};
+template <>
+struct Storage<f16> {
+  using Raw = u16;
+  using Value = f32;
+};
+template <>
+struct Storage<bf16> {
+  using Raw = u16;
+  using Value = f32;
+};
+template <>
+struct Storage<b8> {
+  using Raw = u8;
+  using Value = i32;
+};
+template <>
+struct Storage<u8> {
+  using Raw = u8;
+  using Value = i32;
+};
+template <>
+struct Storage<i8> {
+  using Raw = i8;
+  using Value = i32;
+};
+template <>
+struct Storage<i16> {
+  using Raw = i16;
+  using Value = i32;
+};
+
+template <class S, int N>
+using Raw = Vec<typename Storage<S>::Raw, N>;
+template <class S>
+using Value = typename Storage<S>::Value;
+
+// GCC would split these two in halves.
+
+template <class R>
+INLINE Vec<i32, lanes<R>> extend(R raw) {
+  Vec<i32, lanes<R>> x;
+  if constexpr (!native<R>)
+    x = convert<i32>(raw);
+  else if constexpr (same<Lane<R>, u16>)
+    asm("vpmovzxwd %1, %0" : "=v"(x) : SOURCE(raw));
+  else if constexpr (same<Lane<R>, i16>)
+    asm("vpmovsxwd %1, %0" : "=v"(x) : SOURCE(raw));
+  else if constexpr (same<Lane<R>, u8>)
+    asm("vpmovzxbd %1, %0" : "=v"(x) : SOURCE(raw));
+  else
+    asm("vpmovsxbd %1, %0" : "=v"(x) : SOURCE(raw));
+  return x;
+}
+
+template <class R, class V>
+INLINE R truncate(V x) {
+  R raw;
+  if constexpr (!AVX512 || !native<R>)
+    raw = convert<Lane<R>>(x);
+  else if constexpr (sizeof(Lane<R>) == 2)
+    asm("vpmovdw %1, %0" : "=v"(raw) : "v"(x));
+  else
+    asm("vpmovdb %1, %0" : "=v"(raw) : "v"(x));
+  return raw;
+}
+
+template <int N>
+INLINE Vec<f32, N> from_half(Vec<u16, N> raw) {
+  using F = Vec<f32, N>;
+  using I = Vec<i32, N>;
+  if constexpr (native<Vec<u16, N>>) {
+    F x;
+    asm("vcvtph2ps %1, %0" : "=v"(x) : SOURCE(raw));
+    return x;
+  } else {
+    const I bits = extend(raw);
+    const I magnitude = bits & 0x7FFF;
+    const I subnormal = as<I>(convert<f32>(magnitude) * 0x1p-24f);
+    const I normal =
+        (magnitude << 13) + (magnitude < 0x7C00 ? all<I>(112 << 23) : all<I>(224 << 23));
+    return as<F>((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+  }
+}
+
+template <int N>
+INLINE Vec<u16, N> to_half(Vec<f32, N> x) {
+  using I = Vec<i32, N>;
+  Vec<u16, N> raw;
+  if constexpr (native<Vec<u16, N>>) {
+    asm("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(x));
+  } else {
+    const I magnitude = as<I>(abs(x));
+    const I normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    // Beside 0.5, a float's last place is that of a subnormal half.
+    const I subnormal = as<I>(abs(x) + 0.5f) - (126 << 23);
+    const I finite = magnitude < (113 << 23) ? subnormal : lesser(normal, all<I>(0x7C00));
+    raw = convert<u16>((x == x ? finite : all<I>(0x7E00)) | (as<I>(x) >> 16 & 0x8000));
+  }
+  return raw;
+}
+
+template <class S, int N>
+INLINE Vec<Value<S>, N> widen(Raw<S, N> raw) {
+  if constexpr (same<S, f16>)
+    return from_half<N>(raw);
+  else if constexpr (same<S, bf16>)
+    return as<Vec<f32, N>>(extend(raw) << 16);
+  else if constexpr (same<S, b8>)
+    return extend(raw) != 0;
+  else if constexpr (sizeof(S) < 4)
+    return extend(raw);
+  else
+    return raw;
+}
+
+/// Floats round to nearest, ties to even.
+template <class S, class V>
+INLINE Raw<S, lanes<V>> narrow(V x) {
+  using R = Raw<S, lanes<V>>;
+  if constexpr (same<S, f16>) {
+    return to_half<lanes<V>>(x);
+  } else if constexpr (same<S, bf16>) {
+    using U = Vec<u32, lanes<V>>;
+    const U bits = as<U>(x);
+    return truncate<R>(x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : all<U>(0x7FC0));
+  } else if constexpr (sizeof(S) < 4) {
+    return truncate<R>(same<S, b8> ? x & 1 : x);
+  } else {
+    return x;
+  }
+}
+
+template <class S>
+INLINE Value<S> read(const S* p) {
+  if constexpr (same<S, f16> || same<S, bf16>)
+    return widen<S, 8>(Raw<S, 8>{u16(*p)})[0];
+  else
+    return Value<S>(*p);
+}
+
+template <class S>
+INLINE void write(S* p, Value<S> x) {
+  if constexpr (same<S, f16> || same<S, bf16>)
+    *p = S(narrow<S>(splat < AVX2 ? 8 : 4 > (x))[0]);
+  else
+    *p = S(x);
+}
+
+/// `x` rounded to a 16-bit float, and still held as f32.
+template <class S, class V>
+INLINE V rounded(V x) {
+  if constexpr (is_vector<V>)
+    return widen<S, lanes<V>>(narrow<S>(x));
+  else
+    return rounded<S>(splat < AVX2 ? 8 : 4 > (x))[0];
+}
+
+// In what follows, lanes whose bit in `live` is clear are not touched, and load as zero.
+
+template <class Visit>
+INLINE void for_lanes(u32 live, Visit visit) {
+  for (; live != 0; live &= live - 1) visit(__builtin_ctz(live));
+}
+
+template <int N, class S, class Offset>
+INLINE auto gather(const S* p, u32 live, Offset offset) {
+  using Bits = typename Storage<S>::Raw;
+  Raw<S, N> raw = {};
+  if (live == kAllLanes<N>) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < N; ++lane) raw[lane] = Bits(p[offset(lane)]);
+  } else {
+    Bits some[N] = {};
+    for_lanes(live, [&](int lane) { some[lane] = Bits(p[offset(lane)]); });
+    __builtin_memcpy(&raw, some, sizeof raw);
+  }
+  return widen<S, N>(raw);
+}
+
+template <class S, class V, class Offset>
+INLINE void scatter(S* p, V x, u32 live, Offset offset) {
+  typename Storage<S>::Raw raw[lanes<V>];
+  const auto narrowed = narrow<S>(x);
+  __builtin_memcpy(raw, &narrowed, sizeof raw);
+  if (live == kAllLanes<lanes<V>>) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes<V>; ++lane) p[offset(lane)] = S(raw[lane]);
+  } else {
+    for_lanes(live, [&](int lane) { p[offset(lane)] = S(raw[lane]); });
+  }
+}
+
+template <int N, class S>
+INLINE auto load(const S* p) {
+  Raw<S, N> raw;
+  __builtin_memcpy(&raw, p, sizeof raw);
+  return widen<S, N>(raw);
+}
+
+template <class S, class V>
+INLINE void store(S* p, V x) {
+  const auto raw = narrow<S>(x);
+  __builtin_memcpy(p, &raw, sizeof raw);
+}
+
+/// `live` as AVX2 wants it: in the sign bit of each lane of R.
+template <class R>
+INLINE auto sign_mask(u32 live) {
+  using M = decltype(R{} < R{});
+  return all<M>(live) << (8 * int(sizeof(Lane<R>)) - 1 - iota<Lane<M>, lanes<R>>());
+}
+
+#define MASKED_MOVE(operands, ...)            \
+  if constexpr (sizeof(S) == 1)               \
+    asm("vmovdqu8 " operands : __VA_ARGS__);  \
+  else if constexpr (sizeof(S) == 2)          \
+    asm("vmovdqu16 " operands : __VA_ARGS__); \
+  else if constexpr (sizeof(S) == 4)          \
+    asm("vmovdqu32 " operands : __VA_ARGS__); \
+  else                                        \
+    asm("vmovdqu64 " operands : __VA_ARGS__)
+
+template <int N, class S>
+INLINE auto load(const S* p, u32 live) {
+  using V = Raw<S, N>;
+  using Bytes = char[sizeof(V)];
+  V raw;
+  if constexpr (AVX512 && native<V>) {
+    MASKED_MOVE("%1, %0%{%2%}%{z%}", "=v"(raw)
+                : "m"(*reinterpret_cast<const Bytes*>(p)), "Yk"(u16(live)));
+  } else if constexpr (native<V> && sizeof(S) >= 4) {
+    FOR_EITHER_WIDTH("vmaskmov", "%1, %2, %0", "=x"(raw)
+                     : "m"(*reinterpret_cast<const Bytes*>(p)), "x"(sign_mask<V>(live)));
+  } else {
+    return gather<N>(p, live, [](int lane) { return lane; });
+  }
+  return widen<S, N>(raw);
+}
+
+template <class S, class X>
+INLINE void store(S* p, X x, u32 live) {
+  using V = Raw<S, lanes<X>>;
+  using Bytes = char[sizeof(V)];
+  if constexpr (AVX512 && native<V>) {
+    MASKED_MOVE("%1, %0%{%2%}", "+m"(*reinterpret_cast<Bytes*>(p))
+                : "v"(narrow<S>(x)), "Yk"(u16(live)));
+  } else if (live == kAllLanes<lanes<X>>) {
+    store(p, x);
+  } else {
+    scatter(p, x, live, [](int lane) { return lane; });
+  }
+}
+
+template <int N, class S>
+INLINE auto load_strided(const S* p, i64 stride, u32 live) {
+  if (stride == 1) return load<N>(p, live);
+  if (stride == 0 && live == kAllLanes<N> && !same<S, b8>) return splat<N>(read(p));
+  return gather<N>(p, live, [&](int lane) { return lane * stride; });
+}
+
+template <class S, class V>
+INLINE void store_strided(S* p, V x, i64 stride, u32 live) {
+  if (stride == 1) return store(p, x, live);
+  scatter(p, x, live, [&](int lane) { return lane * stride; });
+}
+
+template <class S>
+INLINE void add_to(S* p, Value<S> x) {
+  write(p, read(p) + x);
+}
+
+template <class S>
+INLINE void atomic_add_to(S* p, Value<S> x) {
+  S old, sum;
+  __atomic_load(p, &old, __ATOMIC_RELAXED);
+  do {
+    write(&sum, read(&old) + x);
+  } while (!__atomic_compare_exchange(p, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+template <class S>
+INLINE void fill(S* p, i64 count, Value<S> x) {
+  constexpr int N = VECTOR_BYTES / sizeof x;
+  i64 i = 0;
+  for (; i + N <= count; i += N) store(p + i, splat<N>(x));
+  for (; i < count; ++i) write(p + i, x);
+}

@@ -1,0 +1,165 @@
+// Vectors, by way of the GCC and Clang extension. There is no #include, because <immintrin.h> alone
+// takes longer to compile than a kernel. The few instructions that the extension cannot express
+// are inline assembly, which both compilers spell alike.
+
+#define INLINE inline __attribute__((always_inline))
+#define AVX512 (VECTOR_BYTES == 64)
+#define AVX2 (VECTOR_BYTES >= 32)
+#ifdef __clang__
+#define SOURCE "v"  // given the choice, Clang always takes memory
+#else
+#define SOURCE "vm"
+#endif
+
+using abi::i64;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = __UINT64_TYPE__;
+using f32 = float;
+using f64 = double;
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vec = typename VectorOf<T, N>::type;
+
+template <class A, class B>
+constexpr bool same = __is_same(A, B);
+
+template <class V>
+constexpr bool is_vector = requires(V v) {
+  v[0];
+};
+
+template <class V>
+auto first_lane(V v) {
+  if constexpr (is_vector<V>)
+    return v[0];
+  else
+    return v;
+}
+template <class V>
+using Lane = decltype(first_lane(V{}));
+template <class V>
+constexpr int lanes = sizeof(V) / sizeof(Lane<V>);
+
+/// Whether V is one whole x86 register.
+template <class V>
+constexpr bool native = AVX2 && sizeof(V) >= 16 && sizeof(V) <= VECTOR_BYTES;
+
+template <class To, class From>
+INLINE To as(From x) {
+  return __builtin_bit_cast(To, x);
+}
+
+template <int N, class T>
+INLINE Vec<T, N> splat(T x) {
+  return x - Vec<T, N>{};  // unlike adding zero, this keeps -0.0
+}
+
+/// `x` in every lane of a V, which may be a scalar.
+template <class V, class T>
+INLINE V all(T x) {
+  return Lane<V>(x) - V{};
+}
+
+template <class To, class V>
+INLINE auto convert(V x) {
+  if constexpr (is_vector<V>)
+    return __builtin_convertvector(x, Vec<To, lanes<V>>);
+  else
+    return To(x);
+}
+
+template <class T, int N>
+INLINE Vec<T, N> iota() {
+  if constexpr (N == 2) return Vec<T, N>{0, 1};
+  if constexpr (N == 4) return Vec<T, N>{0, 1, 2, 3};
+  if constexpr (N == 8) return Vec<T, N>{0, 1, 2, 3, 4, 5, 6, 7};
+  if constexpr (N == 16) return Vec<T, N>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
+/// `f` of each lane of `a` and `b`.
+template <class V, class F>
+INLINE V each(V a, V b, F f) {
+  if constexpr (is_vector<V>) {
+    for (int i = 0; i < lanes<V>; ++i) a[i] = f(a[i], b[i]);
+    return a;
+  } else {
+    return f(a, b);
+  }
+}
+
+// A vector of booleans is a vector of i32, each 0 or -1. Memory operations take them as bits.
+
+template <int N>
+constexpr u32 kAllLanes = (1u << N) - 1;
+
+template <int N>
+INLINE Vec<i32, N> mask_of(bool x) {
+  return splat<N>(-i32(x));
+}
+
+template <class M>
+INLINE u32 bits_of(M mask) {
+  u32 bits = 0;
+  if constexpr (AVX512 && sizeof(M) >= 16) {
+    u16 k;
+    asm("vpmovd2m %1, %0" : "=k"(k) : "v"(mask));
+    bits = k;
+  } else if constexpr (native<M>) {
+    asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+  } else {
+    for (int i = 0; i < lanes<M>; ++i) bits |= u32(mask[i] & 1) << i;
+  }
+  return bits;
+}
+
+template <class M, class V>
+INLINE V select(M mask, V a, V b) {
+  if constexpr (sizeof(Lane<V>) == 8 && is_vector<M>) {
+    return convert<i64>(mask) < 0 ? a : b;
+  } else {
+    return mask ? a : b;
+  }
+}
+
+// Comparing first, first + 1, ... with one number needs no 64-bit lanes.
+
+template <int N>
+INLINE Vec<i32, N> lanes_below(i64 first, i64 limit) {
+  const u64 count = limit > first ? u64(limit) - first : 0;
+  return iota<i32, N>() < i32(count < N ? count : N);
+}
+
+template <int N>
+INLINE Vec<i32, N> lanes_above(i64 first, i64 limit) {
+  const u64 last = u64(limit) - first;
+  return iota<i32, N>() > (limit < first ? -1 : i32(last < N ? last : N));
+}
+
+template <int N>
+INLINE Vec<i32, N> lanes_at(i64 first, i64 value) {
+  const u64 lane = u64(value) - first;
+  return iota<i32, N>() == i32(lane < N ? lane : N);
+}
+
+/// Combines the lanes pairwise, halving the vector each time.
+template <class V, class F>
+INLINE Lane<V> reduce(V v, F combine) {
+  if constexpr (lanes<V> == 2) {
+    return combine(v[0], v[1]);
+  } else {
+    using Half = Vec<Lane<V>, lanes<V> / 2>;
+    Half low, high;
+    __builtin_memcpy(&low, &v, sizeof low);
+    __builtin_memcpy(&high, reinterpret_cast<char*>(&v) + sizeof low, sizeof high);
+    return reduce(combine(low, high), combine);
+  }
+}

@@ -1,0 +1,106 @@
+#include "backends/cpu/spelling.h"
+
+#include <cmath>
+
+#include "support/text.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using ir::Op;
+
+bool is_half(DType dtype) { return arithmetic_type(dtype) != dtype; }
+
+std::string_view lane_type(DType dtype) {
+  return size_of(dtype) < 4 ? (is_float(dtype) ? "f32" : "i32") : storage_type(dtype);
+}
+
+std::string_view infix(Op op) {
+  switch (op) {
+    case Op::Add: return "+";
+    case Op::Sub: return "-";
+    case Op::Mul: return "*";
+    case Op::Div: return "/";
+    case Op::And: return "&";
+    case Op::Or: return "|";
+    case Op::Xor: return "^";
+    case Op::Eq: return "==";
+    case Op::Ne: return "!=";
+    case Op::Lt: return "<";
+    case Op::Le: return "<=";
+    default: return "";
+  }
+}
+
+std::string wrapped(const std::string& x, DType dtype) {
+  return is_integer(dtype) && size_of(dtype) < 4 ? cat("wrap<", storage_type(dtype), ">(", x, ")")
+                                                 : x;
+}
+
+std::string as_mask(const std::string& comparison, int lanes) {
+  return lanes == 1 ? comparison : cat("convert<i32>(", comparison, ")");
+}
+
+std::string converted(const std::string& x, DType to) {
+  return cat("convert<", lane_type(to), ">(", x, ")");
+}
+
+std::string spell_cast(const std::string& x, DType from, DType to, int lanes) {
+  if (to == DType::Bool) return as_mask(x + " != 0", lanes);
+  if (from == DType::Bool) return converted(lanes == 1 ? x : x + " & 1", to);
+  if (is_half(to)) {
+    const bool fits_float = is_float(from) ? from != DType::Float64 : size_of(from) < 4;
+    return cat(
+        "rounded<", storage_type(to), ">(",
+        fits_float ? converted(x, to) : cat("round_to_odd(", converted(x, DType::Float64), ")"),
+        ")");
+  }
+  if (is_float(from) && !is_float(to)) {
+    const ir::Range limits = ir::range_of(to);
+    return cat("saturate<", lane_type(to), ">(", x, ", ", literal({limits.low}, to), ", ",
+               literal({limits.high}, to), ")");
+  }
+  return wrapped(converted(x, to), to);
+}
+
+}  // namespace
+
+std::string_view storage_type(DType dtype) {
+  constexpr std::string_view kNames[] = {"b8",  "u8",  "i8",   "i16", "i32",
+                                         "i64", "f16", "bf16", "f32", "f64"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string value_type(DType dtype, int lanes) {
+  if (lanes > 1) return cat("Vec<", lane_type(dtype), ", ", lanes, ">");
+  return dtype == DType::Bool ? "bool" : std::string(lane_type(dtype));
+}
+
+std::string literal(ir::Scalar value, DType dtype) {
+  if (dtype == DType::Bool) return value.integer ? "true" : "false";
+  if (!is_float(dtype)) {
+    const std::string digits =
+        value.integer == INT64_MIN ? "-__INT64_MAX__ - 1" : cat(value.integer);
+    return cat(lane_type(dtype), "(", digits, ")");
+  }
+  const char* suffix = dtype == DType::Float64 ? "" : "f";
+  const double real = value.real();
+  if (std::isnan(real)) return cat("__builtin_nan", suffix, "(\"\")");
+  const std::string magnitude = std::isinf(real)
+                                    ? cat("__builtin_inf", suffix, "()")
+                                    : ir::to_text(ir::Scalar::of(std::abs(real)), dtype) + suffix;
+  return std::signbit(real) ? "(-" + magnitude + ")" : magnitude;
+}
+
+std::string spell(Op op, DType from, DType to, const std::vector<std::string>& operands,
+                  int lanes) {
+  if (op == Op::Cast) return spell_cast(operands[0], from, to, lanes);
+  if (op == Op::Neg) return wrapped("-" + operands[0], to);
+  const std::string_view symbol = infix(op);
+  const std::string text = symbol.empty() ? cat(name_of(op), "(", join(operands, ", "), ")")
+                                          : cat(operands[0], " ", symbol, " ", operands[1]);
+  if (is_comparison(op)) return as_mask(text, lanes);
+  return op == Op::Min || op == Op::Max || op == Op::Select ? text : wrapped(text, to);
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+// How types, constants and operations are written in generated C++, in the prelude's terms.
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace tilewright::cpu {
+
+/// The type of an element in memory.
+std::string_view storage_type(DType dtype);
+
+/// The type of a value in registers. One lane means a scalar.
+std::string value_type(DType dtype, int lanes = 1);
+
+std::string literal(ir::Scalar value, DType dtype);
+
+/// An element-wise `op`, on operands that are all scalars or all vectors. `from` is the type of
+/// the last of them.
+std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands,
+                  int lanes = 1);
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,206 @@
+#include "backends/cpu/vector_body.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "backends/cpu/spelling.h"
+#include "ir/arith.h"
+#include "support/text.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using ir::is_constant;
+using ir::Node;
+using ir::Nodes;
+using ir::Op;
+
+bool has_slope(Node* node, Node* axis, int64_t value) {
+  const Node* rate = ir::slope(node, axis);
+  return rate && is_constant(rate, value);
+}
+
+/// Whether `node` compares consecutive integers with one that is the same in every lane.
+bool is_ramp_comparison(const Node* node, Node* axis) {
+  if (!is_comparison(node->op)) return false;
+  Node* a = node->args[0];
+  Node* b = node->args[1];
+  return (has_slope(a, axis, 1) && has_slope(b, axis, 0)) ||
+         (has_slope(a, axis, 0) && has_slope(b, axis, 1));
+}
+
+bool is_narrowed_ramp(const Node* node, Node* axis) {
+  return node->op == Op::Cast && node->dtype == DType::Int32 && ir::slope(node->args[0], axis);
+}
+
+/// A store rounds to a 16-bit float by itself.
+Node* value_to_write(const Node* write) {
+  Node* value = write->stored();
+  const bool rounds = value->op == Op::Cast && value->floats && size_of(value->dtype) == 2 &&
+                      is_float(value->dtype) && value->args[0]->dtype == DType::Float32;
+  return rounds ? value->args[0] : value;
+}
+
+/// The operands of a node or a sink that have to be whole vectors.
+Nodes vector_operands(const Node* node, Node* axis) {
+  if (is_ramp_comparison(node, axis) || is_narrowed_ramp(node, axis)) return {};
+  if (is_elementwise(node->op)) return node->args;
+  Nodes operands(node->args.begin() + (node->op == Op::Check ? 0 : 1), node->args.end());
+  const bool stores = node->op == Op::Write || node->op == Op::Fold;
+  if (stores) operands.pop_back();
+  std::erase_if(operands, [&](Node* operand) { return ir::slope(operand, axis); });
+  if (stores) operands.push_back(node->op == Op::Write ? value_to_write(node) : node->stored());
+  return operands;
+}
+
+}  // namespace
+
+bool needs_wide_lanes(const Node* nest, Node* axis) {
+  std::unordered_set<const Node*> seen;
+  Nodes pending = nest->blocks[0].nodes;
+  while (!pending.empty()) {
+    const Node* node = pending.back();
+    pending.pop_back();
+    for (Node* operand : vector_operands(node, axis)) {
+      if (size_of(operand->dtype) == 8) return true;
+      if (!ir::slope(operand, axis) && seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return false;
+}
+
+VectorBody::VectorBody(Writer& out, Node* axis, int lanes, const std::string& count)
+    : out_(out), axis_(axis), lanes_(lanes), count_(count), inside_(cat("kAllLanes<", lanes, ">")) {
+  if (!count.empty()) inside_ = out.declare("u32", "live", cat("(1u << ", count, ") - 1"));
+}
+
+std::string VectorBody::vector(Node* node) {
+  if (const auto known = vectors_.find(node); known != vectors_.end()) return known->second;
+  if (has_slope(node, axis_, 0)) {
+    return cat(node->dtype == DType::Bool ? "mask_of<" : "splat<", lanes_, ">(", out_.scalar(node),
+               ")");
+  }
+  const std::string value = spell_vector(node);
+  return vectors_[node] = out_.declare(value_type(node->dtype, lanes_), "v", value);
+}
+
+std::string VectorBody::spell_vector(Node* node) {
+  const bool narrowed = is_narrowed_ramp(node, axis_);
+  Node* ramp = narrowed ? node->args[0] : node;
+  if (const Node* step = ir::slope(ramp, axis_)) {
+    const std::string type = value_type(node->dtype);
+    return cat(type, "(", out_.scalar(ramp), ") + iota<", type, ", ", lanes_, ">() * ", type, "(",
+               out_.scalar(step), ")");
+  }
+  if (node->op == Op::Read) return spell_read(node);
+  if (is_ramp_comparison(node, axis_)) return spell_ramp_comparison(node);
+  std::vector<std::string> operands;
+  for (Node* arg : node->args) operands.push_back(vector(arg));
+  return spell(node->op, node->args.back()->dtype, node->dtype, operands, lanes_);
+}
+
+std::string VectorBody::spell_ramp_comparison(const Node* comparison) {
+  const bool ramp_first = has_slope(comparison->args[0], axis_, 1);
+  const char* test = "lanes_at";
+  if (comparison->op == Op::Ne) test = "~lanes_at";
+  if (comparison->op == Op::Lt) test = ramp_first ? "lanes_below" : "lanes_above";
+  if (comparison->op == Op::Le) test = ramp_first ? "~lanes_above" : "~lanes_below";
+  const std::string ramp = out_.scalar(comparison->args[ramp_first ? 0 : 1]);
+  return cat(test, "<", lanes_, ">(", ramp, ", ", out_.scalar(comparison->args[ramp_first ? 1 : 0]),
+             ")");
+}
+
+std::string VectorBody::in_lane(Node* node) {
+  const Node* step = ir::slope(node, axis_);
+  if (!step) return vector(node) + "[lane]";
+  const std::string first = out_.scalar(node);
+  return is_constant(step, 0) ? first : cat(first, " + lane * ", out_.scalar(step));
+}
+
+std::string VectorBody::live(Node* mask) {
+  if (is_constant(mask, true)) return inside_;
+  if (has_slope(mask, axis_, 0)) return cat("(", out_.scalar(mask), " ? ", inside_, " : 0)");
+  return cat("(bits_of(", vector(mask), ") & ", inside_, ")");
+}
+
+std::string VectorBody::address(const Node* access) {
+  const std::string memory = out_.scalar(access->memory());
+  return ir::slope(access->offset(), axis_) ? cat(memory, " + ", out_.scalar(access->offset()))
+                                            : memory;
+}
+
+std::string VectorBody::spell_read(const Node* read) {
+  const Node* step = ir::slope(read->offset(), axis_);
+  const std::string start = cat("<", lanes_, ">(", address(read));
+  const std::string lanes = live(read->mask());
+  if (!step)
+    return cat("gather", start, ", ", lanes, ", [&](int lane) { return ", in_lane(read->offset()),
+               "; })");
+  if (!is_constant(step, 1))
+    return cat("load_strided", start, ", ", out_.scalar(step), ", ", lanes, ")");
+  return cat("load", start, is_full(read->mask()) ? "" : ", " + lanes, ")");
+}
+
+void VectorBody::prepare(const Node* sink) {
+  for (Node* operand : vector_operands(sink, axis_)) vector(operand);
+  for (Node* operand : sink->args) {
+    if (ir::slope(operand, axis_)) out_.scalar(operand);
+  }
+}
+
+void VectorBody::write(const Node* sink) {
+  const Node* step = ir::slope(sink->offset(), axis_);
+  const bool contiguous = step && is_constant(step, 1);
+  const std::string to = address(sink);
+  const std::string lanes = live(sink->mask());
+  const std::string mask = is_full(sink->mask()) ? "" : ", " + lanes;
+  const std::string value = vector(value_to_write(sink));
+  const std::string offset = in_lane(sink->offset());
+  if (sink->update == ir::Update::Add && contiguous) {
+    out_.line(cat("store(", to, ", load<", lanes_, ">(", to, mask, ") + ", value, mask, ");"));
+  } else if (sink->update != ir::Update::Assign) {
+    // Two lanes may meet at one address.
+    out_.line(cat("for_lanes(", lanes, ", [&](int lane) { ",
+                  sink->update == ir::Update::Add ? "" : "atomic_", "add_to(",
+                  out_.scalar(sink->memory()), " + ", offset, ", ", value, "[lane]); });"));
+  } else if (contiguous) {
+    out_.line(cat("store(", to, ", ", value, mask, ");"));
+  } else if (step) {
+    out_.line(cat("store_strided(", to, ", ", value, ", ", out_.scalar(step), ", ", lanes, ");"));
+  } else {
+    out_.line(cat("scatter(", to, ", ", value, ", ", lanes, ", [&](int lane) { return ", offset,
+                  "; });"));
+  }
+}
+
+void VectorBody::check(const Node* sink) {
+  std::string values;
+  for (size_t i = 1; i < sink->args.size(); ++i) values += ", " + in_lane(sink->args[i]);
+  out_.block(cat("if (const u32 failed = ", inside_, " & ~", live(sink->args[0]), ")"), [&] {
+    out_.line("const int lane = __builtin_ctz(failed);");
+    out_.line(cat("report(worker, ", out_.site(sink), values, ");"));
+    if (sink->fatal) out_.line("return;");
+  });
+}
+
+void VectorBody::perform(const Node* sink) {
+  if (sink->op == Op::Write) return write(sink);
+  if (sink->op == Op::Check) return check(sink);
+  const std::string to = address(sink);
+  const std::string mask = count_.empty() ? "" : ", " + inside_;
+  const std::string old = cat("load<", lanes_, ">(", to, mask, ")");
+  out_.line(
+      cat("store(", to, ", ",
+          spell(sink->combiner, sink->dtype, sink->dtype, {old, vector(sink->stored())}, lanes_),
+          mask, ");"));
+}
+
+void VectorBody::accumulate(const Node* fold, const std::string& accumulator) {
+  std::string next = spell(fold->combiner, fold->dtype, fold->dtype,
+                           {accumulator, vector(fold->stored())}, lanes_);
+  if (!count_.empty())
+    next = cat("select(iota<i32, ", lanes_, ">() < ", count_, ", ", next, ", ", accumulator, ")");
+  out_.line(cat(accumulator, " = ", next, ";"));
+}
+
+}  // namespace tilewright::cpu

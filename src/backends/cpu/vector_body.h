@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "backends/cpu/writer.h"
+#include "ir/graph.h"
+
+namespace tilewright::cpu {
+
+/// Whether a nest vectorised along `axis` needs lanes of 64 bits. Addresses that advance by a fixed
+/// step stay scalar, and do not count.
+bool needs_wide_lanes(const ir::Node* nest, ir::Node* axis);
+
+/// Writes the body of a nest for one vector of points, which starts where `axis` is now bound.
+class VectorBody {
+ public:
+  /// `count` is how many lanes are inside the nest; empty means all.
+  VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count);
+
+  /// Computes all that `sink` needs. A nest does so for every sink before it performs any.
+  void prepare(const ir::Node* sink);
+
+  /// Performs a Write, a Check, or a Fold whose target changes from lane to lane.
+  void perform(const ir::Node* sink);
+
+  /// Folds the value of `fold` into a vector variable.
+  void accumulate(const ir::Node* fold, const std::string& accumulator);
+
+ private:
+  std::string vector(ir::Node* node);
+  std::string spell_vector(ir::Node* node);
+  std::string spell_read(const ir::Node* read);
+  std::string spell_ramp_comparison(const ir::Node* comparison);
+  std::string address(const ir::Node* access);
+  void write(const ir::Node* sink);
+  void check(const ir::Node* sink);
+
+  /// The value of `node` in the lane called `lane`.
+  std::string in_lane(ir::Node* node);
+
+  /// The lanes that are inside the nest and where `mask` holds, as bits.
+  std::string live(ir::Node* mask);
+  bool is_full(const ir::Node* mask) const { return count_.empty() && ir::is_constant(mask, true); }
+
+  Writer& out_;
+  ir::Node* axis_;
+  int lanes_;
+  std::string count_;
+  std::string inside_;
+  std::unordered_map<const ir::Node*, std::string> vectors_;
+};
+
+}  // namespace tilewright::cpu
