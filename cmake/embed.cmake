@@ -1,0 +1,12 @@
+# Writes the given files to `output` as C++ initialisers: {"name", "text"}, one for each.
+function(embed_text output)
+  set(entries "")
+  foreach(path IN LISTS ARGN)
+    file(READ ${path} text)
+    get_filename_component(name ${path} NAME_WE)
+    string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  file(WRITE ${output}.new "${entries}")
+  file(COPY_FILE ${output}.new ${output} ONLY_IF_DIFFERENT)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+endfunction()

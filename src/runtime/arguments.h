@@ -1,0 +1,39 @@
+#pragma once
+
+// What a call's arguments are, and what is wrong with them. Each check throws an ArgumentError.
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "passes/passes.h"
+#include "tilewright/argument.h"
+
+namespace tilewright::runtime {
+
+using Arguments = std::span<const Argument>;
+
+/// "x", or "xs[2]" for a member of a list.
+std::string name_of(const ir::Parameter& parameter, size_t member);
+
+/// The type and shape of each tensor, and the value of each scalar.
+std::string summary(const ir::Graph& graph, Arguments arguments);
+
+/// Checks that each view can be addressed, and that a list's tensors are of one type and rank.
+void check_views(const ir::Parameter& parameter, const Argument& argument);
+
+/// Fills in the kind, type and rank of `parameter`, unless it is a constant.
+void classify(ir::Parameter& parameter, const Argument& argument);
+
+/// Whether `classify` would leave `parameter` as it is.
+bool matches(const ir::Parameter& parameter, const Argument& argument);
+
+/// Checks that each output is writable, and that whatever overlaps it is the very same view.
+passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,
+                         Arguments arguments);
+
+/// Checks that the kernel gives the right answer when tensors are shared as in `layout`.
+void check_sharing(const ir::Graph& graph, const passes::Layout& layout);
+
+}  // namespace tilewright::runtime

@@ -1,0 +1,121 @@
+#include "runtime/compiler.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <sstream>
+
+#include "support/text.h"
+#include "tilewright/error.h"
+
+extern char** environ;
+
+namespace tilewright::runtime {
+namespace {
+
+constexpr const char* kAdvice =
+    "Tilewright compiles kernels with GCC 11 or Clang 14, or later. Install one (apt install g++, "
+    "or "
+    "xcode-select --install), or set CXX to its path";
+
+bool is_program(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
+}
+
+fs::path find_program(const std::string& name) {
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
+  std::istringstream folders(environment("PATH"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (!folder.empty() && is_program(fs::path(folder) / name)) return fs::path(folder) / name;
+  }
+  return {};
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& texts) {
+  std::vector<char*> pointers;
+  for (std::string& text : texts) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
+
+std::vector<std::string> words_of(std::string_view text) {
+  std::istringstream stream{std::string(text)};
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+Compiler::Compiler() {
+  const std::string chosen = environment("CXX");
+  // CXX may be a path with spaces in it, or a command with arguments, such as "ccache g++".
+  command_ = is_program(chosen) ? std::vector{fs::absolute(chosen).string()} : words_of(chosen);
+  if (!command_.empty()) {
+    command_[0] = find_program(command_[0]);
+    if (command_[0].empty())
+      throw Error(cat("CXX is '", chosen, "', which is not a program. ", kAdvice));
+    return;
+  }
+  for (const char* name : {"c++", "g++", "clang++"}) {
+    command_ = {find_program(name)};
+    if (!command_[0].empty()) return;
+  }
+  throw Error(cat("there is no C++ compiler on the PATH. ", kAdvice));
+}
+
+std::string Compiler::command() const { return join(command_, " "); }
+
+std::string Compiler::identity() const {
+  return join(command_, "\n", [](const std::string& word) {
+    std::error_code missing;
+    const fs::path program = fs::canonical(find_program(word), missing);
+    if (missing) return word;
+    return cat(
+        word, " ", program, " ", fs::file_size(program, missing), " ",
+        static_cast<int64_t>(fs::last_write_time(program, missing).time_since_epoch().count()));
+  });
+}
+
+Compiler::Result Compiler::run(const std::vector<std::string>& arguments,
+                               const fs::path& folder) const {
+  std::vector<std::string> words = command_;
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<std::string> settings = {"TMPDIR=" + folder.string(), "LC_ALL=C"};
+  for (char** entry = environ; *entry; ++entry) {
+    const std::string_view setting = *entry;
+    if (!setting.starts_with("TMPDIR=") && !setting.starts_with("LC_ALL="))
+      settings.emplace_back(setting);
+  }
+
+  // Output goes to a file: a pipe would be held open by any process that another thread forks.
+  const fs::path log = folder / "compiler.log";
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
+                                   0600);
+  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawn(&child, words[0].c_str(), &files, nullptr,
+                                pointers_to(words).data(), pointers_to(settings).data());
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0)
+    return {false, cat("it could not be started: ", std::strerror(error), "\n", kAdvice)};
+
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  std::ifstream stream(log);
+  const std::string output(std::istreambuf_iterator<char>(stream), {});
+  if (status == 0) return {true, output};
+  constexpr size_t kMostShown = 3000;
+  return {false, cat(output.substr(0, kMostShown), "\n", kAdvice)};
+}
+
+}  // namespace tilewright::runtime

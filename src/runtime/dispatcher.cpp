@@ -1,0 +1,18 @@
+#include "runtime/dispatcher.h"
+
+#include "support/text.h"
+
+namespace tilewright::runtime {
+
+Specialisation& Dispatcher::specialise(Arguments arguments, const std::function<void()>& record) {
+  if (arguments.size() != parameters.size()) {
+    throw ArgumentError(
+        cat(name, " takes ", parameters.size(), " arguments, not ", arguments.size()));
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) check_views(parameters[i], arguments[i]);
+  Specialisation* known =
+      specialisations_.find([&](const Specialisation& s) { return s.accepts(arguments); });
+  return known ? *known : specialisations_.emplace(name, parameters, arguments, record);
+}
+
+}  // namespace tilewright::runtime

@@ -1,0 +1,88 @@
+#include "tilewright/kernel.h"
+
+#include "ir/builder/builder.h"
+#include "runtime/dispatcher.h"
+
+namespace tilewright {
+
+using ir::builder;
+using ir::Op;
+using Kind = ir::Parameter::Kind;
+
+namespace {
+
+[[noreturn]] void refuse(int position, const char* needed) {
+  constexpr const char* kKinds[] = {"None",    "a bool",   "an int",
+                                    "a float", "a tensor", "a list of tensors"};
+  throw ArgumentError(cat(builder().graph.parameters[position].name, " is ",
+                          kKinds[builder().example[position].index()], ", but must be ", needed));
+}
+
+ir::Node* node_for(int position, Kind kind, Op op, const char* needed) {
+  const ir::Parameter& parameter = builder().graph.parameters[position];
+  if (parameter.kind != kind) refuse(position, needed);
+  return builder().graph.intern(
+      {.op = op, .dtype = op == Op::Count ? DType::Int64 : parameter.dtype, .number = position});
+}
+
+}  // namespace
+
+template <>
+int64_t detail::parameter(int position) {
+  const Argument& argument = builder().example[position];
+  if (!std::holds_alternative<int64_t>(argument) && !std::holds_alternative<bool>(argument))
+    refuse(position, "an int");
+  return ir::scalar_of(argument).integer;
+}
+
+template <>
+double detail::parameter(int position) {
+  const auto* real = std::get_if<double>(&builder().example[position]);
+  return real ? *real : static_cast<double>(parameter<int64_t>(position));
+}
+
+template <>
+Tile detail::parameter(int position) {
+  return ir::weak(node_for(position, Kind::Scalar, Op::Argument, "a number"));
+}
+
+template <>
+Tensor detail::parameter(int position) {
+  return ir::Access::wrap<Tensor>(node_for(position, Kind::Tensor, Op::Tensor, "a tensor"));
+}
+
+template <>
+TensorList detail::parameter(int position) {
+  return ir::Access::wrap<TensorList>(
+      node_for(position, Kind::List, Op::Count, "a list of tensors"));
+}
+
+template <>
+std::optional<Tensor> detail::parameter(int position) {
+  if (builder().graph.parameters[position].kind == Kind::None) return std::nullopt;
+  return parameter<Tensor>(position);
+}
+
+Kernel::Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition)
+    : record_(std::move(definition.record)) {
+  if (parameters.size() != definition.constants.size()) {
+    throw KernelError({}, cat(name, " has ", definition.constants.size(), " parameters, but ",
+                              parameters.size(), " names"));
+  }
+  std::vector<ir::Parameter> declared;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    declared.push_back({parameters[i], definition.constants[i] ? Kind::Constant : Kind::None});
+  }
+  dispatcher_ = std::make_shared<runtime::Dispatcher>(std::move(name), std::move(declared));
+}
+
+void Kernel::launch(std::span<const Argument> arguments) const {
+  runtime::Host host;
+  dispatcher_->specialise(arguments, record_).launch(arguments, host);
+}
+
+std::string Kernel::source(std::span<const Argument> arguments, std::string_view target) const {
+  return dispatcher_->specialise(arguments, record_).source(arguments, target);
+}
+
+}  // namespace tilewright

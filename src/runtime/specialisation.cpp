@@ -1,0 +1,145 @@
+#include "runtime/specialisation.h"
+
+#include <sys/mman.h>
+
+#include "ir/builder/builder.h"
+#include "ir/printer.h"
+#include "ir/verifier.h"
+#include "runtime/overlap.h"
+
+namespace tilewright::runtime {
+namespace {
+
+using ir::Op;
+
+std::shared_ptr<ir::Graph> lowered_copy(const ir::Graph& safe, const passes::Layout& layout) {
+  std::shared_ptr<ir::Graph> graph = safe.clone();
+  passes::lower(*graph, layout);
+  return graph;
+}
+
+// Page faults are most of the cost of filling a large, fresh tensor.
+void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
+#ifdef MADV_HUGEPAGE
+  constexpr intptr_t kHugePage = 2 << 20;
+  if (view.size() < 2 * kHugePage / size_of(view.dtype)) return;
+  const Bytes bytes(view);
+  if (bytes.size() / size_of(view.dtype) != view.size()) return;
+  const intptr_t begin = (bytes.begin + kHugePage - 1) & -kHugePage;
+  madvise(reinterpret_cast<void*>(begin), (bytes.end & -kHugePage) - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+Specialisation::Variant::Variant(const ir::Graph& safe, const passes::Layout& layout,
+                                 const cpu::Target& target)
+    : layout(layout),
+      lowered(lowered_copy(safe, layout)),
+      code(cpu::generate(*lowered, target)),
+      library(code.source, target) {
+  code.source = {};
+}
+
+int Specialisation::Expectations::first_unmet(Arguments arguments, int64_t position) const {
+  if (expected.empty()) return -1;
+  std::vector<ir::Scalar> results(values.size());
+  values.evaluate(arguments, results.data(), position);
+  for (int i = 0; i < std::ssize(expected); ++i) {
+    if (results[expected[i].first].integer != expected[i].second) return i;
+  }
+  return -1;
+}
+
+Specialisation::Specialisation(const std::string& name, std::vector<ir::Parameter> parameters,
+                               Arguments example, const std::function<void()>& record)
+    : constants_(example.size()), read_(example.size()), written_(example.size()) {
+  for (size_t i = 0; i < example.size(); ++i) {
+    classify(parameters[i], example[i]);
+    if (parameters[i].kind == ir::Parameter::Kind::Constant) constants_[i] = example[i];
+  }
+  written_as_ = std::make_shared<ir::Graph>(name, std::move(parameters));
+  {
+    const ir::Builder builder(*written_as_, written_as_->body, example);
+    record();
+    for (const ir::Assumption& assumption : builder.assumptions) {
+      static_sizes_.expected.emplace_back(static_sizes_.values.add(assumption.node),
+                                          assumption.value);
+    }
+  }
+  ir::verify(*written_as_, "the builder");
+
+  safe_ = written_as_->clone();
+  preconditions_ = passes::make_safe(*safe_);
+  for (const passes::Precondition& precondition : preconditions_) {
+    launch_checks_.expected.emplace_back(launch_checks_.values.add(precondition.holds), true);
+  }
+  ir::walk(safe_->body, [&](const ir::Node* node) {
+    if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
+    if (node->op == Op::Store) written_[node->memory()->number] = true;
+    if (node->op == Op::Load || node->update != ir::Update::Assign)
+      read_[node->memory()->number] = true;
+  });
+}
+
+bool Specialisation::accepts(Arguments arguments) const {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const ir::Parameter& parameter = safe_->parameters[i];
+    const bool same =
+        parameter.kind == ir::Parameter::Kind::Constant
+            ? arguments[i].index() == constants_[i].index() &&
+                  ir::scalar_of(arguments[i]).integer == ir::scalar_of(constants_[i]).integer
+            : matches(parameter, arguments[i]);
+    if (!same) return false;
+  }
+  return static_sizes_.first_unmet(arguments) < 0;
+}
+
+void Specialisation::check_preconditions(Arguments arguments) const {
+  int64_t positions = 1;
+  if (launch_checks_.values.uses_position()) {
+    for (const Argument& argument : arguments)
+      positions = std::max(positions, std::ssize(ir::tensors_of(argument)));
+  }
+  for (int64_t position = 0; position < positions; ++position) {
+    const int unmet = launch_checks_.first_unmet(arguments, position);
+    if (unmet < 0) continue;
+    const ir::Node* check = preconditions_[unmet].check;
+    std::vector<std::string> values;
+    for (const ir::Node* value : std::span(check->args).subspan(1)) {
+      values.push_back(ir::to_text(ir::launch_value(value, arguments, position), value->dtype));
+    }
+    throw ArgumentError(
+        cat(check->where.annotate(ir::fill_in(check, values)), "\n", summary(*safe_, arguments)));
+  }
+}
+
+void Specialisation::launch(Arguments arguments, Host& host) {
+  check_preconditions(arguments);
+  const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  const Variant* variant =
+      variants_.find([&](const Variant& v) { return v.layout.parameters == layout.parameters; });
+  if (!variant) {
+    check_sharing(*safe_, layout);
+    variant = &variants_.emplace(*safe_, layout, cpu::chosen_target());
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!written_[i] || read_[i]) continue;
+    for (const TensorView& view : ir::tensors_of(arguments[i])) ask_for_huge_pages(view);
+  }
+  if (const auto failure =
+          runtime::launch(variant->library.entry(), variant->code, arguments, host)) {
+    throw ArgumentError(cat(*failure, "\n", summary(*safe_, arguments)));
+  }
+}
+
+std::string Specialisation::source(Arguments arguments, std::string_view target) const {
+  if (target == "ir") return ir::to_text(*written_as_);
+  if (target != "cpu")
+    throw ArgumentError(cat("target is '", target, "', but must be 'cpu' or 'ir'"));
+  return cpu::generate(*lowered_copy(*safe_, layout_of(*safe_, written_, arguments)),
+                       cpu::chosen_target())
+      .source;
+}
+
+}  // namespace tilewright::runtime

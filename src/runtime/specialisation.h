@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "ir/launch_values.h"
+#include "runtime/launch.h"
+#include "runtime/library.h"
+#include "support/append_only_list.h"
+
+namespace tilewright::runtime {
+
+/// A kernel for one set of argument types, constants and static sizes. It is compiled once for each
+/// layout that it meets.
+class Specialisation {
+ public:
+  /// Calls `record` to define the kernel for `example`.
+  Specialisation(const std::string& name, std::vector<ir::Parameter> parameters, Arguments example,
+                 const std::function<void()>& record);
+
+  bool accepts(Arguments arguments) const;
+  bool writes(size_t parameter) const { return written_[parameter]; }
+
+  void launch(Arguments arguments, Host& host);
+  std::string source(Arguments arguments, std::string_view target) const;
+
+ private:
+  struct Variant {
+    Variant(const ir::Graph& safe, const passes::Layout& layout, const cpu::Target& target);
+
+    passes::Layout layout;
+    std::shared_ptr<ir::Graph> lowered;
+    cpu::Code code;
+    Library library;
+  };
+
+  /// Launch values, each with what it must be.
+  struct Expectations {
+    ir::LaunchValues values;
+    std::vector<std::pair<int, int64_t>> expected;
+
+    /// The first that does not hold, or -1.
+    int first_unmet(Arguments arguments, int64_t position = 0) const;
+  };
+
+  void check_preconditions(Arguments arguments) const;
+
+  std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
+  std::shared_ptr<ir::Graph> safe_;
+  std::vector<Argument> constants_;
+  Expectations static_sizes_;
+  std::vector<passes::Precondition> preconditions_;
+  Expectations launch_checks_;
+  std::vector<bool> read_;
+  std::vector<bool> written_;
+  AppendOnlyList<Variant> variants_;
+};
+
+}  // namespace tilewright::runtime
