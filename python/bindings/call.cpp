@@ -1,0 +1,290 @@
+#include "call.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "conversions.h"
+#include "dlpack.h"
+#include "runtime/overlap.h"
+
+namespace tilewright::python {
+namespace {
+
+using namespace nb::literals;
+
+/// What is wrong with an argument, to be put after its name.
+struct Refusal {
+  std::string reason;
+};
+
+constexpr const char* kSupportedTypes =
+    "kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool";
+
+nb::object loaded_module(const char* name) {
+  return nb::module_::import_("sys").attr("modules").attr("get")(name);
+}
+
+/// How to read the instances of one Python type.
+struct Producer {
+  enum Kind { kNone, kTorch, kNumPy, kOther } kind = kNone;
+  const dlpack::Exchange* exchange = nullptr;
+
+  explicit Producer(nb::handle type) {
+    const auto derives_from = [&](const char* module, const char* name) {
+      const nb::object found = loaded_module(module);
+      return !found.is_none() && PyObject_IsSubclass(type.ptr(), found.attr(name).ptr()) == 1;
+    };
+    if (derives_from("numpy", "ndarray")) {
+      kind = kNumPy;
+    } else if (derives_from("torch", "Tensor")) {
+      kind = kTorch;
+      if (!type.attr("__torch_dispatch__")
+               .is(loaded_module("torch").attr("Tensor").attr("__torch_dispatch__"))) {
+        throw Refusal{cat("is a ", nb::type_name(type).c_str(),
+                          ", whose memory is not its value; pass a plain tensor")};
+      }
+      // Other types keep to __dlpack__, since this faster way cannot say that a tensor is
+      // read-only.
+      const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+      if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+        exchange = static_cast<dlpack::Exchange*>(
+            PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+        if (exchange->version.major != 1 || !exchange->view) exchange = nullptr;
+      }
+    } else if (nb::hasattr(type, "__dlpack__")) {
+      kind = kOther;
+    }
+  }
+
+  static Producer of(nb::handle object) {
+    static std::unordered_map<PyObject*, Producer> known;
+    const nb::handle type = object.type();
+    if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+    const Producer producer(type);
+    return known.emplace(type.inc_ref().ptr(), producer).first->second;
+  }
+};
+
+DType dtype_of(uint8_t code, int bits) {
+  for (int i = 0; i <= static_cast<int>(DType::Float64); ++i) {
+    constexpr uint8_t kCodes[] = {
+        dlpack::kBool, dlpack::kUnsigned, dlpack::kInt,    dlpack::kInt,   dlpack::kInt,
+        dlpack::kInt,  dlpack::kFloat,    dlpack::kBFloat, dlpack::kFloat, dlpack::kFloat};
+    if (kCodes[i] == code && size_of(static_cast<DType>(i)) * 8 == bits)
+      return static_cast<DType>(i);
+  }
+  const char* kind = code == dlpack::kComplex    ? "complex"
+                     : code == dlpack::kUnsigned ? "uint"
+                                                 : "float";
+  throw Refusal{cat("has the type ", kind, bits, ", but ", kSupportedTypes)};
+}
+
+void check_rank(int rank) {
+  if (rank > kMaxRank)
+    throw Refusal{cat("has ", rank, " axes, but at most ", kMaxRank, " are supported")};
+}
+
+void check_device(int device) {
+  if (device == dlpack::kCpu || device == dlpack::kPinnedHost) return;
+  throw Refusal{cat(
+      "is on ", device == dlpack::kCuda ? "a CUDA device" : cat("a device of DLPack type ", device),
+      ", but kernels run only on the CPU")};
+}
+
+void read(const dlpack::Tensor& tensor, TensorView& out) {
+  check_device(tensor.device);
+  check_rank(tensor.rank);
+  out.dtype = dtype_of(tensor.code, tensor.bits * tensor.lanes);
+  out.data = tensor.data ? tensor.data + tensor.byte_offset : nullptr;
+  out.rank = tensor.rank;
+  int64_t dense = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    out.shape[axis] = tensor.shape[axis];
+    out.strides[axis] =
+        tensor.strides ? tensor.strides[axis] : std::exchange(dense, dense * tensor.shape[axis]);
+  }
+}
+
+/// Calls a method with no arguments, by a name that is interned once.
+class Method {
+ public:
+  explicit Method(const char* name) : name_(PyUnicode_InternFromString(name)) {}
+
+  nb::object operator()(nb::handle self) const {
+    PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), name_);
+    if (!result) throw nb::python_error();
+    return nb::steal(result);
+  }
+
+ private:
+  PyObject* name_;
+};
+
+// DLPack describes a PyTorch tensor's memory, which is not always its value.
+void check_torch_tensor(nb::handle tensor, const TensorView& view) {
+  static const Method is_neg("is_neg"), storage("untyped_storage"), nbytes("nbytes"),
+      offset("storage_offset");
+  if (is_neg(tensor).ptr() == Py_True)
+    throw Refusal{"is a lazily negated view; pass its .resolve_neg()"};
+  if (view.size() == 0) return;
+  const int64_t needed =
+      nb::cast<int64_t>(offset(tensor)) * size_of(view.dtype) + runtime::Bytes(view).size();
+  const auto held = nb::cast<int64_t>(nbytes(storage(tensor)));
+  if (held < needed)
+    throw Refusal{cat("needs ", needed, " bytes, but its storage was freed or shrunk to ", held)};
+
+  // PyTorch applies its thread count to a new thread only when that thread first asks for it.
+  thread_local bool asked = false;
+  if (!std::exchange(asked, true)) loaded_module("torch").attr("get_num_threads")();
+}
+
+std::string explain_torch_failure(nb::handle tensor, const std::string& error) {
+  const auto text = [&](const char* name) {
+    return std::string(nb::str(tensor.attr(name)).c_str());
+  };
+  if (text("is_nested") == "True") return "is a nested tensor; pass its parts as a list";
+  if (text("layout") != "torch.strided")
+    return cat("has the layout ", text("layout"), "; pass its .to_dense()");
+  if (text("device") != "cpu")
+    return cat("is on the device ", text("device"), ", but kernels run only on the CPU");
+  return cat("(", text("dtype"), ") cannot be read in place: ", error);
+}
+
+std::string first_line(const nb::python_error& error) {
+  const std::string text = nb::str(error.value()).c_str();
+  return text.substr(0, text.find('\n'));
+}
+
+}  // namespace
+
+Call::Call(size_t count) {
+  arguments.reserve(count);
+  torch_tensors_.reserve(count);
+}
+
+void Call::increment_versions(nb::handle tensors) {
+  static const nb::handle increment =
+      nb::object(nb::module_::import_("torch.autograd.graph").attr("increment_version")).release();
+  increment(tensors);
+}
+
+void Call::view_through_capsule(nb::handle object, TensorView& out) {
+  if (nb::hasattr(object, "__dlpack_device__"))
+    check_device(nb::cast<int>(nb::int_(object.attr("__dlpack_device__")()[0])));
+  nb::object capsule;
+  try {
+    capsule = object.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    capsule = object.attr("__dlpack__")();
+  }
+  // The capsule is left unconsumed, so that it frees the tensor itself.
+  owners_.push_back(capsule);
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
+    return read(*static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")),
+                out);
+  }
+  const auto* managed =
+      static_cast<dlpack::Versioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  if (!managed) throw nb::python_error();
+  if (managed->version.major != 1)
+    throw Refusal{cat("uses DLPack ", managed->version.major, ", but only 1 is supported")};
+  read(managed->tensor, out);
+  out.writable = (managed->flags & (dlpack::kReadOnly | dlpack::kCopied)) == 0;
+}
+
+// Before NumPy 2.1, only the buffer protocol shares a read-only array.
+void Call::view_array(nb::handle array, TensorView& out) {
+  const nb::object type = array.attr("dtype");
+  const size_t kind = std::string_view("iuf__b").find(nb::cast<std::string>(type.attr("kind")));
+  if (kind == std::string_view::npos || !nb::cast<bool>(type.attr("isnative"))) {
+    throw Refusal{cat("has the type ", nb::str(type).c_str(), ", but ", kSupportedTypes,
+                      ", in the machine's byte order")};
+  }
+  PyObject* memory = PyMemoryView_FromObject(array.ptr());
+  if (!memory) throw nb::python_error();
+  owners_.push_back(nb::steal(memory));
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(memory);
+  check_rank(buffer.ndim);
+  out.data = buffer.buf;
+  out.rank = buffer.ndim;
+  out.dtype =
+      dtype_of(kind < 3 ? kind : size_t{dlpack::kBool}, static_cast<int>(buffer.itemsize) * 8);
+  out.writable = !buffer.readonly;
+  for (int axis = 0; axis < out.rank; ++axis) {
+    out.shape[axis] = buffer.shape[axis];
+    out.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    if (out.shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0) {
+      throw Refusal{"has strides that are not whole elements; pass a copy of it"};
+    }
+  }
+}
+
+bool Call::view(nb::handle object, TensorView& out) {
+  const Producer producer = Producer::of(object);
+  if (producer.kind == Producer::kNone) return false;
+  try {
+    if (producer.kind == Producer::kNumPy) {
+      view_array(object, out);
+    } else if (producer.exchange) {
+      dlpack::Tensor tensor = {};
+      if (producer.exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
+      read(tensor, out);
+    } else {
+      view_through_capsule(producer.kind == Producer::kTorch ? object.attr("detach")() : object,
+                           out);
+    }
+    if (producer.kind == Producer::kTorch) {
+      check_torch_tensor(object, out);
+      torch_tensors_.emplace_back(arguments.size(), object);
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw Refusal{producer.kind == Producer::kTorch
+                      ? explain_torch_failure(object, first_line(error))
+                      : "cannot be read in place: " + first_line(error)};
+  }
+  return true;
+}
+
+Argument Call::convert(nb::handle object, const std::string& name) {
+  if (object.is_none()) return {};
+  if (PyBool_Check(object.ptr())) return object.ptr() == Py_True;
+  if (PyLong_Check(object.ptr())) {
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+    if (overflow) throw Refusal{"does not fit in int64"};
+    return value;
+  }
+  if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) {
+    const nb::tuple members(object);
+    owners_.push_back(members);
+    std::vector<TensorView> views(members.size());
+    for (size_t i = 0; i < views.size(); ++i) {
+      try {
+        if (!view(members[i], views[i]))
+          throw Refusal{cat("is ", describe(members[i]), ", but a list may hold only tensors")};
+      } catch (const Refusal& refusal) {
+        throw ArgumentError(cat(name, "[", i, "] ", refusal.reason));
+      }
+    }
+    return views;
+  }
+  if (TensorView tensor; view(object, tensor)) return tensor;
+  if (PyFloat_Check(object.ptr())) return PyFloat_AS_DOUBLE(object.ptr());
+  if (const nb::object number = plain_number(object); !number.type().is(object.type()))
+    return convert(number, name);
+  throw Refusal{cat("is ", describe(object),
+                    ", but must be a tensor, a list of tensors, an int, a float, a bool or "
+                    "None; annotate the parameter as tw.Const[...] to pass another value")};
+}
+
+void Call::add(nb::handle object, const std::string& name) {
+  try {
+    arguments.push_back(convert(object, name));
+  } catch (const Refusal& refusal) {
+    throw ArgumentError(name + " " + refusal.reason);
+  }
+}
+
+}  // namespace tilewright::python

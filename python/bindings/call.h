@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bindings.h"
+#include "tilewright/argument.h"
+
+namespace tilewright::python {
+
+/// The arguments of one call, seen without copies and kept alive until it ends.
+class Call {
+ public:
+  explicit Call(size_t count);
+
+  /// Throws an ArgumentError that names `name` if `object` is not something that a kernel takes.
+  void add(nb::handle object, const std::string& name);
+
+  /// Tells autograd about the PyTorch tensors that `written` picks by position.
+  template <class Written>
+  void bump_versions(Written written) const {
+    nb::list changed;
+    for (const auto& tensor : torch_tensors_) {
+      if (written(tensor.first)) changed.append(tensor.second);
+    }
+    if (changed.size() > 0) increment_versions(changed);
+  }
+
+  std::vector<Argument> arguments;
+
+ private:
+  static void increment_versions(nb::handle tensors);
+
+  /// False if `object` is no tensor at all.
+  bool view(nb::handle object, TensorView& out);
+  void view_through_capsule(nb::handle object, TensorView& out);
+  void view_array(nb::handle array, TensorView& out);
+  Argument convert(nb::handle object, const std::string& name);
+
+  std::vector<nb::object> owners_;
+  std::vector<std::pair<size_t, nb::handle>> torch_tensors_;
+};
+
+}  // namespace tilewright::python

@@ -1,0 +1,52 @@
+#pragma once
+
+// Python objects as the builder's values. What does not convert is a KernelError that says why.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "ir/builder/builder.h"
+
+namespace tilewright::python {
+
+// These two take any object, so that the complaint can be ours. They differ only in the stubs.
+using Any = nb::any;
+
+class Value : public nb::object {
+ public:
+  using object::object;
+  static constexpr auto Name = nb::detail::const_name("Tile | float");
+};
+
+/// What `object` is, for an error message.
+std::string describe(nb::handle object);
+
+/// A NumPy scalar as the Python number that it equals. Other objects stay as they are.
+nb::object plain_number(nb::handle object);
+
+/// The argument itself if it is a tuple or a list, and otherwise a tuple of one.
+nb::tuple as_tuple(nb::handle object);
+
+Tile to_tile(nb::handle object);
+std::optional<Tile> to_optional_tile(nb::handle object);
+Tensor to_tensor(nb::handle object);
+Shape to_shape(nb::handle object);
+Indices to_indices(nb::handle object);
+Axes to_axes(nb::handle object);
+
+/// Takes PyTorch's and NumPy's types too.
+DType to_dtype(nb::handle object);
+
+/// An integer that must be known at compile time. `role` names it in errors.
+int64_t to_constant(nb::handle object, const char* role);
+int to_axis(nb::handle object);
+
+/// The Python number for a constant scalar, and otherwise None.
+nb::object constant_in(const Tile& tile);
+
+/// Raises the error on which the tracer unrolls a loop and tries again.
+[[noreturn]] void need_constant(const std::string& role);
+
+}  // namespace tilewright::python

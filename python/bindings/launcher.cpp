@@ -1,0 +1,184 @@
+#include <cmath>
+
+#include "call.h"
+#include "conversions.h"
+#include "runtime/dispatcher.h"
+#include "tilewright/ops.h"
+
+namespace tilewright::python {
+namespace {
+
+using Kind = ir::Parameter::Kind;
+using runtime::Dispatcher;
+
+/// Lets Python's signal handlers run during a launch, and sends prints to sys.stdout.
+class PythonHost : public runtime::Host {
+ public:
+  bool interrupted() noexcept override {
+    const nb::gil_scoped_acquire gil;
+    if (!error && PyErr_CheckSignals() != 0) error.emplace();
+    return error.has_value();
+  }
+
+  void print(const std::string& text) noexcept override {
+    const nb::gil_scoped_acquire gil;
+    PyObject* stream = PySys_GetObject("stdout");
+    if (!error && stream && stream != Py_None && PyFile_WriteString(text.c_str(), stream) != 0)
+      error.emplace();
+  }
+
+  std::optional<nb::python_error> error;
+};
+
+/// Whether a captured value is as it was. A property may make a new, equal number each time.
+bool unchanged(PyObject* now, PyObject* then) {
+  if (now == then) return true;
+  if (Py_TYPE(now) != Py_TYPE(then)) return false;
+  if (PyFloat_Check(now))
+    return ir::Scalar::of(PyFloat_AS_DOUBLE(now)).integer ==
+           ir::Scalar::of(PyFloat_AS_DOUBLE(then)).integer;
+  if (PyTuple_Check(now)) {
+    bool same = PyTuple_GET_SIZE(now) == PyTuple_GET_SIZE(then);
+    for (Py_ssize_t i = 0; same && i < PyTuple_GET_SIZE(now); ++i)
+      same = unchanged(PyTuple_GET_ITEM(now, i), PyTuple_GET_ITEM(then, i));
+    return same;
+  }
+  const bool comparable =
+      PyLong_Check(now) || PyUnicode_Check(now) || PyMethod_Check(now) || PyCFunction_Check(now);
+  return comparable && PyObject_RichCompareBool(now, then, Py_EQ) == 1;
+}
+
+/// Each guard is a tuple: a value, then a function and the arguments for which it gave that value.
+bool all_hold(nb::handle guards) {
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(guards.ptr()); ++i) {
+    PyObject* guard = PyList_GET_ITEM(guards.ptr(), i);
+    PyObject** items = PySequence_Fast_ITEMS(guard);
+    const nb::object now =
+        nb::steal(PyObject_Vectorcall(items[1], items + 2, PyTuple_GET_SIZE(guard) - 2, nullptr));
+    if (!now.is_valid() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+    PyErr_Clear();
+    if (!now.is_valid() || !unchanged(now.ptr(), items[0])) return false;
+  }
+  return true;
+}
+
+/// The parameters of the kernel that is being defined. A constant is the caller's own object.
+nb::list parameters_of(const nb::tuple& objects) {
+  nb::list values;
+  for (int i = 0; i < static_cast<int>(objects.size()); ++i) {
+    switch (ir::builder().graph.parameters[i].kind) {
+      case Kind::Scalar: values.append(detail::parameter<Tile>(i)); break;
+      case Kind::Tensor: values.append(detail::parameter<Tensor>(i)); break;
+      case Kind::List: values.append(detail::parameter<TensorList>(i)); break;
+      default: values.append(objects[i]);
+    }
+  }
+  return values;
+}
+
+/// Calls a kernel. One written in C++ has its definition here. For one written in Python, this is
+/// the base of a class that has `_bind`, `_token`, `_record` and `_guards`.
+class Launcher {
+ public:
+  explicit Launcher(const Kernel& kernel)
+      : dispatcher_(Dispatcher::of(kernel)), record_(Dispatcher::definition_of(kernel)) {}
+
+  Launcher(const std::string& name, const std::vector<std::string>& names,
+           const std::vector<bool>& constants, int positional)
+      : positional_(positional) {
+    std::vector<ir::Parameter> parameters;
+    for (size_t i = 0; i < names.size(); ++i)
+      parameters.push_back({names[i], constants.at(i) ? Kind::Constant : Kind::None});
+    dispatcher_ = std::make_shared<Dispatcher>(name, std::move(parameters));
+  }
+
+  /// Finds or defines the specialisation for a call, and passes both to `use`.
+  template <class Use>
+  auto with_call(nb::handle self, nb::tuple objects, nb::handle keywords, Use use) {
+    if (!record_) {
+      const bool has_keywords = keywords.is_valid() && nb::len(keywords) > 0;
+      if (has_keywords || objects.size() != positional_ ||
+          positional_ != dispatcher_->parameters.size()) {
+        objects = nb::tuple(self.attr("_bind")(objects, has_keywords ? keywords : nb::dict()));
+      }
+      forget_if_stale(self);
+    } else if (keywords.is_valid() && nb::len(keywords) > 0) {
+      throw ArgumentError(dispatcher_->name + " takes no keywords");
+    }
+    const std::shared_ptr<Dispatcher> dispatcher = dispatcher_;
+    const auto& parameters = dispatcher->parameters;
+    if (objects.size() != parameters.size()) {
+      throw ArgumentError(
+          cat(dispatcher->name, " takes ", parameters.size(), " arguments, not ", objects.size()));
+    }
+    Call call(objects.size());
+    for (size_t i = 0; i < objects.size(); ++i) {
+      if (!record_ && parameters[i].kind == Kind::Constant) {
+        call.arguments.emplace_back(nb::cast<int64_t>(self.attr("_token")(i, objects[i])));
+      } else {
+        call.add(objects[i], parameters[i].name);
+      }
+    }
+    const auto trace = [&] { self.attr("_record")(parameters_of(objects)); };
+    return use(record_ ? dispatcher->specialise(call.arguments, record_)
+                       : dispatcher->specialise(call.arguments, trace),
+               call);
+  }
+
+ private:
+  void forget_if_stale(nb::handle self) {
+    static const nb::handle name = PyUnicode_InternFromString("_guards");
+    if (all_hold(nb::getattr(self, name))) return;
+    dispatcher_ = std::make_shared<Dispatcher>(dispatcher_->name, dispatcher_->parameters);
+    nb::setattr(self, name, nb::list());
+  }
+
+  std::shared_ptr<Dispatcher> dispatcher_;
+  std::function<void()> record_;
+  size_t positional_ = 0;
+};
+
+void launch(runtime::Specialisation& kernel, const Call& call) {
+  PythonHost host;
+  std::exception_ptr failure;
+  try {
+    const nb::gil_scoped_release unlocked;
+    kernel.launch(call.arguments, host);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // A launch that failed or was interrupted half way has still changed its outputs.
+  if (host.started) call.bump_versions([&](size_t parameter) { return kernel.writes(parameter); });
+  if (host.error) throw nb::python_error(std::move(*host.error));
+  if (!failure) return;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C reaches the C++ compiler too
+  std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+void bind_launcher(nb::module_& module) {
+  using Self = nb::pointer_and_handle<Launcher>;
+  nb::class_<Launcher>(module, "Launcher")
+      .def(nb::init<const std::string&, const std::vector<std::string>&, const std::vector<bool>&,
+                    int>())
+      .def(
+          "__call__",
+          [](Self self, const nb::args& args, const nb::kwargs& keywords) {
+            self.p->with_call(self.h, args, keywords, launch);
+          },
+          nb::sig("def __call__(self, /, *args: object, **kwargs: object) -> None"))
+      .def("_source", [](Self self, const nb::tuple& args, const nb::dict& keywords,
+                         const std::string& target) {
+        return self.p->with_call(self.h, args, keywords,
+                                 [&](const runtime::Specialisation& kernel, const Call& call) {
+                                   return kernel.source(call.arguments, target);
+                                 });
+      });
+
+  module.attr("gelu") = Launcher(ops::gelu());
+  module.attr("gelu_backward") = Launcher(ops::gelu_backward());
+  module.attr("gelu_double_backward") = Launcher(ops::gelu_double_backward());
+}
+
+}  // namespace tilewright::python

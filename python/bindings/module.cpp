@@ -1,0 +1,65 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "backends/cpu/target.h"
+#include "bindings.h"
+#include "ir/builder/builder.h"
+#include "runtime/cache.h"
+#include "runtime/compiler.h"
+#include "runtime/threads.h"
+
+namespace tilewright::python {
+namespace {
+
+void raise_as(const char* name, const std::exception& error) {
+  const nb::object type = nb::module_::import_("tilewright._errors").attr(name);
+  const std::string_view text = error.what();
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  PyErr_SetObject(type.ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ir::MismatchError& error) {
+    raise_as("MismatchError", error);
+  } catch (const KernelError& error) {
+    raise_as("KernelError", error);
+  } catch (const ArgumentError& error) {
+    raise_as("ArgumentError", error);
+  } catch (const Error& error) {
+    raise_as("Error", error);
+  } catch (const InternalError& error) {
+    raise_as("InternalError", error);
+  }
+}
+
+void bind_settings(nb::module_& module) {
+  module.def("cpu_target", [] { return cpu::chosen_target().name; });
+  module.def("cpu_targets", [] {
+    std::vector<std::string_view> names;
+    for (const cpu::Target& target : cpu::targets()) {
+      if (target.is_available()) names.push_back(target.name);
+    }
+    return names;
+  });
+  module.def("compiler", [] { return runtime::Compiler().command(); });
+  module.def("cache_folder", [] { return runtime::Cache::default_folder().string(); });
+  module.def("thread_count", runtime::thread_count);
+}
+
+}  // namespace
+}  // namespace tilewright::python
+
+NB_MODULE(_core, module) {  // NOLINT
+  using namespace tilewright::python;
+  nb::set_leak_warnings(false);  // kernels are commonly globals, which outlive the module
+  nb::register_exception_translator(translate);
+  bind_values(module);
+  bind_operations(module);
+  bind_control(module);
+  bind_launcher(module);
+  bind_settings(module);
+}

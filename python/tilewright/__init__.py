@@ -1,0 +1,128 @@
+"""Tilewright: a tile-kernel compiler, and fused training operators written in its language."""
+
+from tilewright._core import (
+    DType,
+    Span,
+    Tensor,
+    Tile,
+    abs,
+    accumulate,
+    arange,
+    argmax,
+    at_most,
+    atomic_add,
+    cdiv,
+    clamp,
+    concat,
+    cos,
+    cumsum,
+    dot,
+    erf,
+    exp,
+    floor,
+    full,
+    load,
+    log,
+    log1p,
+    logaddexp,
+    logsumexp,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    random,
+    rsqrt,
+    sigmoid,
+    sin,
+    span,
+    sqrt,
+    static,
+    store,
+    sum,
+    tanh,
+    where,
+    zeros,
+)
+from tilewright._errors import ArgumentError, Error, InternalError, KernelError
+from tilewright._frontend.kernel import Kernel, kernel
+from tilewright._frontend.loops import grid, steps, tiles
+from tilewright._frontend.parameters import Const
+
+__version__ = "0.1.0"
+
+float64 = DType.float64
+float32 = DType.float32
+float16 = DType.float16
+bfloat16 = DType.bfloat16
+int64 = DType.int64
+int32 = DType.int32
+int16 = DType.int16
+int8 = DType.int8
+uint8 = DType.uint8
+bool = DType.bool
+
+__all__ = [
+    "ArgumentError",
+    "Const",
+    "DType",
+    "Error",
+    "InternalError",
+    "Kernel",
+    "KernelError",
+    "Span",
+    "Tensor",
+    "Tile",
+    "abs",
+    "accumulate",
+    "arange",
+    "argmax",
+    "at_most",
+    "atomic_add",
+    "bfloat16",
+    "bool",
+    "cdiv",
+    "clamp",
+    "concat",
+    "cos",
+    "cumsum",
+    "dot",
+    "erf",
+    "exp",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "full",
+    "grid",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "kernel",
+    "load",
+    "log",
+    "log1p",
+    "logaddexp",
+    "logsumexp",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "random",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "span",
+    "sqrt",
+    "static",
+    "steps",
+    "store",
+    "sum",
+    "tanh",
+    "tiles",
+    "uint8",
+    "where",
+    "zeros",
+]

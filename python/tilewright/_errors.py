@@ -1,0 +1,29 @@
+"""The exceptions that Tilewright raises."""
+
+
+class Error(Exception):
+    """The base of every error that the caller can put right."""
+
+
+class KernelError(Error):
+    """A mistake in a kernel. The message shows the line and says how to fix it."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument, or the data in it, is not what the kernel or function needs."""
+
+
+class InternalError(Exception):
+    """A bug in Tilewright. It is no `Error`, so that handlers for bad input do not hide it."""
+
+
+class MismatchError(KernelError, ArgumentError):
+    """A mistake that may lie in the kernel or in the call, such as two indices for a vector."""
+
+
+class NeedsConstantError(KernelError):
+    """A run-time value where a constant is needed. Unrolling a loop may cure it."""
+
+
+for _public in (Error, KernelError, ArgumentError, InternalError):
+    _public.__module__ = "tilewright"

@@ -1,0 +1,1 @@
+"""`@kernel`: a walk over a function's syntax tree that calls the C++ builder."""

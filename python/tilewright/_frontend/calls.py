@@ -1,0 +1,168 @@
+"""Calls. Plain Python functions are inlined; a few libraries are run as the kernel is traced."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from types import FunctionType, MethodType
+from typing import Any
+
+from tilewright import _core
+from tilewright._errors import KernelError
+from tilewright._frontend import library
+from tilewright._frontend.expressions import Evaluator
+from tilewright._frontend.frame import Closure, Frame, Trace
+from tilewright._frontend.liveness import rebound
+from tilewright._frontend.source import Definition, Source, source_of
+from tilewright._frontend.statements import Executor
+from tilewright._frontend.values import fail, is_traced
+
+# Their functions depend on their arguments alone, so the results need no guard.
+_PURE_FOR_ANY_VALUES = ("tilewright", "_operator", "itertools")
+_PURE_FOR_CONSTANTS = ("math", "numpy")
+_PURE_BUILTINS = (
+    *(abs, all, any, bool, callable, dict, divmod, float, hasattr, int, isinstance, len, list, max),
+    *(min, pow, range, round, slice, sorted, str, sum, tuple, type),
+)
+
+
+def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    captures = frame.trace.captures
+    if (replacement := library.replacement(function, arguments)) is not None:
+        return replacement(*arguments, **keywords)
+    if isinstance(function, Closure):
+        outer = function.frame
+        names = _bind(function.tree, function.defaults, arguments, keywords)
+        return _inline(
+            Frame(outer.trace, outer.function, outer.source, names, outer), function.tree
+        )
+    if isinstance(function, functools.partial):
+        fixed, named = captures.watch(function.args), captures.watch(function.keywords)
+        return call(frame, function.func, [*fixed, *arguments], named | keywords)
+    if isinstance(function, _core.Launcher):
+        return call(frame, function.__wrapped__, arguments, keywords)  # type: ignore[attr-defined]
+    if _is_pure(function, is_traced([*arguments, *keywords.values()])):
+        result = function(*arguments, **keywords)
+        return captures.watch(result) if type(result).__module__ == "numpy" else result
+    if isinstance(function, MethodType):
+        return call(frame, function.__func__, [function.__self__, *arguments], keywords)
+    if isinstance(function, FunctionType) and _package_of(function) not in (
+        "torch",
+        "numpy",
+        "random",
+    ):
+        return _call_python(frame.trace, function, arguments, keywords)
+    if not isinstance(function, type) and isinstance(
+        method := getattr(type(function), "__call__", None), FunctionType
+    ):
+        return call(frame, method, [function, *arguments], keywords)
+    name = getattr(function, "__name__", _core.describe(function))
+    advice = (
+        f"use tw.{name}"
+        if name in vars(_core)
+        else "compute it outside, and pass the result as an argument"
+    )
+    fail(f"a kernel cannot call {name}; {advice}")
+
+
+def _package_of(function: Any) -> str:
+    module = (
+        getattr(function, "__module__", None)
+        or type(getattr(function, "__self__", function)).__module__
+    )
+    return str(module).partition(".")[0]
+
+
+def _is_pure(function: Any, traced: bool) -> bool:
+    owner = getattr(function, "__self__", None)
+    if (
+        any(function is builtin for builtin in _PURE_BUILTINS)
+        or is_traced(owner)
+        or type(owner) in (tuple, list, dict, str)
+    ):
+        return True
+    if isinstance(function, type) and issubclass(function, tuple):
+        return True
+    package = _package_of(function)
+    if package in _PURE_FOR_ANY_VALUES or type(function).__module__ == "nanobind":
+        return True
+    is_random = "random" in str(getattr(function, "__module__", None) or type(owner).__module__)
+    is_limits = package == "torch" and getattr(function, "__name__", "") in ("finfo", "iinfo")
+    return not traced and ((package in _PURE_FOR_CONSTANTS and not is_random) or is_limits)
+
+
+def _call_python(
+    trace: Trace, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]
+) -> Any:
+    try:
+        source = source_of(function)
+    except KernelError as error:
+        fail(str(error))
+    # Notebooks reload a module by changing its functions in place.
+    trace.captures.read(getattr, function, "__code__")
+    spec = source.tree.args
+    given = trace.captures.attribute(function, "__defaults__") or ()
+    positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
+    defaults = dict(zip(positional[::-1], given[::-1], strict=False))
+    if spec.kwonlyargs:
+        defaults |= trace.captures.attribute(function, "__kwdefaults__") or {}
+    return _inline(
+        Frame(trace, function, source, _bind(source.tree, defaults, arguments, keywords)),
+        source.tree,
+    )
+
+
+def _bind(
+    tree: Definition, defaults: dict[str, Any], arguments: list[Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    spec, kind = tree.args, inspect.Parameter
+    groups: list[tuple[Any, list[ast.arg | None] | list[ast.arg]]] = [
+        (kind.POSITIONAL_ONLY, spec.posonlyargs),
+        (kind.POSITIONAL_OR_KEYWORD, spec.args),
+        (kind.VAR_POSITIONAL, [spec.vararg]),
+        (kind.KEYWORD_ONLY, spec.kwonlyargs),
+        (kind.VAR_KEYWORD, [spec.kwarg]),
+    ]
+    parameters = [
+        inspect.Parameter(arg.arg, how, default=defaults.get(arg.arg, kind.empty))
+        for how, args in groups
+        for arg in args
+        if arg
+    ]
+    bound = inspect.Signature(parameters).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _inline(frame: Frame, tree: Definition) -> Any:
+    name = getattr(tree, "name", "lambda")
+    if tree in frame.trace.calls:
+        fail(
+            f"'{name}' calls itself, but functions are inlined, so there is no recursion; use a loop"
+        )
+    call_site = _core.annotate(f"which is in '{name}', called here")
+    try:
+        return run_function(frame, tree)
+    except KernelError as error:
+        raise type(error)(f"{error}\n{call_site}") from None
+
+
+def run_function(frame: Frame, tree: Definition) -> Any:
+    """Traces the body of `tree`, whose parameters `frame` holds."""
+    evaluator = Evaluator(frame, call)
+    frame.trace.calls.append(tree)
+    try:
+        if isinstance(tree, ast.Lambda):
+            return evaluator.value(tree.body)
+        frame.locals = rebound(tree.body)
+        return Executor(evaluator, tree.body).run_to_end(tree.body)
+    finally:
+        frame.trace.calls.pop()
+
+
+def trace_kernel(
+    trace: Trace, function: FunctionType, source: Source, names: dict[str, Any]
+) -> None:
+    if run_function(Frame(trace, function, source, names), source.tree) is not None:
+        fail("a kernel returns nothing; pass an output tensor, and store the result to it")

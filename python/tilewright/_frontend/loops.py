@@ -1,0 +1,108 @@
+"""What a kernel's `for` statement can run over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import _core
+from tilewright._core import Span, TensorList, Tile
+from tilewright._errors import KernelError
+from tilewright._frontend.values import fail
+
+Body = Callable[[Any], None]
+Length = int | Tile | Span
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop that runs when the kernel does. `record` traces a body once for all iterations."""
+
+    record: Callable[[Body], None]
+    parallel: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        raise KernelError(
+            _core.annotate("this loop can stand only directly in a for statement of a kernel")
+        )
+
+
+def _parallel(axes: Sequence[Any], single: bool, record_axis: Callable[[Any, Body], None]) -> Loop:
+    def record(body: Body, outer: tuple[Any, ...] = ()) -> None:
+        if len(outer) == len(axes):
+            body(outer[0] if single else outer)
+        else:
+            record_axis(axes[len(outer)], lambda index: record(body, (*outer, index)))
+
+    if not axes:
+        fail("a parallel loop needs at least one axis")
+    return Loop(record, parallel=True)
+
+
+def tiles(
+    length: Length | Sequence[Length],
+    size: int | Tile | Sequence[int | Tile | None] | None = None,
+    *,
+    unroll: int = 1,
+) -> Iterable[Any]:
+    """A parallel loop over spans of `size` indices; the last may be shorter.
+
+    Without a size the compiler picks one. A shape gives a tuple of spans.
+    """
+    lengths = length if isinstance(length, Sequence) else [length]
+    sizes = size if isinstance(size, Sequence) else [size] * len(lengths)
+    if len(sizes) != len(lengths):
+        fail(f"tiles has {len(lengths)} lengths but {len(sizes)} sizes; give one size for each")
+    return _parallel(
+        list(zip(lengths, sizes, strict=True)),
+        not isinstance(length, Sequence),
+        lambda axis, body: _core.tiles(axis[0], axis[1], unroll, body),
+    )
+
+
+def grid(length: int | Tile | Sequence[int | Tile], *more: int | Tile) -> Iterable[Any]:
+    """A parallel loop over the integers below `length`. Several lengths give a tuple of them."""
+    lengths = [*length, *more] if isinstance(length, Sequence) else [length, *more]
+    return _parallel(lengths, not isinstance(length, Sequence) and not more, _core.grid)
+
+
+def steps(length: Length, size: int | Tile | None = None, *, unroll: int = 1) -> Iterable[Span]:
+    """A sequential loop over spans of `size` indices, through a length or a span."""
+    return Loop(lambda body: _core.steps(length, size, unroll, body))
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The items `item(i)` for i in a range whose ends may be known only at run time."""
+
+    start: Any
+    stop: Any
+    step: Any = 1
+    item: Callable[[Any], Any] = lambda i: i
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.start, self.stop, self.step))
+
+    @staticmethod
+    def of(value: object) -> Counted | None:
+        if isinstance(value, range):
+            return Counted(value.start, value.stop, value.step)
+        if isinstance(value, TensorList):
+            return Counted(0, value.size, 1, value.__getitem__)
+        return value if isinstance(value, Counted) else None
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(isinstance(end, Tile) for end in (self.start, self.stop, self.step))
+
+    @property
+    def length(self) -> Any:
+        count = -((self.start - self.stop) // self.step)
+        return max(count, 0) if self.is_constant else _core.maximum(count, 0)
+
+    def at(self, position: Any) -> Any:
+        return self.item(self.start + position * self.step)
+
+    def record(self, body: Body) -> None:
+        _core.count(self.start, self.stop, self.step, lambda i: body(self.item(i)))

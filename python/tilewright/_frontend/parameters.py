@@ -1,0 +1,93 @@
+"""A kernel's parameters, and what their annotations ask of the arguments."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from tilewright import _core
+from tilewright._core import DType, Tensor, TensorList, Tile
+from tilewright._errors import ArgumentError
+
+_T = TypeVar("_T")
+_COMPILE_TIME = "compile-time"
+
+Const = Annotated[_T, _COMPILE_TIME]
+"""`n: Const[int]` compiles the value of `n` into the kernel, once for each value that it is given."""
+
+_KINDS = {
+    Tensor: "a tensor",
+    list: "a list of tensors",
+    bool: "a bool",
+    int: "an int",
+    float: "a float",
+    type(None): "None",
+}
+_SCALARS = {DType.bool: bool, DType.int64: int, DType.float64: float}
+
+
+def _kind_of(value: object) -> type:
+    if isinstance(value, Tile):
+        return _SCALARS[value.dtype]
+    return list if isinstance(value, TensorList) else type(value)
+
+
+def _allowed_by(annotation: Any) -> tuple[type, ...]:
+    """The kinds that an annotation allows; none if it says nothing that can be checked."""
+    origin = typing.get_origin(annotation) or annotation
+    if origin in (typing.Union, types.UnionType):
+        options = [_allowed_by(option) for option in typing.get_args(annotation)]
+        return sum(options, ()) if all(options) else ()
+    if origin in (list, tuple, Sequence):
+        return (list,)
+    if isinstance(origin, type) and hasattr(origin, "__dlpack__"):
+        return (Tensor,)
+    return (origin,) if isinstance(origin, type) and origin in _KINDS else ()
+
+
+def _evaluated(annotation: Any, function: types.FunctionType) -> Any:
+    """`from __future__ import annotations` leaves text, which may name a local of the caller's."""
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        return eval(
+            annotation, {"tw": sys.modules["tilewright"], "Const": Const} | function.__globals__
+        )
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Const[Any] if "Const" in annotation else Any
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    constant: bool
+    allowed: tuple[type, ...]
+
+    @staticmethod
+    def of(parameter: inspect.Parameter, function: types.FunctionType) -> Parameter:
+        annotation = _evaluated(parameter.annotation, function)
+        is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        options = typing.get_args(annotation) if is_union else [annotation]
+        if not any(_COMPILE_TIME in getattr(option, "__metadata__", ()) for option in options):
+            return Parameter(parameter.name, False, _allowed_by(annotation))
+        allowed = () if is_union else _allowed_by(annotation.__origin__)
+        return Parameter(parameter.name, True, () if list in allowed else allowed)
+
+    def admit(self, value: Any) -> Any:
+        """`value`, checked against the annotation. As in Python, an int will do for a float."""
+        kind = _kind_of(value)
+        if not self.allowed or any(issubclass(kind, allowed) for allowed in self.allowed):
+            return value
+        if issubclass(kind, int) and float in self.allowed:
+            return (
+                _core.as_number(value, DType.float64) if isinstance(value, Tile) else float(value)
+            )
+        needed = " or ".join(_KINDS[allowed] for allowed in self.allowed)
+        raise ArgumentError(
+            f"{self.name} is {_KINDS.get(kind) or _core.describe(value)}, but must be {needed}"
+        )

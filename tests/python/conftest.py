@@ -1,0 +1,49 @@
+import os
+import random
+import tempfile
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        type=float,
+        help="run only this share of the tests that run kernels, chosen by a fixed seed",
+    )
+
+
+def pytest_configure(config):
+    # Tests neither read nor fill the user's own cache.
+    if "TILEWRIGHT_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TILEWRIGHT_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    share = config.getoption("--sample")
+    if share is not None:
+        seed = os.environ.get("TILEWRIGHT_CPU", "")
+        items[:] = [
+            item
+            for item in items
+            if "run" in item.fixturenames and random.Random(seed + item.nodeid).random() < share
+        ]
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def run():
+    """`run(kernel, *arguments)`: tests of what a kernel means use it to reach every back end."""
+    return lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs)
