@@ -1,0 +1,50 @@
+"""Causal attention with an online softmax.
+
+The plain formula writes a tokens x tokens matrix of scores for each head, and reads it back several
+times: 64 MiB a head at 4096 tokens. The kernel holds only 64 x 64 scores at a time. For each query
+it carries the largest score so far, and rescales its running sums when that grows (Milakov and
+Gimelshein's online softmax, as in FlashAttention). Keys that lie in the future are never loaded.
+"""
+
+import math
+
+import torch
+
+import tilewright as tw
+
+
+@tw.kernel
+def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor) -> None:
+    """All four are (heads, tokens, width). The values may have a width of their own."""
+    assert q.shape == k.shape, f"q has shape {q.shape}, but k has {k.shape}"
+    assert v.shape == out.shape, f"v has shape {v.shape}, but out has {out.shape}"
+    assert q.shape[:2] == v.shape[:2], "q and v need the same heads and tokens"
+    for head in tw.grid(q.shape[0]):
+        for i in tw.tiles(q.shape[1], 64):  # nested parallel loops count as one
+            queries = q[head, i, :] / math.sqrt(q.shape[2])
+            largest = tw.full((i, 1), -math.inf)
+            total = tw.zeros((i, 1))
+            weighted = tw.zeros((i, v.shape[2]))
+            for j in tw.steps(i.stop, 64):
+                scores = tw.dot(queries, k[head, j, :].T)
+                scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
+                new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
+                weights = tw.exp(scores - new_largest)
+                decay = tw.exp(largest - new_largest)
+                total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
+                weighted = weighted * decay + tw.dot(weights, v[head, j, :])
+                largest = new_largest
+            out[head, i, :] = weighted / total
+
+
+def main() -> None:
+    q, k, v = torch.randn(3, 5, 333, 40)
+    out = torch.empty_like(v)
+    attention(q, k, v, out)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(out, expected)
+    print("attention matches PyTorch")
+
+
+if __name__ == "__main__":
+    main()
