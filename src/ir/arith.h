@@ -40,6 +40,11 @@ Node* product(Graph& graph, std::span<Node* const> factors);
 /// The size of the tile at a loop's index.
 Node* tile_extent(Node* index);
 
+/// The coordinate of the enclosing nest along one of its axes.
+inline Node* nest_axis(Graph& graph, int64_t number) {
+  return graph.intern({.op = Op::Axis, .dtype = DType::Int64, .number = number});
+}
+
 /// How often a loop over `index` runs.
 Node* trip_count(Node* index);
 

@@ -14,7 +14,7 @@ std::string_view name_of(Op op) {
       "ne",    "lt",       "le",       "select", "broadcast", "reshape",  "permute",   "reduce",
       "scan",  "dot",      "buffer",   "load",   "store",     "parallel", "for",       "loop",
       "if",    "break",    "continue", "check",  "print",     "nest",     "axis",      "read",
-      "write", "fold",     "let",      "matmul"};
+      "write", "fold",     "prefetch", "let",    "matmul"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::MatMul) + 1);
   return kNames[static_cast<int>(op)];
 }

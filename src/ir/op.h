@@ -79,13 +79,14 @@ enum class Op : uint8_t {
   Print,  ///< values...; text around them
 
   // After lowering there are no tiles, only nests of scalar operations.
-  Nest,    ///< ; runs its block of Write, Fold and Check at each point of `shape`, in any order
-  Axis,    ///< ; the enclosing nest's coordinate along `number`
-  Read,    ///< memory, mask, offset; at each point, all reads come before all writes
-  Write,   ///< memory, mask, offset, value; update, number: 1 if no two points share an offset
-  Fold,    ///< buffer, offset, value; combiner; the buffer starts as its identity
-  Let,     ///< x; evaluates x here, reads included
-  MatMul,  ///< m, n, k, then memory, offset, row stride and column stride of c, a and b
+  Nest,      ///< ; runs its block of sinks at each point of `shape`, in any order
+  Axis,      ///< ; the enclosing nest's coordinate along `number`
+  Read,      ///< memory, mask, offset; at each point, all reads come before all writes
+  Write,     ///< memory, mask, offset, value; update, number: 1 if no two points share an offset
+  Fold,      ///< buffer, offset, value; combiner; the buffer starts as its identity
+  Prefetch,  ///< memory, mask, offset; a hint, which may point anywhere
+  Let,       ///< x; evaluates x here, reads included
+  MatMul,    ///< m, n, k, then memory, offset, row stride and column stride of c, a and b
 };
 
 std::string_view name_of(Op op);

@@ -23,6 +23,7 @@ struct Usage {
   Usage(const Block& body, Node* index) : weight(index->graph->integer(1)) {
     const auto spans = [&](Node* extent) { return varies_with(extent, index); };
     int64_t highest_rank = 0;
+    std::unordered_set<Node*> volumes;
     walk(body, [&](Node* node) {
       Nodes shape = node->shape;
       std::erase_if(shape, [](const Node* extent) { return is_constant(extent, 1); });
@@ -36,7 +37,8 @@ struct Usage {
         innermost = spans(shape.back());
       }
       for (Node*& extent : shape) extent = typical(extent, kUnknownExtent);
-      weight = max(weight, product(*index->graph, shape));
+      Node* volume = product(*index->graph, shape);
+      if (volumes.insert(volume).second) weight = max(weight, volume);
     });
   }
 };

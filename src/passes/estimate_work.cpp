@@ -52,6 +52,7 @@ int cost_per_point(const Node* nest) {
   std::unordered_set<const Node*> counted;
   int cost = 0;
   for (const Node* sink : nest->blocks[0].nodes) {
+    if (sink->op == Op::Prefetch) continue;
     ++cost;
     walk_expression(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
       const bool is_address =

@@ -273,9 +273,7 @@ class Lowering {
   // Building the lowered program.
 
   Node* zero() { return graph_.integer(0); }
-  Node* axis(int64_t number) {
-    return graph_.intern({.op = Op::Axis, .dtype = DType::Int64, .number = number});
-  }
+  Node* axis(int64_t number) { return nest_axis(graph_, number); }
 
   static Nodes joined(Nodes front, const Nodes& back) {
     front.insert(front.end(), back.begin(), back.end());

@@ -42,6 +42,7 @@ void lower(ir::Graph& graph, const Layout& layout) {
                           {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
                           {"remove_dead_code", remove_dead_code},
                           {"estimate_work", estimate_work},
+                          {"prefetch_tiles", prefetch_tiles},
                       });
 }
 

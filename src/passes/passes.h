@@ -59,6 +59,9 @@ void lower_to_nests(ir::Graph& graph, const Layout& layout);
 /// Merges nests of one shape, passing values from one to the next in registers.
 void fuse_nests(ir::Graph& graph, const Layout& layout);
 
+/// Has the nests that compute on one tile fetch the next, and the lines that they will write.
+void prefetch_tiles(ir::Graph& graph);
+
 /// Gives each parallel loop a rough count of its operations, so that small ones stay on one thread.
 void estimate_work(ir::Graph& graph);
 

@@ -33,7 +33,7 @@ class NestWriter {
   NestWriter(Writer& out, const Node* nest, const Target& target)
       : out_(out), nest_(nest), sinks_(nest->blocks[0].nodes) {
     for (int i = 0; i < nest->rank(); ++i) {
-      axes_.push_back(nest->graph->intern({.op = Op::Axis, .dtype = DType::Int64, .number = i}));
+      axes_.push_back(ir::nest_axis(*nest->graph, i));
     }
     if (axes_.empty()) return;
     lanes_ = target.vector_bytes / (needs_wide_lanes(nest, axes_.back()) ? 8 : 4);

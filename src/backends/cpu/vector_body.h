@@ -21,7 +21,7 @@ class VectorBody {
   /// Computes all that `sink` needs. A nest does so for every sink before it performs any.
   void prepare(const ir::Node* sink);
 
-  /// Performs a Write, a Check, or a Fold whose target changes from lane to lane.
+  /// Performs a Write, a Check, a Prefetch, or a Fold whose target changes from lane to lane.
   void perform(const ir::Node* sink);
 
   /// Folds the value of `fold` into a vector variable.

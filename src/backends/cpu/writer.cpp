@@ -68,7 +68,7 @@ void Writer::reading(const std::string& header, const std::function<void()>& fil
   });
 }
 
-std::string Writer::fresh_name(std::string_view prefix) { return cat(prefix, names_++); }
+std::string Writer::fresh_name(std::string_view prefix) { return cat(prefix, "_", names_++); }
 
 std::string Writer::declare(const std::string& type, std::string_view prefix,
                             const std::string& value) {

@@ -15,6 +15,7 @@ INLINE V polynomial(V x, f32 c0, Rest... rest) {
     return fma(polynomial(x, rest...), x, all<V>(c0));
 }
 
+/// Sets the sign bit of `magnitude` where `x` has it.
 template <class V>
 INLINE V with_sign_of(V magnitude, V x) {
   return as<V>(as<Bits<V>>(magnitude) | (as<Bits<V>>(x) & as<i32>(-0.0f)));
@@ -105,7 +106,8 @@ INLINE V tanh(V x) {
 
 template <class V>
 INLINE V sigmoid(V x) {
-  const V small = exp_below_100(-abs(x));  // exp(-x) would overflow where the result is subnormal
+  const V small = exp_below_100(
+      with_sign_of(x, all<V>(-1)));  // exp(-x) would overflow where the result is subnormal
   return (x < 0 ? small : all<V>(1)) / (small + 1.0f);
 }
 

@@ -22,10 +22,6 @@ struct Product {
   Matrix<T> c, a, b;
   i64 m, n, k;
 
-  static INLINE u32 first_lanes(i64 count) {
-    return count >= N ? kAllLanes<N> : count > 0 ? (1u << count) - 1 : 0;
-  }
-
   static INLINE void add_product(V& sum, V x, V y) {
     if constexpr (native<V>) {
       FOR_EITHER_WIDTH("vfmadd231", "%2, %1, %0", "+v"(sum) : "v"(x), "v"(y));
@@ -78,7 +74,7 @@ struct Product {
       for (int v = 0; v < width; ++v) {
         const i64 column = left + v * N;
         panel[p * width + v] =
-            load_strided<N>(b.at(top + p, column), b.column_stride, first_lanes(n - column));
+            load_strided<N>(b.at(top + p, column), b.column_stride, first_lanes<N>(n - column));
       }
     }
   }
@@ -112,7 +108,7 @@ struct Product {
 #pragma GCC unroll 4
         for (int v = 0; v < kWidth; ++v) {
           T* to = c.at(row + i, left) + v * N;
-          const u32 live = first_lanes(n - left - v * N);
+          const u32 live = first_lanes<N>(n - left - v * N);
           store(to, top == 0 ? block[i][v] : block[i][v] + load<N>(to, live), live);
         }
       }

@@ -110,6 +110,27 @@ INLINE Vec<u16, N> to_half(Vec<f32, N> x) {
   return raw;
 }
 
+// AVX-512's own conversion would flush subnormals to zero.
+template <int N>
+INLINE Vec<u16, N> to_bfloat(Vec<f32, N> x) {
+  using U = Vec<u32, N>;
+  U bits = as<U>(x);
+  if constexpr (AVX512 && N == 16) {
+    u16 odd, number;
+    U sum = all<U>(0x7FC00000);
+    asm("vptestmd %3, %4, %0\n vcmpordps %4, %4, %1\n vpaddd %5, %4, %2%{%1%}\n vpaddd %6, %2, "
+        "%2%{%0%}"
+        : "=&Yk"(odd), "=&Yk"(number), "+&v"(sum)
+        : "v"(all<U>(0x10000)), "v"(bits), "v"(all<U>(0x7FFF)), "v"(all<U>(1)));
+    Vec<u16, N> high;
+    asm("vpermw %1, %2, %g0" : "=v"(high) : "v"(sum), "v"(iota<u32, N>() * 0x40004 + 0x30001));
+    return high;
+  } else {
+    bits = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : all<U>(0x7FC00000);
+    return truncate<Vec<u16, N>>(bits >> 16);
+  }
+}
+
 template <class S, int N>
 INLINE Vec<Value<S>, N> widen(Raw<S, N> raw) {
   if constexpr (same<S, f16>)
@@ -131,9 +152,7 @@ INLINE Raw<S, lanes<V>> narrow(V x) {
   if constexpr (same<S, f16>) {
     return to_half<lanes<V>>(x);
   } else if constexpr (same<S, bf16>) {
-    using U = Vec<u32, lanes<V>>;
-    const U bits = as<U>(x);
-    return truncate<R>(x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : all<U>(0x7FC0));
+    return to_bfloat<lanes<V>>(x);
   } else if constexpr (sizeof(S) < 4) {
     return truncate<R>(same<S, b8> ? x & 1 : x);
   } else {
@@ -290,9 +309,7 @@ INLINE void atomic_add_to(S* p, Value<S> x) {
 }
 
 template <class S>
-INLINE void fill(S* p, i64 count, Value<S> x) {
+__attribute__((noinline)) void fill(S* p, i64 count, Value<S> x) {
   constexpr int N = VECTOR_BYTES / sizeof x;
-  i64 i = 0;
-  for (; i + N <= count; i += N) store(p + i, splat<N>(x));
-  for (; i < count; ++i) write(p + i, x);
+  for (i64 i = 0; i < count; i += N) store(p + i, splat<N>(x), first_lanes<N>(count - i));
 }

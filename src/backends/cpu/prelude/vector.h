@@ -102,6 +102,11 @@ template <int N>
 constexpr u32 kAllLanes = (1u << N) - 1;
 
 template <int N>
+INLINE u32 first_lanes(i64 count) {
+  return count >= N ? kAllLanes<N> : count > 0 ? (1u << count) - 1 : 0;
+}
+
+template <int N>
 INLINE Vec<i32, N> mask_of(bool x) {
   return splat<N>(-i32(x));
 }
