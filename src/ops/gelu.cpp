@@ -5,8 +5,8 @@
 namespace tilewright::ops {
 namespace {
 
-/// Both forms are x * gate(x). The compiler drops the derivatives that a kernel does not use.
-struct Gate {
+/// The function and its derivatives. The compiler drops those that a kernel does not use.
+struct Gelu {
   Tile value;
   Tile slope;
   Tile curvature;
@@ -14,45 +14,64 @@ struct Gate {
 
 constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
 
-Gate erf_gate(const Tile& x) {
+Gelu erf_form(const Tile& x) {
+  const Tile gate = 0.5 + 0.5 * erf(x * (std::numbers::sqrt2 / 2));
   const Tile density = kNormalPeak * exp(-0.5 * x * x);
-  return {0.5 + 0.5 * erf(x * (std::numbers::sqrt2 / 2)), density, -x * density};
+  return {x * gate, gate + x * density, 2 * density - x * (x * density)};
 }
 
-// 0.5 (1 + tanh(u)) is sigmoid(2u), which is cheaper and does not cancel for negative x.
-Gate tanh_gate(const Tile& x) {
+// 0.5 (1 + tanh(u / 2)) is sigmoid(u), which is cheaper and does not cancel for negative x.
+Gelu tanh_form(const Tile& x) {
   constexpr double kLinear = 4 * kNormalPeak;
   constexpr double kCubic = kLinear * 0.044715;
-  const Tile gate = sigmoid(x * (kLinear + kCubic * (x * x)));
+  const Tile u = x * (kLinear + kCubic * (x * x));
+  // The derivatives start from the gate's distance to 0 or 1, which 1 - sigmoid(u) would lose.
+  const Tile tail = sigmoid(-abs(u));
+  const Tile gate = where(x < 0, tail, 1 - tail);
+  const Tile spread = tail * (1 - tail);
   // The gate is flat long before this, and a finite rate keeps its product with zero at zero.
   const Tile near = clamp(x, -1e3, 1e3);
   const Tile rate = kLinear + 3 * kCubic * (near * near);
-  const Tile spread = gate * (1 - gate);
-  return {gate, spread * rate, spread * ((1 - 2 * gate) * rate * rate + 6 * kCubic * near)};
+  const Tile bend = spread * ((1 - 2 * gate) * rate * rate + 6 * kCubic * near);
+  return {x * sigmoid(u), gate + x * (spread * rate), 2 * (spread * rate) + x * bend};
 }
 
-Gate gate_of(const Tile& x, GeluForm form) {
-  return form == GeluForm::Tanh ? tanh_gate(x) : erf_gate(x);
+Gelu gelu_at(const Tile& x, GeluForm form) {
+  return form == GeluForm::Tanh ? tanh_form(x) : erf_form(x);
 }
 
-/// The common length of `tensors`.
-Tile length_of(std::initializer_list<Tensor> tensors) {
-  const Tile length = tensors.begin()->shape(0);
-  for (const Tensor& tensor : tensors) {
-    require(tensor.shape(0) == length,
-            {"gelu needs tensors of one length, not ", length, " and ", tensor.shape(0)});
+using Body = std::function<void(const Indices&)>;
+
+/// Parallel loops over the axes of `tensor` that `outer` does not yet index.
+void tile_axes(const Tensor& tensor, const Indices& outer, const Body& body) {
+  const int axis = static_cast<int>(outer.size());
+  if (axis == tensor.rank()) return body(outer);
+  tiles(tensor.shape(axis), [&](Span span) {
+    Indices index = outer;
+    index.emplace_back(span);
+    tile_axes(tensor, index, body);
+  });
+}
+
+/// Calls `body` with the index of each tile of `x`, whose shape `others` must have too.
+void for_each_tile(const Tensor& x, std::initializer_list<Tensor> others, const Body& body) {
+  for (const Tensor& other : others) {
+    if (other.rank() != x.rank())
+      throw ArgumentError("gelu needs tensors of one shape, but their ranks differ");
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      require(other.shape(axis) == x.shape(axis),
+              {"gelu needs tensors of one shape, but an axis has the lengths ", x.shape(axis),
+               " and ", other.shape(axis)});
+    }
   }
-  return length;
+  tile_axes(x, {}, body);
 }
 
 }  // namespace
 
 const Kernel& gelu() {
   static const Kernel kernel("gelu", {"x", "y", "form"}, [](Tensor x, Tensor y, GeluForm form) {
-    tiles(length_of({x, y}), [&](Span i) {
-      const Tile v = x(i);
-      y(i) = v * gate_of(v, form).value;
-    });
+    for_each_tile(x, {y}, [&](const Indices& i) { store(y, i, gelu_at(load(x, i), form).value); });
   });
   return kernel;
 }
@@ -60,10 +79,9 @@ const Kernel& gelu() {
 const Kernel& gelu_backward() {
   static const Kernel kernel("gelu_backward", {"x", "dy", "dx", "form"},
                              [](Tensor x, Tensor dy, Tensor dx, GeluForm form) {
-                               tiles(length_of({x, dy, dx}), [&](Span i) {
-                                 const Tile v = x(i);
-                                 const Gate gate = gate_of(v, form);
-                                 dx(i) = dy(i) * (gate.value + v * gate.slope);
+                               for_each_tile(x, {dy, dx}, [&](const Indices& i) {
+                                 const Gelu f = gelu_at(load(x, i), form);
+                                 store(dx, i, load(dy, i) * f.slope);
                                });
                              });
   return kernel;
@@ -73,12 +91,11 @@ const Kernel& gelu_double_backward() {
   static const Kernel kernel(
       "gelu_double_backward", {"x", "dy", "ddx", "dx", "ddy", "form"},
       [](Tensor x, Tensor dy, Tensor ddx, Tensor dx, Tensor ddy, GeluForm form) {
-        tiles(length_of({x, dy, ddx, dx, ddy}), [&](Span i) {
-          const Tile v = x(i);
-          const Tile upstream = ddx(i);
-          const Gate gate = gate_of(v, form);
-          dx(i) = upstream * dy(i) * (2 * gate.slope + v * gate.curvature);
-          ddy(i) = upstream * (gate.value + v * gate.slope);
+        for_each_tile(x, {dy, ddx, dx, ddy}, [&](const Indices& i) {
+          const Gelu f = gelu_at(load(x, i), form);
+          const Tile upstream = load(ddx, i);
+          store(dx, i, upstream * load(dy, i) * f.curvature);
+          store(ddy, i, upstream * f.slope);
         });
       });
   return kernel;
