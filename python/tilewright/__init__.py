@@ -1,5 +1,8 @@
 """Tilewright: a tile-kernel compiler, and fused training operators written in its language."""
 
+import importlib as _importlib
+import typing as _typing
+
 from tilewright._core import (
     DType,
     Span,
@@ -61,6 +64,22 @@ int16 = DType.int16
 int8 = DType.int8
 uint8 = DType.uint8
 bool = DType.bool
+
+# These need PyTorch, so they load on first use, and `import *` leaves them out.
+if _typing.TYPE_CHECKING:
+    from tilewright import nn as nn
+    from tilewright import ops as ops
+    from tilewright._operator import Operator as Operator
+    from tilewright._operator import operator as operator
+else:
+
+    def __getattr__(name):
+        if name in ("nn", "ops"):
+            return _importlib.import_module(f"tilewright.{name}")
+        if name in ("Operator", "operator"):
+            return getattr(_importlib.import_module("tilewright._operator"), name)
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+
 
 __all__ = [
     "ArgumentError",

@@ -1,0 +1,200 @@
+"""An operator's place in the autograd graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright._errors import ArgumentError, Error
+from tilewright._operator.dispatch import Run, tensors_among, without_autocast
+from tilewright._operator.signature import Signature, by_position, named_parameters
+from tilewright._torch import Tensor, torch
+
+#: For each of some values, its length if it is a list, and otherwise None.
+Lengths = list[int | None]
+
+
+class NoDerivativeError(Error, NotImplementedError):
+    """A derivative that an operator does not have. It must never pass for zero."""
+
+
+def refuse_tangents(signature: Signature, tensors: list[Tensor]) -> None:
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NoDerivativeError(f"{signature.name} has no forward-mode derivative")
+
+
+def flatten(values: Sequence[Any]) -> tuple[list[Any], Lengths]:
+    """Opens the lists among `values`, since autograd does not look inside them."""
+    leaves: list[Any] = []
+    lengths: Lengths = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            leaves += value
+            lengths.append(len(value))
+        else:
+            leaves.append(value)
+            lengths.append(None)
+    return leaves, lengths
+
+
+def unflatten(leaves: Sequence[Any], lengths: Lengths) -> list[Any]:
+    rest = iter(leaves)
+    return [next(rest) if n is None else list(itertools.islice(rest, n)) for n in lengths]
+
+
+class Backward:
+    """A backward function, whose parameters say by their names what it is to be given."""
+
+    def __init__(self, function: Callable[..., dict[str, Any]], signature: Signature) -> None:
+        values = (*signature.inputs, *signature.outputs)
+        gradients = tuple(f"grad_{name}" for name in signature.outputs)
+        self.offered = (*gradients, *(f"needs_{name}" for name in signature.inputs))
+        self.parameters = [parameter.name for parameter in named_parameters(function)]
+        self.function = by_position(function)
+
+        for name in self.parameters:
+            if (matches := (values + self.offered).count(name)) != 1:
+                raise ArgumentError(
+                    f"the backward of {signature.name} takes {name}, which is "
+                    f"{'ambiguous' if matches else 'not'} among {', '.join(values + self.offered)}"
+                )
+        self.differentiable = [name in self.parameters for name in gradients]
+        if not any(self.differentiable):
+            raise ArgumentError(
+                f"the backward of {signature.name} must take {' or '.join(gradients)}"
+            )
+        #: The names of the inputs and outputs to keep, and their places in inputs + outputs.
+        self.saved = {name: i for i, name in enumerate(values) if name in self.parameters}
+        #: The outputs that it reads without taking their gradients.
+        self.by_products = [
+            name
+            for name in signature.outputs
+            if name in self.parameters and f"grad_{name}" not in self.parameters
+        ]
+
+
+@dataclass(slots=True)
+class Call:
+    """What a graph node knows of its call. It holds no tensor: those are autograd's to keep."""
+
+    signature: Signature
+    backward: Backward | None
+    run: Run[Any]
+    input_lengths: Lengths
+    output_lengths: Lengths
+
+
+class Node(torch.autograd.Function):
+    """Each operator has a subclass, which gives its name to `grad_fn`."""
+
+    @classmethod
+    def record(
+        cls,
+        signature: Signature,
+        backward: Backward | None,
+        run: Run[Any],
+        inputs: Sequence[Any],
+    ) -> Any:
+        """Calls `run`, as a node of the graph."""
+        if torch._C._are_functorch_transforms_active():
+            raise NoDerivativeError(
+                f"{signature.name} cannot be differentiated by torch.func; use torch.autograd"
+            )
+        leaves, lengths = flatten(inputs)
+        call = Call(signature, backward, run, lengths, [])
+        outputs = unflatten(cls.apply(call, *leaves), call.output_lengths)
+        return tuple(outputs) if signature.returns_tuple else outputs[0]
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *leaves: Any) -> tuple[Tensor | None, ...]:
+        inputs = tuple(unflatten(leaves, call.input_lengths))
+        result = call.run(inputs, tensors_among(leaves))
+        outputs = result if call.signature.returns_tuple else (result,)
+        results, call.output_lengths = flatten(outputs)
+        ctx.call = call
+        if backward := call.backward:
+            values = (*inputs, *outputs)
+            _save(ctx, [values[i] for i in backward.saved.values()])
+            if not all(backward.differentiable):
+                pairs = zip(outputs, backward.differentiable, strict=True)
+                others = tensors_among([output for output, wanted in pairs if not wanted])
+                ctx.mark_non_differentiable(*others)
+                # Zeros are worth making only if a gradient that is read can be the missing one.
+                ctx.set_materialize_grads(len(tensors_among(results)) - len(others) > 1)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        signature, backward = call.signature, call.backward
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        if backward is None:
+            raise NoDerivativeError(
+                f"{signature.name} has no backward, so this derivative is unknown"
+            )
+
+        known = dict(zip(backward.saved, _restore(ctx), strict=True))
+        if torch.is_grad_enabled():
+            _refuse_second_derivative(signature, backward, known)
+        needs = unflatten(ctx.needs_input_grad[1:], call.input_lengths)
+        offered = unflatten(gradients, call.output_lengths) + needs
+        known.update(zip(backward.offered, offered, strict=True))
+        found = without_autocast(backward.function, [known[name] for name in backward.parameters])
+        return None, *_in_order(signature, found, needs)
+
+
+def _save(ctx: Any, values: list[Any]) -> None:
+    leaves, ctx.saved_lengths = flatten(values)
+    ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
+    ctx.saved_constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+def _restore(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.saved_constants, strict=True)
+    leaves = [constant if tensor is None else tensor for tensor, constant in pairs]
+    return unflatten(leaves, ctx.saved_lengths)
+
+
+def _refuse_second_derivative(
+    signature: Signature, backward: Backward, saved: dict[str, Any]
+) -> None:
+    """Autograd would take a by-product for a constant, though it varies with the inputs."""
+    for name in backward.by_products:
+        if any(tensor.is_floating_point() for tensor in tensors_among([saved[name]])):
+            raise NoDerivativeError(
+                f"{signature.name} has no second derivative (create_graph=True), because its "
+                f"backward reads {name} but does not take grad_{name}"
+            )
+
+
+def _in_order(signature: Signature, found: Any, needs: list[Any]) -> list[Tensor | None]:
+    """One gradient for each leaf of the inputs, from a backward function's result."""
+    if not isinstance(found, dict) or not found.keys() <= set(signature.inputs):
+        what = f"the keys {list(found)}" if isinstance(found, dict) else f"a {type(found).__name__}"
+        raise ArgumentError(
+            f"the backward of {signature.name} returned {what}, but must return a dict from "
+            f"inputs ({', '.join(signature.inputs)}) to their gradients"
+        )
+    gradients: list[Tensor | None] = []
+    for name, need in zip(signature.inputs, needs, strict=True):
+        wanted = need if isinstance(need, list) else [need]
+        if any(wanted) and name not in found:
+            raise NoDerivativeError(
+                f"{name} requires grad, but {signature.name} has no gradient for it; "
+                "detach it if it is a constant"
+            )
+        gradient = found.get(name) if any(wanted) else None
+        given = [None] * len(wanted) if gradient is None else flatten([gradient])[0]
+        if len(given) != len(wanted):
+            raise ArgumentError(
+                f"the backward of {signature.name} returned {len(given)} gradient(s) for {name}, "
+                f"which has {len(wanted)} tensor(s)"
+            )
+        gradients += given
+    return gradients

@@ -1,0 +1,152 @@
+"""How the parameters of an operator's functions match up."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from tilewright._errors import ArgumentError
+from tilewright._torch import Tensor, torch
+
+_EMPTY = inspect.Parameter.empty
+
+
+def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(function).parameters.values())
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+        raise ArgumentError(
+            f"{getattr(function, '__name__', function)} has *args or **kwargs, but an operator "
+            "matches parameters by name; pass several tensors as a list"
+        )
+    return parameters
+
+
+def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its keyword-only parameters taken by position too."""
+    keywords = [p.name for p in named_parameters(function) if p.kind is p.KEYWORD_ONLY]
+    if not keywords:
+        return function
+    split = -len(keywords)
+    return lambda *args: function(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
+
+
+class Signature:
+    """An operator's inputs are its declaration's parameters; its outputs are the kernel's others."""
+
+    def __init__(self, declaration: Callable[..., Any], kernel: Callable[..., None]) -> None:
+        self.name = declaration.__name__
+        parameters = named_parameters(declaration)
+        self.inputs = tuple(p.name for p in parameters)
+        self.defaults = {p.name: p.default for p in parameters if p.default is not _EMPTY}
+
+        hints = typing.get_type_hints(declaration)
+        if missing := [name for name in (*self.inputs, "return") if name not in hints]:
+            raise ArgumentError(f"{self.name} needs a type annotation for {', '.join(missing)}")
+        self.returns_tuple = typing.get_origin(hints["return"]) is tuple
+        results = typing.get_args(hints["return"]) if self.returns_tuple else [hints["return"]]
+        self._types = {name: self._schema_type(name, hints[name]) for name in self.inputs}
+        # The schema has no defaults, because the dispatcher drops arguments that equal theirs.
+        inputs = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
+        self.schema = f"({inputs}) -> {self._output_schema(results)}"
+
+        wanted = named_parameters(kernel)
+        others = [p for p in wanted if p.name not in self.inputs]
+        outputs, options = others[: len(results)], others[len(results) :]
+        if len(outputs) < len(results) or any(p.default is _EMPTY for p in options):
+            raise ArgumentError(
+                f"{self.name} returns {len(results)} output(s), but its kernel has {len(others)} "
+                f"parameter(s) that are not named like an input: {[p.name for p in others]}"
+            )
+        self.outputs = tuple(p.name for p in outputs)
+        self.kernel_defaults = tuple(p.default for p in options)
+        names = [*self.inputs, *(p.name for p in others)]
+        #: For each of the kernel's parameters, its place in inputs + outputs + kernel_defaults.
+        self.kernel_order = [names.index(p.name) for p in wanted]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Every input, in order. Quicker than inspect's, and plain enough for torch.compile."""
+        rest = self.inputs[len(args) :]
+        given = {**self.defaults, **kwargs}
+        if len(args) > len(self.inputs):
+            problem = f"{len(args)} arguments are too many"
+        elif unexpected := [name for name in kwargs if name not in rest]:
+            problem = f"{unexpected[0]} is unknown, or given twice"
+        elif missing := [name for name in rest if name not in given]:
+            problem = f"{missing[0]} is missing"
+        else:
+            return (*args, *[given[name] for name in rest])
+        raise ArgumentError(f"{self.name}({', '.join(self.inputs)}): {problem}")
+
+    def tensors_in(self, inputs: tuple[Any, ...]) -> list[Tensor]:
+        """The tensors among `inputs`, which must be where the annotations say that they are."""
+        tensors = []
+        for (name, kind), value in zip(self._types.items(), inputs, strict=True):
+            if kind == "Tensor" or (kind == "Tensor?" and value is not None):
+                tensors.append(self._tensor(name, value))
+            elif not kind.startswith("Tensor"):
+                if isinstance(value, Tensor):
+                    self._refuse(name, value, "a plain Python value")
+            elif isinstance(value, (list, tuple)):
+                tensors += [
+                    self._tensor(f"{name}[{i}]", member)
+                    for i, member in enumerate(value)
+                    if member is not None or "?[]" not in kind
+                ]
+            elif value is not None or not kind.endswith("?"):
+                self._refuse(name, value, "a list of tensors")
+        return tensors
+
+    def _tensor(self, name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            if not torch.overrides.is_tensor_like(value):  # such as a proxy of torch.fx
+                self._refuse(name, value, "a torch.Tensor")
+        elif value.layout is not torch.strided:
+            raise ArgumentError(f"{name} has the layout {value.layout}; pass its .to_dense()")
+        return value
+
+    def _refuse(self, name: str, value: Any, needed: str) -> None:
+        raise ArgumentError(f"{name} is a {type(value).__name__}, but {self.name} needs {needed}")
+
+    def outputs_in(self, result: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+        """What the declaration returned, as a tuple that the kernel may write."""
+        outputs = result if isinstance(result, tuple) else (result,)
+        if isinstance(result, tuple) != self.returns_tuple or len(outputs) != len(self.outputs):
+            raise ArgumentError(
+                f"{self.name} returned {len(outputs)} output(s), which is not what its annotation "
+                f"says: {self.schema}"
+            )
+        if torch._C._any_output_is_alias_to_input_or_output((tensors,), {}, outputs):
+            raise ArgumentError(
+                f"{self.name} must return new tensors, but one shares memory with an input or "
+                "with another output"
+            )
+        return outputs
+
+    def _schema_type(self, name: str, hint: Any) -> str:
+        def prototype(value: Any) -> None: ...
+
+        prototype.__annotations__ = {"value": hint, "return": None}
+        try:
+            schema = torch.library.infer_schema(prototype, mutates_args=())
+        except ValueError:
+            raise ArgumentError(
+                f"{name} of {self.name} is annotated {hint}, but must be a torch.Tensor, int, "
+                "float or bool, a list of one of them, a str or a torch.dtype; each may be optional"
+            ) from None
+        return schema.removeprefix("(").removesuffix(" value) -> ()")
+
+    def _output_schema(self, results: typing.Sequence[Any]) -> str:
+        types = []
+        for hint in results:
+            if typing.get_origin(hint) is list and typing.get_args(hint) == (Tensor,):
+                types.append("Tensor[]")
+            elif hint in (Tensor, Tensor | None):
+                types.append("Tensor")  # to the dispatcher, None is an undefined tensor
+            else:
+                raise ArgumentError(
+                    f"{self.name} returns {hint}, but an output must be a torch.Tensor, an "
+                    "optional one or a list of them; return several as a tuple"
+                )
+        return f"({', '.join(types)})"

@@ -1,0 +1,32 @@
+"""Views that suit an element-wise kernel."""
+
+from tilewright._torch import Tensor
+
+_MAX_RANK = 8  # of a kernel's argument
+
+
+def in_memory_order(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one shape, in as few axes as their strides allow, ordered as the last one is.
+
+    The last is dense. Only one that would still have too many axes for a kernel is copied.
+    """
+    for tensor in tensors:
+        if not tensor.is_contiguous():
+            break
+    else:
+        return [tensor.flatten() for tensor in tensors]
+
+    output = tensors[-1]
+    order = sorted(range(output.ndim), key=output.stride, reverse=True)
+    shape: list[int] = []
+    outer = None
+    for axis in order:
+        size = output.shape[axis]
+        if size == 1:
+            continue
+        if outer is not None and all(t.stride(outer) == t.stride(axis) * size for t in tensors):
+            shape[-1] *= size
+        else:
+            shape.append(size)
+        outer = axis
+    return [t.permute(order).reshape(shape if len(shape) <= _MAX_RANK else -1) for t in tensors]
