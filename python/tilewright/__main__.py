@@ -1,0 +1,8 @@
+"""`python -m tilewright`."""
+
+import sys
+
+from tilewright._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

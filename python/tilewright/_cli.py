@@ -1,0 +1,71 @@
+"""The `tilewright` command."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+import tilewright
+from tilewright import _core, _demo
+from tilewright._errors import Error
+
+
+def _target() -> str:
+    return f"{_core.cpu_target()} (this processor runs {', '.join(_core.cpu_targets())})"
+
+
+def _cache() -> str:
+    return _core.cache_folder() or "none, so each process compiles again; set TILEWRIGHT_CACHE_DIR"
+
+
+def _pytorch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        return f"not installed, so kernels run on NumPy alone. For operators: {_demo.GET_PYTORCH}"
+    try:
+        return importlib.metadata.version("torch")  # far quicker than importing it
+    except importlib.metadata.PackageNotFoundError:
+        return "installed, version unknown"
+
+
+def _info(console: Console) -> int:
+    facts: dict[str, Callable[[], object]] = {
+        "version": lambda: tilewright.__version__,
+        "target": _target,
+        "compiler": _core.compiler,
+        "threads": _core.thread_count,
+        "cache": _cache,
+        "GPU": lambda: "none: there is no GPU back end yet, so kernels run on the CPU",
+        "PyTorch": _pytorch,
+    }
+    for name, find in facts.items():
+        try:
+            value = Text(str(find()))
+        except Error as error:
+            value = Text(str(error), "red")
+        console.print(Text.assemble((f"{name:10}", "bold"), value), soft_wrap=True)
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tilewright", description=tilewright.__doc__)
+    parser.add_argument("--version", action="version", version=tilewright.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, run, summary in (
+        ("info", _info, "show the target, compiler, threads, cache and GPU"),
+        ("demo", _demo.run, "compile some kernels, check and time them, and train with one"),
+    ):
+        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.print_help()
+        return 2
+    try:
+        status: int = options.run(Console(markup=False, highlight=False, emoji=False))
+    except (Error, ImportError) as error:
+        parser.exit(1, f"tilewright: {error}\n")
+    except KeyboardInterrupt:
+        return 130
+    return status

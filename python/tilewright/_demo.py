@@ -1,0 +1,214 @@
+"""`tilewright demo`: kernels in the language, checked and timed, and then a model trained."""
+
+import copy
+import importlib.util
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import tilewright as tw
+from tilewright import _core
+from tilewright._timing import format_time, median_times
+
+GET_PYTORCH = "pip install 'tilewright[torch]'"
+
+_KERNEL_TOLERANCE = 1e-5  # from float64, as a share of the largest result
+_LOSS_TOLERANCE = 1e-4  # between the two models, as a share of the loss
+_EPS = 1e-5
+_STEPS = 200
+
+
+@tw.kernel
+def gelu(x: Any, y: Any) -> None:
+    for i in tw.tiles(x.shape[0]):
+        v = x[i]
+        y[i] = v * tw.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v))
+
+
+@tw.kernel
+def softmax(x: Any, y: Any) -> None:
+    for rows in tw.tiles(x.shape[0]):
+        v = x[rows, :]
+        e = tw.exp(v - tw.max(v, axis=-1, keepdims=True))
+        y[rows, :] = e / tw.sum(e, axis=-1, keepdims=True)
+
+
+@tw.kernel
+def layer_norm(x: Any, weight: Any, bias: Any, y: Any) -> None:
+    for rows in tw.tiles(x.shape[0]):
+        v = x[rows, :]
+        centred = v - tw.mean(v, axis=-1, keepdims=True)
+        scale = tw.rsqrt(tw.mean(centred * centred, axis=-1, keepdims=True) + _EPS)
+        y[rows, :] = centred * scale * weight[:] + bias[:]
+
+
+@tw.kernel
+def matmul(a: Any, b: Any, c: Any) -> None:
+    for i, j in tw.tiles(c.shape, (64, 64)):
+        acc = tw.zeros((i, j), tw.float32)
+        for k in tw.steps(a.shape[1], 128):
+            acc += tw.dot(a[i, k], b[k, j])
+        c[i, j] = acc
+
+
+def _numpy_gelu(x: Any) -> Any:
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _numpy_softmax(x: Any) -> Any:
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def _numpy_layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt(x.var(-1, keepdims=True) + _EPS) * weight + bias
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    kernel: tw.Kernel
+    shapes: list[tuple[int, ...]]  # of the inputs; the output is like the first
+    in_numpy: Callable[..., Any]
+    in_torch: Callable[..., Any]  # given torch.nn.functional first
+
+
+_CASES = [
+    _Case("tanh GELU", gelu, [(1 << 18,)], _numpy_gelu, lambda f, x: f.gelu(x, approximate="tanh")),
+    _Case("softmax", softmax, [(1024, 1000)], _numpy_softmax, lambda f, x: f.softmax(x, -1)),
+    _Case(
+        "layer norm",
+        layer_norm,
+        [(1024, 768), (768,), (768,)],
+        _numpy_layer_norm,
+        lambda f, x, weight, bias: f.layer_norm(x, weight.shape, weight, bias, _EPS),
+    ),
+    _Case("matmul", matmul, [(512, 512), (512, 512)], np.matmul, lambda f, a, b: a @ b),
+]
+
+
+def _table(title: str, first: str, *others: str) -> Table:
+    table = Table(first, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _judged(error: float, right: bool) -> Text:
+    return Text(f"{error:.0e}", "green") if right else Text(f"{error:.0e} WRONG", "bold red")
+
+
+def _measure(case: _Case, torch: Any, table: Table) -> bool:
+    """Adds a row to `table`, and says whether the kernel's result is right."""
+    generator = np.random.default_rng(0)
+    arrays = [generator.standard_normal(shape, np.float32) for shape in case.shapes]
+    expected = case.in_numpy(*(array.astype(np.float64) for array in arrays))
+    inputs = [torch.tensor(array) for array in arrays] if torch else arrays
+
+    def ours() -> Any:
+        output = (torch or np).empty_like(inputs[0])  # the peer allocates, so we do too
+        case.kernel(*inputs, output)
+        return output
+
+    def theirs() -> Any:
+        return case.in_torch(torch.nn.functional, *inputs) if torch else case.in_numpy(*inputs)
+
+    start = time.perf_counter()
+    result = ours()
+    first_call = time.perf_counter() - start
+    error = np.abs(np.asarray(result) - expected).max() / np.abs(expected).max()
+    right = bool(error <= _KERNEL_TOLERANCE)
+    our_time, their_time = median_times([ours, theirs])
+    table.add_row(
+        case.name,
+        "x".join(map(str, case.shapes[0])),
+        _judged(error, right),
+        *map(format_time, (first_call, our_time, their_time)),
+        f"{their_time / our_time:.1f}x",
+    )
+    return right
+
+
+def _compare_kernels(console: Console, torch: Any) -> bool:
+    peer = "PyTorch" if torch else "NumPy"
+    table = _table(
+        "Kernels in float32, with their error from float64",
+        *("kernel", "shape", "error", "1st call", "Tilewright", peer, "speed-up"),
+    )
+    with console.status("Compiling and timing"):
+        verdicts = [_measure(case, torch, table) for case in _CASES]
+    console.print(table)
+    return all(verdicts)
+
+
+def _train(torch: Any, model: Any, points: Any, labels: Any) -> tuple[list[float], float]:
+    """The loss before each step, and the median time of a step."""
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+    losses, times = [], []
+    for _ in range(_STEPS + 1):
+        start = time.perf_counter()
+        loss = torch.nn.functional.cross_entropy(model(points), labels)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        times.append(time.perf_counter() - start)
+        losses.append(loss.item())
+    return losses, float(np.median(times))
+
+
+def _compare_training(console: Console, torch: Any) -> bool:
+    """Teaches two copies of a network to tell three spiral arms apart."""
+    torch.manual_seed(0)
+    labels, radius = torch.arange(2048) % 3, 0.2 + 1.8 * torch.rand(2048)
+    angle = 2 * radius + labels * (2 * math.pi / 3) + 0.2 * torch.randn(2048)
+    points = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
+    stock = torch.nn.Sequential(
+        torch.nn.Linear(2, 128), torch.nn.GELU("tanh"), torch.nn.Linear(128, 3)
+    )
+    swapped = copy.deepcopy(stock)
+    swapped[1] = tw.nn.GELU("tanh")
+    with console.status("Training"):
+        ours, our_time = _train(torch, swapped, points, labels)
+        theirs, their_time = _train(torch, stock, points, labels)
+
+    errors = [abs(a - b) / b for a, b in zip(ours, theirs, strict=True)]
+    verdicts = [error <= _LOSS_TOLERANCE for error in errors]
+    table = _table(
+        "Loss of a classifier, trained with each GELU",
+        *("step", "tilewright.nn.GELU", "torch.nn.GELU", "difference"),
+    )
+    for step in range(0, _STEPS + 1, _STEPS // 4):
+        losses = f"{ours[step]:.6f}", f"{theirs[step]:.6f}"
+        table.add_row(str(step), *losses, _judged(errors[step], verdicts[step]))
+    table.add_row("time a step", format_time(our_time), format_time(their_time))
+    console.print(table)
+    return all(verdicts)
+
+
+def run(console: Console) -> int:
+    """Returns the exit status: 1 if a result is wrong."""
+    torch = None
+    if importlib.util.find_spec("torch") is not None:
+        torch = importlib.import_module("tilewright._torch").torch
+    console.print(
+        f"Tilewright {tw.__version__} on {_core.cpu_target()}, {_core.thread_count()} thread(s)\n"
+    )
+    right = _compare_kernels(console, torch)
+    if torch:
+        right &= _compare_training(console, torch)
+    else:
+        console.print(f"To compare with PyTorch and train a model: {GET_PYTORCH}", soft_wrap=True)
+    if right:
+        console.print("Every result is right.", style="green")
+    else:
+        console.print("A result is WRONG. Please report it, with `tilewright info`.", style="red")
+    return 0 if right else 1

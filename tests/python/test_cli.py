@@ -1,0 +1,155 @@
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+from tilewright import _cli, _core, _demo, _timing
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"  # as if it were not installed
+EXTRA = "pip install 'tilewright[torch]'"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in an empty folder."""
+
+    def run(*arguments, **settings):
+        settings["PYTHONPATH"] = str(Path(tw.__file__).parents[1])
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | settings,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    return run
+
+
+def command(name):
+    return f"from tilewright._cli import main; raise SystemExit(main(['{name}']))"
+
+
+def facts_in(output):
+    return dict(line.split(maxsplit=1) for line in output.splitlines())
+
+
+def test_importing_leaves_pytorch_alone(python):
+    code = "from tilewright import *; import sys, tilewright._cli; print('torch' in sys.modules)"
+    assert python("-c", code).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import tilewright; tilewright.operator",
+        "from tilewright import ops",
+        "import tilewright.nn",
+    ],
+)
+def test_missing_pytorch_names_the_extra(python, use):
+    last_line = python("-c", WITHOUT_TORCH + use).stderr.splitlines()[-1]
+    assert last_line.startswith("ModuleNotFoundError") and EXTRA in last_line
+
+
+def test_unknown_attributes_are_still_missing():
+    assert not hasattr(tw, "operators")
+
+
+def test_info(python, tmp_path):
+    cache = str(tmp_path / ("[bold] :smile: " + "long" * 30))
+    done = python("-m", "tilewright", "info", TILEWRIGHT_CACHE_DIR=cache, OMP_NUM_THREADS="1")
+    facts = facts_in(done.stdout)
+    assert done.returncode == 0
+    assert (facts["version"], facts["cache"], facts["threads"]) == (tw.__version__, cache, "1")
+    assert facts["target"].startswith(_core.cpu_target())
+    assert facts["compiler"] == _core.compiler()
+    assert "no GPU back end" in facts["GPU"]
+
+
+def test_info_says_what_is_missing(python):
+    done = python("-c", WITHOUT_TORCH + command("info"), PATH="", CXX="", TILEWRIGHT_CPU="z80")
+    facts = facts_in(done.stdout)
+    assert done.returncode == 0
+    assert "no C++ compiler" in facts["compiler"] and "set CXX" in facts["compiler"]
+    assert "TILEWRIGHT_CPU is 'z80'" in facts["target"]
+    assert EXTRA in facts["PyTorch"]
+
+
+def test_no_command_shows_the_commands(capsys):
+    assert _cli.main([]) == 2
+    assert re.search(r"info .*demo ", capsys.readouterr().out, re.S)
+
+
+def test_demo_with_numpy_alone(python):
+    done = python("-c", WITHOUT_TORCH + command("demo"), PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for text in ("GELU", "softmax", "layer norm", "matmul", "NumPy", EXTRA, "result is right"):
+        assert text in done.stdout
+
+
+def test_demo_without_a_compiler(python, tmp_path):
+    settings = {"PATH": "", "CXX": "", "TILEWRIGHT_CACHE_DIR": str(tmp_path)}
+    done = python("-c", WITHOUT_TORCH + command("demo"), **settings)
+    assert done.returncode == 1
+    assert "no C++ compiler" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(_demo, "median_times", lambda calls: _timing.median_times(calls, 0))
+
+
+def test_demo_trains_beside_pytorch(untimed, capsys):
+    assert _cli.main(["demo"]) == 0
+    rows = re.findall(r"^ *\d+ +(\d\.\d{6}) +(\d\.\d{6}) ", capsys.readouterr().out, re.M)
+    (first, _), *_, (last, stock_last) = [map(float, row) for row in rows]
+    assert last < first / 10
+    assert last == pytest.approx(stock_last, abs=1e-5)
+
+
+@pytest.mark.parametrize("fault", [0.0, float("nan")])
+def test_demo_fails_on_a_wrong_kernel(untimed, monkeypatch, capsys, fault):
+    def faulty(x, y):
+        _demo.gelu(x, y)
+        y[-1] = fault
+
+    monkeypatch.setattr(_demo, "_CASES", [dataclasses.replace(_demo._CASES[0], kernel=faulty)])
+    monkeypatch.setattr(_demo, "_STEPS", 4)
+    assert _cli.main(["demo"]) == 1
+    assert re.search("GELU.*WRONG", capsys.readouterr().out, re.S)
+
+
+def test_demo_fails_on_a_wrong_gradient(monkeypatch, capsys):
+    monkeypatch.setattr(_core, "gelu_backward", lambda x, dy, dx, form: dx.copy_(dy))
+    monkeypatch.setattr(_demo, "_CASES", [])
+    monkeypatch.setattr(_demo, "_STEPS", 4)
+    assert _cli.main(["demo"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_timing_takes_turns_and_ignores_outliers(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(_timing.time, "perf_counter", lambda: now[0])
+
+    def taking(name, *durations):
+        def call():
+            now[0] += durations[order.count(name)]
+            order.append(name)
+
+        return call
+
+    calls = [taking("a", 90, 1, 1, 50, 1, 2, 1), taking("b", 90, 3, 3, 3, 4, 4, 70)]
+    assert _timing.median_times(calls, seconds=0) == [1, 4]
+    assert "".join(order) == "ab" * 7
+
+
+def test_times_are_shown_with_three_digits():
+    shown = [_timing.format_time(t) for t in (2.5e-5, 9.997e-4, 0.01234, 1.5)]
+    assert shown == ["25 us", "1 ms", "12.3 ms", "1.50 s"]
