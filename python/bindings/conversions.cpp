@@ -29,7 +29,8 @@ std::string describe(nb::handle object) {
   if (nb::isinstance<TensorList>(object)) return "a list of tensors";
   if (nb::isinstance<Tensor>(object))
     return "the tensor " + ir::describe(ir::Access::peek(nb::cast<Tensor>(object)));
-  return cat("a ", nb::inst_name(object).c_str());
+  const std::string type = nb::inst_name(object).c_str();
+  return cat(type.find_first_of("aeio") == 0 ? "an " : "a ", type);
 }
 
 nb::object plain_number(nb::handle object) {
@@ -57,6 +58,7 @@ Tile to_tile(nb::handle object) {
     return value;
   }
   const char* advice = "";
+  if (nb::isinstance<nb::list>(object)) advice = "; build a tile with tw.arange or tw.concat";
   if (nb::isinstance<Tensor>(object)) advice = "; index it to load a tile, as in x[rows] or x[...]";
   if (nb::isinstance<Span>(object)) advice = "; use its .index, .start, .stop or .size";
   builder().mismatch("expected a tile or a number, not ", describe(object), advice);

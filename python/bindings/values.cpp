@@ -151,10 +151,12 @@ void bind_tensors(nb::module_& module) {
   nb::class_<TensorList>(module, "TensorList")
       .def_prop_ro("size", &TensorList::size)
       .def("__getitem__", [](const TensorList& list, Value index) { return list[to_tile(index)]; })
-      .def("__iter__", [](const TensorList&) {
-        builder().fail(
-            "the length of a list of tensors is known only at run time; use a for statement, or "
-            "index it");
+      .def("__iter__", [](const TensorList& list) {
+        // Unpacking and comprehensions need the length now; a for statement does not come here.
+        nb::list tensors;
+        for (int64_t i = 0, count = specialize(list.size()); i < count; ++i)
+          tensors.append(list[i]);
+        return nb::iter(tensors);
       });
 }
 

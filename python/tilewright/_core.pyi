@@ -1,33 +1,30 @@
-from collections.abc import Callable, Sequence
+import builtins
 import enum
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
 
+_Value: TypeAlias = Tile | float
+_Integer: TypeAlias = Tile | int
+_Extent: TypeAlias = _Integer | Span
+_Shape: TypeAlias = _Extent | Sequence[_Extent]
+_Entry: TypeAlias = _Extent | slice | EllipsisType | None
+_Index: TypeAlias = _Entry | tuple[_Entry, ...]
+_Axes: TypeAlias = int | Sequence[int] | None
+_DType: TypeAlias = DType | Any  # PyTorch's and NumPy's will do
 
 class DType(enum.Enum):
     """An element type."""
 
-    def __str__(self) -> str: ...
-
-    def __repr__(self) -> str: ...
-
     bool = 0
-
     uint8 = 1
-
     int8 = 2
-
     int16 = 3
-
     int32 = 4
-
     int64 = 5
-
     float16 = 6
-
     bfloat16 = 7
-
     float32 = 8
-
     float64 = 9
 
     @property
@@ -35,360 +32,282 @@ class DType(enum.Enum):
         """Bytes in one element."""
 
     @property
-    def is_floating_point(self) -> bool: ...
+    def is_floating_point(self) -> builtins.bool: ...
 
 class Tile:
     """An immutable array inside a kernel. A scalar is a tile with no axes."""
 
-    def __add__(self, arg: Any | None, /) -> Tile: ...
-
-    def __radd__(self, arg: Any | None, /) -> Tile: ...
-
-    def __sub__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rsub__(self, arg: Any | None, /) -> Tile: ...
-
-    def __mul__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rmul__(self, arg: Any | None, /) -> Tile: ...
-
-    def __truediv__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rtruediv__(self, arg: Any | None, /) -> Tile: ...
-
-    def __floordiv__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rfloordiv__(self, arg: Any | None, /) -> Tile: ...
-
-    def __mod__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rmod__(self, arg: Any | None, /) -> Tile: ...
-
-    def __pow__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rpow__(self, arg: Any | None, /) -> Tile: ...
-
-    def __and__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rand__(self, arg: Any | None, /) -> Tile: ...
-
-    def __or__(self, arg: Any | None, /) -> Tile: ...
-
-    def __ror__(self, arg: Any | None, /) -> Tile: ...
-
-    def __xor__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rxor__(self, arg: Any | None, /) -> Tile: ...
-
-    def __lshift__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rlshift__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rshift__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rrshift__(self, arg: Any | None, /) -> Tile: ...
-
-    def __matmul__(self, arg: Any | None, /) -> Tile: ...
-
-    def __rmatmul__(self, arg: Any | None, /) -> Tile: ...
-
-    def __eq__(self, arg: Any | None, /) -> Tile: ...
-
-    def __ne__(self, arg: Any | None, /) -> Tile: ...
-
-    def __lt__(self, arg: Any | None, /) -> Tile: ...
-
-    def __le__(self, arg: Any | None, /) -> Tile: ...
-
-    def __gt__(self, arg: Any | None, /) -> Tile: ...
-
-    def __ge__(self, arg: Any | None, /) -> Tile: ...
-
-    def __neg__(self) -> Tile: ...
-
-    def __pos__(self) -> Tile: ...
-
-    def __invert__(self) -> Tile: ...
-
-    def __abs__(self) -> Tile: ...
-
-    __array_ufunc__: None = None
-
     @property
     def dtype(self) -> DType: ...
-
     @property
     def ndim(self) -> int: ...
-
     @property
-    def shape(self) -> tuple[Any, ...]: ...
+    def shape(self) -> tuple[Any, ...]:
+        """An int for each size that is known at compile time, and a scalar tile for the others."""
 
     @property
     def T(self) -> Tile:
         """The axes in reverse order."""
 
-    def to(self, dtype: Any) -> Tile:
-        """
-        Converts. Floats round to nearest, ties to even; a float saturates as an integer.
-        """
+    def to(self, dtype: _DType) -> Tile:
+        """Converts. Floats round to nearest, ties to even; a float saturates as an integer."""
 
-    def reshape(self, *shape: Any) -> Tile:
+    def reshape(self, *shape: _Shape) -> Tile:
         """As in NumPy; one extent may be -1."""
 
-    def permute(self, *axes: Any) -> Tile:
+    def permute(self, *axes: int | Sequence[int]) -> Tile:
         """Puts the axes in the given order."""
 
-    def __getitem__(self, arg: Any | None, /) -> Tile: ...
-
-    def __setitem__(self, arg0: Any | None, arg1: Any, /) -> None: ...
-
-    def __iter__(self) -> None: ...
-
+    def __getitem__(self, index: _Index, /) -> Tile: ...
+    def __setitem__(self, index: _Index, value: _Value, /) -> None: ...
+    def __len__(self) -> int: ...
     def __index__(self) -> int: ...
-
     def __bool__(self) -> bool: ...
-
-    def __repr__(self) -> str: ...
+    def __add__(self, other: _Value, /) -> Tile: ...
+    def __radd__(self, other: _Value, /) -> Tile: ...
+    def __sub__(self, other: _Value, /) -> Tile: ...
+    def __rsub__(self, other: _Value, /) -> Tile: ...
+    def __mul__(self, other: _Value, /) -> Tile: ...
+    def __rmul__(self, other: _Value, /) -> Tile: ...
+    def __truediv__(self, other: _Value, /) -> Tile: ...
+    def __rtruediv__(self, other: _Value, /) -> Tile: ...
+    def __floordiv__(self, other: _Value, /) -> Tile: ...
+    def __rfloordiv__(self, other: _Value, /) -> Tile: ...
+    def __mod__(self, other: _Value, /) -> Tile: ...
+    def __rmod__(self, other: _Value, /) -> Tile: ...
+    def __pow__(self, other: _Value, /) -> Tile: ...
+    def __rpow__(self, other: _Value, /) -> Tile: ...
+    def __and__(self, other: _Value, /) -> Tile: ...
+    def __rand__(self, other: _Value, /) -> Tile: ...
+    def __or__(self, other: _Value, /) -> Tile: ...
+    def __ror__(self, other: _Value, /) -> Tile: ...
+    def __xor__(self, other: _Value, /) -> Tile: ...
+    def __rxor__(self, other: _Value, /) -> Tile: ...
+    def __lshift__(self, other: _Value, /) -> Tile: ...
+    def __rlshift__(self, other: _Value, /) -> Tile: ...
+    def __rshift__(self, other: _Value, /) -> Tile: ...
+    def __rrshift__(self, other: _Value, /) -> Tile: ...
+    def __matmul__(self, other: _Value, /) -> Tile: ...
+    def __rmatmul__(self, other: _Value, /) -> Tile: ...
+    def __eq__(self, other: _Value, /) -> Tile: ...  # type: ignore[override]
+    def __ne__(self, other: _Value, /) -> Tile: ...  # type: ignore[override]
+    def __lt__(self, other: _Value, /) -> Tile: ...
+    def __le__(self, other: _Value, /) -> Tile: ...
+    def __gt__(self, other: _Value, /) -> Tile: ...
+    def __ge__(self, other: _Value, /) -> Tile: ...
+    def __neg__(self) -> Tile: ...
+    def __pos__(self) -> Tile: ...
+    def __invert__(self) -> Tile: ...
+    def __abs__(self) -> Tile: ...
 
 class Span:
     """A run of consecutive indices."""
 
     @property
     def start(self) -> Tile: ...
-
     @property
     def stop(self) -> Tile: ...
-
     @property
     def size(self) -> Tile: ...
-
     @property
     def index(self) -> Tile:
         """The indices, as an int64 tile."""
 
-    def __add__(self, arg: Tile | float, /) -> Span: ...
-
-    def __radd__(self, arg: Tile | float, /) -> Span: ...
-
-    def __sub__(self, arg: Tile | float, /) -> Span: ...
+    def __add__(self, shift: _Integer, /) -> Span: ...
+    def __radd__(self, shift: _Integer, /) -> Span: ...
+    def __sub__(self, shift: _Integer, /) -> Span: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Tile]: ...
 
 class Tensor:
-    """
-    A tensor argument inside a kernel. Indexing loads, and assigning stores.
-    """
+    """A tensor argument inside a kernel. Indexing loads, and assigning stores."""
 
     @property
     def dtype(self) -> DType: ...
-
     @property
     def ndim(self) -> int: ...
-
     @property
-    def shape(self) -> tuple[Any, ...]: ...
+    def shape(self) -> tuple[Any, ...]:
+        """An int for each size that is known at compile time, and a scalar tile for the others."""
 
-    def __getitem__(self, arg: Any | None, /) -> Tile: ...
+    def __getitem__(self, index: _Index, /) -> Tile: ...
+    def __setitem__(self, index: _Index, value: _Value, /) -> None: ...
+    def __len__(self) -> int: ...
 
-    def __setitem__(self, arg0: Any | None, arg1: Tile | float | None, /) -> None: ...
+def abs(x: _Value) -> Tile:
+    """The absolute value."""
 
-    def __iter__(self) -> None: ...
+def floor(x: _Value) -> Tile:
+    """Rounds down, keeping the type."""
+
+def sqrt(x: _Value) -> Tile:
+    """The square root."""
+
+def rsqrt(x: _Value) -> Tile:
+    """1 / sqrt(x)."""
+
+def exp(x: _Value) -> Tile:
+    """e to the power x."""
+
+def log(x: _Value) -> Tile:
+    """The natural logarithm."""
+
+def log1p(x: _Value) -> Tile:
+    """log(1 + x), accurate for small x."""
+
+def tanh(x: _Value) -> Tile:
+    """The hyperbolic tangent."""
+
+def sigmoid(x: _Value) -> Tile:
+    """1 / (1 + exp(-x))."""
+
+def erf(x: _Value) -> Tile:
+    """The error function."""
+
+def sin(x: _Value) -> Tile:
+    """The sine of x radians."""
+
+def cos(x: _Value) -> Tile:
+    """The cosine of x radians."""
+
+def minimum(a: _Value, b: _Value) -> Tile:
+    """The lesser element; NaN if either is NaN."""
+
+def maximum(a: _Value, b: _Value) -> Tile:
+    """The greater element; NaN if either is NaN."""
+
+def logaddexp(a: _Value, b: _Value) -> Tile:
+    """log(exp(a) + exp(b)), without overflow."""
+
+def cdiv(a: _Value, b: _Value) -> Tile:
+    """a / b, rounded up."""
+
+def dot(a: Tile, b: Tile) -> Tile:
+    """The matrix product, as NumPy's matmul. It accumulates in at least 32 bits."""
+
+def where(condition: _Value, a: _Value, b: _Value) -> Tile:
+    """a where the condition holds, and b elsewhere."""
+
+def clamp(x: _Value, min: _Value | None = None, max: _Value | None = None) -> Tile:
+    """x, brought within the given bounds."""
+
+def random(seed: _Integer, index: _Integer) -> Tile:
+    """Uniform float32 values in [0, 1) that depend on the two integers alone."""
+
+def sum(x: Tile, axis: _Axes = None, keepdims: bool = False) -> Tile:
+    """The sum over some axes, or all. Integers and booleans sum in int64."""
+
+def mean(x: Tile, axis: _Axes = None, keepdims: bool = False) -> Tile:
+    """The mean over some axes, or all."""
+
+def max(x: Tile, axis: _Axes = None, keepdims: bool = False) -> Tile:
+    """The largest element over some axes, or all; NaN if any is NaN."""
+
+def min(x: Tile, axis: _Axes = None, keepdims: bool = False) -> Tile:
+    """The smallest element over some axes, or all; NaN if any is NaN."""
+
+def logsumexp(x: Tile, axis: _Axes = None, keepdims: bool = False) -> Tile:
+    """log(sum(exp(x))) over some axes, or all, without overflow."""
+
+def argmax(x: Tile, axis: int | None = None, keepdims: bool = False) -> Tile:
+    """Where the first largest element is. NaN counts as largest, and no elements give -1."""
+
+def cumsum(x: Tile, axis: int | None = None) -> Tile:
+    """The running sum along an axis, or over the flattened tile."""
+
+def zeros(shape: _Shape, dtype: _DType = None) -> Tile:
+    """A tile of zeros, by default float32. A span stands for its size."""
+
+def full(shape: _Shape, value: _Value, dtype: _DType = None) -> Tile:
+    """A tile filled with `value`."""
+
+def arange(
+    start: _Integer, stop: _Integer | None = None, step: int = 1, dtype: _DType = None
+) -> Tile:
+    """The integers of a range, by default int64."""
+
+def concat(tiles: Sequence[Tile], axis: int = 0) -> Tile:
+    """Joins tiles along an axis that they have."""
+
+def span(start: _Integer, stop: _Integer) -> Span:
+    """The indices from `start` up to `stop`."""
+
+def load(
+    x: Tensor, index: _Index, where: Tile | bool | None = None, other: _Value | None = None
+) -> Tile:
+    """x[index], except that lanes where `where` is false are not touched, and give `other` (0)."""
+
+def store(x: Tensor, index: _Index, tile: _Value, where: Tile | bool | None = None) -> None:
+    """x[index] = tile, except in lanes where `where` is false."""
+
+def accumulate(x: Tensor, index: _Index, tile: _Value, where: Tile | bool | None = None) -> None:
+    """x[index] += tile, summed over parallel iterations in an order that the shapes fix."""
+
+def atomic_add(x: Tensor, index: _Index, tile: _Value, where: Tile | bool | None = None) -> None:
+    """x[index] += tile, each element atomically, in no fixed order."""
+
+def static(n: _Integer) -> int:
+    """A size or an integer argument as a Python int. Each new value compiles the kernel again."""
+
+def at_most(n: _Integer, limit: int) -> Tile:
+    """n, which the compiler may take to be at most `limit`. A launch where it is not is refused."""
+
+# The rest serves the package itself.
 
 class TensorList:
     @property
     def size(self) -> Tile: ...
-
-    def __getitem__(self, arg: Tile | float, /) -> Tensor: ...
-
-    def __iter__(self) -> None: ...
-
-def abs(x: Tile | float | None) -> Tile:
-    """The absolute value."""
-
-def floor(x: Tile | float | None) -> Tile:
-    """Rounds down, keeping the type."""
-
-def sqrt(x: Tile | float | None) -> Tile:
-    """The square root."""
-
-def rsqrt(x: Tile | float | None) -> Tile:
-    """1 / sqrt(x)."""
-
-def exp(x: Tile | float | None) -> Tile:
-    """e to the power x."""
-
-def log(x: Tile | float | None) -> Tile:
-    """The natural logarithm."""
-
-def log1p(x: Tile | float | None) -> Tile:
-    """log(1 + x), accurate for small x."""
-
-def tanh(x: Tile | float | None) -> Tile:
-    """The hyperbolic tangent."""
-
-def sigmoid(x: Tile | float | None) -> Tile:
-    """1 / (1 + exp(-x))."""
-
-def erf(x: Tile | float | None) -> Tile:
-    """The error function."""
-
-def sin(x: Tile | float | None) -> Tile:
-    """The sine of x radians."""
-
-def cos(x: Tile | float | None) -> Tile:
-    """The cosine of x radians."""
-
-def minimum(a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """The lesser element; NaN if either is NaN."""
-
-def maximum(a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """The greater element; NaN if either is NaN."""
-
-def logaddexp(a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """log(exp(a) + exp(b)), without overflow."""
-
-def cdiv(a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """a / b, rounded up."""
-
-def dot(a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """
-    The matrix product, as NumPy's matmul. It accumulates in at least 32 bits.
-    """
-
-def where(condition: Tile | float, a: Tile | float | None, b: Tile | float | None) -> Tile:
-    """a where the condition holds, and b elsewhere."""
-
-def clamp(x: Tile | float, min: Any | None = None, max: Any | None = None) -> Tile:
-    """x, brought within the given bounds."""
-
-def random(seed: Tile | float, index: Tile | float) -> Tile:
-    """
-    Uniform float32 values in [0, 1) that depend on the two integers alone.
-    """
-
-def sum(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """The sum over some axes, or all. Integers and booleans sum in int64."""
-
-def mean(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """The mean over some axes, or all."""
-
-def max(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """The largest element over some axes, or all; NaN if any is NaN."""
-
-def min(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """The smallest element over some axes, or all; NaN if any is NaN."""
-
-def logsumexp(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """log(sum(exp(x))) over some axes, or all, without overflow."""
-
-def argmax(x: Tile | float, axis: Any | None = None, keepdims: Any = False) -> Tile:
-    """
-    Where the first largest element is. NaN counts as largest, and no elements give -1.
-    """
-
-def cumsum(x: Tile | float, axis: Any | None = None) -> Tile:
-    """The running sum along an axis, or over the flattened tile."""
-
-def zeros(shape: Any, dtype: Any | None = None) -> Tile:
-    """A tile of zeros, by default float32. A span stands for its size."""
-
-def full(shape: Any, value: Tile | float, dtype: Any | None = None) -> Tile:
-    """A tile filled with `value`."""
-
-def arange(start: Tile | float, stop: Any | None = None, step: Any = 1, dtype: Any | None = None) -> Tile:
-    """The integers of a range, by default int64."""
-
-def concat(tiles: Any, axis: Any = 0) -> Tile:
-    """Joins tiles along an axis that they have."""
-
-def span(start: Tile | float, stop: Tile | float) -> Span:
-    """The indices from `start` up to `stop`."""
-
-def load(x: Any | None, index: Any, where: Any | None = None, other: Any | None = None) -> Tile:
-    """
-    x[index], except that lanes where `where` is false are not touched, and give `other` (0).
-    """
-
-def store(x: Any | None, index: Any, tile: Tile | float, where: Any | None = None) -> None:
-    """x[index] = tile, except in lanes where `where` is false."""
-
-def accumulate(x: Any | None, index: Any, tile: Tile | float, where: Any | None = None) -> None:
-    """
-    x[index] += tile, summed over parallel iterations in an order that the shapes fix.
-    """
-
-def atomic_add(x: Any | None, index: Any, tile: Tile | float, where: Any | None = None) -> None:
-    """x[index] += tile, each element atomically, in no fixed order."""
-
-def static(n: Tile | float) -> int:
-    """
-    A size or an integer argument as a Python int. The kernel is compiled again for each new value.
-    """
-
-def at_most(n: Tile | float, limit: Any) -> Tile:
-    """
-    n, which the compiler may take to be at most `limit`. A launch where it is not is refused.
-    """
-
-def tiles(over: Any | None, size: Any | None, unroll: Any, body: Callable[[Span], None]) -> None: ...
-
-def steps(over: Any | None, size: Any | None, unroll: Any, body: Callable[[Span], None]) -> None: ...
-
-def grid(length: Any | None, body: Callable[[Tile], None]) -> None: ...
-
-def count(arg0: Any, arg1: Any, arg2: Any, arg3: Callable[[Tile], None], /) -> None: ...
-
-def repeat_while(arg0: Callable[[], object], arg1: Callable[[], None], /) -> None: ...
-
-def break_loop() -> None: ...
-
-def continue_loop() -> None: ...
+    def __getitem__(self, index: _Integer, /) -> Tensor: ...
+    def __iter__(self) -> Iterator[Tensor]: ...
 
 class Variable(Tensor):
-    def __init__(self, arg: Any, /) -> None: ...
-
+    def __init__(self, first: _Value, /) -> None: ...
     def get(self) -> Tile: ...
-
-    def carry(self, arg0: Any, arg1: Any, arg2: str, /) -> Callable[[], Tile] | None: ...
+    def carry(self, first: _Value, next: _Value, name: str, /) -> Callable[[], Tile] | None: ...
 
 class Branch:
-    def __init__(self, arg0: Tile, arg1: Callable[[], None], arg2: Callable[[], None], /) -> None: ...
+    def __init__(
+        self, condition: Tile, then: Callable[[], None], otherwise: Callable[[], None], /
+    ) -> None: ...
+    def merge(self, then: _Value | None, otherwise: _Value | None, name: str) -> Tile: ...
 
-    def merge(self, then: Any | None, otherwise: Any | None, name: str) -> Tile: ...
-
-def locate(arg0: str, arg1: int, arg2: int, arg3: int, arg4: str, /) -> None: ...
-
-def annotate(arg: str, /) -> str: ...
-
-def describe(arg: Any | None, /) -> str: ...
-
+def tiles(
+    over: _Extent, size: _Integer | None, unroll: int, body: Callable[[Span], None]
+) -> None: ...
+def steps(
+    over: _Extent, size: _Integer | None, unroll: int, body: Callable[[Span], None]
+) -> None: ...
+def grid(length: _Integer, body: Callable[[Tile], None]) -> None: ...
+def count(
+    start: _Integer, stop: _Integer, step: _Integer, body: Callable[[Tile], None], /
+) -> None: ...
+def repeat_while(condition: Callable[[], _Value], body: Callable[[], None], /) -> None: ...
+def break_loop() -> None: ...
+def continue_loop() -> None: ...
+def locate(file: str, line: int, column: int, end_column: int, source: str, /) -> None: ...
+def annotate(message: str, /) -> str: ...
+def describe(value: object, /) -> str: ...
 def constant_in(tile: Tile, /) -> float | None: ...
-
-def truth(arg: Any, /) -> Tile: ...
-
-def as_number(arg0: Tile, arg1: DType, /) -> Tile: ...
-
-def require(arg0: Any, arg1: Sequence[object], /) -> None: ...
-
-def print_line(arg: Sequence[object], /) -> None: ...
+def truth(value: _Value, /) -> Tile: ...
+def as_number(scalar: Tile, dtype: DType, /) -> Tile: ...
+def require(condition: _Value, message: Sequence[object], /) -> None: ...
+def print_line(pieces: Sequence[object], /) -> None: ...
 
 class Launcher:
-    def __init__(self, arg0: str, arg1: Sequence[str], arg2: Sequence[bool], arg3: int, /) -> None: ...
-
+    def __init__(
+        self, name: str, parameters: Sequence[str], constants: Sequence[bool], positional: int, /
+    ) -> None: ...
     def __call__(self, /, *args: object, **kwargs: object) -> None: ...
+    def _source(
+        self, args: tuple[object, ...], kwargs: dict[str, object], target: str, /
+    ) -> str: ...
 
-    def _source(self, arg0: tuple, arg1: dict, arg2: str, /) -> str: ...
-
-gelu: Launcher = ...
-
-gelu_backward: Launcher = ...
-
-gelu_double_backward: Launcher = ...
+gelu: Launcher
+gelu_backward: Launcher
+gelu_double_backward: Launcher
 
 def cpu_target() -> str: ...
-
 def cpu_targets() -> list[str]: ...
-
 def compiler() -> str: ...
-
 def cache_folder() -> str: ...
-
 def thread_count() -> int: ...

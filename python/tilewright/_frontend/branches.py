@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright import _core
 from tilewright._core import Span, Tile
@@ -26,7 +26,7 @@ def region(trace: Trace) -> Iterator[None]:
 
 def decided(value: Any) -> bool | Tile:
     """The truth of `value`: a bool if that is known now, and otherwise a boolean scalar."""
-    if not is_traced(value) or isinstance(value, tuple | list):
+    if not is_traced(value) or isinstance(value, tuple | list | dict):
         return bool(value)
     condition = _core.truth(value)
     known = _core.constant_in(condition)
@@ -77,7 +77,7 @@ class Fork:
         return self._branch.merge(a, b, name)
 
     @staticmethod
-    def _refuse(name: str, a: Any, b: Any) -> None:
+    def _refuse(name: str, a: Any, b: Any) -> NoReturn:
         fail(
             f"'{name}' is {_core.describe(a)} or {_core.describe(b)}, depending on a run-time "
             "condition, which can choose only between numbers and tiles; branch on a tw.Const, "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import re
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,15 +17,17 @@ from tilewright._frontend.frame import Closure, Frame, Trace
 from tilewright._frontend.liveness import rebound
 from tilewright._frontend.source import Definition, Source, source_of
 from tilewright._frontend.statements import Executor
-from tilewright._frontend.values import fail, is_traced
+from tilewright._frontend.values import fail, is_opaque, is_traced
 
 # Their functions depend on their arguments alone, so the results need no guard.
 _PURE_FOR_ANY_VALUES = ("tilewright", "_operator", "itertools")
 _PURE_FOR_CONSTANTS = ("math", "numpy")
 _PURE_BUILTINS = (
     *(abs, all, any, bool, callable, dict, divmod, float, hasattr, int, isinstance, len, list, max),
-    *(min, pow, range, round, slice, sorted, str, sum, tuple, type),
+    *(getattr, min, pow, range, round, slice, sorted, str, sum, tuple, type),
 )
+# What these say of an object can change while the object stays the same.
+_INSPECTORS = (bool, float, getattr, hasattr, int, len, str)
 
 
 def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
@@ -41,9 +44,19 @@ def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, 
         fixed, named = captures.watch(function.args), captures.watch(function.keywords)
         return call(frame, function.func, [*fixed, *arguments], named | keywords)
     if isinstance(function, _core.Launcher):
-        return call(frame, function.__wrapped__, arguments, keywords)  # type: ignore[attr-defined]
+        if not hasattr(function, "__wrapped__"):
+            fail("a kernel that is written in C++ cannot be inlined; launch it separately")
+        return call(frame, function.__wrapped__, arguments, keywords)
+    if function is functools.reduce:
+        return functools.reduce(
+            lambda *pair: call(frame, arguments[0], [*pair], {}), *arguments[1:]
+        )
+    if function is map:
+        return [call(frame, arguments[0], [*row], {}) for row in zip(*arguments[1:], strict=False)]
+    if arguments and is_opaque(arguments[0]) and any(function is f for f in _INSPECTORS):
+        return captures.watch(captures.read(function, *arguments))
     if _is_pure(function, is_traced([*arguments, *keywords.values()])):
-        result = function(*arguments, **keywords)
+        result = _call_directly(function, arguments, keywords)
         return captures.watch(result) if type(result).__module__ == "numpy" else result
     if isinstance(function, MethodType):
         return call(frame, function.__func__, [function.__self__, *arguments], keywords)
@@ -53,17 +66,24 @@ def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, 
         "random",
     ):
         return _call_python(frame.trace, function, arguments, keywords)
-    if not isinstance(function, type) and isinstance(
-        method := getattr(type(function), "__call__", None), FunctionType
-    ):
+    if callable(function) and isinstance(type(function).__call__, FunctionType):
+        method = captures.attribute(type(function), "__call__")
         return call(frame, method, [function, *arguments], keywords)
     name = getattr(function, "__name__", _core.describe(function))
-    advice = (
-        f"use tw.{name}"
-        if name in vars(_core)
-        else "compute it outside, and pass the result as an argument"
-    )
+    advice = library.counterpart(name) or "compute it outside, and pass the result as an argument"
     fail(f"a kernel cannot call {name}; {advice}")
+
+
+def _call_directly(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except TypeError as error:
+        if "incompatible function arguments" not in str(error):
+            raise
+    # The bindings would list their C++ signature.
+    names = re.findall(r"(\w+): ", function.__doc__.partition("\n")[0])
+    prefix = "." if hasattr(function, "__self__") else "tw."
+    fail(f"these arguments do not match: {prefix}{function.__name__} takes ({', '.join(names)})")
 
 
 def _package_of(function: Any) -> str:
@@ -137,10 +157,8 @@ def _bind(
 
 def _inline(frame: Frame, tree: Definition) -> Any:
     name = getattr(tree, "name", "lambda")
-    if tree in frame.trace.calls:
-        fail(
-            f"'{name}' calls itself, but functions are inlined, so there is no recursion; use a loop"
-        )
+    if (frame.function, tree) in frame.trace.calls:
+        fail(f"'{name}' calls itself, but calls are inlined, so there is no recursion; use a loop")
     call_site = _core.annotate(f"which is in '{name}', called here")
     try:
         return run_function(frame, tree)
@@ -151,7 +169,7 @@ def _inline(frame: Frame, tree: Definition) -> Any:
 def run_function(frame: Frame, tree: Definition) -> Any:
     """Traces the body of `tree`, whose parameters `frame` holds."""
     evaluator = Evaluator(frame, call)
-    frame.trace.calls.append(tree)
+    frame.trace.calls.append((frame.function, tree))
     try:
         if isinstance(tree, ast.Lambda):
             return evaluator.value(tree.body)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableSequence, MutableSet
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,9 +15,15 @@ Guard = tuple[Any, ...]
 
 _MISSING = object()
 _UNCHANGING_MODULES = ("tilewright", "math", "builtins", "operator")
+_CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 
-def _items(mapping: dict[Any, Any]) -> tuple[Any, ...]:
+def refuse_outer_tensor(value: object) -> None:
+    if hasattr(type(value), "__dlpack__"):
+        fail("this tensor comes from outside the kernel; pass it as an argument")
+
+
+def _items(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
     return tuple(mapping.items())
 
 
@@ -44,14 +51,13 @@ class Captures:
             and not hasattr(value, "__dlpack__")
         ):
             return value.item()
-        if hasattr(type(value), "__dlpack__"):
-            fail("this tensor comes from outside the kernel; pass it as an argument")
-        if isinstance(value, list | set | dict | tuple) and id(value) not in self._watched:
+        refuse_outer_tensor(value)
+        if isinstance(value, _CONTAINERS) and id(value) not in self._watched:
             self._watched[id(value)] = value
             if not isinstance(value, tuple):
-                self.read(_items if isinstance(value, dict) else tuple, value)
-            for item in value.values() if isinstance(value, dict) else value:
-                if isinstance(item, list | set | dict | tuple):
+                self.read(_items if isinstance(value, Mapping) else tuple, value)
+            for item in value.values() if isinstance(value, Mapping) else value:
+                if isinstance(item, _CONTAINERS):
                     self.watch(item)
         return value
 
@@ -67,7 +73,7 @@ class Captures:
                 fail(f"'{name}' has no value yet in the enclosing function")
         value = self.read(dict.get, function.__globals__, name, _MISSING)
         if value is _MISSING:
-            value = function.__builtins__.get(name, _MISSING)
+            value = getattr(builtins, name, _MISSING)
         if value is _MISSING:
             fail(f"'{name}' is not defined")
         return self.watch(value)
@@ -76,8 +82,10 @@ class Captures:
         if isinstance(owner, ModuleType):
             unchanging = owner.__name__ in _UNCHANGING_MODULES
         else:
-            unchanging = type(owner).__module__ == "tilewright._core" or isinstance(
-                owner, tuple | list | dict | str
+            unchanging = (
+                type(owner).__module__ == "tilewright._core"
+                or type(owner) in (list, dict, str)
+                or isinstance(owner, tuple)
             )
         return getattr(owner, name) if unchanging else self.watch(self.read(getattr, owner, name))
 

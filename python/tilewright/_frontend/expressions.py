@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,8 +15,10 @@ from tilewright import _core
 from tilewright._core import Span, Tensor, TensorList, Tile, Variable
 from tilewright._errors import Error, InternalError, KernelError, MismatchError, NeedsConstantError
 from tilewright._frontend.branches import choose, decided
+from tilewright._frontend.captures import refuse_outer_tensor
 from tilewright._frontend.frame import Closure, Frame
-from tilewright._frontend.values import Text, fail, is_traced, pieces_of
+from tilewright._frontend.library import counterpart
+from tilewright._frontend.values import Text, fail, is_scalar, is_traced, pieces_of
 
 Call = Callable[[Frame, Any, list[Any], dict[str, Any]], Any]
 
@@ -46,6 +49,8 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.IsNot: operator.is_not,
 }
 
+_READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
+
 _UNSUPPORTED = {
     "Try": "a try statement; check conditions with if or assert",
     "With": "a with statement; move it outside the kernel",
@@ -65,9 +70,8 @@ _UNSUPPORTED = {
 
 def refuse(node: ast.AST) -> NoReturn:
     kind = type(node).__name__
-    fail(
-        f"a kernel cannot contain {_UNSUPPORTED.get(kind, f'this syntax ({kind}); use tuples, lists and tiles')}"
-    )
+    syntax = _UNSUPPORTED.get(kind, f"this syntax ({kind}); use tuples, lists and tiles")
+    fail(f"a kernel cannot contain {syntax}")
 
 
 def negate(condition: bool | Tile) -> bool | Tile:
@@ -153,19 +157,20 @@ class Evaluator:
                 )
             return self.trace.captures.item(owner, key)
 
-    def new_list(self, items: list[Any]) -> list[Any]:
+    def new_list(self, items: Any) -> Any:
+        """Notes that the kernel made this list or dict here."""
         self.trace.lists[id(items)] = self.trace.region, items
         return items
 
     def check_changeable(self, owner: object) -> None:
         if id(owner) not in self.trace.lists:
             fail(
-                f"a kernel cannot change {_core.describe(owner)}; write results to a tensor argument"
+                f"a kernel cannot change {_core.describe(owner)} that it did not make; use a tensor"
             )
         if self.trace.lists[id(owner)][0] is not self.trace.region:
             fail(
-                "a list cannot be changed inside a run-time loop or branch; keep the values in a "
-                "tile, or give the loop a constant range",
+                "a list cannot be changed like this inside a run-time loop or branch; keep the "
+                "values in a tile, or give the loop a constant range",
                 NeedsConstantError,
             )
 
@@ -185,6 +190,7 @@ class Evaluator:
 
     def _Name(self, node: ast.Name) -> Any:
         value = self.frame.lookup(node.id)
+        refuse_outer_tensor(value)
         return value.get() if isinstance(value, Variable) else value
 
     def _Tuple(self, node: ast.Tuple) -> Any:
@@ -194,10 +200,8 @@ class Evaluator:
         return self.new_list(self.values(node.elts))
 
     def _Dict(self, node: ast.Dict) -> Any:
-        return {
-            self.value(k or refuse(node)): self.value(v)
-            for k, v in zip(node.keys, node.values, strict=True)
-        }
+        pairs = zip(node.keys, node.values, strict=True)
+        return self.new_list({self.value(k or refuse(node)): self.value(v) for k, v in pairs})
 
     def _Slice(self, node: ast.Slice) -> Any:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
@@ -208,20 +212,13 @@ class Evaluator:
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.value(node.value)
         with self.at(node, MismatchError if owner is None else KernelError):
-            if isinstance(owner, Tile | Tensor | Span | TensorList) and not hasattr(
-                type(owner), node.attr
-            ):
-                advice = ""
-                if isinstance(owner, Tensor) and hasattr(Tile, node.attr):
-                    advice = "; index it to load a tile first"
-                elif hasattr(_core, node.attr):
-                    advice = f"; call tw.{node.attr}(...)"
-                blame = MismatchError if isinstance(owner, TensorList) else KernelError
-                fail(f"{_core.describe(owner)} has no attribute '{node.attr}'{advice}", blame)
+            _check_attribute(owner, node.attr)
             return self.trace.captures.attribute(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        return self.item(node, self.container(node.value), self.value(node.slice))
+        owner, key = self.container(node.value), self.value(node.slice)
+        item = self.item(node, owner, key)
+        return self.new_list(item) if isinstance(owner, list) and isinstance(key, slice) else item
 
     def _BinOp(self, node: ast.BinOp) -> Any:
         left, right = self.value(node.left), self.value(node.right)
@@ -284,18 +281,10 @@ class Evaluator:
             keywords.update({keyword.arg: value} if keyword.arg else value)
         with self.at(node):
             owner = getattr(function, "__self__", None)
-            if isinstance(owner, list | dict | set) and function.__name__ not in (
-                "get",
-                "items",
-                "keys",
-                "values",
-                "index",
-                "count",
-                "copy",
-            ):
+            if isinstance(owner, list | dict | set) and function.__name__ not in _READING_METHODS:
                 self.check_changeable(owner)
             result = self._call(self.frame, function, arguments, keywords)
-        return self.new_list(result) if function in (list, sorted) else result
+        return self.new_list(result) if function in (list, dict, sorted) else result
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
         pieces = [piece for part in node.values for piece in pieces_of(self.value(part))]
@@ -333,13 +322,28 @@ class Evaluator:
         if isinstance(target, ast.Name):
             self.frame.names[target.id] = value
         elif isinstance(target, ast.Subscript):
-            self.assign_item(target, self.container(target.value), self.value(target.slice), value)
+            self.assign_item(*self.place(target), value)
         elif isinstance(target, ast.Tuple | ast.List):
             for part, item in zip(target.elts, self._unpack(target, value), strict=True):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
         else:
             with self.at(target):
                 fail("a kernel cannot assign to an attribute; write results to a tensor argument")
+
+    def place(self, target: ast.Subscript) -> tuple[ast.Subscript, Any, Any]:
+        """The subscript, owner and key that `target` assigns to. `y[i][j]` is `y[i, j]`."""
+        if not isinstance(target.value, ast.Subscript):
+            return target, self.container(target.value), self.value(target.slice)
+        inner, owner, first = self.place(target.value)
+        key = self.value(target.slice)
+        if not isinstance(owner, Tensor):
+            return target, self.item(inner, owner, first), key
+        leading, rest = (part if isinstance(part, tuple) else (part,) for part in (first, key))
+        gathers = any(isinstance(index, Tile) and index.ndim > 0 for index in rest)
+        if gathers or not all(map(is_scalar, leading)):
+            with self.at(target):
+                fail("this would assign to a loaded copy; use one subscript, as in y[rows, j]")
+        return target, owner, leading + rest
 
     def assign_item(self, target: ast.Subscript, owner: Any, key: Any, value: Any) -> None:
         with self.at(target, MismatchError):
@@ -367,10 +371,25 @@ class Evaluator:
             return items
 
 
+def _check_attribute(owner: object, name: str) -> None:
+    is_package = owner is sys.modules["tilewright"]
+    if not (is_package or isinstance(owner, Tile | Tensor | Span | TensorList)):
+        return
+    if hasattr(owner, name):
+        return
+    advice = counterpart(name)
+    if isinstance(owner, Tensor) and hasattr(Tile, name):
+        advice = "index it to load a tile first"
+    problem = f"{'tilewright' if is_package else _core.describe(owner)} has no attribute '{name}'"
+    blame = MismatchError if isinstance(owner, TensorList) else KernelError
+    fail(f"{problem}; {advice}" if advice else problem, blame)
+
+
 def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
     if isinstance(op, ast.In | ast.NotIn):
-        if is_traced(left) or is_traced(right):
-            found = functools.reduce(operator.or_, (left == item for item in right), False)
+        if is_traced(left) or is_traced(right) or isinstance(left, _core.DType):
+            matches = (_compare(ast.Eq(), left, item) for item in right)
+            found = functools.reduce(operator.or_, matches, False)
         else:
             found = left in right
         return negate(found) if isinstance(op, ast.NotIn) else found
@@ -380,6 +399,9 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
         return negate(same) if isinstance(op, ast.NotEq) else same
     if _is_foreign_type(left, right) or _is_foreign_type(right, left):
         fail("compare an element type with one of Tilewright's, such as tw.float32")
+    is_identity = isinstance(op, ast.Is | ast.IsNot)
+    if is_identity and is_traced([left, right]) and bool in (type(left), type(right)):
+        fail("a run-time value is never the object True or False; test it directly, or use ==")
     return apply_operator(op, left, right)
 
 

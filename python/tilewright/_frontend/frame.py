@@ -17,11 +17,11 @@ class Trace:
     """What all the frames of one kernel share."""
 
     captures: Captures
-    calls: list[ast.AST] = field(default_factory=list)
+    calls: list[tuple[FunctionType, ast.AST]] = field(default_factory=list)
     # Stands for the innermost run-time loop or branch; None outside any.
     region: object = None
-    # The region in which each list was made. Only there can changing it be traced.
-    lists: dict[int, tuple[object, list[Any]]] = field(default_factory=dict)
+    # The region in which each list or dict was made. Only there can changing it be traced.
+    lists: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -17,7 +17,7 @@ from tilewright._frontend.parameters import Parameter
 from tilewright._frontend.source import source_of
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> object:
     """A key that tells 1 from True and 1.0, and 0.0 from -0.0."""
     if isinstance(value, tuple | list):
         return type(value), *map(_identity, value)
@@ -44,13 +44,14 @@ class Kernel(_core.Launcher):
         ):
             code = function.__code__
             raise KernelError(
-                f"{code.co_filename}:{code.co_firstlineno}: a kernel is a plain function with named parameters: not "
-                "async, and without *args or **kwargs; pass several tensors as a list"
+                f"{code.co_filename}:{code.co_firstlineno}: a kernel is a plain function with "
+                "named parameters: not async, and without *args or **kwargs; pass several tensors "
+                "as a list"
             )
         self._text = source_of(function)
         self._parameters = [Parameter.of(parameter, function) for parameter in declared]
         self._guards: list[Guard] = []
-        self._tokens: dict[Hashable, int] = {}
+        self._tokens: dict[object, int] = {}
         super().__init__(
             function.__name__,
             [parameter.name for parameter in self._parameters],
@@ -60,7 +61,7 @@ class Kernel(_core.Launcher):
         functools.update_wrapper(self, function)
 
     def source(self, /, *args: object, target: str = "cpu", **kwargs: object) -> str:
-        """The code for these arguments, as text: C++ for "cpu", or the kernel's "ir". Runs nothing."""
+        """The code for these arguments: C++ for "cpu", or the kernel's "ir". Runs nothing."""
         return self._source(args, kwargs, target)
 
     def __repr__(self) -> str:
@@ -93,7 +94,7 @@ class Kernel(_core.Launcher):
 
     def _record(self, values: list[Any]) -> None:
         captures = Captures(self._guards)
-        names = {}
+        names: dict[str, Any] = {}
         for parameter, value in zip(self._parameters, values, strict=True):
             if parameter.constant and isinstance(value, list):
                 value = list(value)  # its token covers its contents

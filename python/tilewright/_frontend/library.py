@@ -4,13 +4,44 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from tilewright import _core
-from tilewright._core import DType, Span, TensorList, Tile
+from tilewright._core import DType, Span, Tensor, TensorList, Tile
 from tilewright._frontend.loops import Counted
-from tilewright._frontend.values import fail, is_traced, joined
+from tilewright._frontend.values import Text, fail, is_traced, joined, pieces_of
+
+_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"))
+_SPELLINGS = {
+    name: advice
+    for names, advice in {
+        "astype type float double half bfloat16 long int": "convert with .to(dtype)",
+        "view flatten ravel squeeze": "use .reshape(...)",
+        "unsqueeze expand_dims": "add an axis with None, as in v[:, None]",
+        "transpose swapaxes t mT": "use .T or .permute(...)",
+        "size numel dim": "use .shape and .ndim",
+        "item": "a scalar is used as it is",
+        "clone copy": "tiles are values, so assignment copies",
+        "zeros_like empty empty_like": "use tw.zeros",
+        "ones ones_like full_like broadcast_to expand": "use tw.full",
+        "cat concatenate stack": "use tw.concat",
+        "matmul mm": "use tw.dot",
+        "clip": "use tw.clamp",
+        "pow power square": "use **",
+        "isnan": "use v != v",
+        "any": "use tw.max",
+        "all": "use tw.min",
+    }.items()
+    for name in names.split()
+}
+
+
+def counterpart(name: str) -> str | None:
+    """How a kernel spells what NumPy or PyTorch calls `name`."""
+    return f"use tw.{name}" if name in sys.modules["tilewright"].__all__ else _SPELLINGS.get(name)
 
 
 def _range(*ends: Any) -> Counted:
@@ -20,7 +51,7 @@ def _range(*ends: Any) -> Counted:
 
 
 def _len(value: Any) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | dict):
         return len(value)
     if isinstance(value, Counted):
         return value.length
@@ -45,7 +76,7 @@ def _enumerate(items: Any, start: Any = 0) -> Any:
 
 def _reversed(items: Any) -> Any:
     counted = Counted.of(items)
-    return items[::-1] if counted is None else Counted(counted.length - 1, -1, -1, counted.at)
+    return list(items)[::-1] if counted is None else Counted(counted.length - 1, -1, -1, counted.at)
 
 
 def _zip(*sequences: Any, strict: bool = False) -> Any:
@@ -66,6 +97,20 @@ def _print(*values: Any, sep: str = " ", flush: bool = False) -> None:
     _core.print_line(joined(values, sep))
 
 
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """What stands for an argument is an instance of what the caller may have passed."""
+    stands_for: list[type] = []
+    if isinstance(value, TensorList):
+        stands_for = [list, tuple]
+    elif isinstance(value, Tile) and value.ndim == 0:
+        is_bool = value.dtype == DType.bool
+        stands_for = [float if value.dtype.is_floating_point else bool if is_bool else int]
+    elif isinstance(value, Tensor):
+        arrays = [getattr(sys.modules.get(module), name, None) for module, name in _ARRAYS]
+        stands_for = [array for array in arrays if array]
+    return isinstance(value, kinds) or any(issubclass(kind, kinds) for kind in stands_for)
+
+
 def _int(value: Tile) -> Tile:
     return _core.as_number(value, DType.int64)
 
@@ -80,6 +125,8 @@ _FOR_SEQUENCES: dict[Any, Callable[..., Any]] = {
 _FOR_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     range: _range,
     len: _len,
+    isinstance: _isinstance,
+    str: lambda value: Text(pieces_of(value)),
     min: _extreme("min", _core.minimum),
     max: _extreme("max", _core.maximum),
     int: _int,
@@ -93,9 +140,11 @@ _FOR_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     math.isfinite: lambda value: abs(value) < math.inf,
     math.fabs: _core.abs,
     math.pow: lambda base, exponent: (base * 1.0) ** exponent,
-} | {
-    getattr(math, name): getattr(_core, name)
-    for name in ("sqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos")
+    math.prod: lambda values: functools.reduce(operator.mul, values),
+    **{
+        getattr(math, name): getattr(_core, name)
+        for name in ("sqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos")
+    },
 }
 
 

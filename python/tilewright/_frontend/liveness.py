@@ -9,10 +9,12 @@ Names = frozenset[str]
 
 
 def walk_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Every node of `statements`, except inside functions that they define."""
+    """Every node of `statements`, except inside functions and the targets of comprehensions."""
     for node in statements:
         yield node
-        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+        if isinstance(node, ast.comprehension):
+            yield from walk_statements([node.iter, *node.ifs])
+        elif not isinstance(node, ast.FunctionDef | ast.Lambda):
             yield from walk_statements(ast.iter_child_nodes(node))
 
 
@@ -23,31 +25,45 @@ def rebound(statements: Iterable[ast.AST]) -> Names:
     )
 
 
+def root_of(target: ast.expr) -> ast.expr:
+    """The `x` of `x[...][...]`."""
+    return root_of(target.value) if isinstance(target, ast.Subscript) else target
+
+
 def assigned_in_part(statements: Iterable[ast.AST]) -> Names:
     """The names `x` of each `x[...] = ...`."""
     return frozenset(
-        node.value.id
+        root.id
         for node in walk_statements(statements)
         if isinstance(node, ast.Subscript)
         and isinstance(node.ctx, ast.Store)
-        and isinstance(node.value, ast.Name)
+        and isinstance(root := root_of(node), ast.Name)
     )
 
 
 def _read(node: ast.AST) -> Names:
-    return frozenset(
-        n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
-    )
+    """The names that `node` takes from the scope around it."""
+    if isinstance(node, ast.Name):
+        return frozenset([node.id] if isinstance(node.ctx, ast.Load) else [])
+    names: Names = frozenset().union(*map(_read, ast.iter_child_nodes(node)))
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+        own |= rebound(node.body) if isinstance(node, ast.FunctionDef) else set()
+        return (names - own) | _read(node.args)
+    if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        targets = rebound(clause.target for clause in node.generators)
+        return (names - targets) | _read(node.generators[0].iter)
+    return names
 
 
 class Liveness:
-    """For each `if`, the names that may be read after it; for each loop, at its head."""
+    """For each statement, the names that may be read after it; for a loop, at its head."""
 
     def __init__(self, body: list[ast.stmt]) -> None:
         self._live: dict[ast.stmt, Names] = {}
         # An inner function may be called at any time.
         inner = (n for n in walk_statements(body) if isinstance(n, ast.FunctionDef | ast.Lambda))
-        self._always = frozenset().union(*map(_read, inner))
+        self._always: Names = frozenset().union(*map(_read, inner))
         self._before(body, frozenset(), frozenset())
 
     def at(self, statement: ast.stmt) -> Names:
@@ -55,8 +71,8 @@ class Liveness:
 
     def _before(self, block: list[ast.stmt], live: Names, loop_head: Names) -> Names:
         for node in reversed(block):
+            self._live[node] = live
             if isinstance(node, ast.If):
-                self._live[node] = live
                 sides = (self._before(side, live, loop_head) for side in (node.body, node.orelse))
                 live = _read(node.test).union(*sides)
             elif isinstance(node, ast.For | ast.While):

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 _COMPILE_TIME = "compile-time"
 
 Const = Annotated[_T, _COMPILE_TIME]
-"""`n: Const[int]` compiles the value of `n` into the kernel, once for each value that it is given."""
+"""`n: Const[int]` compiles the value of `n` into the kernel, once for each value."""
 
 _KINDS = {
     Tensor: "a tensor",
@@ -59,7 +59,7 @@ def _evaluated(annotation: Any, function: types.FunctionType) -> Any:
             annotation, {"tw": sys.modules["tilewright"], "Const": Const} | function.__globals__
         )
     except (NameError, AttributeError, SyntaxError, TypeError):
-        return Const[Any] if "Const" in annotation else Any
+        return Annotated[Any, _COMPILE_TIME] if "Const" in annotation else Any
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,13 @@ class Parameter:
         is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         options = typing.get_args(annotation) if is_union else [annotation]
         if not any(_COMPILE_TIME in getattr(option, "__metadata__", ()) for option in options):
-            return Parameter(parameter.name, False, _allowed_by(annotation))
-        allowed = () if is_union else _allowed_by(annotation.__origin__)
-        return Parameter(parameter.name, True, () if list in allowed else allowed)
+            constant, allowed = False, _allowed_by(annotation)
+        else:
+            constant, allowed = True, () if is_union else _allowed_by(annotation.__origin__)
+            allowed = () if list in allowed else allowed
+        if allowed and parameter.default is None and type(None) not in allowed:
+            allowed += (type(None),)
+        return Parameter(parameter.name, constant, allowed)
 
     def admit(self, value: Any) -> Any:
         """`value`, checked against the annotation. As in Python, an int will do for a float."""

@@ -80,7 +80,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Definition, Code
     trees: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in [node, *node.decorator_list])
+            first = (node.decorator_list[0] if node.decorator_list else node).lineno
             trees.setdefault((node.name, first), []).append(node)
         elif isinstance(node, ast.Lambda):
             trees.setdefault(("<lambda>", node.lineno), []).append(node)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ast
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright import _core
-from tilewright._core import Span, Tile
+from tilewright._core import Span, Tile, Variable
 from tilewright._errors import ArgumentError, KernelError, NeedsConstantError
 from tilewright._frontend.branches import NOTHING, Fork, region
 from tilewright._frontend.carried import Carried, Retrace
 from tilewright._frontend.expressions import Evaluator, apply_operator, refuse
-from tilewright._frontend.liveness import Liveness, walk_statements
+from tilewright._frontend.liveness import Liveness, root_of, walk_statements
 from tilewright._frontend.loops import Body, Counted, Loop
 from tilewright._frontend.values import Unavailable, fail, is_traced, pieces_of
 
@@ -77,7 +77,22 @@ class Executor:
     def _Assign(self, node: ast.Assign) -> None:
         value = self._eval.value(node.value)
         for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                self._check_used(node, target)
             self._eval.assign(target, value)
+
+    def _check_used(self, node: ast.stmt, target: ast.expr) -> None:
+        """In NumPy the change would show through a view, or in the caller's array."""
+        root = root_of(target)
+        if not isinstance(root, ast.Name) or root.id in self._liveness.at(node):
+            return
+        tile = self._eval.container(root)
+        if isinstance(tile, Tile | Variable) and tile.ndim > 0:
+            self._frame.source.locate(target)
+            fail(
+                f"'{root.id}' is changed but never read again. A tile is a value, not a view, so "
+                "nothing else changes; store it to a tensor, or return it"
+            )
 
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
@@ -87,12 +102,17 @@ class Executor:
         def updated(old: Any) -> Any:
             operand = self._eval.value(node.value)
             with self._eval.at(node):
-                return apply_operator(node.op, old, operand)
+                if not isinstance(old, list) or not isinstance(node.op, ast.Add):
+                    return apply_operator(node.op, old, operand)
+                self._eval.check_changeable(old)
+                old.extend(operand)
+                return old
 
         target = node.target
+        self._check_used(node, target)
         if isinstance(target, ast.Subscript):
-            owner, key = self._eval.container(target.value), self._eval.value(target.slice)
-            self._eval.assign_item(target, owner, key, updated(self._eval.item(target, owner, key)))
+            place = self._eval.place(target)
+            self._eval.assign_item(*place, updated(self._eval.item(*place)))
         else:
             self._eval.assign(target, updated(self._eval.value(target)))
 
@@ -145,7 +165,8 @@ class Executor:
             return Jump.RECORDED
         if loop.region is not self._trace.region:
             fail(
-                "this loop is unrolled, so it cannot be left on a run-time condition; put the rest of its body under an if"
+                "this loop is unrolled, so it cannot be left on a run-time condition; put the "
+                "rest of its body under an if"
             )
         return jump
 
@@ -186,7 +207,8 @@ class Executor:
             if all(side.get(name, NOTHING) is names.get(name, NOTHING) for side in reached):
                 continue
             one_sided = Unavailable(
-                f"'{name}' is assigned on only one side of the if on line {node.lineno}; give it a value before"
+                f"'{name}' is assigned on only one side of the if on line {node.lineno}; give it a "
+                "value before"
             )
             values = [
                 side if side is NOTHING else side.get(name, one_sided) for side in fork.results
@@ -204,9 +226,8 @@ class Executor:
             return self._unroll(node, items)
         try:
             self._frame.source.locate(node.iter)
-            return self._record_loop(
-                node, (counted or items).record, counted is None and items.parallel
-            )
+            self._record_loop(node, (counted or items).record, counted is None and items.parallel)
+            return None
         except NeedsConstantError:
             if counted is None or not counted.is_constant or counted.length > _MOST_UNROLLED:
                 raise
@@ -224,22 +245,37 @@ class Executor:
         def record(body: Body) -> None:
             _core.repeat_while(condition, lambda: body(None))
 
-        return self._record_loop(node, record, parallel=False)
+        try:
+            self._record_loop(node, record, parallel=False)
+            return None
+        except NeedsConstantError as error:
+            if isinstance(node.test, ast.Constant):
+                raise
+            return self._unroll(node, self._while_known(node.test, error))
+
+    def _while_known(self, test: ast.expr, otherwise: KernelError) -> Iterator[None]:
+        while (holds := self._eval.test(test)) is True:
+            yield
+        if holds is not False:
+            raise otherwise
 
     def _check_no_else(self, node: ast.For | ast.While) -> None:
         if node.orelse:
             self._frame.source.locate(node)
             fail("a loop in a kernel cannot have an else; set a flag before the break")
 
-    def _unroll(self, node: ast.For, items: Iterable[Any]) -> Outcome:
+    def _unroll(self, node: ast.For | ast.While, items: Iterable[Any]) -> Outcome:
         self._loops.append(_Unrolled(self._trace.region))
         try:
             for count, item in enumerate(items):
                 if count == _MOST_UNROLLED:
+                    self._frame.source.locate(node)
                     fail(
-                        f"this loop is unrolled, and has more than {_MOST_UNROLLED} iterations; loop over a range"
+                        f"this loop is unrolled, and has more than {_MOST_UNROLLED} iterations; "
+                        "loop over a range"
                     )
-                self._eval.assign(node.target, item)
+                if isinstance(node, ast.For):
+                    self._eval.assign(node.target, item)
                 outcome = self._run(node.body)
                 if outcome is Jump.BREAK:
                     break

@@ -32,13 +32,22 @@ class Text:
 
 def is_traced(value: object) -> bool:
     """Whether `value` is, or holds, something that is known only at run time."""
-    if isinstance(value, tuple | list):
-        return any(map(is_traced, value))
+    if isinstance(value, tuple | list | dict):
+        return any(map(is_traced, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Tile | Span | Tensor | TensorList | Text)
 
 
+def is_opaque(value: object) -> bool:
+    """Whether `value` is an object whose state neither the tracer nor the guards can see into."""
+    return not is_traced(value) and type(value) not in (bool, int, float, str, tuple, list, dict)
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tile) and value.ndim == 0)
+
+
 def is_numeric(value: object) -> bool:
-    """Whether `value` is a number, a tile, or tuples and lists of those: what a variable can hold."""
+    """Whether `value` is a number, a tile, or tuples and lists of those."""
     if isinstance(value, tuple | list):
         return all(map(is_numeric, value))
     return isinstance(value, Tile | int | float)

@@ -17,8 +17,14 @@ using ir::type_of;
 namespace {
 
 Tile make(Op op, Type type, std::initializer_list<Tile> operands) {
+  // Wrapping an operand of the others gives what wrapping their result would.
+  const bool needs_exact = op == Op::FloorDiv || op == Op::Mod || op == Op::Pow || op == Op::Min ||
+                           op == Op::Max || op == Op::Shl || op == Op::Shr;
   ir::Nodes args;
-  for (const Tile& operand : operands) args.push_back(ir::convert(node_of(operand), type.dtype));
+  for (const Tile& operand : operands) {
+    if (needs_exact) ir::require_fits(operand, type.dtype);
+    args.push_back(ir::convert(node_of(operand), type.dtype));
+  }
   return ir::Access::wrap<Tile>(ir::elementwise(op, std::move(args)), type.weak);
 }
 
@@ -129,6 +135,11 @@ Tile pow(const Tile& base, const Tile& exponent) {
     if (power == -2) return 1 / (x * x);
   } else if (power && *power < 0) {
     builder().fail("an integer has no negative integer power; write the exponent as a float");
+  } else if (type.weak) {
+    // Python would give a float, and the type cannot wait for the value.
+    ir::check(node_of(exponent >= 0), ir::Message()
+                                          << "an integer has no negative integer power, here "
+                                          << node_of(exponent) << "; write the base as a float");
   }
   return make(Op::Pow, type, {x, exponent});
 }
@@ -161,6 +172,8 @@ Tile operator>=(const Tile& a, const Tile& b) { return compare(Op::Le, b, a); }
 Tile where(const Tile& condition, const Tile& chosen, const Tile& otherwise) {
   Type type = meet(chosen, otherwise);
   if (condition.rank() > 0) type = {ir::settled(type), false};
+  ir::require_fits(chosen, type.dtype);
+  ir::require_fits(otherwise, type.dtype);
   Node* result = ir::elementwise(Op::Select, {ir::convert(node_of(condition), DType::Bool),
                                               ir::convert(node_of(chosen), type.dtype),
                                               ir::convert(node_of(otherwise), type.dtype)});

@@ -53,6 +53,7 @@ void assign(const Tensor& variable, const Tile& value, const std::string& name) 
   const std::string problem =
       cat("'", name, "' must keep its shape ", describe(shape), ", but becomes ", describe(given));
   for (size_t axis = 0; axis < given.size(); ++axis) equate(shape[axis], given[axis], problem);
+  require_fits(value, variable.dtype());
   store(variable, {}, value);
 }
 
@@ -63,8 +64,10 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
   Builder& in = builder();
   const Form form =
       join(Form(then ? *then : *otherwise), Form(otherwise ? *otherwise : *then), name);
+  // A Python integer that may not fit is checked on its own side, by `assign`.
   const auto is_outer_scalar = [&](const std::optional<Tile>& side) {
-    return side && side->rank() == 0 && in.visible(Access::peek(*side));
+    return side && side->rank() == 0 && in.visible(Access::peek(*side)) &&
+           range_of(form.type.dtype).contains(Access::peek(*side)->range);
   };
   if (is_outer_scalar(then) && is_outer_scalar(otherwise)) {
     Node* chosen = select(branch->args[0], cast(node_of(*then), form.type.dtype),
@@ -92,6 +95,7 @@ std::optional<std::function<Tile()>> carry(Variable& variable, const Tile& first
   return [form, first, name] {
     require_visible(form, name);
     if (form.type.weak) return weak(cast(node_of(first), form.type.dtype));
+    require_fits(first, form.type.dtype);
     Shape shape;
     for (Node* extent : form.shape) shape.emplace_back(weak(extent));
     return full(shape, first, form.type.dtype);

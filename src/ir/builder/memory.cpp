@@ -118,6 +118,13 @@ class Subscript {
     ir::Graph& graph = builder().graph;
     Node* start = bound(slice.start, slice.step > 0 ? graph.integer(0) : ir::add(extent, -1));
     Node* stop = bound(slice.stop, slice.step > 0 ? extent : graph.integer(-1));
+    if (slice.stop && !ir::constant_value(node_of(*slice.stop))) {
+      // It would give an empty tile without a word, where NumPy counts from the end.
+      Node* zero = graph.integer(0);
+      ir::check(ir::either(ir::less_equal(zero, stop), ir::less(ir::add(stop, extent), zero)),
+                ir::Message() << "this slice stops at " << stop
+                              << ", but only a literal counts from the end; add the axis's size");
+    }
     const bool whole = !slice.start && !slice.stop && std::abs(slice.step) == 1;
     add_run(axis, start, whole ? extent : ir::range_length(start, stop, slice.step), slice.step);
   }

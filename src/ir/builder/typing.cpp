@@ -35,6 +35,19 @@ Node* convert(Node* x, DType dtype) {
   return builder().pin({.op = Op::Cast, .dtype = dtype, .args = {x}, .shape = x->shape});
 }
 
+void require_fits(const Tile& x, DType dtype) {
+  if (!Access::weak(x) || !is_integer(x.dtype()) || !is_integer(dtype)) return;
+  Node* value = node_of(x);
+  const Range limits = range_of(dtype);
+  if (limits.contains(value->range)) return;
+  Node* fits = both(less_equal(value->graph->integer(limits.low), value),
+                    less_equal(value, value->graph->integer(limits.high)));
+  const std::string problem =
+      cat(" does not fit in ", name_of(dtype), "; widen the tile that it meets with .to(tw.int64)");
+  if (is_constant(fits, false)) builder().fail(describe(value), problem);
+  check(fits, Message() << value << problem);
+}
+
 Node* elementwise(Op op, Nodes args) {
   Nodes shape = broadcast_together(args);
   if (shape.empty()) return compute(op, args);

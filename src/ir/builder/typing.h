@@ -23,6 +23,9 @@ DType settled(Type type);
 
 Node* convert(Node* x, DType dtype);
 
+/// Requires a Python integer to lie within `dtype`, where wrapping would change its meaning.
+void require_fits(const Tile& x, DType dtype);
+
 /// An element-wise operation on operands whose types already agree.
 Node* elementwise(Op op, Nodes args);
 
