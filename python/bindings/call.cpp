@@ -20,8 +20,20 @@ struct Refusal {
 constexpr const char* kSupportedTypes =
     "kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool";
 
+/// None unless someone else has imported it.
 nb::object loaded_module(const char* name) {
-  return nb::module_::import_("sys").attr("modules").attr("get")(name);
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
+  return module ? nb::borrow(module) : nb::none();
+}
+
+// PyTorch applies its thread count to a new thread only when that thread first asks for it.
+void adopt_torch_thread_count() {
+  thread_local bool adopted = false;
+  if (adopted) return;
+  const nb::object torch = loaded_module("torch");
+  if (torch.is_none() || !nb::hasattr(torch, "get_num_threads")) return;
+  torch.attr("get_num_threads")();
+  adopted = true;
 }
 
 /// How to read the instances of one Python type.
@@ -73,10 +85,13 @@ DType dtype_of(uint8_t code, int bits) {
     if (kCodes[i] == code && size_of(static_cast<DType>(i)) * 8 == bits)
       return static_cast<DType>(i);
   }
-  const char* kind = code == dlpack::kComplex    ? "complex"
-                     : code == dlpack::kUnsigned ? "uint"
-                                                 : "float";
-  throw Refusal{cat("has the type ", kind, bits, ", but ", kSupportedTypes)};
+  const std::string type = code == dlpack::kComplex    ? cat("complex", bits)
+                           : code == dlpack::kUnsigned ? cat("uint", bits)
+                           : code == dlpack::kInt      ? cat("int", bits)
+                           : code == dlpack::kFloat || bits <= 8
+                               ? cat("float", bits)
+                               : cat("of DLPack code ", int{code});
+  throw Refusal{cat("has the type ", type, ", but ", kSupportedTypes)};
 }
 
 void check_rank(int rank) {
@@ -94,7 +109,9 @@ void check_device(int device) {
 void read(const dlpack::Tensor& tensor, TensorView& out) {
   check_device(tensor.device);
   check_rank(tensor.rank);
-  out.dtype = dtype_of(tensor.code, tensor.bits * tensor.lanes);
+  if (tensor.lanes != 1)
+    throw Refusal{cat("packs ", tensor.lanes, " numbers in an element, but ", kSupportedTypes)};
+  out.dtype = dtype_of(tensor.code, tensor.bits);
   out.data = tensor.data ? tensor.data + tensor.byte_offset : nullptr;
   out.rank = tensor.rank;
   int64_t dense = 1;
@@ -120,34 +137,34 @@ class Method {
   PyObject* name_;
 };
 
-// DLPack describes a PyTorch tensor's memory, which is not always its value.
-void check_torch_tensor(nb::handle tensor, const TensorView& view) {
-  static const Method is_neg("is_neg"), storage("untyped_storage"), nbytes("nbytes"),
+/// Returns the tensor's storage. DLPack describes its memory, which is not always its value.
+nb::object check_torch_tensor(nb::handle tensor, const TensorView& view) {
+  static const Method is_neg("is_neg"), storage_of("untyped_storage"), nbytes("nbytes"),
       offset("storage_offset");
   if (is_neg(tensor).ptr() == Py_True)
     throw Refusal{"is a lazily negated view; pass its .resolve_neg()"};
-  if (view.size() == 0) return;
+  nb::object storage = storage_of(tensor);
+  if (view.size() == 0) return storage;
   const int64_t needed =
       nb::cast<int64_t>(offset(tensor)) * size_of(view.dtype) + runtime::Bytes(view).size();
-  const auto held = nb::cast<int64_t>(nbytes(storage(tensor)));
+  const auto held = nb::cast<int64_t>(nbytes(storage));
   if (held < needed)
     throw Refusal{cat("needs ", needed, " bytes, but its storage was freed or shrunk to ", held)};
-
-  // PyTorch applies its thread count to a new thread only when that thread first asks for it.
-  thread_local bool asked = false;
-  if (!std::exchange(asked, true)) loaded_module("torch").attr("get_num_threads")();
+  return storage;
 }
 
-std::string explain_torch_failure(nb::handle tensor, const std::string& error) {
+/// Why a PyTorch tensor was refused, in PyTorch's terms where those say more than `reason`.
+std::string in_torch_terms(nb::handle tensor, const std::string& reason) {
   const auto text = [&](const char* name) {
-    return std::string(nb::str(tensor.attr(name)).c_str());
+    return std::string(nb::str(nb::getattr(tensor, name)).c_str());
   };
   if (text("is_nested") == "True") return "is a nested tensor; pass its parts as a list";
+  if (text("is_quantized") == "True") return "is quantized; pass its .dequantize()";
   if (text("layout") != "torch.strided")
     return cat("has the layout ", text("layout"), "; pass its .to_dense()");
   if (text("device") != "cpu")
     return cat("is on the device ", text("device"), ", but kernels run only on the CPU");
-  return cat("(", text("dtype"), ") cannot be read in place: ", error);
+  return reason;
 }
 
 std::string first_line(const nb::python_error& error) {
@@ -159,12 +176,17 @@ std::string first_line(const nb::python_error& error) {
 
 Call::Call(size_t count) {
   arguments.reserve(count);
+  owners_.reserve(count);
   torch_tensors_.reserve(count);
+  adopt_torch_thread_count();
 }
 
 void Call::increment_versions(nb::handle tensors) {
+  // The public function wraps the private one in Python code, which a pending Ctrl-C would abort.
   static const nb::handle increment =
-      nb::object(nb::module_::import_("torch.autograd.graph").attr("increment_version")).release();
+      nb::getattr(nb::module_::import_("torch._C"), "_increment_version",
+                  nb::module_::import_("torch.autograd.graph").attr("increment_version"))
+          .release();
   increment(tensors);
 }
 
@@ -223,6 +245,7 @@ void Call::view_array(nb::handle array, TensorView& out) {
 bool Call::view(nb::handle object, TensorView& out) {
   const Producer producer = Producer::of(object);
   if (producer.kind == Producer::kNone) return false;
+  std::string reason;
   try {
     if (producer.kind == Producer::kNumPy) {
       view_array(object, out);
@@ -235,16 +258,18 @@ bool Call::view(nb::handle object, TensorView& out) {
                            out);
     }
     if (producer.kind == Producer::kTorch) {
-      check_torch_tensor(object, out);
+      // Another thread may point the tensor at other memory while the kernel runs.
+      owners_.push_back(check_torch_tensor(object, out));
       torch_tensors_.emplace_back(arguments.size(), object);
     }
+    return true;
+  } catch (const Refusal& refusal) {
+    reason = refusal.reason;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    throw Refusal{producer.kind == Producer::kTorch
-                      ? explain_torch_failure(object, first_line(error))
-                      : "cannot be read in place: " + first_line(error)};
+    reason = "cannot be read in place: " + first_line(error);
   }
-  return true;
+  throw Refusal{producer.kind == Producer::kTorch ? in_torch_terms(object, reason) : reason};
 }
 
 Argument Call::convert(nb::handle object, const std::string& name) {

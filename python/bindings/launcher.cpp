@@ -1,4 +1,4 @@
-#include <cmath>
+#include <unistd.h>
 
 #include "call.h"
 #include "conversions.h"
@@ -11,23 +11,72 @@ namespace {
 using Kind = ir::Parameter::Kind;
 using runtime::Dispatcher;
 
-/// Lets Python's signal handlers run during a launch, and sends prints to sys.stdout.
+/// Calls a function that may wait for the GIL. While Python shuts down, that ends a daemon thread
+/// by unwinding its stack, which would abort the process. It sleeps instead, as from Python 3.14.
+template <class Function>
+[[gnu::noinline]] void outlasting_python(Function function) {
+  struct SleepIfUnwound {
+    bool unwound = true;
+    ~SleepIfUnwound() {
+      while (unwound) pause();
+    }
+  } guard;
+  function();
+  guard.unwound = false;
+}
+
+void resume(PyThreadState* thread) {
+  outlasting_python([&] { PyEval_RestoreThread(thread); });
+}
+
+/// Runs a launch without the GIL. It lets signal handlers run, and sends prints to sys.stdout.
 class PythonHost : public runtime::Host {
  public:
+  /// Returns what the launch threw, if anything.
+  std::exception_ptr launch(runtime::Specialisation& kernel, runtime::Arguments arguments) {
+    std::exception_ptr failure;
+    thread_ = PyEval_SaveThread();
+    try {
+      kernel.launch(arguments, *this);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    resume(thread_);
+    return failure;
+  }
+
   bool interrupted() noexcept override {
-    const nb::gil_scoped_acquire gil;
-    if (!error && PyErr_CheckSignals() != 0) error.emplace();
+    call_python(PyErr_CheckSignals);
     return error.has_value();
   }
 
   void print(const std::string& text) noexcept override {
-    const nb::gil_scoped_acquire gil;
-    PyObject* stream = PySys_GetObject("stdout");
-    if (!error && stream && stream != Py_None && PyFile_WriteString(text.c_str(), stream) != 0)
-      error.emplace();
+    call_python([&] {
+      const nb::object stream = nb::borrow(PySys_GetObject("stdout"));
+      if (!stream.is_valid() || stream.is_none()) return 0;
+      const nb::object lines =
+          nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+      int status = -1;
+      if (lines.is_valid())
+        outlasting_python(
+            [&] { status = PyFile_WriteObject(lines.ptr(), stream.ptr(), Py_PRINT_RAW); });
+      return status;
+    });
   }
 
   std::optional<nb::python_error> error;
+
+ private:
+  /// `function` gives 0, or sets a Python error.
+  template <class Function>
+  void call_python(Function function) {
+    if (error) return;
+    resume(thread_);
+    if (function() != 0) error.emplace();
+    PyEval_SaveThread();
+  }
+
+  PyThreadState* thread_ = nullptr;
 };
 
 /// Whether a captured value is as it was. A property may make a new, equal number each time.
@@ -140,13 +189,7 @@ class Launcher {
 
 void launch(runtime::Specialisation& kernel, const Call& call) {
   PythonHost host;
-  std::exception_ptr failure;
-  try {
-    const nb::gil_scoped_release unlocked;
-    kernel.launch(call.arguments, host);
-  } catch (...) {
-    failure = std::current_exception();
-  }
+  const std::exception_ptr failure = host.launch(kernel, call.arguments);
   // A launch that failed or was interrupted half way has still changed its outputs.
   if (host.started) call.bump_versions([&](size_t parameter) { return kernel.writes(parameter); });
   if (host.error) throw nb::python_error(std::move(*host.error));

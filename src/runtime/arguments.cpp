@@ -1,6 +1,7 @@
 #include "runtime/arguments.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/launch_values.h"
 #include "passes/ownership.h"
@@ -46,6 +47,14 @@ Type type_of(const Argument& argument) {
           ragged};
 }
 
+/// Whether sums of a few offsets into `view` are far from overflowing.
+bool is_addressable(const TensorView& view) {
+  double reach = 0;
+  for (int axis = 0; axis < view.rank; ++axis)
+    reach += static_cast<double>(view.shape[axis] - 1) * std::abs(1.0 * view.strides[axis]);
+  return reach < 0x1p56;
+}
+
 std::string problem_with(const TensorView& view) {
   if (view.rank < 0 || view.rank > kMaxRank)
     return cat("has ", view.rank, " axes, but at most ", kMaxRank, " are supported");
@@ -53,7 +62,10 @@ std::string problem_with(const TensorView& view) {
     if (extent < 0 || extent > ir::kMaxExtent)
       return cat("has an axis of length ", extent, ", which is not between 0 and 2**48");
   }
-  if (view.size() == 0) return "";
+  const int64_t size = view.size();
+  if (size == 0) return "";
+  if (size == INT64_MAX) return "has more elements than an int64 can count";
+  if (!is_addressable(view)) return "has strides that reach beyond any memory";
   if (!view.data) return "has elements but no memory";
   if (reinterpret_cast<uintptr_t>(view.data) & (size_of(view.dtype) - 1)) {
     return cat("starts at an address that is not aligned for ", name_of(view.dtype),
@@ -89,6 +101,14 @@ void share(passes::Layout& layout, size_t a, size_t b) {
     if (entry.memory == kept) entry.shared = true;
   }
 }
+
+/// One tensor of a call, and where it lies.
+struct Placed {
+  Bytes bytes;
+  const TensorView* view;
+  size_t parameter;
+  size_t member;
+};
 
 }  // namespace
 
@@ -149,31 +169,34 @@ bool matches(const Parameter& parameter, const Argument& argument) {
 passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,
                          Arguments arguments) {
   passes::Layout layout;
+  std::vector<Placed> placed;
   layout.parameters.reserve(arguments.size());
-  for (const Argument& argument : arguments) {
-    const auto tensors = tensors_of(argument);
-    layout.parameters.push_back({std::all_of(tensors.begin(), tensors.end(), has_unit_stride),
-                                 static_cast<int>(layout.parameters.size())});
+  placed.reserve(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto tensors = tensors_of(arguments[i]);
+    layout.parameters.push_back(
+        {std::all_of(tensors.begin(), tensors.end(), has_unit_stride), static_cast<int>(i)});
+    for (size_t member = 0; member < tensors.size(); ++member) {
+      if (written[i]) check_output(tensors[member], graph.parameters[i], member);
+      placed.push_back({Bytes(tensors[member]), &tensors[member], i, member});
+    }
   }
-  for (size_t output = 0; output < arguments.size(); ++output) {
-    if (!written[output]) continue;
-    const auto outputs = tensors_of(arguments[output]);
-    for (const TensorView& view : outputs) {
-      const size_t member = &view - outputs.data();
-      check_output(view, graph.parameters[output], member);
-      for (size_t other = 0; other < arguments.size(); ++other) {
-        const auto others = tensors_of(arguments[other]);
-        for (const TensorView& neighbour : others) {
-          if (&neighbour == &view || !overlap(view, neighbour)) continue;
-          if (!same_elements(view, neighbour)) {
-            throw ArgumentError(cat(name_of(graph.parameters[output], member),
-                                    " is written, and overlaps ",
-                                    name_of(graph.parameters[other], &neighbour - others.data()),
-                                    " without being the same view; pass a copy of one of them"));
-          }
-          share(layout, output, other);
-        }
+
+  // Lists may hold thousands of tensors, so only neighbours in memory are compared.
+  std::sort(placed.begin(), placed.end(),
+            [](const Placed& a, const Placed& b) { return a.bytes.begin < b.bytes.begin; });
+  for (auto low = placed.begin(); low != placed.end(); ++low) {
+    for (auto high = low + 1; high != placed.end() && high->bytes.begin < low->bytes.end; ++high) {
+      const Placed& output = written[low->parameter] ? *low : *high;
+      const Placed& other = written[low->parameter] ? *high : *low;
+      if (!written[output.parameter] || !overlap(*output.view, *other.view)) continue;
+      if (!same_elements(*output.view, *other.view)) {
+        throw ArgumentError(cat(name_of(graph.parameters[output.parameter], output.member),
+                                " is written, and overlaps ",
+                                name_of(graph.parameters[other.parameter], other.member),
+                                " without being the same view; pass a copy of one of them"));
       }
+      share(layout, output.parameter, other.parameter);
     }
   }
   return layout;
@@ -183,7 +206,8 @@ void check_sharing(const ir::Graph& graph, const passes::Layout& layout) {
   for (int first = 0; first < std::ssize(layout.parameters); ++first) {
     if (!layout.parameters[first].shared || layout.parameters[first].memory != first) continue;
     const auto is_member = [&](int64_t i) { return layout.parameters[i].memory == first; };
-    if (passes::iterations_own_their_parts(graph, is_member)) continue;
+    // The proof adds nodes to its graph, and other threads may be reading this one.
+    if (passes::iterations_own_their_parts(*graph.clone(), is_member)) continue;
     std::vector<std::string> names;
     for (int i = 0; i < std::ssize(layout.parameters); ++i) {
       if (is_member(i)) names.push_back(graph.parameters[i].name);

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <random>
 #include <vector>
 
 namespace tilewright::runtime {
@@ -66,14 +67,14 @@ std::optional<std::string> Cache::find(std::string_view key) const {
 }
 
 void Cache::insert(std::string_view key, std::string_view value) const {
+  if (folder_.empty()) return;
   create_private_folders(folder_);
-  const TemporaryFolder staging(folder_);
-  const fs::path draft = staging.path() / "entry";
-  if (staging.path().empty() ||
-      !write_private_file(draft, header_for(key) + digest(value) + std::string(value)))
-    return;
-  std::error_code ignored;
-  fs::rename(draft, path_of(key), ignored);
+  // Named like an entry, so that the draft of a process that was killed is evicted in its turn.
+  const fs::path draft = path_of(std::to_string(std::random_device()()) + std::string(key));
+  if (!write_private_file(draft, header_for(key) + digest(value) + std::string(value))) return;
+  std::error_code error;
+  fs::rename(draft, path_of(key), error);
+  if (error) fs::remove(draft, error);
   evict();
 }
 

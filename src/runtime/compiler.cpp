@@ -20,9 +20,8 @@ namespace tilewright::runtime {
 namespace {
 
 constexpr const char* kAdvice =
-    "Tilewright compiles kernels with GCC 11 or Clang 14, or later. Install one (apt install g++, "
-    "or "
-    "xcode-select --install), or set CXX to its path";
+    "Tilewright compiles kernels with GCC 11 or Clang 14, or later. Install one "
+    "(apt install g++, or xcode-select --install), or set CXX to its path";
 
 bool is_program(const fs::path& path) {
   std::error_code ignored;
@@ -55,7 +54,7 @@ std::vector<std::string> words_of(std::string_view text) {
 Compiler::Compiler() {
   const std::string chosen = environment("CXX");
   // CXX may be a path with spaces in it, or a command with arguments, such as "ccache g++".
-  command_ = is_program(chosen) ? std::vector{fs::absolute(chosen).string()} : words_of(chosen);
+  command_ = find_program(chosen).empty() ? words_of(chosen) : std::vector{chosen};
   if (!command_.empty()) {
     command_[0] = find_program(command_[0]);
     if (command_[0].empty())
@@ -115,7 +114,9 @@ Compiler::Result Compiler::run(const std::vector<std::string>& arguments,
   const std::string output(std::istreambuf_iterator<char>(stream), {});
   if (status == 0) return {true, output};
   constexpr size_t kMostShown = 3000;
-  return {false, cat(output.substr(0, kMostShown), "\n", kAdvice)};
+  const std::string ending = WIFSIGNALED(status) ? cat("it was killed by signal ", WTERMSIG(status))
+                                                 : cat("it exited with ", WEXITSTATUS(status));
+  return {false, cat(output.substr(0, kMostShown), "\n", ending, ". ", kAdvice)};
 }
 
 }  // namespace tilewright::runtime

@@ -27,64 +27,88 @@ constexpr std::string_view kLibraries = "";
 
 constexpr uintmax_t kRoomToCompile = 4 << 20;
 
+/// Where to put temporary files. Any one folder may be full, read-only or closed to programs.
+std::vector<fs::path> temporary_places(const Cache& cache) {
+  std::vector<fs::path> places = {environment("TMPDIR"), "/tmp", "/dev/shm", cache.folder()};
+  std::erase(places, fs::path());
+  return places;
+}
+
 bool has_room(const fs::path& folder) {
   std::error_code unknown;
   return fs::space(folder, unknown).available >= kRoomToCompile;
 }
 
+/// The bytes of a shared library.
+std::string compile(const Compiler& compiler, const std::string& flags, const std::string& source,
+                    const std::vector<fs::path>& places) {
+  // GCC copies the file's path into its assembly, where a quote in it would be a syntax error.
+  const std::string text = "#line 1 \"kernel.cpp\"\n" + source;
+  for (const fs::path& place : places) {
+    const TemporaryFolder folder(place);
+    const fs::path input = folder.path() / "kernel.cpp";
+    const fs::path output = folder.path() / "kernel.so";
+    if (folder.path().empty() || !has_room(place) || !write_private_file(input, text)) continue;
+    std::vector<std::string> arguments = words_of(flags);
+    arguments.insert(arguments.begin(), {input, "-o", output});
+    const Compiler::Result result = compiler.run(arguments, folder.path());
+    std::ifstream stream(output, std::ios::binary);
+    if (result.succeeded && stream) return {std::istreambuf_iterator<char>(stream), {}};
+    throw Error(cat("the C++ compiler '", compiler.command(),
+                    "' failed to build a kernel (CXX chooses it):\n", result.output));
+  }
+  throw Error(cat("cannot compile a kernel, since each of ", join(places, ", "),
+                  " is full or not writable; set TMPDIR to a folder that has room"));
+}
+
+/// Loads a private copy of `binary`, which nobody can evict or truncate under it. Gives null, and
+/// adds to `problems`, if it cannot.
+void* load(const std::string& binary, const std::vector<fs::path>& places, std::string& problems) {
+  for (const fs::path& place : places) {
+    const TemporaryFolder folder(place);
+    const fs::path copy = folder.path() / "kernel.so";
+    if (folder.path().empty() || !write_private_file(copy, binary)) {
+      problems += cat("\n  ", place.string(), " is full or not writable");
+    } else if (void* handle = dlopen(copy.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+      return handle;
+    } else {
+      problems += cat("\n  ", dlerror());
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
-// The library is always loaded from a private copy, which nobody can evict or truncate under it.
-// A folder may be full, read-only or closed to programs, so several are tried.
 Library::Library(const std::string& source, const cpu::Target& target) {
   const Compiler compiler;
   const Cache cache;
-  const std::string key = join(
-      std::vector<std::string>{compiler.identity(), cat(kFlags, " ", target.flags), source}, "\n");
-  std::optional<std::string> binary = cache.find(key);
+  const std::vector<fs::path> places = temporary_places(cache);
+  const std::string flags = cat(kFlags, " ", target.flags, " ", kLibraries);
+  const std::string key = cat(compiler.identity(), "\n", flags, "\n", source);
+
   std::string problems;
-  for (const fs::path& parent :
-       {fs::path(environment("TMPDIR")), fs::path("/tmp"), fs::path("/dev/shm"), cache.folder()}) {
-    if (parent.empty()) continue;
-    const TemporaryFolder folder(parent);
-    const fs::path input = folder.path() / "kernel.cpp";
-    const fs::path output = folder.path() / "kernel.so";
-    if (folder.path().empty() || !has_room(parent) ||
-        !(binary ? write_private_file(output, *binary) : write_private_file(input, source))) {
-      problems += cat("\n  ", parent.string(), " is full or not writable");
-      continue;
-    }
-    const bool fresh = !binary;
-    if (fresh) {
-      std::vector<std::string> arguments = words_of(cat(kFlags, " ", target.flags));
-      arguments.insert(arguments.end(), {input, "-o", output});
-      for (const std::string& library : words_of(kLibraries)) arguments.push_back(library);
-      const Compiler::Result result = compiler.run(arguments, folder.path());
-      std::ifstream stream(output, std::ios::binary);
-      if (!result.succeeded || !stream) {
-        throw Error(cat("the C++ compiler '", compiler.command(),
-                        "' failed to build a kernel (CXX chooses it):\n", result.output));
-      }
-      binary.emplace(std::istreambuf_iterator<char>(stream), std::istreambuf_iterator<char>());
-    }
-    void* handle = dlopen(output.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (!handle) {
-      problems += cat("\n  ", dlerror());
-      binary.reset();
-      continue;
-    }
-    handle_.reset(handle, dlclose);
-    entry_ = reinterpret_cast<cpu::abi::Entry>(dlsym(handle, cpu::kEntryName));
-    if (!entry_)
-      throw Error(cat("the C++ compiler '", compiler.command(),
-                      "' built a library without the kernel; check CXX"));
-    if (fresh) cache.insert(key, *binary);
-    return;
+  std::optional<std::string> binary = cache.find(key);
+  void* handle = binary ? load(*binary, places, problems) : nullptr;
+  const bool fresh = !handle;
+  if (fresh) {
+    problems.clear();
+    binary = compile(compiler, flags, source, places);
+    handle = load(*binary, places, problems);
   }
-  throw Error(
-      "cannot load a compiled kernel; set TMPDIR to a folder that has room and allows programs, "
-      "and check that CXX builds for this machine:" +
-      problems);
+  if (!handle) {
+    throw Error(
+        "cannot load a compiled kernel; set TMPDIR to a folder that has room and allows programs, "
+        "and check that CXX builds for this machine:" +
+        problems);
+  }
+  handle_.reset(handle, dlclose);
+  entry_ = reinterpret_cast<cpu::abi::Entry>(dlsym(handle, cpu::kEntryName));
+  if (!entry_) {
+    throw Error(cat("the C++ compiler '", compiler.command(),
+                    "' built a library without the kernel; check CXX"));
+  }
+  if (fresh) cache.insert(key, *binary);
 }
 
 }  // namespace tilewright::runtime

@@ -92,6 +92,7 @@ bool overlaps_itself(const TensorView& view) {
     sum.add(std::abs(view.strides[first]), view.shape[first] - 2);
     int64_t target = -std::abs(view.strides[first]);
     for (int axis = first + 1; axis < view.rank; ++axis) {
+      if (view.shape[axis] == 1) continue;
       sum.add(std::abs(view.strides[axis]), 2 * (view.shape[axis] - 1));
       target += std::abs(view.strides[axis]) * (view.shape[axis] - 1);
     }
