@@ -1,8 +1,8 @@
 """Cross-entropy over a large vocabulary: long rows, indices from data, and lanes that are left out.
 
-With 256,000 classes, one token's float32 logits take a megabyte. PyTorch keeps the log-probabilities
-for the backward pass, and there makes two more tensors of that size. These kernels keep one number
-a row, and can write the gradient over the logits.
+With 256,000 classes, one token's float32 logits take a megabyte. PyTorch keeps as much again for
+the backward pass, and there makes two more tensors of that size. These kernels keep one number a
+row, and can write the gradient over the logits.
 
 Nothing here cuts a row into chunks. A tile may have any size: the compiler streams through it.
 """
