@@ -53,12 +53,17 @@ bool provably_below(Node* a, Node* b, int64_t gap) {
   if (a == b) return gap == 0;
   // Terms cancel only between sums that do not wrap.
   if (a->dtype != DType::Int64 || a->range.unbounded() || b->range.unbounded()) return false;
-  Linear difference(b);
-  difference.add(a, -1);
-  Wide least = difference.constant;
-  for (const auto& term : difference.terms) {
-    const Range range = term.atom->range;
-    least += Wide{term.coefficient} * (term.coefficient > 0 ? range.low : range.high);
+  // Their difference may well wrap, so it is taken in 128 bits.
+  const Linear lower(a);
+  const Linear upper(b);
+  Wide least = Wide{upper.constant} - lower.constant;
+  const auto include = [&](const Node* atom) {
+    const Wide coefficient = Wide{upper.coefficient(atom)} - lower.coefficient(atom);
+    least += coefficient * (coefficient > 0 ? atom->range.low : atom->range.high);
+  };
+  for (const auto& term : upper.terms) include(term.atom);
+  for (const auto& term : lower.terms) {
+    if (upper.coefficient(term.atom) == 0) include(term.atom);
   }
   return least >= gap;
 }

@@ -124,8 +124,8 @@ void evaluate_real(Op op, DType dtype, Operand a, Operand b, int64_t count, Scal
           [&](R x, R y) { return single ? real_floordiv<float>(x, y) : real_floordiv(x, y); });
     case Op::Mod: return each(real_mod<R>);
     case Op::Pow: return each([](R x, R y) { return std::pow(x, y); });
-    case Op::Min: return each([](R x, R y) { return x < y || std::isnan(x) ? x : y; });
-    case Op::Max: return each([](R x, R y) { return x > y || std::isnan(x) ? x : y; });
+    case Op::Min: return each([](R x, R y) { return y < x || std::isnan(y) ? y : x; });
+    case Op::Max: return each([](R x, R y) { return y > x || std::isnan(y) ? y : x; });
     case Op::Eq: return each([](R x, R y) { return x == y; });
     case Op::Ne: return each([](R x, R y) { return x != y; });
     case Op::Lt: return each([](R x, R y) { return x < y; });

@@ -42,6 +42,7 @@ void prefetch_among(const Nodes& nests, Node* index) {
   if (nests.size() == 1 && cost_per_point(busiest) < kHidesLatency) return;
   Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
   Substitution next;
+  next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
   next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
 
   std::set<std::pair<Node*, Node*>> seen;
