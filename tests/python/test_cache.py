@@ -190,15 +190,25 @@ def test_with_no_room_anywhere_the_error_says_so_and_a_later_call_works(tmp_path
     assert "is full or not writable; set TMPDIR" in run_script(tmp_path, source, before=LIMIT_FILES)
 
 
-@pytest.mark.parametrize("options", ["size=4k", "ro", "noexec"])
-def test_the_cache_and_tmpdir_on_a_full_read_only_or_noexec_disk(options, tmp_path):
-    disk = tmp_path / "disk"
+def mounting(disk, options):
+    """A command that runs another with a tmpfs at `disk`. No other process sees the mount."""
     disk.mkdir()
-    # The mount is visible only to the script, and ends with it.
     mount = f'mount -t tmpfs -o {options} tmpfs "$0" && exec "$@"'
     launcher = ["unshare", "--mount", "sh", "-c", mount, disk]
     if not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode != 0:
         pytest.skip("cannot mount a tmpfs")
-    run_script(
-        tmp_path, "check_triple(9)", launcher=launcher, TILEWRIGHT_CACHE_DIR=disk, TMPDIR=disk
-    )
+    return launcher
+
+
+@pytest.mark.parametrize("options", ["size=4k", "ro", "noexec"])
+def test_the_cache_and_tmpdir_on_a_full_read_only_or_noexec_disk(options, tmp_path):
+    disk = tmp_path / "disk"
+    settings = {"TILEWRIGHT_CACHE_DIR": disk, "TMPDIR": disk}
+    run_script(tmp_path, "check_triple(9)", launcher=mounting(disk, options), **settings)
+
+
+def test_a_noexec_tmpdir_costs_no_extra_compilation(tmp_path, compiler):
+    launcher = mounting(tmp_path / "disk", "noexec")
+    for _ in range(2):
+        run_script(tmp_path, "check_triple(9)", launcher=launcher, TMPDIR=tmp_path / "disk")
+    assert len(compiler.runs) == 1

@@ -90,11 +90,11 @@ def test_pytorchs_thread_count_is_respected_and_its_pool_shared(before, tmp_path
     source = """
     import os, threading, torch
     def census():
-        return len(os.listdir("/proc/self/task"))
+        return set(os.listdir("/proc/self/task"))
     def threads_started_by(work):
         before = census()
         work()
-        print(census() - before, torch.get_num_threads())
+        print(len(census() - before), torch.get_num_threads())
 
     torch.set_num_threads(1)
     threads_started_by(check_triple)
