@@ -39,3 +39,16 @@ def test_constants_break_a_tie_of_zeros_as_loaded_values_do(run, extreme):
     y = np.ones(2)
     run(kernel, np.array([0.0, -0.0]), y)
     assert y.tobytes() == np.zeros(2).tobytes()
+
+
+@pytest.mark.parametrize("limit", [-(2**63), -(2**63) + 3, 0, 2**63 - 6, 2**63 - 4, 2**63 - 1])
+def test_consecutive_integers_wrap_when_compared(run, limit):
+    @tw.kernel
+    def kernel(y, first, limit):
+        v = first + tw.arange(y.shape[1])
+        y[0, :], y[1, :], y[2, :], y[3, :] = v < limit, v <= limit, v > limit, v >= limit
+
+    y = np.zeros((4, 21), bool)
+    run(kernel, y, 2**63 - 6, limit)
+    v = np.int64(2**63 - 6) + np.arange(21)
+    np.testing.assert_array_equal(y, [v < limit, v <= limit, v > limit, v >= limit])

@@ -138,21 +138,26 @@ INLINE V select(M mask, V a, V b) {
 // Comparing first, first + 1, ... with one number needs no 64-bit lanes.
 
 template <int N>
+INLINE Vec<i32, N> lanes_at(i64 first, i64 value) {
+  const u64 lane = u64(value) - first;
+  return iota<i32, N>() == i32(lane < N ? lane : N);
+}
+
+template <int N>
 INLINE Vec<i32, N> lanes_below(i64 first, i64 limit) {
-  const u64 count = limit > first ? u64(limit) - first : 0;
-  return iota<i32, N>() < i32(count < N ? count : N);
+  const auto leading = [](u64 count) __attribute__((always_inline)) {
+    return iota<i32, N>() < i32(count < N ? count : N);
+  };
+  const u64 distance = u64(limit) - first;
+  const auto below = leading(limit > first ? distance : 0);
+  if (__builtin_expect(first <= __INT64_MAX__ - N, true)) return below;
+  // Some lanes wrap round to the least integers.
+  return below | (~leading(__INT64_MAX__ - first + 1) & leading(limit < first ? distance : N));
 }
 
 template <int N>
 INLINE Vec<i32, N> lanes_above(i64 first, i64 limit) {
-  const u64 last = u64(limit) - first;
-  return iota<i32, N>() > (limit < first ? -1 : i32(last < N ? last : N));
-}
-
-template <int N>
-INLINE Vec<i32, N> lanes_at(i64 first, i64 value) {
-  const u64 lane = u64(value) - first;
-  return iota<i32, N>() == i32(lane < N ? lane : N);
+  return limit == __INT64_MAX__ ? Vec<i32, N>{} : ~lanes_below<N>(first, limit + 1);
 }
 
 /// Combines the lanes pairwise, halving the vector each time.
