@@ -69,7 +69,8 @@ void require(const Tile& condition, const std::vector<Piece>& message,
 /// Prints one line.
 void print(const std::vector<Piece>& line);
 
-/// The value of a size or an integer argument. The kernel is compiled again for each new one.
+/// The value of a size, an integer argument or a condition on those. The kernel is compiled again
+/// for each new one.
 int64_t specialize(const Tile& n);
 
 /// `n`, which the compiler may now take to be at most `limit`; a launch where it is not is refused.

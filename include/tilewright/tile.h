@@ -112,6 +112,7 @@ class Extent : public Tile {
 };
 
 /// Python's `start:stop:step`. It is not clipped to the axis: what lies outside is an error.
+/// Only a constant bound counts from the end.
 struct Slice {
   std::optional<Tile> start = std::nullopt;
   std::optional<Tile> stop = std::nullopt;

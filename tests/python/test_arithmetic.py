@@ -134,7 +134,7 @@ def test_python_builtins_and_math_take_run_time_numbers(run):
             *(math.floor(x), math.ceil(x), math.sqrt(abs(x)), math.isnan(x), math.isfinite(x)),
             *(n and 5, n or 5, not n, 0 <= n < 5, n in (0, 9), 2 ** abs(n), 2.0**n, x * 0.1),
             *(isinstance(n, int), isinstance(x, float), isinstance(x, int), sum([n, x, 1])),
-            math.prod((n, n, 3)),
+            *(math.prod((n, n, 3)), any([n, x > 1]), all([n, x]), type(n) is int, [n, 1] == [3, 1]),
         ]
 
     @tw.kernel

@@ -1,5 +1,7 @@
 """Helpers, closures and globals: a kernel never runs with an old value or old code."""
 
+import __future__
+
 import collections
 import functools
 import importlib
@@ -202,13 +204,13 @@ def test_notebook_cells(monkeypatch):
     def run_cell(name, text):
         """As IPython does: the text is in no file, but in linecache."""
         monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
-        exec(compile(text, name, "exec"), namespace)
+        exec(compile(text, name, "exec", __future__.annotations.compiler_flag), namespace)
 
     run_cell("<cell-1>", "def helper(v):\n    return v * 2\n")
     run_cell("<cell-2>", "@tw.kernel\ndef apply(x, y):\n    y[:] = helper(x[:])\n")
     del linecache.cache["<cell-2>"]  # the kernel has had its text since it was decorated
     assert result_of(namespace["apply"]) == 2
-    run_cell("<cell-3>", "def helper(v):\n    return v * 3\n")
+    run_cell("<cell-3>", "def helper(v):\n    def f(a: tw.Tile): return a * 3\n    return f(v)\n")
     assert result_of(namespace["apply"]) == 3
 
 

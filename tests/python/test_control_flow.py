@@ -1,6 +1,7 @@
 """Loops, branches, carried values, print and assert."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -143,6 +144,25 @@ def shrinking_tile(x, n, out):
     out[0] = v[0]
 
 
+def names_born_in_short_loops(x, n, out):
+    for k in range(3):
+        if k == 0:
+            total = x[k] * n
+        else:
+            total += x[k]
+    out[0], out[1] = total, k
+
+
+def iterators_and_rebound_lists(x, n, out):
+    pairs, total, history = itertools.combinations(range(3), 2), 0, [0, 1]
+    for _ in range(min(n, 1)):
+        for a, b in pairs:
+            total += x[a] * x[b]
+        history = [history[1], total]
+    history[0] += 5
+    out[0], out[1] = history
+
+
 def inner_functions(x, n, out):
     total = 0
 
@@ -165,6 +185,7 @@ def inner_functions(x, n, out):
     [
         *(ranges, collatz, jumps, branches, early_returns, swapped_values, tile_filled_in_parts),
         *(list_of_sums, lists_built_while_compiling, shrinking_tile, inner_functions),
+        *(names_born_in_short_loops, iterators_and_rebound_lists),
     ],
 )
 def test_means_what_python_does(run, program):
@@ -238,6 +259,34 @@ def test_a_carried_number_is_rounded_only_to_its_final_type(run):
     out = np.zeros(1)
     run(delayed, np.zeros(2, np.float32), np.zeros(2), 2, out)
     assert out[0] == 0.1
+
+
+def test_a_carried_number_waits_for_the_shape_of_another(run):
+    @tw.kernel
+    def lagging(x, out):
+        total, previous = 0.0, 0.0
+        for i in range(x.shape[0]):
+            total += previous + x[i, 0]
+            previous = x[i]
+        out[:] = total
+
+    x, out = np.arange(12.0).reshape(3, 4), np.zeros(4)
+    run(lagging, x, out)
+    np.testing.assert_array_equal(out, x[:-1].sum(0) + x[:, 0].sum())
+
+
+def test_a_static_condition_may_guard_a_parallel_loop(run):
+    @tw.kernel
+    def fill(y, n):
+        if tw.static(n < 2):
+            return
+        for i in tw.tiles(y.shape[0]):
+            y[i] = n
+
+    for n, expected in [(1, 0), (2, 2), (0, 0), (3, 3)]:
+        y = np.zeros(5)
+        run(fill, y, n)
+        assert (y == expected).all()
 
 
 def test_a_branch_chooses_tiles_and_spans(run):

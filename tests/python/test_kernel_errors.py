@@ -4,6 +4,7 @@ A case is a kernel's body, in which «...» marks what the caret must underline.
 """
 
 import functools
+import itertools
 import math
 import random
 import re
@@ -17,7 +18,7 @@ import torch
 
 OUTSIDE = {
     **{"tw": tw, "np": np, "torch": torch, "math": math, "random": random, "functools": functools},
-    **{"TABLE": np.ones(3), "TABLES": [np.ones(3)], "LOG": []},
+    **{"TABLE": np.ones(3), "TABLES": [np.ones(3)], "LOG": [], "itertools": itertools},
 }
 
 SYNTAX = [
@@ -62,6 +63,10 @@ CALLS = [
     ("def f(v):\n  return «f(v)»\nf(1)", "'f' calls itself, but calls are inlined"),
     ("«tw._core.gelu(y, y, 0)»", "written in C++ cannot be inlined"),
     ("print(«f'{n:4}'»)", "always printed in full; leave out the format"),
+    ("print(«'%d' % (n,)»)", "only an f-string or print can put a run-time value into text"),
+    ("print(«'{}'.format(n)»)", "only an f-string or print can put a run-time value into text"),
+    ("v = «itertools.count()»", "this iterator has more than 65536 items"),
+    ("«assert x»", "not the tensor x; index it to load a tile"),
     ("«assert n > 0, y[:]»", "can show only the element for which the condition fails"),
 ]
 
@@ -149,6 +154,7 @@ CONTROL = [
     ("for i in «tw.tiles(x.shape, (4,))»:\n  pass", "tiles has 2 lengths but 1 sizes"),
     ("for i in «tw.tiles(())»:\n  pass", "a parallel loop needs at least one axis"),
     ("for i in «tw.steps(n, unroll=0)»:\n  pass", "unroll must be between 1 and 64, not 0"),
+    ("for i in «tw.steps(x.shape)»:\n  pass", "steps runs over one length or span"),
     ("for i in «range(0, n, 0)»:\n  pass", "the step of a range must not be zero"),
     ("for i in «range(n / 2)»:\n  pass", "the end of a range must be an integer scalar"),
     ("for i in «reversed(tw.steps(n))»:\n  pass", "can stand only directly in a for statement"),

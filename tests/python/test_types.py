@@ -199,6 +199,16 @@ def test_a_bound_that_would_wrap_is_refused_before_the_launch(run):
     assert_same(y, x.clamp(max=100))
 
 
+def test_limits_of_a_tensors_type(run):
+    @tw.kernel
+    def limits(x, k):
+        x[0], k[0] = torch.finfo(x.dtype).min, np.iinfo(k.dtype).max
+
+    x, k = torch.zeros(1, dtype=torch.float16), torch.zeros(1, dtype=torch.int16)
+    run(limits, x, k)
+    assert (x.item(), k.item()) == (-65504, 32767)
+
+
 def test_element_types_describe_themselves():
     for dtype in DTYPES:
         assert ours(dtype).itemsize == dtype.itemsize

@@ -5,19 +5,22 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import re
+import sys
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
-from tilewright._errors import KernelError
+from tilewright._errors import KernelError, NeedsConstantError
 from tilewright._frontend import library
 from tilewright._frontend.expressions import Evaluator
 from tilewright._frontend.frame import Closure, Frame, Trace
 from tilewright._frontend.liveness import rebound
 from tilewright._frontend.source import Definition, Source, source_of
 from tilewright._frontend.statements import Executor
-from tilewright._frontend.values import fail, is_opaque, is_traced
+from tilewright._frontend.values import NEEDS_F_STRING, fail, is_opaque, is_traced
 
 # Their functions depend on their arguments alone, so the results need no guard.
 _PURE_FOR_ANY_VALUES = ("tilewright", "_operator", "itertools")
@@ -26,6 +29,7 @@ _PURE_BUILTINS = (
     *(abs, all, any, bool, callable, dict, divmod, float, hasattr, int, isinstance, len, list, max),
     *(getattr, min, pow, range, round, slice, sorted, str, sum, tuple, type),
 )
+_MOST_ITEMS = 65536
 # What these say of an object can change while the object stays the same.
 _INSPECTORS = (bool, float, getattr, hasattr, int, len, str)
 
@@ -57,6 +61,8 @@ def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, 
         return captures.watch(captures.read(function, *arguments))
     if _is_pure(function, is_traced([*arguments, *keywords.values()])):
         result = _call_directly(function, arguments, keywords)
+        if type(result).__module__ == "itertools":
+            return _exhausted(result)
         return captures.watch(result) if type(result).__module__ == "numpy" else result
     if isinstance(function, MethodType):
         return call(frame, function.__func__, [function.__self__, *arguments], keywords)
@@ -74,7 +80,20 @@ def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, 
     fail(f"a kernel cannot call {name}; {advice}")
 
 
+def _exhausted(items: Iterator[Any]) -> list[Any]:
+    """A loop's body may be traced more than once, and an iterator would serve only the first."""
+    taken = list(itertools.islice(items, _MOST_ITEMS + 1))
+    if len(taken) > _MOST_ITEMS:
+        fail(f"this iterator has more than {_MOST_ITEMS} items; loop over a range")
+    return taken
+
+
 def _call_directly(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name in ("finfo", "iinfo") and arguments and isinstance(arguments[0], _core.DType):
+        arguments = [getattr(sys.modules[_package_of(function)], arguments[0].name)]
+    if isinstance(getattr(function, "__self__", None), str) and is_traced([arguments, keywords]):
+        fail(NEEDS_F_STRING)
     try:
         return function(*arguments, **keywords)
     except TypeError as error:
@@ -83,7 +102,7 @@ def _call_directly(function: Any, arguments: list[Any], keywords: dict[str, Any]
     # The bindings would list their C++ signature.
     names = re.findall(r"(\w+): ", function.__doc__.partition("\n")[0])
     prefix = "." if hasattr(function, "__self__") else "tw."
-    fail(f"these arguments do not match: {prefix}{function.__name__} takes ({', '.join(names)})")
+    fail(f"these arguments do not match: {prefix}{name} takes ({', '.join(names)})")
 
 
 def _package_of(function: Any) -> str:
@@ -182,5 +201,11 @@ def run_function(frame: Frame, tree: Definition) -> Any:
 def trace_kernel(
     trace: Trace, function: FunctionType, source: Source, names: dict[str, Any]
 ) -> None:
-    if run_function(Frame(trace, function, source, names), source.tree) is not None:
+    try:
+        result = run_function(Frame(trace, function, source, names), source.tree)
+    except KernelError as error:
+        # A new exception leaves the tracer's own frames out of the user's traceback.
+        kind = KernelError if isinstance(error, NeedsConstantError) else type(error)
+        raise kind(*error.args) from None
+    if result is not None:
         fail("a kernel returns nothing; pass an output tensor, and store the result to it")

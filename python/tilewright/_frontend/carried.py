@@ -138,6 +138,8 @@ class Carried:
         for name, variables in self._variables.items():
             last = map_leaves(Variable.get, variables)
             names[name] = self._refill(name, last, self._region) if name in self._lists else last
+            if isinstance(last, list):
+                self._frame.trace.lists[id(names[name])] = self._region, names[name]
         self._frame.names = names
 
     def abandon(self) -> None:

@@ -18,7 +18,7 @@ from tilewright._frontend.branches import choose, decided
 from tilewright._frontend.captures import refuse_outer_tensor
 from tilewright._frontend.frame import Closure, Frame
 from tilewright._frontend.library import counterpart
-from tilewright._frontend.values import Text, fail, is_scalar, is_traced, pieces_of
+from tilewright._frontend.values import NEEDS_F_STRING, Text, fail, is_scalar, is_traced, pieces_of
 
 Call = Callable[[Frame, Any, list[Any], dict[str, Any]], Any]
 
@@ -81,6 +81,8 @@ def negate(condition: bool | Tile) -> bool | Tile:
 def apply_operator(op: ast.AST, *operands: Any) -> Any:
     """Tensors and spans have few operators, and Python's own complaint would not say what to do."""
     function = OPERATORS[type(op)]
+    if isinstance(operands[0], str | Text) and is_traced(operands) and isinstance(op, ast.operator):
+        fail(NEEDS_F_STRING)
     if not isinstance(op, ast.Is | ast.IsNot):
         for position, operand in enumerate(operands):
             shifts = isinstance(op, ast.Add) or (isinstance(op, ast.Sub) and position == 0)
@@ -393,7 +395,8 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
         else:
             found = left in right
         return negate(found) if isinstance(op, ast.NotIn) else found
-    if isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
+    alike = any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list))
+    if isinstance(op, ast.Eq | ast.NotEq) and alike:
         pairs = (_compare(ast.Eq(), a, b) for a, b in zip(left, right, strict=True))
         same = len(left) == len(right) and functools.reduce(operator.and_, pairs, True)
         return negate(same) if isinstance(op, ast.NotEq) else same

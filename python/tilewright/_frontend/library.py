@@ -97,14 +97,19 @@ def _print(*values: Any, sep: str = " ", flush: bool = False) -> None:
     _core.print_line(joined(values, sep))
 
 
+def _type(value: Any) -> type:
+    if isinstance(value, Tile) and value.ndim == 0:
+        return (
+            float if value.dtype.is_floating_point else bool if value.dtype == DType.bool else int
+        )
+    return list if isinstance(value, TensorList) else type(value)
+
+
 def _isinstance(value: Any, kinds: Any) -> bool:
     """What stands for an argument is an instance of what the caller may have passed."""
-    stands_for: list[type] = []
+    stands_for = [_type(value)]
     if isinstance(value, TensorList):
         stands_for = [list, tuple]
-    elif isinstance(value, Tile) and value.ndim == 0:
-        is_bool = value.dtype == DType.bool
-        stands_for = [float if value.dtype.is_floating_point else bool if is_bool else int]
     elif isinstance(value, Tensor):
         arrays = [getattr(sys.modules.get(module), name, None) for module, name in _ARRAYS]
         stands_for = [array for array in arrays if array]
@@ -125,6 +130,9 @@ _FOR_SEQUENCES: dict[Any, Callable[..., Any]] = {
 _FOR_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     range: _range,
     len: _len,
+    type: _type,
+    any: lambda items: functools.reduce(operator.or_, map(_core.truth, items)),
+    all: lambda items: functools.reduce(operator.and_, map(_core.truth, items)),
     isinstance: _isinstance,
     str: lambda value: Text(pieces_of(value)),
     min: _extreme("min", _core.minimum),

@@ -24,7 +24,10 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         raise KernelError(
-            _core.annotate("this loop can stand only directly in a for statement of a kernel")
+            _core.annotate(
+                "this loop can stand only directly in a for statement of a kernel; to count or "
+                "reverse, loop over a range and make each span with tw.span"
+            )
         )
 
 
@@ -69,6 +72,8 @@ def grid(length: int | Tile | Sequence[int | Tile], *more: int | Tile) -> Iterab
 
 def steps(length: Length, size: int | Tile | None = None, *, unroll: int = 1) -> Iterable[Span]:
     """A sequential loop over spans of `size` indices, through a length or a span."""
+    if isinstance(length, Sequence):
+        fail("steps runs over one length or span; nest a loop for each axis")
     return Loop(lambda body: _core.steps(length, size, unroll, body))
 
 

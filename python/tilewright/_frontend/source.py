@@ -1,6 +1,7 @@
 """The syntax tree of a function, checked against the code that Python has loaded."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import dis
@@ -16,6 +17,9 @@ from tilewright import _core
 from tilewright._errors import KernelError
 
 Definition = ast.FunctionDef | ast.Lambda
+
+# In a notebook, one cell's `from __future__ import annotations` holds for the later ones.
+_INHERITED_FLAGS = __future__.annotations.compiler_flag
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,8 @@ def _find(function: FunctionType) -> Source:
     code = function.__code__
     for _ in range(2):  # the lines that Python has cached may be older or newer than the function
         lines = linecache.getlines(code.co_filename, function.__globals__)
-        for tree, compiled in _definitions("".join(lines)).get(
-            (code.co_name, code.co_firstlineno), []
-        ):
+        definitions = _definitions("".join(lines), code.co_flags & _INHERITED_FLAGS)
+        for tree, compiled in definitions.get((code.co_name, code.co_firstlineno), []):
             if _same_code(code, compiled):
                 return Source(code.co_filename.encode(errors="replace").decode(), lines, tree)
         linecache.checkcache(code.co_filename)
@@ -59,7 +62,7 @@ def _find(function: FunctionType) -> Source:
         raise KernelError(
             f"cannot find the source of '{function.__name__}' in {code.co_filename}. A kernel and "
             "the functions that it calls are compiled from their text, so define them in a file "
-            "or a notebook cell, not with python -c, exec or the plain interactive prompt"
+            "or a notebook cell, not with python -c, exec, %%time or the plain interactive prompt"
         )
     raise KernelError(
         f"{code.co_filename} has changed since '{function.__name__}' was defined, so its source "
@@ -68,13 +71,15 @@ def _find(function: FunctionType) -> Source:
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Definition, CodeType]]]:
+def _definitions(text: str, flags: int) -> dict[tuple[str, int], list[tuple[Definition, CodeType]]]:
     """Each function of a file with its code, by name and first line."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = ast.parse(text)
-            code = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            code = compile(
+                module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+            )
     except (SyntaxError, ValueError):
         return {}
     trees: dict[tuple[str, int], list[Definition]] = {}

@@ -11,14 +11,15 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import Span, Tile, Variable
 from tilewright._errors import ArgumentError, KernelError, NeedsConstantError
-from tilewright._frontend.branches import NOTHING, Fork, region
+from tilewright._frontend.branches import NOTHING, Fork, decided, region
 from tilewright._frontend.carried import Carried, Retrace
 from tilewright._frontend.expressions import Evaluator, apply_operator, refuse
-from tilewright._frontend.liveness import Liveness, root_of, walk_statements
+from tilewright._frontend.liveness import Liveness, rebound, root_of, walk_statements
 from tilewright._frontend.loops import Body, Counted, Loop
 from tilewright._frontend.values import Unavailable, fail, is_traced, pieces_of
 
 _MOST_UNROLLED = 1024
+_MOST_IN_SHORT_LOOP = 64
 
 
 class Jump(enum.Enum):
@@ -124,7 +125,8 @@ class Executor:
     def _Assert(self, node: ast.Assert) -> None:
         is_logical = isinstance(node.test, ast.BoolOp)
         condition = self._eval.test(node.test) if is_logical else self._eval.value(node.test)
-        if not isinstance(condition, Tile) and condition:
+        self._frame.source.locate(node)
+        if not isinstance(condition, Tile) and decided(condition):
             return
         message = pieces_of(self._eval.value(node.msg)) if node.msg else [ast.unparse(node.test)]
         with self._eval.at(node):
@@ -224,6 +226,9 @@ class Executor:
         counted = Counted.of(items)
         if counted is None and not isinstance(items, Loop):
             return self._unroll(node, items)
+        is_short = counted and counted.is_constant and counted.length <= _MOST_IN_SHORT_LOOP
+        if is_short and self._introduces_names(node):
+            return self._unroll(node, items)
         try:
             self._frame.source.locate(node.iter)
             self._record_loop(node, (counted or items).record, counted is None and items.parallel)
@@ -232,6 +237,12 @@ class Executor:
             if counted is None or not counted.is_constant or counted.length > _MOST_UNROLLED:
                 raise
         return self._unroll(node, counted)
+
+    def _introduces_names(self, node: ast.For) -> bool:
+        """Whether a name that has no value before the loop outlives an iteration."""
+        outliving = rebound([node]) & self._liveness.at(node)
+        values = (self._frame.names.get(name, NOTHING) for name in outliving)
+        return any(value is NOTHING or isinstance(value, Unavailable) for value in values)
 
     def _While(self, node: ast.While) -> Outcome:
         self._check_no_else(node)

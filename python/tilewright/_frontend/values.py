@@ -10,6 +10,8 @@ from tilewright import _core
 from tilewright._core import Span, Tensor, TensorList, Tile
 from tilewright._errors import KernelError
 
+NEEDS_F_STRING = "only an f-string or print can put a run-time value into text"
+
 
 def fail(message: str, kind: type[Exception] = KernelError) -> NoReturn:
     """Raises at the place that is being traced."""

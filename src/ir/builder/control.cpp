@@ -84,9 +84,8 @@ void nested_parallel_loop(Node* outer, const Node& index, const std::function<vo
       !std::all_of(in.block().nodes.begin(), in.block().nodes.end(), is_check)) {
     in.fail(
         "a parallel loop must stand at the top level of the kernel, or be all that another "
-        "parallel "
-        "loop holds; make this one sequential with tw.steps or range",
-        outer && outer->op == Op::If ? ", or branch on a tw.Const" : "");
+        "parallel loop holds; make this one sequential with tw.steps or range",
+        outer && outer->op == Op::If ? ", or branch on a tw.Const or tw.static(condition)" : "");
   }
   if (!std::all_of(index.args.begin(), index.args.end(), is_outside)) {
     in.fail(
@@ -230,7 +229,8 @@ void print(const std::vector<Piece>& line) {
 
 int64_t specialize(const Tile& n) {
   ir::Builder& in = builder();
-  Node* node = in.resolve(ir::integer_scalar(n, "the argument of static"));
+  const Tile integer = n.dtype() == DType::Bool ? n.to(DType::Int64) : n;
+  Node* node = in.resolve(ir::integer_scalar(integer, "the argument of static"));
   if (const auto known = ir::constant_value(node)) return *known;
   if (!node->uniform) {
     in.fail("static needs a value that follows from shapes and integer arguments, but ",

@@ -87,7 +87,10 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
 
 std::optional<std::function<Tile()>> carry(Variable& variable, const Tile& first, const Tile& next,
                                            const std::string& name) {
-  const Form form = join(Form(variable), Form(next), name);
+  Form held(variable);
+  // A Python number may have become a scalar only because another one had no shape yet.
+  if (Access::weak(first) && held.shape.empty()) held.shape = Form(next).shape;
+  const Form form = join(held, Form(next), name);
   if (form == Form(variable)) {
     assign(variable, next, name);
     return std::nullopt;
