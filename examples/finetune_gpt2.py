@@ -15,9 +15,8 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from tilewright import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
 LICENSE = Path(__file__).resolve().parents[1] / "LICENSE"

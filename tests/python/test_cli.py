@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 import tilewright as tw
 from tilewright import _cli, _core, _demo, _timing
 

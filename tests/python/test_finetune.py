@@ -3,7 +3,6 @@ import pytest
 transformers = pytest.importorskip("transformers")
 
 import finetune_gpt2  # noqa: E402
-
 from tilewright import _core  # noqa: E402
 
 SMALL = ["--steps", "2", "--batch", "1", "--length", "24"]

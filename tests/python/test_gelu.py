@@ -3,16 +3,15 @@ import math
 
 import mpmath
 import pytest
+import tilewright as tw
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.testing import assert_close
-
-import tilewright as tw
 from tilewright import _core, nn, ops
 from tilewright.ops._gelu import gelu_backward
 from tilewright.ops._layout import in_memory_order
+from torch.testing import assert_close
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 PYTORCHS_OWN_ERROR = 1e-13  # its float64 derivatives cancel in 1 - tanh^2; mpmath judges the rest
@@ -189,7 +188,8 @@ def test_autocast_keeps_the_type_as_pytorch_does(dtype):
     assert torch.equal(found, ops.gelu(x))
 
 
-def test_a_model_compiles_with_inductor():
+def test_a_model_compiles_with_inductor(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # a hit would skip the tracing
     model = torch.nn.Sequential(torch.nn.Linear(7, 19, bias=False), nn.GELU("tanh"))
     stock = torch.nn.Sequential(copy.deepcopy(model[0]), torch.nn.GELU("tanh"))
     x, dy = torch.randn(5, 7), torch.randn(5, 19)
@@ -202,9 +202,11 @@ def test_a_model_compiles_with_inductor():
 def test_module_copies_prints_and_exports():
     module, x = copy.deepcopy(nn.GELU(approximate="tanh")), torch.randn(3, 5)
     assert repr(module) == repr(torch.nn.GELU("tanh"))
-    program = torch.export.export(module, (x,))
-    assert "tilewright.gelu.default" in program.graph_module.code
-    assert_close(program.module()(x), F.gelu(x, approximate="tanh"))
+    for strict in (False, True):
+        program = torch.export.export(module, (x,), strict=strict)
+        calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+        assert calls == [torch.ops.tilewright.gelu.default]
+        assert_close(program.module()(x), F.gelu(x, approximate="tanh"))
     assert_close(nn.GELU()(x), F.gelu(x))
 
 
@@ -218,6 +220,10 @@ def test_module_copies_prints_and_exports():
         (lambda: ops.gelu(torch.ones(3, dtype=torch.complex64)), "x is torch.complex64"),
         (lambda: ops.gelu(torch.ones(3).numpy()), "x is a ndarray, but gelu needs a torch.Tensor"),
         (lambda: ops.gelu(torch.eye(3).to_sparse()), "x has the layout torch.sparse_coo"),
+        (
+            lambda: ops.gelu(torch.nested.as_nested_tensor(torch.eye(3), layout=torch.jagged)),
+            "x is nested",
+        ),
         (lambda: _core.gelu(torch.ones(3), torch.ones(4), 0), "the lengths 3 and 4"),
         (lambda: _core.gelu(torch.ones(3), torch.ones(3, 1), 0), "ranks differ"),
     ],

@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import tilewright as tw
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -13,8 +14,6 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-
-import tilewright as tw
 
 # One operator with a bit of everything: y = scale * (sum of weighted sources) + bias, with a
 # by-product that the backward reads.
@@ -314,6 +313,23 @@ def test_a_redefinition_leaves_the_earlier_one_working():
     assert_close(powers[0].op(x), x**2)
 
 
+def test_inductors_disk_cache_does_not_serve_an_old_backward(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    @tw.operator(lambda x, factor, y: torch.mul(x, factor, out=y))
+    def times(x: Tensor, factor: int) -> Tensor:
+        return torch.empty_like(x)
+
+    def gradient_with(factor):
+        times.backward(lambda grad_y: {"x": times(grad_y, factor)})
+        torch.compiler.reset()  # as a new process would
+        (x,) = leaves(2)
+        y = torch.compile(lambda x: times(x, 3), fullgraph=True)(x)
+        return torch.autograd.grad(y, x, torch.ones_like(x))[0].tolist()
+
+    assert [gradient_with(2), gradient_with(3)] == [[2, 2], [3, 3]]
+
+
 def test_an_operator_looks_like_its_function():
     assert (mix.__name__, repr(mix)) == ("mix", "<operator tilewright_test_operator::mix>")
     assert pickle.loads(pickle.dumps(mix)) is copy.deepcopy(mix) is mix
@@ -389,6 +405,7 @@ def test_mistakes_in_a_backward(backward, message):
 def unannotated(x): ...
 def takes_a_dict(x: dict) -> Tensor: ...
 def returns_a_number(x: Tensor) -> float: ...
+def returns_a_tuple_of_one(x: Tensor) -> tuple[Tensor]: ...
 def misnamed(input: Tensor) -> Tensor: ...
 
 
@@ -406,6 +423,7 @@ def returns_too_much(x: Tensor) -> Tensor:
         (unannotated, "needs a type annotation for x, return"),
         (takes_a_dict, "x of takes_a_dict is annotated <class 'dict'>"),
         (returns_a_number, "an output must be a torch.Tensor"),
+        (returns_a_tuple_of_one, "return two or more as a tuple"),
         (misnamed, r"not named like an input: \['x', 'y'\]"),
         (sine_and_cosine, r"returns 2 output\(s\), but its kernel has 1"),
         (returns_its_input, "must return new tensors"),

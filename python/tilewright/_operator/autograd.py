@@ -21,7 +21,7 @@ class NoDerivativeError(Error, NotImplementedError):
 
 
 def refuse_tangents(signature: Signature, tensors: list[Tensor]) -> None:
-    forward_ad = torch.autograd.forward_ad
+    forward_ad: Any = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):

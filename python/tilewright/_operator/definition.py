@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tilewright._errors import ArgumentError
-from tilewright._operator import dispatch
+from tilewright._operator import dispatch, fingerprint
 from tilewright._operator.autograd import Backward, Node, refuse_tangents
 from tilewright._operator.signature import Signature, by_position
 from tilewright._torch import Tensor, torch
@@ -30,6 +30,7 @@ class Operator(Generic[Inputs, Outputs]):
         self._allocate: Callable[..., Outputs] = by_position(declaration)
         self._kernel = by_position(kernel)
         self._backward: Backward | None = None
+        self._digest = fingerprint.digest_of(declaration)
         self._node: type[Node] = type(declaration.__name__, (Node,), {})
         self.op = dispatch.register(
             declaration,
@@ -46,6 +47,7 @@ class Operator(Generic[Inputs, Outputs]):
         `grad_<output>`, or `needs_<input>`, which says whether that gradient is wanted.
         """
         self._backward = Backward(function, self._signature)
+        self._digest = fingerprint.digest_of(self._declaration, function)
         return function
 
     def __call__(self, /, *args: Inputs.args, **kwargs: Inputs.kwargs) -> Outputs:
@@ -57,11 +59,12 @@ class Operator(Generic[Inputs, Outputs]):
         # The dispatcher's round trips through Python cost more than a small kernel does.
         if not torch.compiler.is_compiling() and dispatch.is_plain(tensors):
             return self._differentiate(self._compute, inputs, tensors)
+        fingerprint.mark_graph(self._digest)
         outputs: Outputs = self.op(*inputs)
         return outputs
 
     def __repr__(self) -> str:
-        return f"<operator {self.op.name()}>"
+        return f"<operator {self.op._schema.name}>"
 
     def __reduce__(self) -> str:
         """Pickles and copies by name, as a function does."""

@@ -86,12 +86,13 @@ def register(
 
         return differentiate(run, inputs, tensors_among(inputs))
 
-    @torch._disable_dynamo  # as torch.compiler.disable, without the second that importing it takes
+    # As torch.compiler.disable, which would import the whole compiler now.
+    @torch._compile._disable_dynamo
     def backend(*inputs: Any) -> Any:
         return compute(inputs, tensors_among(inputs))
 
     namespace, name = _fresh_name(declaration)
-    library: Any = torch.library.Library(namespace, "FRAGMENT")
+    library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     _libraries.append(library)
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     library.impl(name, backend, "CompositeExplicitAutograd")

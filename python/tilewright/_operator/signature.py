@@ -33,7 +33,7 @@ def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Signature:
-    """An operator's inputs are its declaration's parameters; its outputs are the kernel's others."""
+    """The declaration's parameters are the inputs, and the kernel's others are the outputs."""
 
     def __init__(self, declaration: Callable[..., Any], kernel: Callable[..., None]) -> None:
         self.name = declaration.__name__
@@ -44,8 +44,10 @@ class Signature:
         hints = typing.get_type_hints(declaration)
         if missing := [name for name in (*self.inputs, "return") if name not in hints]:
             raise ArgumentError(f"{self.name} needs a type annotation for {', '.join(missing)}")
-        self.returns_tuple = typing.get_origin(hints["return"]) is tuple
-        results = typing.get_args(hints["return"]) if self.returns_tuple else [hints["return"]]
+        returned = hints["return"]
+        members = typing.get_args(returned)
+        self.returns_tuple = typing.get_origin(returned) is tuple and len(members) > 1
+        results = members if self.returns_tuple else [returned]
         self._types = {name: self._schema_type(name, hints[name]) for name in self.inputs}
         # The schema has no defaults, because the dispatcher drops arguments that equal theirs.
         inputs = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
@@ -100,10 +102,11 @@ class Signature:
 
     def _tensor(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            if not torch.overrides.is_tensor_like(value):  # such as a proxy of torch.fx
+            if not hasattr(value, "__torch_function__"):  # such as a proxy of torch.fx
                 self._refuse(name, value, "a torch.Tensor")
-        elif value.layout is not torch.strided:
-            raise ArgumentError(f"{name} has the layout {value.layout}; pass its .to_dense()")
+        elif value.layout is not torch.strided or value.is_nested:
+            fault = "is nested" if value.is_nested else f"has the layout {value.layout}"
+            raise ArgumentError(f"{name} {fault}, but {self.name} needs a dense tensor")
         return value
 
     def _refuse(self, name: str, value: Any, needed: str) -> None:
@@ -147,6 +150,6 @@ class Signature:
             else:
                 raise ArgumentError(
                     f"{self.name} returns {hint}, but an output must be a torch.Tensor, an "
-                    "optional one or a list of them; return several as a tuple"
+                    "optional one or a list of them; return two or more as a tuple"
                 )
         return f"({', '.join(types)})"
