@@ -40,6 +40,12 @@ class ArgumentError : public Error {
   using Error::Error;
 };
 
+/// A mistake that checking a kernel has found in what it does.
+class CheckError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A bug in Tilewright itself. It is no `Error`, so that handlers for bad input do not hide it.
 class InternalError : public std::logic_error {
  public:

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "tilewright/argument.h"
+#include "tilewright/check.h"
 #include "tilewright/memory.h"
 
 namespace tilewright {
@@ -81,6 +82,10 @@ class Kernel {
   }
 
   void launch(std::span<const Argument> arguments) const;
+
+  /// Runs the kernel in the checking interpreter, which writes the same outputs, and throws a
+  /// CheckError at the first mistake that it finds.
+  CheckReport check(std::span<const Argument> arguments, const CheckOptions& options = {}) const;
 
   /// The code for these arguments, as text. `target` is "cpu" or "ir".
   std::string source(std::span<const Argument> arguments, std::string_view target = "cpu") const;

@@ -3,6 +3,7 @@
 // All of the public interface.
 
 #include "tilewright/argument.h"
+#include "tilewright/check.h"
 #include "tilewright/control.h"
 #include "tilewright/dtype.h"
 #include "tilewright/error.h"
@@ -10,4 +11,5 @@
 #include "tilewright/memory.h"
 #include "tilewright/operations.h"
 #include "tilewright/ops.h"
+#include "tilewright/staging.h"
 #include "tilewright/tile.h"

@@ -57,7 +57,9 @@ struct Node {
   Range range = {};
 
   int rank() const { return static_cast<int>(shape.size()); }
-  bool is_memory() const { return op == Op::Tensor || op == Op::Buffer; }
+  bool is_staged() const { return op == Op::Scratch || op == Op::Acquire || op == Op::Pop; }
+  bool is_memory() const { return op == Op::Tensor || op == Op::Buffer || is_staged(); }
+  bool is_copy() const { return (op == Op::Load || op == Op::Store) && number == 1; }
 
   // The operands of Load, Store, Read and Write.
   Node* memory() const { return args[0]; }
@@ -92,6 +94,11 @@ struct Parameter {
   bool ragged = false;  ///< A list whose tensors differ in shape.
 
   bool has_tensors() const { return kind == Kind::Tensor || kind == Kind::List; }
+
+  /// "x", or "xs[2]" for a member of a list.
+  std::string name_of(size_t member) const {
+    return kind == Kind::List ? name + "[" + std::to_string(member) + "]" : name;
+  }
 };
 
 /// One kernel, for one set of argument types. It owns its nodes.

@@ -64,7 +64,7 @@ enum class Op : uint8_t {
   Dot,        ///< a, b; of equal rank, at least 2
 
   // Memory. There is a coordinate for each axis, and each broadcasts to the access's shape.
-  Buffer,  ///< local memory, of `shape`
+  Buffer,  ///< local memory, of `shape`; number: leading axes that its author does not see, text
   Load,    ///< memory or a tile, mask, coordinates...; axes: those taken whole. Masked lanes are 0
   Store,   ///< memory, mask, coordinates..., value; axes as for Load, update
 
@@ -77,6 +77,19 @@ enum class Op : uint8_t {
   Continue,
   Check,  ///< condition, values...; text around the values, fatal
   Print,  ///< values...; text around them
+  Probe,  ///< x, where it starts in the golden array...; axes: those of x among them, text: its
+          ///< name
+
+  // Staged kernels. A copy is a Load and a Store that both have the number 1.
+  Scratch,  ///< ; a Buffer that the kernel's author manages, and that has a valid extent
+  Queue,    ///< ; number: how many buffers of `shape`
+  Acquire,  ///< queue; one of its buffers
+  Pop,      ///< queue; one of its buffers
+  Valid,    ///< buffer; its valid extent along the axis `number`
+  Resize,   ///< buffer, valid extents...
+  Push,     ///< buffer
+  Release,  ///< buffer
+  Barrier,
 
   // After lowering there are no tiles, only nests of scalar operations.
   Nest,      ///< ; runs its block of sinks at each point of `shape`, in any order

@@ -61,6 +61,9 @@ class Printer {
       text += cat(" by ", name_of(node->combiner));
     if (node->op == Op::Ramp) text += cat(" step ", node->number);
     if (node->op == Op::Index && node->number > 1) text += cat(" unroll ", node->number);
+    if (node->op == Op::Queue) text += cat(" depth ", node->number);
+    if (node->op == Op::Valid) text += cat(" axis ", node->number);
+    if (node->is_copy()) text += " async";
     if (node->op == Op::Check && !node->fatal) text += " and go on";
     if (!node->axes.empty() && node->op != Op::Load && node->op != Op::Store) {
       text += " axes " + tuple_text(node->axes);
@@ -70,7 +73,8 @@ class Printer {
 
   static bool has_result(const Node* node) {
     const Op op = node->op;
-    return op <= Op::Load || op == Op::Read || op == Op::Let;
+    return op <= Op::Load || (op >= Op::Scratch && op <= Op::Valid) || op == Op::Read ||
+           op == Op::Let;
   }
 
   /// A floating node is printed before its first use in each block.
@@ -134,6 +138,11 @@ std::string describe_to_depth(const Node* node, int depth) {
   };
   if (node->op == Op::Size) return "tile size";
   if (node->op == Op::Index) return "loop index";
+  if (node->op == Op::Scratch) return cat("the scratch buffer of line ", node->where.line);
+  if (node->op == Op::Queue) return cat("the queue of line ", node->where.line);
+  if (node->is_staged()) return "a buffer of " + describe(node->args[0]);
+  if (node->op == Op::Valid) return "valid extent";
+  if (node->op == Op::Buffer && !node->text.empty()) return node->text[0];
   if (node->op == Op::Buffer || node->rank() > 0) return "the tile";
   if (!node->floats) return "a computed value";
   if (std::string leaf = spell_leaf(node, operand(0)); !leaf.empty()) return leaf;
@@ -144,6 +153,24 @@ std::string describe_to_depth(const Node* node, int depth) {
     return cat(operand(0), " ", symbol_of(node->op), " ", operand(1));
   return cat(name_of(node->op), "(", operand(0), node->args.size() > 1 ? ", " : "", operand(1),
              ")");
+}
+
+using ElementAt = std::function<Scalar(int64_t)>;
+
+/// The part of a tile that has `shape`, and is the `position`th such part.
+std::string part_text(std::span<const int64_t> shape, int64_t position, DType dtype,
+                      const ElementAt& element, bool abridge) {
+  if (shape.empty()) return to_text(element(position), dtype);
+  constexpr int64_t kShownAtEachEnd = 3;
+  std::vector<std::string> items;
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    if (abridge && i == kShownAtEachEnd && shape[0] > 2 * kShownAtEachEnd) {
+      i = shape[0] - kShownAtEachEnd;
+      items.emplace_back("...");
+    }
+    items.push_back(part_text(shape.subspan(1), position * shape[0] + i, dtype, element, abridge));
+  }
+  return "[" + join(items, ", ") + "]";
 }
 
 }  // namespace
@@ -159,6 +186,12 @@ std::string describe(const Nodes& shape) {
 std::string describe_type(const Node* node) {
   if (node->rank() == 0) return cat("a scalar of ", name_of(node->dtype));
   return cat("a tile of ", name_of(node->dtype), " with shape ", describe(node->shape));
+}
+
+std::string tile_text(std::span<const int64_t> shape, DType dtype, const ElementAt& element) {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return part_text(shape, 0, dtype, element, count > 1000);
 }
 
 std::string fill_in(const Node* node, const std::vector<std::string>& values) {

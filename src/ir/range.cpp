@@ -53,6 +53,7 @@ Range infer_range(const Node& node) {
     case Op::Count: return {1, kMaxExtent};
     case Op::Dim:
     case Op::Group: return {0, kMaxExtent};
+    case Op::Valid: return {0, node.args[0]->shape[node.number]->range.high};
     case Op::Axis: return {0, INT64_MAX - 1};
     case Op::TileSize: return {1, kMaxChosenTileSize};
     case Op::Index: {

@@ -173,6 +173,20 @@ T read_as(const void* address) {
   return value;
 }
 
+template <class T>
+void write_as(void* address, T value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+uint16_t encode_float16(double x) {
+  const int sign = std::signbit(x) ? 0x8000 : 0;
+  if (!std::isfinite(x)) return sign | (std::isnan(x) ? 0x7E00 : 0x7C00);
+  // The leading 1 of a normal number carries into the exponent's field.
+  const int exponent = x == 0 ? -14 : std::max(std::ilogb(x), -14);
+  return sign |
+         (((exponent + 14) << 10) + static_cast<int>(std::ldexp(std::abs(x), 10 - exponent)));
+}
+
 double decode_float16(uint16_t bits) {
   const int exponent = (bits >> 10) & 31;
   const int fraction = bits & 1023;
@@ -231,6 +245,23 @@ Scalar read_element(const void* address, DType dtype) {
     case DType::Float64: return Scalar::of(read_as<double>(address));
   }
   throw InternalError("unknown element type");
+}
+
+void write_element(void* address, DType dtype, Scalar value) {
+  switch (dtype) {
+    case DType::Bool:
+    case DType::UInt8:
+    case DType::Int8: return write_as<uint8_t>(address, value.integer);
+    case DType::Int16: return write_as<uint16_t>(address, value.integer);
+    case DType::Int32: return write_as<uint32_t>(address, value.integer);
+    case DType::Int64:
+    case DType::Float64: return write_as(address, value.integer);
+    case DType::Float16: return write_as(address, encode_float16(value.real()));
+    case DType::BFloat16:
+      return write_as<uint16_t>(address,
+                                std::bit_cast<uint32_t>(static_cast<float>(value.real())) >> 16);
+    case DType::Float32: return write_as<float>(address, value.real());
+  }
 }
 
 std::string to_text(Scalar value, DType dtype) {

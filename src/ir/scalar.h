@@ -37,6 +37,9 @@ Scalar identity(Op combiner, DType dtype);
 
 Scalar read_element(const void* address, DType dtype);
 
+/// `value` must be one that `dtype` holds exactly.
+void write_element(void* address, DType dtype, Scalar value);
+
 /// The shortest text that reads back as the same value, spelled as in Python.
 std::string to_text(Scalar value, DType dtype);
 

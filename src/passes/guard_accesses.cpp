@@ -112,10 +112,11 @@ class Guard {
   }
 
   static Node bounds_check(const Node* access, int axis, Node* condition, Node* position) {
-    const Message message = Message()
-                            << "index " << position << " is out of range for axis "
-                            << cat(axis, " of ", describe(access->memory()), ", which has size ")
-                            << extents(access->memory())[axis];
+    const int64_t hidden_axes = access->memory()->op == Op::Buffer ? access->memory()->number : 0;
+    const Message message = Message() << "index " << position << " is out of range for axis "
+                                      << cat(axis - hidden_axes, " of ", describe(access->memory()),
+                                             ", which has size ")
+                                      << extents(access->memory())[axis];
     return {.op = Op::Check,
             .args = {condition, message.values[0], message.values[1]},
             .shape = condition->shape,

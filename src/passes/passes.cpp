@@ -28,6 +28,7 @@ std::vector<Precondition> make_safe(ir::Graph& graph) {
   std::vector<Precondition> preconditions;
   run_in_order(graph,
                {
+                   {"expand_staging", expand_staging},
                    {"remove_dead_code", remove_dead_code},
                    {"choose_tile_sizes", choose_tile_sizes},
                    {"guard_accesses", [&](ir::Graph& g) { preconditions = guard_accesses(g); }},

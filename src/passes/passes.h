@@ -36,7 +36,10 @@ std::vector<Precondition> make_safe(ir::Graph& graph);
 /// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
 void lower(ir::Graph& graph, const Layout& layout);
 
-/// Drops values that nothing uses, and buffers that nothing reads.
+/// Turns scratch and queues into plain buffers, and copies into loads and stores.
+void expand_staging(ir::Graph& graph);
+
+/// Drops probes, values that nothing uses, and buffers that nothing reads.
 void remove_dead_code(ir::Graph& graph);
 
 /// Gives each TileSize a value that follows from the shapes alone, never from the thread count.

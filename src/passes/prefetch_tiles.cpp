@@ -33,7 +33,13 @@ void add_prefetch(Node* nest, Node* memory, Node* offset) {
       graph.add({.op = Op::Prefetch, .args = {memory, graph.boolean(true), offset}}, sinks.scope));
 }
 
-/// `nests` are those of one shape in the body of the loop over `index`.
+/// Whether one nest's addresses make sense in the other. Through a queue, equal lengths do not look
+/// equal, and a wrong guess costs little.
+bool run_alike(const Node* a, const Node* b) {
+  return a->shape == b->shape || (a->rank() == 1 && b->rank() == 1);
+}
+
+/// `nests` run alike, in the body of the loop over `index`.
 void prefetch_among(const Nodes& nests, Node* index) {
   Graph& graph = *index->graph;
   Node* busiest = *std::max_element(nests.begin(), nests.end(), [](const Node* a, const Node* b) {
@@ -77,7 +83,7 @@ void prefetch_tiles(Graph& graph) {
     for (Node* node : loop->blocks[0].nodes) {
       if (node->op != Op::Nest || node->rank() == 0) continue;
       const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& nests) {
-        return nests[0]->shape == node->shape;
+        return run_alike(nests[0], node);
       });
       (alike == groups.end() ? groups.emplace_back() : *alike).push_back(node);
     }

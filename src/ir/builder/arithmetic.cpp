@@ -206,7 +206,8 @@ Tile logaddexp(const Tile& a, const Tile& b) {
   const Tile high = make(Op::Max, type, {a, b});
   const Tile low = make(Op::Min, type, {a, b});
   // The difference of two equal infinities would be NaN.
-  return high + log1p(exp(where(low == high, 0, low - high)));
+  const Tile equal = low == high;
+  return high + log1p(exp(where(equal, 0, low) - where(equal, 0, high)));
 }
 
 Tile random(const Tile& seed, const Tile& index) {

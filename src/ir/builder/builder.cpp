@@ -40,10 +40,12 @@ void Builder::inside(Node* owner, Block& block, const std::function<void()>& bod
     ~Leave() {
       builder.closed_.insert(builder.block().scope);
       builder.frames_.pop_back();
+      builder.valid_.clear();
     }
   };
   if (block.scope == 0) block.scope = graph.new_scope();
   closed_.erase(block.scope);
+  valid_.clear();
   frames_.push_back({owner, &block});
   const Leave leave{*this};
   body();
@@ -59,16 +61,49 @@ Node* Builder::use(Node* node) const {
   return node;
 }
 
-Node* Builder::innermost_loop() const {
-  for (auto frame = frames_.rbegin(); frame != frames_.rend(); ++frame) {
-    if (frame->owner && is_loop(frame->owner->op)) return frame->owner;
+Nodes Builder::open_loops() const {
+  Nodes loops;
+  for (const Frame& frame : frames_) {
+    if (frame.owner && is_loop(frame.owner->op)) loops.push_back(frame.owner);
   }
-  return nullptr;
+  return loops;
+}
+
+Node* Builder::innermost_loop() const {
+  const Nodes loops = open_loops();
+  return loops.empty() ? nullptr : loops.back();
 }
 
 Node* Builder::parallel_loop() const {
   return frames_.size() > 1 && frames_[1].owner->op == Op::Parallel ? frames_[1].owner : nullptr;
 }
+
+void Builder::refuse_if_shared(const Node* memory) const {
+  if (!parallel_loop() || memory->op == Op::Tensor || memory->scope != 0) return;
+  if (memory->op != Op::Buffer)
+    fail("scratch and queues belong to one core; make this one inside the parallel loop");
+  fail(
+      "a value cannot be carried across the iterations of a parallel loop; use tw.steps or range, "
+      "or add to a tensor with tw.accumulate");
+}
+
+Nodes Builder::valid_extents(Node* source) {
+  if (source->is_staged() && !valid_.contains(source)) {
+    for (int axis = 0; axis < source->rank(); ++axis) {
+      // An axis of extent 1 keeps it, so that it still broadcasts.
+      Node* capacity = source->shape[axis];
+      valid_[source].push_back(
+          is_constant(capacity, 1)
+              ? capacity
+              : pin({.op = Op::Valid, .dtype = DType::Int64, .args = {source}, .number = axis}));
+    }
+  }
+  Nodes sizes = source->is_staged() ? valid_[source] : extents(source);
+  for (Node*& size : sizes) size = resolve(size);
+  return sizes;
+}
+
+void Builder::note_valid_extents(Node* buffer, const Nodes& extents) { valid_[buffer] = extents; }
 
 Node* Builder::resolve(Node* extent) const {
   for (const Assumption& assumption : assumptions) {

@@ -58,6 +58,17 @@ class Builder {
   Node* innermost_loop() const;
   Node* parallel_loop() const;
 
+  /// Outermost first.
+  Nodes open_loops() const;
+
+  /// Refuses to change, in a parallel loop, local memory that all of its iterations would share.
+  void refuse_if_shared(const Node* memory) const;
+
+  /// The extents that `:` means: those of a tensor or a tile, and the valid ones of a staged
+  /// buffer.
+  Nodes valid_extents(Node* source);
+  void note_valid_extents(Node* buffer, const Nodes& extents);
+
   /// Marks the open parallel loop as having an inner one, which nothing may follow.
   void seal(bool sealed) { frames_.back().sealed = sealed; }
   bool sealed() const { return frames_.back().sealed; }
@@ -93,6 +104,8 @@ class Builder {
   };
   std::vector<Frame> frames_;
   std::unordered_set<int> closed_;
+  /// What straight-line code has set or asked for, so that a buffer's tiles visibly have one shape.
+  std::unordered_map<const Node*, Nodes> valid_;
   Builder* outer_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "ir/builder/typing.h"
 #include "ir/printer.h"
+#include "tilewright/staging.h"
 
 namespace tilewright {
 
@@ -46,8 +47,8 @@ Node* from_end(Node* position, Node* extent) {
 /// Where a subscript points, by NumPy's rules, as the operands of a Load or a Store.
 class Subscript {
  public:
-  Subscript(Node* source, const Indices& written) : source_(source), extents_(ir::extents(source)) {
-    for (Node*& extent : extents_) extent = builder().resolve(extent);
+  Subscript(Node* source, const Indices& written)
+      : source_(source), extents_(builder().valid_extents(source)) {
     coordinates_.resize(extents_.size());
     int axis = 0;
     for (const Index& index : spelled_out(written, source, static_cast<int>(extents_.size()))) {
@@ -70,6 +71,8 @@ class Subscript {
 
   /// Whether it only adds axes of extent 1.
   bool takes_everything() const { return whole_axes_.size() == extents_.size(); }
+
+  bool gathers() const { return !gathered_.empty(); }
 
   Node access(Op op, Node* mask) const {
     Nodes args = coordinates_;
@@ -148,7 +151,8 @@ class Subscript {
   void refuse_if_outside(int axis, const Node* position) const {
     const auto at = ir::constant_value(position);
     const auto extent = ir::constant_value(extents_[axis]);
-    if (source_->op != Op::Tensor && at && extent && (*at < 0 || *at >= *extent)) {
+    if (source_->op != Op::Tensor && !source_->is_staged() && at && extent &&
+        (*at < 0 || *at >= *extent)) {
       builder().fail("index ", *at, " is out of range for axis ", axis, " of a tile of shape ",
                      ir::describe(extents_));
     }
@@ -182,6 +186,7 @@ class Subscript {
 
 void update(ir::Update how, const Tensor& tensor, const Indices& index, const Tile& value,
             const std::optional<Tile>& where) {
+  builder().refuse_if_shared(node_of(tensor));
   Subscript subscript(node_of(tensor), index);
   DType dtype = tensor.dtype();
   if (how != ir::Update::Assign) {
@@ -199,6 +204,34 @@ void update(ir::Update how, const Tensor& tensor, const Indices& index, const Ti
   builder().pin(std::move(access));
 }
 
+/// Filling the whole of a staged buffer sets its valid extent, along the axes that do not
+/// broadcast.
+void resize_to_hold(const Tensor& target, const Indices& index, const Nodes& shape,
+                    bool broadcasts) {
+  Node* buffer = node_of(target);
+  const auto is_whole = [](const Index& entry) {
+    const auto* slice = std::get_if<Slice>(&entry);
+    return is<Ellipsis>(entry) || (slice && !slice->start && !slice->stop && slice->step == 1);
+  };
+  if (!buffer->is_staged() || std::ssize(shape) > buffer->rank() ||
+      !std::all_of(index.begin(), index.end(), is_whole))
+    return;
+  Nodes valid = builder().valid_extents(buffer);
+  for (size_t i = 0, axis = valid.size() - shape.size(); i < shape.size(); ++i, ++axis) {
+    Node* capacity = buffer->shape[axis];
+    if ((broadcasts && ir::is_constant(shape[i], 1)) || ir::is_constant(capacity, 1)) continue;
+    ir::check(ir::less_equal(shape[i], capacity),
+              ir::Message() << shape[i]
+                            << cat(" elements along axis ", axis, " do not fit in ",
+                                   ir::describe(buffer), ", which holds ")
+                            << capacity);
+    valid[axis] = shape[i];
+  }
+  builder().note_valid_extents(buffer, valid);
+  valid.insert(valid.begin(), buffer);
+  builder().pin({.op = Op::Resize, .args = valid});
+}
+
 Tensor buffer_like(const Tile& value) {
   const Node* x = node_of(value);
   return ir::Access::wrap<Tensor>(
@@ -214,7 +247,7 @@ Tile Tile::at(const Indices& index) const {
   Node* x = ir::convert(node_of(*this), ir::settled(ir::type_of(*this)));
   Subscript subscript(x, index);
   if (subscript.takes_everything()) return ir::strong(ir::reshaped(x, subscript.shape));
-  return ir::strong(builder().pin(subscript.access(Op::Load, subscript.mask({}))));
+  return ir::strong(builder().pin(subscript.access(Op::Load, builder().graph.boolean(true))));
 }
 
 DType Tensor::dtype() const { return node_->dtype; }
@@ -281,25 +314,51 @@ Tile load(const Tensor& tensor, const Indices& index, const std::optional<Tile>&
 
 void store(const Tensor& tensor, const Indices& index, const Tile& value,
            const std::optional<Tile>& where) {
-  const Node* loop = builder().parallel_loop();
-  const Node* target = node_of(tensor);
-  if (loop && target->op == Op::Buffer && target->scope == 0) {
-    builder().fail(
-        "a value cannot be carried across the iterations of a parallel loop; use tw.steps or "
-        "range, or add to a tensor with tw.accumulate");
-  }
+  if (!where) resize_to_hold(tensor, index, node_of(value)->shape, true);
   update(ir::Update::Assign, tensor, index, value, where);
 }
 
 void accumulate(const Tensor& tensor, const Indices& index, const Tile& value,
                 const std::optional<Tile>& where) {
-  const bool parallel = builder().parallel_loop();
+  const bool parallel = builder().parallel_loop() && node_of(tensor)->op == Op::Tensor;
   if (parallel && node_of(tensor)->scope != 0) {
     builder().fail(
         "accumulate needs the same tensor in every iteration; choose it before the parallel "
         "loop, or use tw.atomic_add");
   }
   update(parallel ? ir::Update::Accumulate : ir::Update::Add, tensor, index, value, where);
+}
+
+void copy_async(const View& target, const View& source, const Location& where) {
+  builder().where = where;
+  Node* to = node_of(target.memory);
+  Node* from = node_of(source.memory);
+  if (to->is_staged() ? from->op != Op::Tensor : to->op != Op::Tensor || !from->is_staged()) {
+    builder().fail(
+        "copy_async moves data between a tensor and a scratch or queue buffer, not from ",
+        ir::describe(from), " to ", ir::describe(to), "; assign instead");
+  }
+  if (to->dtype != from->dtype) {
+    builder().mismatch("a copy does not convert, but ", ir::describe(from), " is ",
+                       name_of(from->dtype), " and ", ir::describe(to), " is ", name_of(to->dtype));
+  }
+  builder().refuse_if_shared(to->is_staged() ? to : from);
+  const Subscript reading(from, source.index);
+  resize_to_hold(target.memory, target.index, reading.shape, false);
+  const Subscript writing(to, target.index);
+  const std::string problem =
+      cat("cannot copy shape ", ir::describe(reading.shape), " to ", ir::describe(writing.shape));
+  if (reading.gathers() || writing.gathers())
+    builder().fail("a view takes spans, slices and integers, but no index tiles");
+  if (reading.shape.size() != writing.shape.size()) builder().mismatch(problem);
+  for (size_t axis = 0; axis < reading.shape.size(); ++axis)
+    ir::equate(reading.shape[axis], writing.shape[axis], problem);
+
+  Node fetch = reading.access(Op::Load, builder().graph.boolean(true));
+  Node deliver = writing.access(Op::Store, builder().graph.boolean(true));
+  fetch.number = deliver.number = 1;
+  deliver.args.push_back(builder().pin(std::move(fetch)));
+  builder().pin(std::move(deliver));
 }
 
 void atomic_add(const Tensor& tensor, const Indices& index, const Tile& value,

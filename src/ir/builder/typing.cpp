@@ -9,6 +9,12 @@ namespace {
 
 int category(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
 
+/// A floating node takes the line that first computes it, for the checker to point at.
+Node* placed(Node* scalar) {
+  if (is_elementwise(scalar->op) && scalar->where.file.empty()) scalar->where = builder().where;
+  return scalar;
+}
+
 Node* with_rank(Node* x, int rank) {
   if (x->rank() == 0 || x->rank() == rank) return x;
   Nodes shape(rank - x->rank(), builder().graph.integer(1));
@@ -31,7 +37,8 @@ Type promote(Type a, Type b) {
 }
 
 Node* convert(Node* x, DType dtype) {
-  if (x->dtype == dtype || x->rank() == 0) return cast(x, dtype);
+  if (x->dtype == dtype) return x;
+  if (x->rank() == 0) return placed(cast(x, dtype));
   return builder().pin({.op = Op::Cast, .dtype = dtype, .args = {x}, .shape = x->shape});
 }
 
@@ -50,7 +57,7 @@ void require_fits(const Tile& x, DType dtype) {
 
 Node* elementwise(Op op, Nodes args) {
   Nodes shape = broadcast_together(args);
-  if (shape.empty()) return compute(op, args);
+  if (shape.empty()) return placed(compute(op, args));
   const DType dtype = is_comparison(op) ? DType::Bool : args.back()->dtype;
   return builder().pin(
       {.op = op, .dtype = dtype, .args = std::move(args), .shape = std::move(shape)});
@@ -154,7 +161,7 @@ Nodes extents_of(const Shape& shape) {
 
 std::vector<Tile> sizes_of(Node* node) {
   std::vector<Tile> sizes;
-  for (Node* extent : extents(node)) sizes.push_back(weak(builder().resolve(extent)));
+  for (Node* extent : builder().valid_extents(node)) sizes.push_back(weak(extent));
   return sizes;
 }
 

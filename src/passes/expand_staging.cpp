@@ -1,0 +1,158 @@
+// A processor's loads are already asynchronous, so here a copy happens at once and a wait is
+// nothing. What remains of a queue is a buffer with a leading axis, and its books.
+
+#include <unordered_map>
+#include <utility>
+
+#include "ir/builder/typing.h"
+#include "ir/printer.h"
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+enum State : int64_t { kFree, kAcquired, kPushed, kPopped };
+enum Counter : int64_t { kAcquires, kPushes, kPops };
+
+Tensor table(const Shape& shape) {
+  const auto books = Access::wrap<Tensor>(
+      builder().pin({.op = Op::Buffer, .dtype = DType::Int64, .shape = extents_of(shape)}));
+  store(books, {}, 0);
+  return books;
+}
+
+/// Scratch is a ring of one, whose other books nothing reads.
+struct Ring {
+  int64_t depth;
+  Node* memory;
+  Tensor counters = table({3});
+  Tensor states = table({depth});
+  Tensor order = table({depth});  ///< Of the pushes.
+  Tensor valid;
+
+  Ring(const Node* node, int64_t depth)
+      : depth(depth), memory(allocate(node, depth)), valid(table({depth, node->rank()})) {}
+
+  static Node* allocate(const Node* node, int64_t depth) {
+    Nodes shape = node->shape;
+    shape.insert(shape.begin(), builder().graph.integer(depth));
+    return builder().pin({.op = Op::Buffer,
+                          .dtype = node->dtype,
+                          .shape = shape,
+                          .number = 1,
+                          .text = {describe(node)}});
+  }
+
+  /// The position that a counter points at, before it advances.
+  Tile advance(Counter counter) const {
+    const Tile count = load(counters, {int64_t{counter}});
+    store(counters, {int64_t{counter}}, count + 1);
+    return count % depth;
+  }
+};
+
+struct Slot {
+  const Ring* ring;
+  Tile position;
+
+  Tile state() const { return load(ring->states, {position}); }
+  void enter(State state) const { store(ring->states, {position}, int64_t{state}); }
+
+  void resize(std::span<Node* const> extents) const {
+    for (size_t axis = 0; axis < extents.size(); ++axis)
+      store(ring->valid, {position, axis}, weak(extents[axis]));
+  }
+};
+
+void insist(const Tile& condition, const char* problem) {
+  check(node_of(condition), Message() << problem);
+}
+
+class Expansion {
+ public:
+  void visit(Graph& graph, Block& block) {
+    const Nodes statements = std::exchange(block.nodes, {});
+    Builder in(graph, block);
+    for (Node* node : statements) {
+      in.where = node->where;
+      for (Block& inner : node->blocks) visit(graph, inner);
+      if (node->op >= Op::Scratch && node->op <= Op::Barrier) expand(node);
+      if (node->op < Op::Scratch || node->op > Op::Barrier) block.nodes.push_back(redirected(node));
+    }
+  }
+
+ private:
+  Node* redirected(Node* node) {
+    if ((node->op != Op::Load && node->op != Op::Store) || !node->memory()->is_staged())
+      return node;
+    const Slot& slot = slots_.at(node->memory());
+    node->args[0] = slot.ring->memory;
+    node->args.insert(node->args.begin() + 2, node_of(slot.position));
+    for (int& axis : node->axes) ++axis;
+    return node;
+  }
+
+  void expand(Node* node) {
+    switch (node->op) {
+      case Op::Scratch:
+        return bind(node, rings_.try_emplace(node, node, 1).first->second, 0).resize(node->shape);
+      case Op::Queue: rings_.try_emplace(node, node, node->number); return;
+      case Op::Acquire: return acquire(node, rings_.at(node->args[0]));
+      case Op::Pop: return pop(node, rings_.at(node->args[0]));
+      case Op::Push: return push(slots_.at(node->args[0]));
+      case Op::Release: return release(slots_.at(node->args[0]));
+      case Op::Resize: return slots_.at(node->args[0]).resize(std::span(node->args).subspan(1));
+      case Op::Valid: {
+        // It becomes the loaded value itself, since shapes refer to it.
+        const Slot& slot = slots_.at(node->args[0]);
+        node->args = {node_of(load(slot.ring->valid, {slot.position, node->number}))};
+        node->op = Op::Reshape;
+        return;
+      }
+      default: return;
+    }
+  }
+
+  const Slot& bind(const Node* buffer, const Ring& ring, const Tile& position) {
+    return slots_.emplace(buffer, Slot{&ring, position}).first->second;
+  }
+
+  void acquire(const Node* node, const Ring& ring) {
+    const Slot& slot = bind(node, ring, ring.advance(kAcquires));
+    insist(slot.state() == int64_t{kFree},
+           "deadlock: acquire waits for a buffer that has not been released");
+    slot.enter(kAcquired);
+    slot.resize(node->shape);
+  }
+
+  void pop(const Node* node, const Ring& ring) {
+    insist(load(ring.counters, {int64_t{kPops}}) < load(ring.counters, {int64_t{kPushes}}),
+           "deadlock: pop waits for a push, but the queue is empty");
+    bind(node, ring, load(ring.order, {ring.advance(kPops)}) % ring.depth).enter(kPopped);
+  }
+
+  static void push(const Slot& slot) {
+    insist(slot.state() == int64_t{kAcquired},
+           "only a buffer that is held from acquire can be pushed");
+    store(slot.ring->order, {slot.ring->advance(kPushes)}, slot.position);
+    slot.enter(kPushed);
+  }
+
+  static void release(const Slot& slot) {
+    const Tile state = slot.state();
+    insist((state == int64_t{kAcquired}) | (state == int64_t{kPopped}),
+           "only a buffer that is held can be released");
+    slot.enter(kFree);
+  }
+
+  std::unordered_map<const Node*, Ring> rings_;
+  std::unordered_map<const Node*, Slot> slots_;
+};
+
+}  // namespace
+
+void expand_staging(Graph& graph) { Expansion().visit(graph, graph.body); }
+
+}  // namespace tilewright::passes
