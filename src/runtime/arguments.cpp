@@ -81,12 +81,12 @@ bool has_unit_stride(const TensorView& view) {
 
 void check_output(const TensorView& view, const Parameter& parameter, size_t member) {
   if (!view.writable) {
-    throw ArgumentError(cat(name_of(parameter, member),
+    throw ArgumentError(cat(parameter.name_of(member),
                             " is read-only, but the kernel writes it; pass a writable copy"));
   }
   if (overlaps_itself(view)) {
     throw ArgumentError(
-        cat(name_of(parameter, member), " is written, but overlaps itself (shape ",
+        cat(parameter.name_of(member), " is written, but overlaps itself (shape ",
             tuple_text(shape_of(view)), ", strides ",
             tuple_text(std::span(view.strides).first(view.rank)),
             "), as an expanded tensor does; pass one in which each element has its own memory"));
@@ -111,11 +111,6 @@ struct Placed {
 };
 
 }  // namespace
-
-std::string name_of(const Parameter& parameter, size_t member) {
-  return parameter.kind == Parameter::Kind::List ? cat(parameter.name, "[", member, "]")
-                                                 : parameter.name;
-}
 
 std::string summary(const ir::Graph& graph, Arguments arguments) {
   std::vector<std::string> parts;
@@ -191,15 +186,31 @@ passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& writte
       const Placed& other = written[low->parameter] ? *high : *low;
       if (!written[output.parameter] || !overlap(*output.view, *other.view)) continue;
       if (!same_elements(*output.view, *other.view)) {
-        throw ArgumentError(cat(name_of(graph.parameters[output.parameter], output.member),
+        throw ArgumentError(cat(graph.parameters[output.parameter].name_of(output.member),
                                 " is written, and overlaps ",
-                                name_of(graph.parameters[other.parameter], other.member),
+                                graph.parameters[other.parameter].name_of(other.member),
                                 " without being the same view; pass a copy of one of them"));
       }
       share(layout, output.parameter, other.parameter);
     }
   }
   return layout;
+}
+
+void check_golden(const std::string& name, const Argument& golden, const std::vector<bool>& written,
+                  Arguments arguments) {
+  const std::string label = cat("expect['", name, "']");
+  check_views({label}, golden);
+  if (tensors_of(golden).empty()) throw ArgumentError(label + " must be a tensor");
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for (const TensorView& output :
+         written[i] ? tensors_of(arguments[i]) : std::span<const TensorView>()) {
+      for (const TensorView& view : tensors_of(golden)) {
+        if (overlap(view, output))
+          throw ArgumentError(label + " overlaps an output; pass a copy of it");
+      }
+    }
+  }
 }
 
 void check_sharing(const ir::Graph& graph, const passes::Layout& layout) {

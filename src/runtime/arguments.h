@@ -14,9 +14,6 @@ namespace tilewright::runtime {
 
 using Arguments = std::span<const Argument>;
 
-/// "x", or "xs[2]" for a member of a list.
-std::string name_of(const ir::Parameter& parameter, size_t member);
-
 /// The type and shape of each tensor, and the value of each scalar.
 std::string summary(const ir::Graph& graph, Arguments arguments);
 
@@ -32,6 +29,10 @@ bool matches(const ir::Parameter& parameter, const Argument& argument);
 /// Checks that each output is writable, and that whatever overlaps it is the very same view.
 passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,
                          Arguments arguments);
+
+/// Checks that the kernel cannot change a golden value, which would then always match.
+void check_golden(const std::string& name, const Argument& golden, const std::vector<bool>& written,
+                  Arguments arguments);
 
 /// Checks that the kernel gives the right answer when tensors are shared as in `layout`.
 void check_sharing(const ir::Graph& graph, const passes::Layout& layout);

@@ -81,6 +81,11 @@ void Kernel::launch(std::span<const Argument> arguments) const {
   dispatcher_->specialise(arguments, record_).launch(arguments, host);
 }
 
+CheckReport Kernel::check(std::span<const Argument> arguments, const CheckOptions& options) const {
+  runtime::Host host;
+  return dispatcher_->specialise(arguments, record_).check(arguments, options, host).value();
+}
+
 std::string Kernel::source(std::span<const Argument> arguments, std::string_view target) const {
   return dispatcher_->specialise(arguments, record_).source(arguments, target);
 }

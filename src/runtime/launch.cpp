@@ -29,26 +29,6 @@ static_assert(sizeof(abi::View) == sizeof(TensorView) &&
 constexpr double kWorthSharing = 100e3;
 constexpr double kWorkPerChunk = 400e3;
 
-/// A dense tile as nested lists. A large one shows only the ends of each axis.
-std::string tile_text(const char*& next, std::span<const int64_t> shape, DType dtype,
-                      bool abridge) {
-  if (shape.empty())
-    return ir::to_text(ir::read_element(std::exchange(next, next + size_of(dtype)), dtype), dtype);
-  constexpr int64_t kShownAtEachEnd = 3;
-  std::vector<std::string> items;
-  for (int64_t i = 0; i < shape[0]; ++i) {
-    if (abridge && i == kShownAtEachEnd && shape[0] > 2 * kShownAtEachEnd) {
-      int64_t skipped = (shape[0] - 2 * kShownAtEachEnd) * size_of(dtype);
-      for (const int64_t extent : shape.subspan(1)) skipped *= extent;
-      next += skipped;
-      i = shape[0] - kShownAtEachEnd;
-      items.emplace_back("...");
-    }
-    items.push_back(tile_text(next, shape.subspan(1), dtype, abridge));
-  }
-  return "[" + join(items, ", ") + "]";
-}
-
 /// What the threads of one launch share.
 class Run {
  public:
@@ -60,7 +40,7 @@ class Run {
   void attend_to_host() {
     const Clock::time_point now = Clock::now();
     if (!attended_) attended_ = now;
-    if (now - *attended_ < 20ms || !going()) return;
+    if (now - *attended_ < Host::kPatience || !going()) return;
     attended_ = now;
     flush();
     if (host_.interrupted()) stopped_ = true;
@@ -140,10 +120,10 @@ class Worker : public abi::Worker {
     std::vector<std::string> shown;
     for (const ir::Node* buffer : print->args) {
       const auto shape = std::span(values->shape).first(buffer->rank());
-      const char* next = static_cast<const char*>(values++->data);
-      int64_t count = 1;
-      for (const int64_t extent : shape) count *= extent;
-      shown.push_back(tile_text(next, shape, buffer->dtype, count > 1000));
+      const char* data = static_cast<const char*>(values++->data);
+      shown.push_back(ir::tile_text(shape, buffer->dtype, [&](int64_t i) {
+        return ir::read_element(data + i * size_of(buffer->dtype), buffer->dtype);
+      }));
     }
     self(worker).run_.print(ir::fill_in(print, shown));
   }

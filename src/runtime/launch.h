@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 
@@ -13,7 +14,9 @@ class Host {
  public:
   virtual ~Host() = default;
 
-  /// Asked some 50 times a second. True ends the launch early, and without an error of its own.
+  static constexpr std::chrono::milliseconds kPatience{20};
+
+  /// Asked about once in `kPatience`. True ends the launch early, and without an error of its own.
   virtual bool interrupted() noexcept { return false; }
 
   /// Takes whole lines. By default they go to standard output.

@@ -2,6 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <chrono>
+
+#include "backends/check/interpreter.h"
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -16,6 +19,18 @@ std::shared_ptr<ir::Graph> lowered_copy(const ir::Graph& safe, const passes::Lay
   std::shared_ptr<ir::Graph> graph = safe.clone();
   passes::lower(*graph, layout);
   return graph;
+}
+
+std::map<int, int64_t> chosen_tile_sizes(const ir::Graph& safe, Arguments arguments) {
+  std::map<int, int64_t> sizes;
+  ir::walk(safe.body, [&](const ir::Node* node) {
+    if (!is_loop(node->op)) return;
+    for (const ir::Node* index : node->indices()) {
+      const ir::Node* size = index->step();
+      if (size->op == Op::TileSize) sizes[size->id] = ir::launch_value(size, arguments).integer;
+    }
+  });
+  return sizes;
 }
 
 // Page faults are most of the cost of filling a large, fresh tensor.
@@ -130,6 +145,29 @@ void Specialisation::launch(Arguments arguments, Host& host) {
   if (const auto failure =
           runtime::launch(variant->library.entry(), variant->code, arguments, host)) {
     throw ArgumentError(cat(*failure, "\n", summary(*safe_, arguments)));
+  }
+}
+
+std::optional<CheckReport> Specialisation::check(Arguments arguments, const CheckOptions& options,
+                                                 Host& host) const {
+  check_sharing(*safe_, layout_of(*safe_, written_, arguments));
+  for (const auto& golden : options.expect)
+    check_golden(golden.first, golden.second, written_, arguments);
+  struct Interrupted {};
+  auto asked = std::chrono::steady_clock::now();
+  const auto poll = [&] {
+    const auto now = std::chrono::steady_clock::now();
+    if (now - asked < Host::kPatience) return;
+    asked = now;
+    if (host.interrupted()) throw Interrupted();
+  };
+  host.started = true;
+  try {
+    return check::interpret({*written_as_, arguments, written_, options,
+                             chosen_tile_sizes(*safe_, arguments),
+                             [&](const std::string& text) { host.print(text); }, poll});
+  } catch (const Interrupted&) {
+    return std::nullopt;
   }
 }
 

@@ -7,6 +7,7 @@
 #include "runtime/launch.h"
 #include "runtime/library.h"
 #include "support/append_only_list.h"
+#include "tilewright/check.h"
 
 namespace tilewright::runtime {
 
@@ -22,6 +23,11 @@ class Specialisation {
   bool writes(size_t parameter) const { return written_[parameter]; }
 
   void launch(Arguments arguments, Host& host);
+
+  /// Gives nothing if the host interrupts it.
+  std::optional<CheckReport> check(Arguments arguments, const CheckOptions& options,
+                                   Host& host) const;
+
   std::string source(Arguments arguments, std::string_view target) const;
 
  private:

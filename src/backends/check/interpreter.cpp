@@ -1,0 +1,280 @@
+#include "backends/check/interpreter.h"
+
+#include <algorithm>
+
+#include "backends/check/machine.h"
+#include "ir/launch_values.h"
+#include "ir/printer.h"
+
+namespace tilewright::check {
+namespace {
+
+using ir::Block;
+using ir::Node;
+using ir::Op;
+
+enum class Flow { Next, Break, Continue };
+
+class Interpreter {
+ public:
+  explicit Interpreter(const Job& job)
+      : job_(job),
+        golden_(job.graph, job.arguments, job.written, job.options),
+        machine_(job.graph, job.arguments, job.written, job.options, progress_),
+        values_(job.graph.size()),
+        computed_in_(job.graph.size()) {}
+
+  CheckReport run() {
+    try {
+      run(job_.graph.body);
+    } catch (const std::bad_alloc&) {
+      progress_.fail(
+          running_, "there is not enough memory to check this tile; work through it with tw.steps");
+    }
+    return machine_.finish(golden_);
+  }
+
+ private:
+  // Values.
+
+  /// A floating node is computed when it is first needed after its scope was entered.
+  const Value& value(const Node* node) {
+    Value& result = values_[node->id];
+    if (!node->floats && node->op != Op::TileSize) return result;
+    const int64_t visit = visits_[node->scope];
+    if (computed_in_[node->id] == visit) return result;
+    if (node->op == Op::Select) {
+      // A conditional expression runs only one side.
+      result = value(node->args[integer(node->args[0]) ? 1 : 2]);
+    } else if (is_elementwise(node->op) || node->op == Op::Ramp) {
+      compute(node);
+    } else {
+      set(node, leaf(node));
+    }
+    computed_in_[node->id] = visit;
+    return result;
+  }
+
+  Scalar leaf(const Node* node) {
+    switch (node->op) {
+      case Op::Const: return node->value;
+      case Op::Argument: return ir::scalar_of(job_.arguments[node->number]);
+      case Op::Count: return {std::ssize(ir::tensors_of(job_.arguments[node->number]))};
+      case Op::Dim: return {region(node->args[0], node).shape[node->number]};
+      case Op::TileSize: return {job_.tile_sizes.at(node->id)};
+      case Op::Size: {
+        const Node* index = node->args[0];
+        return {std::min(integer(index->step()), integer(index->stop()) - integer(index))};
+      }
+      default: throw InternalError(cat("cannot interpret '", name_of(node->op), "'"));
+    }
+  }
+
+  int64_t integer(const Node* node) { return value(node).data[0].integer; }
+  void set(const Node* node, Scalar scalar) { values_[node->id].data.assign(1, scalar); }
+
+  Extents integers(std::span<Node* const> nodes) {
+    Extents results;
+    for (const Node* node : nodes) results.push_back(integer(node));
+    return results;
+  }
+
+  std::vector<const Value*> values(std::span<Node* const> nodes) {
+    std::vector<const Value*> results;
+    for (const Node* node : nodes) results.push_back(&value(node));
+    return results;
+  }
+
+  void compute(const Node* node) {
+    const std::vector<const Value*> inputs = values(node->args);
+    Value& result = values_[node->id];
+    result.resize(integers(node->shape));
+    const int64_t operations = compute_tile(node, inputs, result);
+    // A node without a place is the compiler's own arithmetic on sizes.
+    if (node->where.file.empty()) return;
+    if (node->rank() > 0 || is_float(node->dtype)) machine_.compute(operations);
+    if ((node->op == Op::FloorDiv || node->op == Op::Mod) && !is_float(node->dtype))
+      check_divisor(node, *inputs[1], result);
+    if (!job_.options.finite) return;
+    if (const std::string found = find_new_nonfinite(node, inputs, result); !found.empty())
+      progress_.fail(node, found);
+  }
+
+  void check_divisor(const Node* node, const Value& divisor, const Value& result) const {
+    const auto zero = std::find_if(divisor.data.begin(), divisor.data.end(),
+                                   [](Scalar x) { return x.integer == 0; });
+    if (zero == divisor.data.end() || result.data.empty()) return;
+    progress_.fail(node, "division by zero",
+                   divisor.shape.empty()
+                       ? ""
+                       : ": the divisor is 0 at element " +
+                             index_text(unflatten(zero - divisor.data.begin(), divisor.shape)));
+  }
+
+  // Memory.
+
+  Region& region(const Node* memory, const Node* site) {
+    if (memory->op != Op::Tensor) return machine_.local(memory, site);
+    return machine_.tensor(memory->number, memory->args.empty() ? 0 : integer(memory->args[0]));
+  }
+
+  /// Calls `use` with the evaluated operands of a Load or a Store.
+  template <class Use>
+  void with_access(const Node* node, Use use) {
+    const Extents shape = integers(node->shape);
+    const auto inputs = values(std::span(node->args).subspan(1, node->coordinates().size() + 1));
+    use(Machine::Access{node, region(node->memory(), node), shape, inputs});
+  }
+
+  void index_tile(const Node* load) {
+    const Value& source = value(load->memory());
+    const Extents shape = integers(load->shape);
+    Lanes lanes;
+    lanes.locate(load, shape, values(std::span(load->args).subspan(1)), "the tile", source.shape,
+                 dense_strides(source.shape), progress_);
+    Value& result = values_[load->id];
+    result.resize(shape);
+    lanes.each([&](size_t lane, int64_t element) { result.data[lane] = source.data[element]; });
+  }
+
+  void load(const Node* node) {
+    if (!node->memory()->is_memory()) return index_tile(node);
+    if (node->is_copy()) return;  // its store does both halves
+    with_access(node,
+                [&](const Machine::Access& access) { machine_.load(access, values_[node->id]); });
+  }
+
+  void store(const Node* node) {
+    with_access(node, [&](const Machine::Access& target) {
+      if (!node->is_copy()) return machine_.store(target, value(node->stored()));
+      with_access(node->stored(),
+                  [&](const Machine::Access& source) { machine_.copy(source, target); });
+    });
+  }
+
+  // Statements.
+
+  void check(const Node* node) {
+    const Extents shape = integers(node->shape);
+    const Value& condition = value(node->args[0]);
+    for (Rows row(shape); row; ++row) {
+      for (int64_t i = 0; i < row.length; ++i) {
+        if (row.of(condition)[i].integer) continue;
+        std::vector<std::string> shown;
+        for (const Node* arg : std::span(node->args).subspan(1))
+          shown.push_back(ir::to_text(row.of(value(arg))[i], arg->dtype));
+        const std::string place =
+            shape.empty() ? "" : ", at element " + index_text(unflatten(row.first + i, shape));
+        const std::string problem = progress_.explain(node, ir::fill_in(node, shown) + place);
+        if (node->args[0]->uniform) throw RefusedError(problem);
+        throw CheckError(problem);
+      }
+    }
+  }
+
+  void print(const Node* node) {
+    std::vector<std::string> shown;
+    for (const Node* arg : node->args) {
+      const Value& tile = value(arg);
+      shown.push_back(
+          ir::tile_text(tile.shape, arg->dtype, [&](int64_t i) { return tile.data[i]; }));
+    }
+    job_.print(ir::fill_in(node, shown) + "\n");
+  }
+
+  Flow run(const Block& block, std::span<const Step> steps = {}) {
+    visits_[block.scope] = ++visit_count_;
+    for (const Step& step : steps) set(step.index, {step.start});
+    progress_.steps.insert(progress_.steps.end(), steps.begin(), steps.end());
+    const size_t allocations = machine_.allocations();
+    Flow flow = Flow::Next;
+    for (auto node = block.nodes.begin(); node != block.nodes.end() && flow == Flow::Next; ++node)
+      flow = run(*node);
+    machine_.free_since(allocations);
+    progress_.steps.resize(progress_.steps.size() - steps.size());
+    job_.poll();
+    return flow;
+  }
+
+  Flow run(const Node* node) {
+    running_ = node;
+    switch (node->op) {
+      case Op::If: return run(node->blocks[integer(node->args[0]) ? 0 : 1]);
+      case Op::Break: return Flow::Break;
+      case Op::Continue: return Flow::Continue;
+      case Op::Parallel:
+      case Op::For: run_counted_loop(node); break;
+      case Op::Loop:
+        while (run(node->blocks[0]) != Flow::Break) {
+        }
+        break;
+      case Op::Load: load(node); break;
+      case Op::Store: store(node); break;
+      case Op::Check: check(node); break;
+      case Op::Print: print(node); break;
+      case Op::Probe: golden_.compare_probe(node, values(node->args)); break;
+      case Op::Buffer:
+      case Op::Scratch:
+      case Op::Queue: machine_.allocate(node, integers(node->shape)); break;
+      case Op::Acquire:
+      case Op::Pop:
+      case Op::Push:
+      case Op::Release: machine_.use_queue(node); break;
+      case Op::Valid: set(node, {region(node->args[0], node).valid[node->number]}); break;
+      case Op::Resize:
+        region(node->args[0], node).resize(integers(std::span(node->args).subspan(1)));
+        break;
+      case Op::Barrier: machine_.barrier(); break;
+      default: compute(node);
+    }
+    return Flow::Next;
+  }
+
+  void run_counted_loop(const Node* loop) {
+    const auto indices = loop->indices();
+    std::vector<Extents> bounds;
+    Extents trips;
+    int64_t count = 1;
+    for (const Node* index : indices) {
+      const Extents& range = bounds.emplace_back(integers(index->args));
+      trips.push_back(std::max<int64_t>(range[1] - range[0] + range[2] - 1, 0) / range[2]);
+      if (__builtin_mul_overflow(count, trips.back(), &count)) count = INT64_MAX;
+    }
+    const auto steps_of = [&](int64_t iteration) {
+      const Extents position = unflatten(iteration, trips);
+      std::vector<Step> steps;
+      for (size_t i = 0; i < indices.size(); ++i) {
+        const int64_t start = bounds[i][0] + position[i] * bounds[i][2];
+        steps.push_back({indices[i], start, std::min(bounds[i][2], bounds[i][1] - start)});
+      }
+      return steps;
+    };
+    const bool parallel = loop->op == Op::Parallel;
+    if (parallel) machine_.begin_parallel_loop(steps_of);
+    for (int64_t iteration = 0; iteration < count; ++iteration) {
+      if (parallel) machine_.begin_iteration(iteration);
+      if (run(loop->blocks[0], steps_of(iteration)) == Flow::Break) break;
+    }
+    if (parallel) machine_.end_parallel_loop();
+  }
+
+  const Job& job_;
+  Progress progress_;
+  Golden golden_;
+  Machine machine_;
+  const Node* running_ = nullptr;
+
+  std::vector<Value> values_;
+  std::vector<int64_t> computed_in_;  ///< By node: the visit to its scope that it is valid for.
+  std::unordered_map<int, int64_t> visits_;  ///< By scope: the number of the current visit.
+  int64_t visit_count_ = 0;
+};
+
+}  // namespace
+
+CheckReport interpret(const Job& job) {
+  job.options.device.validate();
+  return Interpreter(job).run();
+}
+
+}  // namespace tilewright::check

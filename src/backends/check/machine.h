@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <unordered_map>
+
+#include "backends/check/copies.h"
+#include "backends/check/golden.h"
+#include "backends/check/races.h"
+#include "backends/check/ring.h"
+
+namespace tilewright::check {
+
+/// The modelled device while a kernel runs: its memory, and all that watches over accesses to it.
+class Machine {
+ public:
+  /// One side of a load, a store or a copy. `inputs` are the mask and the coordinates.
+  struct Access {
+    const ir::Node* site;
+    Region& region;
+    const Extents& shape;
+    Inputs inputs;
+  };
+
+  Machine(const ir::Graph& graph, std::span<const Argument> arguments,
+          const std::vector<bool>& written, const CheckOptions& options, const Progress& progress);
+
+  Region& tensor(int64_t parameter, int64_t member) { return tensors_[parameter][member]; }
+
+  /// What a Buffer, a Scratch, an Acquire or a Pop now stands for, if `site` may use it.
+  Region& local(const ir::Node* memory, const ir::Node* site);
+
+  /// Runs a Buffer, a Scratch or a Queue.
+  void allocate(const ir::Node* node, const Extents& shape);
+
+  /// Ends the life of the staged memory that was allocated since `allocations()` gave `mark`.
+  void free_since(size_t mark);
+  size_t allocations() const { return staged_.size(); }
+
+  /// Runs an Acquire, a Pop, a Push or a Release.
+  void use_queue(const ir::Node* node);
+
+  void load(const Access& access, Value& result);
+  void store(const Access& access, const Value& value);
+  void copy(const Access& source, const Access& target);
+  void compute(int64_t operations);
+  void barrier();
+
+  void begin_parallel_loop(Races::Iterations iterations);
+  void begin_iteration(int64_t number);
+  void end_parallel_loop();
+
+  CheckReport finish(Golden& golden);
+
+ private:
+  struct Allocation {
+    const ir::Node* node;
+    int64_t bytes;
+  };
+  /// What accumulate has added to one element, and the last line that did.
+  struct Sum {
+    Scalar total;
+    const ir::Node* site = nullptr;
+  };
+
+  void locate(const Access& access, Lanes& lanes);
+  void read(const Access& access, const Lanes& lanes, Value& result);
+  void write(const Access& access, const Lanes& lanes, const Value& value);
+  void add_sums(Region& tensor, const std::vector<Sum>& sums);
+
+  const ir::Graph& graph_;
+  const std::vector<bool>& written_;
+  const CheckOptions& options_;
+  const Progress& progress_;
+  Model model_;
+  Races races_;
+  Copies copies_;
+  CheckCounts report_;
+
+  std::vector<std::deque<Region>> tensors_;
+  std::unordered_map<const ir::Node*, Region> locals_;
+  std::unordered_map<const ir::Node*, Ring> rings_;
+  std::unordered_map<const ir::Node*, Ring::Held> leases_;
+  std::vector<Allocation> staged_;
+  std::map<Region*, std::vector<Sum>> sums_;
+  Lanes lanes_[2];
+  Value in_transit_;
+};
+
+}  // namespace tilewright::check

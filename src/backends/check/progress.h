@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "support/text.h"
+
+namespace tilewright::check {
+
+/// One index of a loop, in one iteration.
+struct Step {
+  const ir::Node* index;
+  int64_t start;
+  int64_t size;
+};
+
+/// "iteration 3 (line 5), 64:128 (line 7)", or "" outside any loop.
+std::string iteration_text(std::span<const Step> steps);
+
+/// "line 7"
+inline std::string line_of(const ir::Node* node) { return cat("line ", node->where.line); }
+
+/// Where the kernel has got to, which every error reports.
+struct Progress {
+  std::vector<Step> steps;
+
+  /// `problem` at the line of `site`, with the iteration.
+  std::string explain(const ir::Node* site, const std::string& problem) const;
+
+  template <class... Parts>
+  [[noreturn]] void fail(const ir::Node* site, const Parts&... parts) const {
+    throw CheckError(explain(site, cat(parts...)));
+  }
+
+  /// For a fault between two statements: `other` gets its own line and `role`.
+  [[noreturn]] void fail_with(const ir::Node* site, const std::string& problem,
+                              const ir::Node* other, const std::string& role) const {
+    throw CheckError(explain(site, problem) + "\n" + other->where.annotate(role));
+  }
+};
+
+}  // namespace tilewright::check

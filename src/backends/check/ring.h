@@ -1,0 +1,47 @@
+#pragma once
+
+#include <deque>
+
+#include "backends/check/region.h"
+
+namespace tilewright::check {
+
+/// A queue at run time. A core runs one program, so whatever it would wait for can never come.
+class Ring {
+ public:
+  /// The right to use one buffer, from an acquire or a pop until a push or a release.
+  struct Lease {
+    Ring* ring;
+    Region* buffer;
+    const ir::Node* began;
+    const ir::Node* ended = nullptr;
+
+    void check(const ir::Node* site, const Progress& progress) const;
+  };
+  using Held = std::shared_ptr<Lease>;
+
+  Ring(const ir::Node* queue, const Extents& shape, const Progress& progress);
+
+  Held acquire(const ir::Node* site);
+  Held pop(const ir::Node* site);
+  void push(const ir::Node* site, Lease& lease);
+  void release(const ir::Node* site, Lease& lease);
+
+  /// Fails if a buffer has not come back.
+  void check_all_released() const;
+
+  std::deque<Region> buffers;
+
+ private:
+  size_t position_of(const Region* buffer) const;
+  std::string state_of(size_t position) const;
+  Held lend(const ir::Node* site, size_t position);
+
+  const ir::Node* queue_;
+  const Progress& progress_;
+  std::vector<const ir::Node*> last_;  ///< What was last done to each buffer; null when it is free.
+  std::deque<size_t> pushed_;
+  size_t next_ = 0;
+};
+
+}  // namespace tilewright::check
