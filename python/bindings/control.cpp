@@ -11,9 +11,6 @@ using namespace nb::literals;
 using ir::builder;
 using Body = std::function<void()>;
 
-/// The tracer keeps the builder's place up to date, so that is the one to pass on.
-Location here() { return builder().where; }
-
 Tiling to_tiling(nb::handle over, nb::handle size, nb::handle unroll) {
   const Span span = nb::isinstance<Span>(over) ? nb::cast<Span>(over) : Span(0, to_tile(over));
   const int64_t copies = std::clamp<int64_t>(to_constant(unroll, "unroll"), INT32_MIN, INT32_MAX);

@@ -20,6 +20,9 @@ class Value : public nb::object {
   static constexpr auto Name = nb::detail::const_name("Tile | float");
 };
 
+/// The tracer keeps the builder's place up to date, so that is the one to pass on.
+inline Location here() { return ir::builder().where; }
+
 /// What `object` is, for an error message.
 std::string describe(nb::handle object);
 

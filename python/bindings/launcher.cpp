@@ -32,12 +32,13 @@ void resume(PyThreadState* thread) {
 /// Runs a launch without the GIL. It lets signal handlers run, and sends prints to sys.stdout.
 class PythonHost : public runtime::Host {
  public:
-  /// Returns what the launch threw, if anything.
-  std::exception_ptr launch(runtime::Specialisation& kernel, runtime::Arguments arguments) {
+  /// Returns what `work` threw, if anything.
+  template <class Work>
+  std::exception_ptr run(Work work) {
     std::exception_ptr failure;
     thread_ = PyEval_SaveThread();
     try {
-      kernel.launch(arguments, *this);
+      work(*this);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -187,15 +188,35 @@ class Launcher {
   size_t positional_ = 0;
 };
 
-void launch(runtime::Specialisation& kernel, const Call& call) {
+/// Launches or checks a kernel, by `work`.
+template <class Work>
+void run(const runtime::Specialisation& kernel, const Call& call, Work work) {
   PythonHost host;
-  const std::exception_ptr failure = host.launch(kernel, call.arguments);
+  const std::exception_ptr failure = host.run(work);
   // A launch that failed or was interrupted half way has still changed its outputs.
   if (host.started) call.bump_versions([&](size_t parameter) { return kernel.writes(parameter); });
   if (host.error) throw nb::python_error(std::move(*host.error));
   if (!failure) return;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C reaches the C++ compiler too
   std::rethrow_exception(failure);
+}
+
+void launch(runtime::Specialisation& kernel, const Call& call) {
+  run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host); });
+}
+
+CheckReport check(const runtime::Specialisation& kernel, const Call& call, const nb::dict& expect,
+                  CheckOptions options) {
+  Call goldens(expect.size());
+  for (const auto& entry : expect) {
+    const std::string name = nb::str(entry.first).c_str();
+    goldens.add(entry.second, cat("expect['", name, "']"));
+    options.expect[name] = goldens.arguments.back();
+  }
+  std::optional<CheckReport> report;
+  run(kernel, call,
+      [&](runtime::Host& host) { report = kernel.check(call.arguments, options, host); });
+  return report.value();
 }
 
 }  // namespace
@@ -211,6 +232,18 @@ void bind_launcher(nb::module_& module) {
             self.p->with_call(self.h, args, keywords, launch);
           },
           nb::sig("def __call__(self, /, *args: object, **kwargs: object) -> None"))
+      .def(
+          "_check",
+          [](Self self, const nb::tuple& args, const nb::dict& keywords, const nb::dict& expect,
+             std::optional<double> rtol, std::optional<double> atol, bool finite,
+             const Device& device) {
+            return self.p->with_call(
+                self.h, args, keywords,
+                [&](const runtime::Specialisation& kernel, const Call& call) {
+                  return check(kernel, call, expect, {{}, rtol, atol, finite, device});
+                });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
       .def("_source", [](Self self, const nb::tuple& args, const nb::dict& keywords,
                          const std::string& target) {
         return self.p->with_call(self.h, args, keywords,

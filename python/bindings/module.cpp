@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "backends/check/interpreter.h"
 #include "backends/cpu/target.h"
 #include "bindings.h"
 #include "ir/builder/builder.h"
@@ -29,6 +30,10 @@ void translate(const std::exception_ptr& thrown, void*) {
     raise_as("KernelError", error);
   } catch (const ArgumentError& error) {
     raise_as("ArgumentError", error);
+  } catch (const check::RefusedError& error) {
+    raise_as("RefusedError", error);
+  } catch (const CheckError& error) {
+    raise_as("CheckError", error);
   } catch (const Error& error) {
     raise_as("Error", error);
   } catch (const InternalError& error) {
@@ -60,6 +65,8 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_values(module);
   bind_operations(module);
   bind_control(module);
+  bind_staging(module);
+  bind_check(module);
   bind_launcher(module);
   bind_settings(module);
 }

@@ -4,7 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from tilewright._core import (
+    CheckReport,
+    Device,
     DType,
+    Queue,
     Span,
     Tensor,
     Tile,
@@ -14,9 +17,11 @@ from tilewright._core import (
     argmax,
     at_most,
     atomic_add,
+    barrier,
     cdiv,
     clamp,
     concat,
+    copy_async,
     cos,
     cumsum,
     dot,
@@ -34,8 +39,11 @@ from tilewright._core import (
     mean,
     min,
     minimum,
+    probe,
+    queue,
     random,
     rsqrt,
+    scratch,
     sigmoid,
     sin,
     span,
@@ -47,9 +55,9 @@ from tilewright._core import (
     where,
     zeros,
 )
-from tilewright._errors import ArgumentError, Error, InternalError, KernelError
+from tilewright._errors import ArgumentError, CheckError, Error, InternalError, KernelError
 from tilewright._frontend.kernel import Kernel, kernel
-from tilewright._frontend.loops import grid, steps, tiles
+from tilewright._frontend.loops import grid, split, steps, tiles
 from tilewright._frontend.parameters import Const
 
 __version__ = "0.1.0"
@@ -83,12 +91,16 @@ else:
 
 __all__ = [
     "ArgumentError",
+    "CheckError",
+    "CheckReport",
     "Const",
     "DType",
+    "Device",
     "Error",
     "InternalError",
     "Kernel",
     "KernelError",
+    "Queue",
     "Span",
     "Tensor",
     "Tile",
@@ -98,11 +110,13 @@ __all__ = [
     "argmax",
     "at_most",
     "atomic_add",
+    "barrier",
     "bfloat16",
     "bool",
     "cdiv",
     "clamp",
     "concat",
+    "copy_async",
     "cos",
     "cumsum",
     "dot",
@@ -129,11 +143,15 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "probe",
+    "queue",
     "random",
     "rsqrt",
+    "scratch",
     "sigmoid",
     "sin",
     "span",
+    "split",
     "sqrt",
     "static",
     "steps",

@@ -61,6 +61,8 @@ class Tile:
     def __getitem__(self, index: _Index, /) -> Tile: ...
     def __setitem__(self, index: _Index, value: _Value, /) -> None: ...
     def __len__(self) -> int: ...
+    def view(self, *index: _Index) -> View:
+        """Names a part for copy_async, by spans, slices and integers."""
     def __index__(self) -> int: ...
     def __bool__(self) -> bool: ...
     def __add__(self, other: _Value, /) -> Tile: ...
@@ -252,6 +254,96 @@ def static(n: _Integer) -> int:
 def at_most(n: _Integer, limit: int) -> Tile:
     """n, which the compiler may take to be at most `limit`. A launch where it is not is refused."""
 
+class View:
+    """A part of a tensor or a buffer, named for a copy but not loaded."""
+
+class Queue:
+    """A ring of buffers. Each goes round by acquire, push, pop and release."""
+
+    def acquire(self) -> Tensor:
+        """The next free buffer, once its copies have ended."""
+
+    def push(self, buffer: Tensor) -> None:
+        """Hands on an acquired buffer."""
+
+    def pop(self) -> Tensor:
+        """The buffer that was pushed first, once its copies have ended."""
+
+    def release(self, buffer: Tensor) -> None:
+        """Gives a buffer back."""
+
+def queue(shape: _Shape, dtype: _DType, depth: int = 2) -> Queue:
+    """A ring of `depth` buffers in a core's local memory."""
+
+def scratch(shape: _Shape, dtype: _DType) -> Tensor:
+    """A buffer in a core's local memory. `:` means its valid extent."""
+
+def copy_async(target: Tensor | View, source: Tensor | View) -> None:
+    """Starts a copy between a view of a tensor and a buffer."""
+
+def barrier() -> None:
+    """Waits for all of this core's copies."""
+
+def probe(name: str, tile: _Value, at: _Index = None) -> Tile:
+    """Names a tile for `check(expect=...)`, and returns it. It costs nothing when compiled."""
+
+class Device:
+    """The device that `check` models. Times are in seconds, and rates are for one core."""
+
+    def __init__(
+        self,
+        cores: int = 8,
+        *,
+        local_bytes: int = 262144,
+        copy_alignment: int = 32,
+        preferred_copy_bytes: int = 512,
+        copy_latency: float = 100e-9,
+        copy_bandwidth: float = 50e9,
+        vector_rate: float = 20e9,
+    ) -> None: ...
+    @property
+    def cores(self) -> int: ...
+    @property
+    def local_bytes(self) -> int: ...
+    @property
+    def copy_alignment(self) -> int: ...
+    @property
+    def preferred_copy_bytes(self) -> int: ...
+    @property
+    def copy_latency(self) -> float: ...
+    @property
+    def copy_bandwidth(self) -> float: ...
+    @property
+    def vector_rate(self) -> float: ...
+
+class CheckReport:
+    """What a checked kernel did. Counts are exact; times are modelled, not measured."""
+
+    @property
+    def bytes_read(self) -> int: ...
+    @property
+    def bytes_written(self) -> int: ...
+    @property
+    def bytes_moved(self) -> int: ...
+    @property
+    def operations(self) -> int: ...
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def unwritten(self) -> dict[str, int]: ...
+    @property
+    def modelled_seconds(self) -> float: ...
+    @property
+    def modelled_busy_seconds(self) -> dict[str, float]: ...
+    def timeline(self) -> str:
+        """The modelled timeline, for a terminal."""
+
+    def svg(self) -> str:
+        """The modelled timeline, as a picture."""
+
+    def trace(self) -> str:
+        """The modelled timeline, as JSON for Perfetto."""
+
 # The rest serves the package itself.
 
 class TensorList:
@@ -282,6 +374,9 @@ def count(
     start: _Integer, stop: _Integer, step: _Integer, body: Callable[[Tile], None], /
 ) -> None: ...
 def repeat_while(condition: Callable[[], _Value], body: Callable[[], None], /) -> None: ...
+def split(
+    length: _Integer, align: _Integer, cores: _Integer, body: Callable[[Span], None], /
+) -> None: ...
 def break_loop() -> None: ...
 def continue_loop() -> None: ...
 def locate(file: str, line: int, column: int, end_column: int, source: str, /) -> None: ...
@@ -298,6 +393,17 @@ class Launcher:
         self, name: str, parameters: Sequence[str], constants: Sequence[bool], positional: int, /
     ) -> None: ...
     def __call__(self, /, *args: object, **kwargs: object) -> None: ...
+    def _check(
+        self,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        expect: dict[str, object],
+        rtol: float | None,
+        atol: float | None,
+        finite: bool,
+        device: Device,
+        /,
+    ) -> CheckReport: ...
     def _source(
         self, args: tuple[object, ...], kwargs: dict[str, object], target: str, /
     ) -> str: ...

@@ -13,6 +13,10 @@ class ArgumentError(Error, ValueError):
     """An argument, or the data in it, is not what the kernel or function needs."""
 
 
+class CheckError(Error):
+    """A mistake that `check` has found in what a kernel does: a race, a deadlock, a wrong value."""
+
+
 class InternalError(Exception):
     """A bug in Tilewright. It is no `Error`, so that handlers for bad input do not hide it."""
 
@@ -21,9 +25,13 @@ class MismatchError(KernelError, ArgumentError):
     """A mistake that may lie in the kernel or in the call, such as two indices for a vector."""
 
 
+class RefusedError(CheckError, ArgumentError):
+    """What `check` finds where a plain call would have refused the arguments."""
+
+
 class NeedsConstantError(KernelError):
     """A run-time value where a constant is needed. Unrolling a loop may cure it."""
 
 
-for _public in (Error, KernelError, ArgumentError, InternalError):
+for _public in (Error, KernelError, ArgumentError, CheckError, InternalError):
     _public.__module__ = "tilewright"

@@ -5,6 +5,8 @@ import tempfile
 import hypothesis
 import pytest
 
+import tilewright as tw
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -32,7 +34,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for item in items
-            if "run" in item.fixturenames and random.Random(seed + item.nodeid).random() < share
+            if "run" in item.fixturenames
+            and item.callspec.params["run"] == "compiled"
+            and random.Random(seed + item.nodeid).random() < share
         ]
 
 
@@ -43,7 +47,9 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
-def run():
+@pytest.fixture(scope="session", params=["compiled", "checked"])
+def run(request):
     """`run(kernel, *arguments)`: tests of what a kernel means use it to reach every back end."""
+    if request.param == "checked":
+        return tw.Kernel.check  # unbound, it serves the operators' C++ kernels too
     return lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Real
 from types import FunctionType
 from typing import Any
 
@@ -59,6 +60,36 @@ class Kernel(_core.Launcher):
             function.__code__.co_argcount,
         )
         functools.update_wrapper(self, function)
+
+    def check(
+        self,
+        /,
+        *args: object,
+        expect: Mapping[str, object] | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        finite: bool = False,
+        device: _core.Device | None = None,
+        **kwargs: object,
+    ) -> _core.CheckReport:
+        """Runs the kernel on a model of a multi-core `device`, writing the same outputs.
+
+        Raises CheckError at the first stray access, race, deadlock or other mistake. `expect` gives
+        golden values for outputs and probes, by name, to be met within `atol + rtol * abs(golden)`.
+        With `finite`, the first operation that makes a NaN or an infinity is a mistake too.
+        """
+        for name, value, kind, needed in (
+            ("expect", expect, Mapping, "a dict of names and tensors"),
+            ("rtol", rtol, Real, "a number"),
+            ("atol", atol, Real, "a number"),
+            ("device", device, _core.Device, "a tw.Device"),
+        ):
+            if value is not None and not isinstance(value, kind):
+                raise ArgumentError(f"{name} is {value!r}, but must be {needed}")
+        goldens = dict(expect or {})
+        return self._check(
+            args, kwargs, goldens, rtol, atol, bool(finite), device or _core.Device()
+        )
 
     def source(self, /, *args: object, target: str = "cpu", **kwargs: object) -> str:
         """The code for these arguments: C++ for "cpu", or the kernel's "ir". Runs nothing."""

@@ -70,6 +70,14 @@ def grid(length: int | Tile | Sequence[int | Tile], *more: int | Tile) -> Iterab
     return _parallel(lengths, not isinstance(length, Sequence) and not more, _core.grid)
 
 
+def split(length: int | Tile, align: int | Tile = 1, cores: int | Tile = 64) -> Iterable[Span]:
+    """A parallel loop that gives each of at most `cores` cores one span.
+
+    Each span starts at a multiple of `align`.
+    """
+    return Loop(lambda body: _core.split(length, align, cores, body), parallel=True)
+
+
 def steps(length: Length, size: int | Tile | None = None, *, unroll: int = 1) -> Iterable[Span]:
     """A sequential loop over spans of `size` indices, through a length or a span."""
     if isinstance(length, Sequence):

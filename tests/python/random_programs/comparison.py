@@ -10,6 +10,7 @@ from random_programs import dtypes, model
 # Each is called as `run(kernel, *arguments)`, with a kernel that has not been compiled yet.
 BACK_ENDS = {
     "compiled": lambda kernel, *arguments: kernel(*arguments),
+    "checked": lambda kernel, *arguments: kernel.check(*arguments),
 }
 
 
