@@ -51,7 +51,7 @@ def test_one_wrong_bit_anywhere_is_a_mismatch(seed):
         bits[rng.choice(numbers)] ^= 8 if array.ulps else 1
         with pytest.raises(MismatchError) as failure:
             compare(program, expected, actual)
-        assert f"# seed {seed}\n" in str(failure.value)
+        assert f"# seed {seed}, " in str(failure.value)
         assert program.text in str(failure.value)
 
 

@@ -8,14 +8,13 @@ import time
 from tilewright import _core
 
 from random_programs import BACK_ENDS, MismatchError, compare, expected_of, generate, outcome
-from random_programs.statements import BUDGET
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m random_programs", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--budget", type=int, default=BUDGET, help="how long a program may be")
+    parser.add_argument("--budget", type=int, default=6, help="about how many loads and stores")
     targets = _core.cpu_targets()
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
     parser.add_argument("--rotate", action="store_true", help="run each program on one target")
@@ -55,8 +54,8 @@ def main():
     times = os.times()
     compiling = (times.children_user + times.children_system) / max(compilations, 1)
     print(
-        f"{options.count} programs from seed {options.first}, {runs} runs "
-        f"({', '.join(BACK_ENDS)}; {', '.join(options.targets)}): "
+        f"{options.count} programs from seed {options.first}, budget {options.budget}, "
+        f"{runs} runs ({', '.join(BACK_ENDS)}; {', '.join(options.targets)}): "
         f"{len(failed)} failed{f' {sorted(failed)}' if failed else ''}; "
         f"{compiling:.3f} s of C++ compiler each, {time.monotonic() - start:.0f} s in all"
     )

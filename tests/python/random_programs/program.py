@@ -72,7 +72,7 @@ def random_array(random, dtype, shape, *, tame, written, ulps=0):
 
 @dataclass
 class Program:
-    seed: int
+    origin: str
     text: str
     arguments: dict  # numbers, Arrays and lists of them; an in-place call names one Array twice
 
@@ -87,7 +87,7 @@ class Program:
 
     def function(self, tw):
         """The kernel as a Python function, in which `tw` is the given module."""
-        file = f"<random program {self.seed}>"
+        file = f"<{self.origin}>"
         linecache.cache[file] = (math.inf, None, self.text.splitlines(keepends=True), file)
         names = {"tw": tw}
         exec(compile(self.text, file, "exec"), names)
@@ -107,7 +107,7 @@ class Program:
         return memory
 
     def __str__(self):
-        lines = [f"# seed {self.seed}"]
+        lines = [f"# {self.origin}"]
         for name, argument in self.arguments.items():
             first = next(other for other, same in self.arguments.items() if same is argument)
             if isinstance(argument, list):

@@ -72,6 +72,7 @@ class Source:
 @dataclass
 class Scope:
     spans: list = field(default_factory=list)
+    extents: list = field(default_factory=list)  # Dims that come from data
     integers: list = field(default_factory=list)
     readable: list = field(default_factory=list)
     writable: list = field(default_factory=list)
@@ -121,6 +122,7 @@ class Declarations:
         elements = math.prod(max(dim.most, 1) for dim in shape)
         spans = [dim for dim in self.scope.spans if not dim.automatic]
         options = [*self.lengths, *self.lengths, *spans, fixed(self.pick(2, 3, 4, 6, 8, 16))]
+        options += self.scope.extents * 4
         options = [dim for dim in options if dim.most * elements <= _TILE_ELEMENTS]
         return self.pick(*options) if options else fixed(2)
 

@@ -30,7 +30,6 @@ _COSTS = {
     r"tw\.(cumsum|concat|dot)\(": 1,
     r"::-1|:2\b|\.T\b|permute|tw\.minimum\(tw\.maximum|(index|arange\(\S+\)) [*+]": 2,
 }
-BUDGET = 10
 
 
 def _cost(program):
@@ -40,11 +39,13 @@ def _cost(program):
     return 2 * strided + sum(cost * len(re.findall(form, body)) for form, cost in _COSTS.items())
 
 
-def generate(seed, budget=BUDGET):
+def generate(seed, budget=10):
     """The first program from `seed` that is worth compiling and has a single right result."""
     for attempt in itertools.count():
         try:
-            program = Statements(Random(f"{seed} {attempt}")).program(seed)
+            program = Statements(Random(f"{seed} {attempt}")).program(
+                f"seed {seed}, budget {budget}"
+            )
             if not budget / 3 <= _cost(program) <= budget:
                 continue
             expected_of(program)
@@ -67,7 +68,7 @@ class Statements(Expressions):
         self.whole_only = set()
         self.axes = []  # those that the parallel loop divides
 
-    def program(self, seed):
+    def program(self, origin):
         count = self.pick(*_STATEMENTS)
         first = self.random.randint(1, count) if self.chance(0.6) else count
         for statements in filter(None, (first, count - first)):
@@ -76,7 +77,7 @@ class Statements(Expressions):
         used = [dim for dim in self.lengths if re.search(rf"\b{dim.size}\b", body)]
         lengths = "".join(f"    {dim.size} = {self.define_length(dim)}\n" for dim in used)
         text = f"def kernel({', '.join(self.arguments)}):\n{lengths}{body}\n"
-        return Program(seed, text, self.arguments)
+        return Program(origin, text, self.arguments)
 
     def line(self, text):
         self.lines.append("    " * self.depth + text)
@@ -100,6 +101,8 @@ class Statements(Expressions):
         while count > 0:
             inside = self.random.randint(1, count)
             self.maybe_jump(jumps)
+            if self.chance(0.08):
+                self.define_extent()
             nests = 1.5 * (self.depth < 5)
             compound = self.weighted(
                 {None: 8, self.branch: nests, self.loop: 2 * nests, self.while_loop: nests / 3}
@@ -239,6 +242,12 @@ class Statements(Expressions):
         self.scope.writable.append(tile)
         self.unused.append(tile)
         return tile
+
+    def define_extent(self):
+        name, most = self.name("m"), self.pick(3, 9, 20)
+        self.line(f"{name} = int({self.value((), 0).to('int64')}) % {most + 1}")
+        self.scope.extents.append(Dim(name, 0, most))
+        self.scope.integers.append(Integer(name, 0, most))
 
     def publish(self, tile, text=None, dtype=None, ulps=0):
         """Stores a whole tile to a new tensor, in a part that no other iteration has."""
