@@ -15,5 +15,8 @@ foreach(target tilewright_tests timeline_benchmark)
   target_compile_options(${target} PRIVATE ${warnings})
   target_link_libraries(${target} PRIVATE tilewright)
 endforeach()
+set_target_properties(timeline_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# Tests take longer to optimise than to run.
+target_compile_options(tilewright_tests PRIVATE -O0)
 target_link_libraries(tilewright_tests PRIVATE GTest::gtest_main)
 add_test(NAME tilewright_tests COMMAND tilewright_tests)

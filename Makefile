@@ -1,0 +1,79 @@
+# Each target does everything from a fresh clone, given Python 3.10+, make and a C++20 compiler.
+
+VENV ?= .venv
+PYTHON ?= python3
+CLANG_FORMAT ?= clang-format
+CLANG_TIDY ?= clang-tidy
+
+BIN := $(abspath $(VENV))/bin
+BUILD := $(abspath $(VENV))/build
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+export PATH := $(BIN):$(PATH)
+
+# Test processes share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+OTHER_TARGETS := $(BIN)/python -c 'from tilewright import _core; print(*_core.cpu_targets()[1:])'
+CPP_FILES = $(shell find include src python tests benchmarks -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-targets test-sanitized test-all bench lint format install cpp clean
+
+demo: install
+	$(BIN)/tilewright demo
+
+test: cpp $(BIN)/.test
+	$(BIN)/ctest --test-dir $(BUILD)/release --output-on-failure
+	$(PYTEST)
+
+# The tests of what kernels compute, on each narrower target that this processor runs.
+SAMPLE ?= 1
+test-targets: install $(BIN)/.test
+	for target in $$($(OTHER_TARGETS)); do \
+	  echo "== $$target"; TILEWRIGHT_CPU=$$target $(PYTEST) --sample $(SAMPLE) || exit; \
+	done
+
+test-sanitized: $(BIN)/.build
+	$(BIN)/cmake -S . -B $(BUILD)/sanitized -G Ninja -DTILEWRIGHT_TESTS=ON \
+	  -DTILEWRIGHT_SANITIZE=address,undefined
+	$(BIN)/cmake --build $(BUILD)/sanitized -j $(JOBS) --target tilewright_tests
+	$(BIN)/ctest --test-dir $(BUILD)/sanitized --output-on-failure
+
+PROGRAMS ?= 300
+test-all: test test-targets test-sanitized
+	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
+
+# BENCH="gelu matmul" runs only some.
+bench: cpp
+	PYTHONPATH=examples $(BIN)/python -m benchmarks --timeline $(BUILD)/release/timeline_benchmark $(BENCH)
+
+lint: cpp $(BIN)/.test
+	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(CLANG_TIDY) --quiet \
+	  -p $(BUILD)/release --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
+
+format: $(BIN)/.test
+	$(CLANG_FORMAT) -i $(CPP_FILES)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(BIN)/.build $(BIN)/.run
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install -q --no-build-isolation --no-deps \
+	  -Cbuild-dir=$(BUILD)/release -Ccmake.define.TILEWRIGHT_TESTS=OFF -e .
+
+cpp: install
+	$(BIN)/cmake -S . -B $(BUILD)/release -DTILEWRIGHT_TESTS=ON
+	$(BIN)/cmake --build $(BUILD)/release -j $(JOBS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each dependency group of pyproject.toml.
+$(BIN)/.build $(BIN)/.run $(BIN)/.test: $(BIN)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q --group $*
+	touch $@
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,1 @@
+"""Speed beside the peers. `make bench` runs these; they are never tests."""

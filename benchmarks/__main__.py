@@ -1,0 +1,51 @@
+"""Runs the benchmarks that are named, or all of them."""
+
+import argparse
+import platform
+import subprocess
+
+import torch
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+from benchmarks import accuracy, checker, latency, throughput
+from tilewright import _core
+
+BENCHMARKS = {
+    "gelu": throughput.gelu,
+    "rows": throughput.rows,
+    "matmul": throughput.matmul,
+    "staged": throughput.staged,
+    "launch": latency.launch,
+    "first-call": latency.first_call,
+    "accuracy": accuracy.transcendentals,
+    "checker": checker.softmax,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join([*BENCHMARKS, "timeline"]))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--timeline", help="the path of the timeline's benchmark program")
+    options = parser.parse_args()
+    benchmarks = dict(BENCHMARKS)
+    if options.timeline:
+        benchmarks["timeline"] = lambda: subprocess.run([options.timeline], check=True)
+    if unknown := set(options.names) - set(benchmarks):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(benchmarks)}")
+    # When its probe fails, torch.compile falls back to scalar code without a word.
+    if not pick_vec_isa():
+        parser.error("torch.compile finds no vector instructions here, so it would be no fair peer")
+
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    print(
+        f"{platform.machine()}, {options.threads} threads; Tilewright on {_core.cpu_target()}; "
+        f"PyTorch {torch.__version__}, compiling for {str(pick_vec_isa()).split()[0]}"
+    )
+    for name in options.names or benchmarks:
+        print(f"\n## {name}\n", flush=True)
+        benchmarks[name]()
+
+
+main()

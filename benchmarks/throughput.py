@@ -1,0 +1,119 @@
+"""Large inputs. Every contender allocates its result, except in matmul and staged."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.testing import assert_close
+
+import tilewright as tw
+from attention import attention
+from benchmarks.harness import compiled, print_header, race, type_name
+from gelu import gelu as gelu_plain
+from gelu_staged import gelu_staged, plan
+from layer_norm import layer_norm
+from matmul import matmul as matmul_kernel
+from rms_norm import rms_norm
+from softmax import softmax
+from tilewright import ops
+
+DTYPES = (torch.float32, torch.bfloat16)
+EPS = 1e-5
+
+
+def _count(n: int) -> str:
+    return f"{n >> 20} Mi" if n >> 20 else f"{n >> 10} Ki"
+
+
+def _gelu_case(dtype: torch.dtype, n: int) -> None:
+    x = torch.randn(n).to(dtype)
+    eager = functools.partial(F.gelu, approximate="tanh")
+    peer = compiled(lambda x: F.gelu(x, approximate="tanh"))
+    assert_close(ops.gelu(x, "tanh"), eager(x))
+    label = f"{type_name(dtype)}, {_count(n)}"
+    race(label, lambda: ops.gelu(x, "tanh"), lambda: eager(x), lambda: peer(x), x.clone)
+
+
+def gelu() -> None:
+    print_header("tanh GELU", "`ops.gelu`", "eager", "`torch.compile`", "`clone`")
+    for dtype, power in itertools.product(DTYPES, (18, 20, 22, 24, 26)):
+        _gelu_case(dtype, 1 << power)
+
+
+def _rows_case(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> float:
+    x = torch.randn(shape).to(dtype)
+    w, b = torch.randn(2, shape[1]).to(dtype)
+    kernels: dict[str, tuple[Callable[[Tensor], None], Callable[..., Tensor]]] = {
+        "softmax": (lambda y: softmax(x, y), lambda x, w, b: F.softmax(x, -1)),
+        "layer norm": (
+            lambda y: layer_norm(x, w, b, y, EPS),
+            lambda x, w, b: F.layer_norm(x, shape[1:], w, b, EPS),
+        ),
+        "RMS norm": (
+            lambda y: rms_norm(x, w, y, EPS),
+            lambda x, w, b: F.rms_norm(x, shape[1:], w, EPS),
+        ),
+    }
+    kernel, eager = kernels[name]
+    peer = compiled(eager)
+
+    def ours() -> Tensor:
+        y = torch.empty_like(x)
+        kernel(y)
+        return y
+
+    assert_close(ours(), eager(x.double(), w.double(), b.double()).to(dtype))
+    label = f"{name}, {type_name(dtype)}, {shape[0]} x {shape[1]}"
+    times = race(label, ours, lambda: eager(x, w, b), lambda: peer(x, w, b), x.clone)
+    return min(times[1:3]) / times[0]
+
+
+def rows() -> None:
+    print_header("Row kernel", "Tilewright", "eager", "`torch.compile`", "`clone`")
+    shapes = ((4096, 768), (4096, 1000), (128, 32000))
+    cases = itertools.product(("softmax", "layer norm", "RMS norm"), DTYPES, shapes)
+    gains = [_rows_case(*case) for case in cases]
+    mean = statistics.geometric_mean(gains)
+    print(
+        f"\nAgainst the better peer: {mean:.2f}x in geometric mean, and {min(gains):.2f}x at worst."
+    )
+
+
+def _matmul_case(n: int) -> None:
+    a, b, c = torch.randn(3, n, n)
+    matmul_kernel(a, b, c)
+    assert_close(c, (a.double() @ b.double()).float(), rtol=1e-5, atol=2e-4)
+    race(f"matmul, {n} cubed", lambda: matmul_kernel(a, b, c), lambda: torch.matmul(a, b, out=c))
+
+
+def matmul() -> None:
+    print_header("float32", "Tilewright", "PyTorch")
+    _matmul_case(1024)
+    _matmul_case(1000)
+    q, k, v, out = torch.randn(4, 8, 1024, 64)
+    peer = functools.partial(
+        F.scaled_dot_product_attention, q[None], k[None], v[None], is_causal=True
+    )
+    attention(q, k, v, out)
+    assert_close(out, peer()[0])
+    race("causal attention, 8 x 1024 x 64", lambda: attention(q, k, v, out), peer)
+
+
+def _staged_case(dtype: torch.dtype, n: int) -> None:
+    x = torch.randn(n).to(dtype)
+    y = torch.empty_like(x)
+    tile, cores = plan(n, x.element_size(), tw.Device())
+    gelu_staged(x, y, tile, cores)
+    assert_close(y, F.gelu(x, approximate="tanh"))
+    label = f"{type_name(dtype)}, {_count(n)}"
+    race(label, lambda: gelu_plain(x, y), lambda: gelu_staged(x, y, tile, cores))
+
+
+def staged() -> None:
+    print_header("tanh GELU", "plain example", "staged example")
+    for dtype, power in itertools.product(DTYPES, (22, 26)):
+        _staged_case(dtype, 1 << power)
