@@ -1,17 +1,16 @@
 """The checking interpreter, beside the compiled kernel and Triton's interpreter."""
 
 import importlib.util
-import os
 from collections.abc import Callable
 
 import torch
 
-from benchmarks.harness import print_header, race
+from benchmarks.harness import print_header, print_times
 from softmax import softmax as kernel
+from tilewright._timing import median_times
 
 
 def _triton_softmax(x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:
-    os.environ["TRITON_INTERPRET"] = "1"
     from benchmarks.triton_softmax import softmax_row
 
     return lambda: softmax_row[(x.shape[0],)](x, y, x.shape[1])
@@ -28,5 +27,7 @@ def softmax() -> None:
         call()
         torch.testing.assert_close(y, x.softmax(-1))
     print_header("Softmax", *calls)
-    times = race("float32, 1024 x 1024", *calls.values())
+    # Not in turn: while an interpreter runs, the threads fall asleep and the caches empty.
+    times = [median_times([call], 1.5)[0] for call in calls.values()]
+    print_times("float32, 1024 x 1024", times)
     print(f"\nChecking takes {times[0] / times[1]:.0f} times as long as the compiled run.")

@@ -122,24 +122,31 @@ void read(const dlpack::Tensor& tensor, TensorView& out) {
   }
 }
 
-/// Calls a method with no arguments, by a name that is interned once.
+/// Calls a method with no arguments. It is looked up only when the object's type changes.
 class Method {
  public:
-  explicit Method(const char* name) : name_(PyUnicode_InternFromString(name)) {}
+  explicit Method(const char* name) : name_(name) {}
 
-  nb::object operator()(nb::handle self) const {
-    PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), name_);
+  nb::object operator()(nb::handle self) {
+    if (!self.type().is(type_)) {
+      const nb::object found = self.type().attr(name_);
+      std::exchange(function_, found.inc_ref()).dec_ref();
+      std::exchange(type_, self.type().inc_ref()).dec_ref();
+    }
+    PyObject* result = PyObject_CallOneArg(nb::borrow(function_).ptr(), self.ptr());
     if (!result) throw nb::python_error();
     return nb::steal(result);
   }
 
  private:
-  PyObject* name_;
+  const char* name_;
+  nb::handle type_;  // owned, but never released: Python may be gone by then
+  nb::handle function_;
 };
 
 /// Returns the tensor's storage. DLPack describes its memory, which is not always its value.
 nb::object check_torch_tensor(nb::handle tensor, const TensorView& view) {
-  static const Method is_neg("is_neg"), storage_of("untyped_storage"), nbytes("nbytes"),
+  static Method is_neg("is_neg"), storage_of("untyped_storage"), nbytes("nbytes"),
       offset("storage_offset");
   if (is_neg(tensor).ptr() == Py_True)
     throw Refusal{"is a lazily negated view; pass its .resolve_neg()"};

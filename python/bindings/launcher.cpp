@@ -205,6 +205,21 @@ void launch(runtime::Specialisation& kernel, const Call& call) {
   run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host); });
 }
 
+// A slot rather than a bound method, which would repack the arguments of every launch.
+PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
+  std::exception_ptr failure;
+  try {
+    nb::cast<Launcher&>(nb::handle(self))
+        .with_call(self, nb::borrow<nb::tuple>(args), keywords, launch);
+    return nb::none().release().ptr();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // Only a bound function turns an exception into Python's.
+  return PyObject_CallNoArgs(
+      nb::cpp_function([failure] { std::rethrow_exception(failure); }).ptr());
+}
+
 CheckReport check(const runtime::Specialisation& kernel, const Call& call, const nb::dict& expect,
                   CheckOptions options) {
   Call goldens(expect.size());
@@ -223,15 +238,11 @@ CheckReport check(const runtime::Specialisation& kernel, const Call& call, const
 
 void bind_launcher(nb::module_& module) {
   using Self = nb::pointer_and_handle<Launcher>;
-  nb::class_<Launcher>(module, "Launcher")
+  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
+  nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots))
       .def(nb::init<const std::string&, const std::vector<std::string>&, const std::vector<bool>&,
                     int>())
-      .def(
-          "__call__",
-          [](Self self, const nb::args& args, const nb::kwargs& keywords) {
-            self.p->with_call(self.h, args, keywords, launch);
-          },
-          nb::sig("def __call__(self, /, *args: object, **kwargs: object) -> None"))
+
       .def(
           "_check",
           [](Self self, const nb::tuple& args, const nb::dict& keywords, const nb::dict& expect,

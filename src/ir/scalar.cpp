@@ -103,7 +103,8 @@ void evaluate_real(Op op, DType dtype, Operand a, Operand b, int64_t count, Scal
     case Op::Abs: return each([](R x, R) { return std::abs(x); });
     case Op::Floor: return each([](R x, R) { return std::floor(x); });
     case Op::Sqrt: return each([](R x, R) { return std::sqrt(x); });
-    case Op::Exp: return each([](R x, R) { return std::exp(x); });
+    case Op::Exp:
+      return each([&](R x, R) { return single ? std::exp(static_cast<float>(x)) : std::exp(x); });
     case Op::Log: return each([](R x, R) { return std::log(x); });
     case Op::Log1p: return each([](R x, R) { return std::log1p(x); });
     case Op::Tanh: return each([](R x, R) { return std::tanh(x); });

@@ -24,16 +24,16 @@ Gelu erf_form(const Tile& x) {
 Gelu tanh_form(const Tile& x) {
   constexpr double kLinear = 4 * kNormalPeak;
   constexpr double kCubic = kLinear * 0.044715;
-  const Tile u = x * (kLinear + kCubic * (x * x));
+  const Tile minus_u = x * (-kLinear - kCubic * (x * x));
   // The derivatives start from the gate's distance to 0 or 1, which 1 - sigmoid(u) would lose.
-  const Tile tail = sigmoid(-abs(u));
+  const Tile tail = sigmoid(-abs(minus_u));
   const Tile gate = where(x < 0, tail, 1 - tail);
   const Tile spread = tail * (1 - tail);
   // The gate is flat long before this, and a finite rate keeps its product with zero at zero.
   const Tile near = clamp(x, -1e3, 1e3);
   const Tile rate = kLinear + 3 * kCubic * (near * near);
   const Tile bend = spread * ((1 - 2 * gate) * rate * rate + 6 * kCubic * near);
-  return {x * sigmoid(u), gate + x * (spread * rate), 2 * (spread * rate) + x * bend};
+  return {x / (1 + exp(minus_u)), gate + x * (spread * rate), 2 * (spread * rate) + x * bend};
 }
 
 Gelu gelu_at(const Tile& x, GeluForm form) {

@@ -52,3 +52,13 @@ def test_consecutive_integers_wrap_when_compared(run, limit):
     run(kernel, y, 2**63 - 6, limit)
     v = np.int64(2**63 - 6) + np.arange(21)
     np.testing.assert_array_equal(y, [v < limit, v <= limit, v > limit, v >= limit])
+
+
+def test_an_empty_tile_takes_any_empty_shape(run):
+    @tw.kernel
+    def fill(y):
+        y[:, :1] = 5 + tw.sum(tw.arange(0).reshape(y.shape[0], 0), axis=1, keepdims=True)
+
+    y = np.zeros((3, 2), np.int64)
+    run(fill, y)
+    assert y.tolist() == [[5, 0]] * 3

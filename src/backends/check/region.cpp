@@ -74,6 +74,18 @@ void Lanes::locate(const ir::Node* access, const Extents& shape, Inputs inputs,
     const Operand mask = row.of(*inputs[0]);
     int64_t* const row_elements = &elements[row.first];
     int64_t* const row_offsets = &offsets[row.first];
+    if (moving.size() == 1 && mask.stride == 0 && mask[0].integer && !row_outside) {
+      // The usual row. If it has a bad lane, the general loop finds which.
+      const Axis axis = moving[0];
+      uint64_t highest = 0;
+      for (int64_t lane = 0, length = row.length; lane < length; ++lane) {
+        const uint64_t position = axis.coordinate.data[lane].integer;
+        highest = std::max(highest, position);
+        row_elements[lane] = static_cast<int64_t>(first_element + position * axis.place);
+        row_offsets[lane] = static_cast<int64_t>(first_offset + position * axis.stride);
+      }
+      if (highest < axis.bound) continue;
+    }
     for (int64_t lane = 0, length = row.length; lane < length; ++lane) {
       uint64_t element = first_element;
       uint64_t offset = first_offset;
@@ -95,8 +107,7 @@ void Lanes::locate(const ir::Node* access, const Extents& shape, Inputs inputs,
                       index_text(index), " is out of range for ", name, ", which has shape ",
                       tuple_text(bounds));
       } else {
-        // An expanded input may have more elements than can be numbered, and needs no numbers.
-        row_elements[lane] = static_cast<int64_t>(element & INT64_MAX);
+        row_elements[lane] = static_cast<int64_t>(element);
         row_offsets[lane] = static_cast<int64_t>(offset);
       }
     }

@@ -33,7 +33,7 @@ std::pair<Node*, Node*> cancelled_products(const Nodes& first, const Nodes& seco
   for (Node* extent : second) append_factors(extent, right);
   std::erase_if(left, [&](Node* factor) {
     const auto twin = std::find(right.begin(), right.end(), factor);
-    if (twin == right.end()) return false;
+    if (twin == right.end() || ir::is_constant(factor, 0)) return false;
     right.erase(twin);
     return true;
   });
