@@ -69,8 +69,8 @@ Golden::Golden(const ir::Graph& graph, std::span<const Argument> arguments,
     }
     if (found->second) {
       check_output_shapes(name, ir::tensors_of(entry.second), ir::tensors_of(*found->second));
-    } else if (std::holds_alternative<TensorView>(entry.second)) {
-      probes_.push_back(name);
+    } else if (const auto* golden = std::get_if<TensorView>(&entry.second)) {
+      if (golden->size() > 0) probes_.push_back(name);
     } else {
       throw ArgumentError(cat("expect['", name, "'] must be one tensor"));
     }
@@ -97,8 +97,8 @@ bool Golden::compare(Tally& tally, Scalar got, DType dtype, const TensorView& go
 
   double error = std::abs(actual - expected);
   if (!is_float(dtype) && !is_float(golden.dtype)) {
-    error = std::abs(static_cast<double>(__int128{got.integer} -
-                                         wanted.integer));  // a double has too few digits
+    // A double has too few digits to tell large integers apart.
+    error = std::abs(static_cast<double>(__int128{got.integer} - wanted.integer));
   } else if (actual == expected || (std::isnan(actual) && std::isnan(expected))) {
     return false;
   }
@@ -121,26 +121,27 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   Tally& tally = tally_for(name, probe->args[0]->dtype);
 
   // An axis that is always of extent 1, as keepdims leaves, need not be in the golden array.
+  const TensorView& whole = std::get<TensorView>(given->second);
+  const bool has_every_axis = whole.rank + 1 == std::ssize(inputs);
   Extents starts;
   Extents sizes;
   for (int axis = 0; axis + 1 < std::ssize(inputs); ++axis) {
     const auto own = std::find(probe->axes.begin(), probe->axes.end(), axis) - probe->axes.begin();
     const bool spans = own < std::ssize(probe->axes);
-    if (spans && ir::is_constant(probe->args[0]->shape[own], 1) &&
+    if (!has_every_axis && spans && ir::is_constant(probe->args[0]->shape[own], 1) &&
         ir::is_constant(probe->args[axis + 1], 0))
       continue;
     starts.push_back(inputs[axis + 1]->data[0].integer);
     sizes.push_back(spans ? tile.shape[own] : 1);
   }
   if (tile.data.empty()) return;
-  const TensorView golden = with_rank(std::get<TensorView>(given->second), starts.size());
+  const TensorView golden = with_rank(whole, starts.size());
   bool fits = golden.rank == std::ssize(starts);
   for (int axis = 0; fits && axis < golden.rank; ++axis)
     fits = starts[axis] >= 0 && starts[axis] <= golden.shape[axis] - sizes[axis];
   if (!fits) {
     throw ArgumentError(probe->where.annotate(cat(
-        "expect['", name, "'] has shape ",
-        tuple_text(shape_of(std::get<TensorView>(given->second))),
+        "expect['", name, "'] has shape ", tuple_text(shape_of(whole)),
         ", but this probe gives a part of shape ", tuple_text(sizes), " at ", index_text(starts),
         "; the golden array holds all iterations, or at= says where each belongs")));
   }

@@ -97,18 +97,23 @@ class Interpreter {
       check_divisor(node, *inputs[1], result);
     if (!job_.options.finite) return;
     if (const std::string found = find_new_nonfinite(node, inputs, result); !found.empty())
-      progress_.fail(node, found);
+      blame(node, found);
+  }
+
+  /// Equal scalars are one node, which keeps the first of their lines, so its user is shown too.
+  [[noreturn]] void blame(const Node* node, const std::string& problem) const {
+    if (node->floats && node->where.line != running_->where.line)
+      progress_.fail_with(node, problem, running_, "its result is needed here");
+    progress_.fail(node, problem);
   }
 
   void check_divisor(const Node* node, const Value& divisor, const Value& result) const {
     const auto zero = std::find_if(divisor.data.begin(), divisor.data.end(),
                                    [](Scalar x) { return x.integer == 0; });
     if (zero == divisor.data.end() || result.data.empty()) return;
-    progress_.fail(node, "division by zero",
-                   divisor.shape.empty()
-                       ? ""
-                       : ": the divisor is 0 at element " +
-                             index_text(unflatten(zero - divisor.data.begin(), divisor.shape)));
+    if (divisor.shape.empty()) blame(node, "division by zero");
+    blame(node, "division by zero: the divisor is 0 at element " +
+                    index_text(unflatten(zero - divisor.data.begin(), divisor.shape)));
   }
 
   // Memory.
@@ -205,8 +210,8 @@ class Interpreter {
       case Op::Parallel:
       case Op::For: run_counted_loop(node); break;
       case Op::Loop:
-        while (run(node->blocks[0]) != Flow::Break) {
-        }
+        for (Step step = {node, 0, 1}; run(node->blocks[0], {&step, 1}) != Flow::Break;)
+          ++step.start;
         break;
       case Op::Load: load(node); break;
       case Op::Store: store(node); break;

@@ -24,12 +24,6 @@ Scalar plus(Scalar a, Scalar b, DType dtype) {
 
 DType widest(DType dtype) { return is_float(dtype) ? DType::Float64 : DType::Int64; }
 
-/// Adds in `arithmetic`, and rounds to the type of the memory.
-void add_at(char* address, DType dtype, Scalar value, DType arithmetic) {
-  const Scalar sum = plus(ir::read_element(address, dtype), value, arithmetic);
-  ir::write_element(address, dtype, ir::convert(sum, arithmetic, dtype));
-}
-
 }  // namespace
 
 Machine::Machine(const ir::Graph& graph, std::span<const Argument> arguments,
@@ -43,8 +37,7 @@ Machine::Machine(const ir::Graph& graph, std::span<const Argument> arguments,
       races_(progress),
       copies_(options.device, progress),
       tensors_(arguments.size()) {
-  // Whatever overlaps an output is the same view, so the address of the first element identifies
-  // it.
+  // Whatever overlaps an output is the same view, so its first address identifies it.
   std::map<const char*, std::shared_ptr<History>> histories;
   for (size_t i = 0; i < arguments.size(); ++i) {
     for (const TensorView& view : ir::tensors_of(arguments[i])) {
@@ -150,6 +143,19 @@ void Machine::read(const Access& access, const Lanes& lanes, Value& result) {
   }
 }
 
+void Machine::add_at(const Node* site, Region& region, int64_t element, int64_t offset, Scalar term,
+                     DType arithmetic) const {
+  char* address = region.data + offset * size_of(region.dtype);
+  const Scalar old = ir::read_element(address, region.dtype);
+  const Scalar sum = ir::convert(plus(old, term, arithmetic), arithmetic, region.dtype);
+  ir::write_element(address, region.dtype, sum);
+  if (options_.finite && is_float(region.dtype) && !std::isfinite(sum.real()) &&
+      std::isfinite(old.real()) && std::isfinite(term.real())) {
+    progress_.fail(site, "the sum in ", region.element_text(element), " is ",
+                   ir::to_text(sum, region.dtype));
+  }
+}
+
 void Machine::write(const Access& access, const Lanes& lanes, const Value& value) {
   if (lanes.active == 0) return;
   Region& region = access.region;
@@ -167,9 +173,9 @@ void Machine::write(const Access& access, const Lanes& lanes, const Value& value
     for (int64_t i = 0; i < row.length; ++i) {
       const int64_t element = lanes.elements[row.first + i];
       if (element == Lanes::kMasked) continue;
-      char* address = region.data + lanes.offsets[row.first + i] * size;
+      const int64_t offset = lanes.offsets[row.first + i];
       if (update == Update::Assign) {
-        ir::write_element(address, dtype, values[i]);
+        ir::write_element(region.data + offset * size, dtype, values[i]);
         if (region.staged) region.defined[element] = 1;
       } else if (sums) {
         sums[element] = {plus(sums[element].total, values[i], widest(dtype)), access.site};
@@ -177,7 +183,7 @@ void Machine::write(const Access& access, const Lanes& lanes, const Value& value
         if (region.staged && !region.defined[element])
           progress_.fail(access.site, region.element_text(element),
                          " is added to before it is written");
-        add_at(address, dtype, values[i], arithmetic_type(dtype));
+        add_at(access.site, region, element, offset, values[i], arithmetic_type(dtype));
       }
     }
   }
@@ -240,8 +246,7 @@ void Machine::add_sums(Region& tensor, const std::vector<Sum>& sums) {
       const Sum& sum = sums[row.first + i];
       if (!sum.site) continue;
       const int64_t offset = first + (i == 0 ? 0 : i * tensor.strides.back());
-      add_at(tensor.data + offset * size_of(tensor.dtype), tensor.dtype, sum.total,
-             widest(tensor.dtype));
+      add_at(sum.site, tensor, row.first + i, offset, sum.total, widest(tensor.dtype));
       races_.write_alone(sum.site, tensor, row.first + i);
     }
   }

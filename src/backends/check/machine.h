@@ -66,6 +66,9 @@ class Machine {
   void locate(const Access& access, Lanes& lanes);
   void read(const Access& access, const Lanes& lanes, Value& result);
   void write(const Access& access, const Lanes& lanes, const Value& value);
+  /// Adds in `arithmetic`, and rounds to the type of the memory.
+  void add_at(const ir::Node* site, Region& region, int64_t element, int64_t offset, Scalar term,
+              DType arithmetic) const;
   void add_sums(Region& tensor, const std::vector<Sum>& sums);
 
   const ir::Graph& graph_;

@@ -6,7 +6,7 @@ std::string iteration_text(std::span<const Step> steps) {
   if (steps.empty()) return "";
   return "iteration " + join(steps, ", ", [](const Step& step) {
            const bool is_span =
-               step.size > 1 || (!ir::is_constant(step.index->step(), 1) && step.size > 0);
+               step.index->op == ir::Op::Index && !ir::is_constant(step.index->step(), 1);
            return cat(step.start, is_span ? cat(":", step.start + step.size) : "", " (",
                       line_of(step.index), ")");
          });

@@ -300,6 +300,7 @@ Variable& Variable::operator*=(const Tile& value) { return *this = get() * value
 
 Tile load(const Tensor& tensor, const Indices& index, const std::optional<Tile>& where,
           const std::optional<Tile>& other) {
+  if (node_of(tensor)->is_staged()) builder().refuse_if_shared(node_of(tensor));
   Subscript subscript(node_of(tensor), index);
   Node* mask = subscript.mask(where);
   Node* loaded = builder().pin(subscript.access(Op::Load, mask));

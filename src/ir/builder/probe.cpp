@@ -16,11 +16,9 @@ using ir::Op;
 
 namespace {
 
-/// For each axis of the golden array, where the tile starts; and for each of the tile's, which it
-/// is.
 struct Placement {
-  Nodes starts;
-  std::vector<int> axes;
+  Nodes starts;           ///< Where the tile starts, along each axis of the golden array.
+  std::vector<int> axes;  ///< Which of those are the tile's own.
 
   void add(Node* start, bool spans) {
     if (spans) axes.push_back(static_cast<int>(starts.size()));
@@ -56,33 +54,45 @@ Placement given_placement(const Node* tile, const Indices& at) {
 Node* start_along(Node* extent, Node* index) {
   if (ir::is_constant(index->step(), 1)) return nullptr;
   Node* size = ir::tile_extent(index);
-  // The extent of a buffer is known only at run time, and is taken to follow the loop that fills
-  // it.
+  // A buffer's extent is known only at run time, and is taken to follow the loop that fills it.
   if (extent == size || extent->op == Op::Valid) return index;
   const Node* scale = size->op == Op::Size ? ir::slope(extent, size) : nullptr;
   return scale && !ir::is_constant(scale, 0) ? ir::mul(index, ir::slope(extent, size)) : nullptr;
 }
 
+/// Whether the loop over `inner` runs through the span that the one over `outer` gives.
+bool subdivides(const Node* inner, const Node* outer) {
+  return inner->start() == outer && !ir::is_constant(outer->step(), 1) &&
+         ir::depends_on(inner->stop(), [&](const Node* node) { return node == outer; });
+}
+
 Placement inferred_placement(const Node* tile) {
   Nodes indices;
+  Nodes origins;  // from which each loop's iterations are counted
   for (const Node* loop : builder().open_loops()) {
     if (loop->op == Op::Loop)
       builder().fail("a probe inside a while loop needs at=, to say where each value belongs");
     for (Node* index : loop->indices()) {
-      // A loop over another's span takes its place.
-      std::erase(indices, index->start());
-      indices.push_back(index);
+      const auto outer = std::find_if(indices.begin(), indices.end(),
+                                      [&](const Node* other) { return subdivides(index, other); });
+      if (outer != indices.end()) {
+        *outer = index;
+      } else {
+        indices.push_back(index);
+        origins.push_back(index->start());
+      }
     }
   }
   Placement placement;
   Nodes starts(tile->rank());
-  for (Node* index : indices) {
+  for (size_t i = 0; i < indices.size(); ++i) {
+    Node* index = indices[i];
     int axis = 0;
     while (axis < tile->rank() && (starts[axis] || !start_along(tile->shape[axis], index))) ++axis;
     if (axis < tile->rank()) {
       starts[axis] = start_along(tile->shape[axis], index);
     } else {
-      placement.add(ir::floordiv(ir::sub(index, index->start()), index->step()), false);
+      placement.add(ir::floordiv(ir::sub(index, origins[i]), index->step()), false);
     }
   }
   for (Node* start : starts) placement.add(start ? start : builder().graph.integer(0), true);
