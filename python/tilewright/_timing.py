@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-_SHORTEST_SAMPLE = 0.002  # seconds; quicker calls are timed in batches
+_SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are timed in batches
 _FEWEST_ROUNDS = 5
 
 
@@ -24,7 +24,9 @@ def median_times(calls: Sequence[Callable[[], object]], seconds: float = 0.5) ->
     """
     for call in calls:
         call()
-    counts = [math.ceil(_SHORTEST_SAMPLE / max(_time(call, 1), 1e-7)) for call in calls]
+    # The quickest of a few: early calls fault pages in, and would make the batches too short.
+    quickest = (min(_time(call, 1) for _ in range(3)) for call in calls)
+    counts = [math.ceil(_SHORTEST_SAMPLE / max(each, 1e-7)) for each in quickest]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
