@@ -5,7 +5,9 @@ in and out. With two buffers in each direction, the next tile arrives and the la
 this one is computed. `check` runs the kernel on a model of such a device, and draws that overlap.
 """
 
+import argparse
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -26,7 +28,7 @@ def gelu_staged(
         work = tw.scratch(tile, tw.float64 if x.dtype == tw.float64 else tw.float32)
         for part in tw.steps(share, tile):
             slot = inbound.acquire()
-            # The last part may be short. A buffer knows how much of it is valid, so nothing is padded.
+            # The last part may be short. A buffer knows its valid extent, so nothing is padded.
             tw.copy_async(slot, x.view(part))
             inbound.push(slot)
 
@@ -64,7 +66,7 @@ def plan(length: int, itemsize: int, device: tw.Device) -> tuple[int, int]:
     return tile, cores
 
 
-def main() -> None:
+def main(pictures: Path | None = None) -> None:
     device = tw.Device(cores=8)
     x = np.linspace(-2, 2, 16384, dtype=np.float32)
     exact = x.astype(np.float64)
@@ -78,8 +80,12 @@ def main() -> None:
     for depth in (1, 2):
         report = gelu_staged.check(x, y, tile, cores, depth, device=device, expect={"y": golden})
         print(f"depth {depth}, tiles of {tile} on {cores} cores\n{report}\n")
+        if pictures:
+            (pictures / f"gelu_staged_depth_{depth}.svg").write_text(report.svg(), encoding="utf-8")
     print(report.timeline())
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pictures", type=Path, help="a folder for the modelled timelines, as SVG")
+    main(parser.parse_args().pictures)
