@@ -27,8 +27,10 @@ std::string describe(nb::handle object) {
     return ir::describe_type(ir::Access::peek(nb::cast<Tile>(object)));
   if (nb::isinstance<Span>(object)) return "a span";
   if (nb::isinstance<TensorList>(object)) return "a list of tensors";
-  if (nb::isinstance<Tensor>(object))
-    return "the tensor " + ir::describe(ir::Access::peek(nb::cast<Tensor>(object)));
+  if (nb::isinstance<Tensor>(object)) {
+    const ir::Node* memory = ir::Access::peek(nb::cast<Tensor>(object));
+    return (memory->is_staged() ? "" : "the tensor ") + ir::describe(memory);
+  }
   const std::string type = nb::inst_name(object).c_str();
   return cat(type.find_first_of("aeio") == 0 ? "an " : "a ", type);
 }
