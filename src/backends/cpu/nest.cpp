@@ -15,8 +15,10 @@ using ir::Node;
 using ir::Op;
 
 // A cheap reduction waits on its accumulator unless it has several.
-constexpr int kAccumulators = 4;
+// So does a long chain of arithmetic, unless there are registers to interleave it with others.
+constexpr int kCopies = 4;
 constexpr int kCheapBody = 16;
+constexpr int kLongestInterleaved = 48;
 // A lane adds at most this many floats before the sum moves to float64, which bounds its error.
 constexpr int kVectorsPerBlock = 256;
 
@@ -40,9 +42,11 @@ class NestWriter {
     for (const Node* sink : sinks_) {
       if (sink->op == Op::Fold) note_reduction(sink);
     }
-    const bool is_short = nest->shape.back()->range.high < kAccumulators * lanes_;
-    if (!reductions_.empty() && !is_short && passes::cost_per_point(nest) <= kCheapBody)
-      copies_ = kAccumulators;
+    const int cost = passes::cost_per_point(nest);
+    const bool waits = reductions_.empty() ? target.registers >= 32 && cost > kCheapBody &&
+                                                 cost <= kLongestInterleaved
+                                           : cost <= kCheapBody;
+    if (waits && nest->shape.back()->range.high >= kCopies * lanes_) copies_ = kCopies;
   }
 
   void write() {
@@ -179,16 +183,13 @@ class NestWriter {
     const int step = copies_ * lanes_;
     const Node* extent = nest_->shape.back();
     if (extent->range.high >= step) {
-      out_.block(cat("for (; ", i, " + ", step, " <= ", end, "; ", i, " += ", step, ")"), [&] {
-        for (int copy = 0; copy < copies_; ++copy) {
-          out_.block("", [&] { write_body(cat(i, " + ", copy * lanes_), copy, ""); });
-        }
-      });
+      out_.block(cat("for (; ", i, " + ", step, " <= ", end, "; ", i, " += ", step, ")"),
+                 [&] { write_body(i, copies_, ""); });
     }
     if (ir::constant_value(extent).value_or(1) % step != 0) {
       out_.block(cat("for (; ", i, " < ", end, "; ", i, " += ", lanes_, ")"), [&] {
         write_body(
-            i, 0, out_.declare("i32", "count", cat("min<i64>(", end, " - ", i, ", ", lanes_, ")")));
+            i, 1, out_.declare("i32", "count", cat("min<i64>(", end, " - ", i, ", ", lanes_, ")")));
       });
     }
     for (const Reduction& reduction : reductions_) {
@@ -203,12 +204,28 @@ class NestWriter {
     }
   }
 
-  void write_body(const std::string& first, int copy, const std::string& count) {
-    out_.bind(axes_.back(), out_.declare("i64", "j", first));
-    VectorBody body(out_, axes_.back(), lanes_, count);
-    for (const Node* sink : sinks_) body.prepare(sink);
+  /// `copies` vectors from `first`, of which only `count` lanes are inside if that is given.
+  void write_body(const std::string& first, int copies, const std::string& count) {
+    Node* axis = axes_.back();
+    out_.bind(axis, first);
+    std::vector<ir::Substitution> shifts(copies);
+    for (int copy = 0; copy < copies; ++copy) shifts[copy].bind(axis, ir::add(axis, copy * lanes_));
+    VectorBody body(out_, axis, lanes_, count);
+    std::vector<Node*> shifted;
     for (const Node* sink : sinks_) {
-      const Reduction* reduction = reduction_of(sink);
+      body.interleave(sink, shifts);
+      for (ir::Substitution& shift : shifts) {
+        Node copy = *sink;
+        copy.args = shift(sink->args);
+        body.prepare(shifted.emplace_back(nest_->graph->add(std::move(copy), sink->scope)));
+      }
+    }
+    for (size_t i = 0; i < sinks_.size() * copies; ++i) {
+      // In the order of the points, where two of them write one address.
+      const size_t copy = i / sinks_.size();
+      const size_t position = i % sinks_.size();
+      const Node* sink = shifted[position * copies + copy];
+      const Reduction* reduction = reduction_of(sinks_[position]);
       reduction ? body.accumulate(sink, reduction->accumulators[copy]) : body.perform(sink);
     }
   }

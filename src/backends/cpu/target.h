@@ -9,6 +9,7 @@ namespace tilewright::cpu {
 struct Target {
   std::string_view name;
   int vector_bytes;
+  int registers;
   std::string_view flags;  ///< For the compiler, separated by spaces.
   bool (*is_available)();
 };

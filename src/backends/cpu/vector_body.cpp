@@ -141,6 +141,14 @@ std::string VectorBody::spell_read(const Node* read) {
   return cat("load", start, is_full(read->mask()) ? "" : ", " + lanes, ")");
 }
 
+void VectorBody::interleave(const Node* node, std::span<ir::Substitution> shifts) {
+  for (Node* operand : vector_operands(node, axis_)) {
+    if (vectors_.contains(operand) || ir::slope(operand, axis_)) continue;
+    interleave(operand, shifts);
+    for (ir::Substitution& shift : shifts) vector(shift(operand));
+  }
+}
+
 void VectorBody::prepare(const Node* sink) {
   for (Node* operand : vector_operands(sink, axis_)) vector(operand);
   for (Node* operand : sink->args) {

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/writer.h"
-#include "ir/graph.h"
+#include "ir/arith.h"
 
 namespace tilewright::cpu {
 
@@ -17,6 +17,10 @@ class VectorBody {
  public:
   /// `count` is how many lanes are inside the nest; empty means all.
   VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count);
+
+  /// Computes the operands of `node` for several vectors, one operation of each in turn. A shift
+  /// turns an expression for the first vector into that for another.
+  void interleave(const ir::Node* node, std::span<ir::Substitution> shifts);
 
   /// Computes all that `sink` needs. A nest does so for every sink before it performs any.
   void prepare(const ir::Node* sink);
