@@ -167,3 +167,12 @@ def test_masked_lanes_do_not_race():
     y = zeros(5)
     diagonal.check(y)
     assert (y == ramp(5)).all()
+
+
+def test_an_input_that_fits_one_tile_still_shows_its_race():
+    @tw.kernel
+    def total(x, y):
+        for i in tw.tiles(x.shape[0]):
+            y[0] = tw.sum(x[i])  # fault, other
+
+    assert "in iteration 3:5" in caught(total, ramp(5), zeros(1))

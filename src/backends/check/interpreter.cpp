@@ -241,7 +241,13 @@ class Interpreter {
     Extents trips;
     int64_t count = 1;
     for (const Node* index : indices) {
-      const Extents& range = bounds.emplace_back(integers(index->args));
+      Extents& range = bounds.emplace_back(integers(index->args));
+      if (loop->op == Op::Parallel && index->step()->op == Op::TileSize) {
+        // One iteration could not race, and another device may well choose smaller tiles.
+        const int64_t length = range[1] - range[0];
+        if (length > 1 && length <= range[2]) range[2] = (length + 1) / 2;
+        set(index->step(), {range[2]});
+      }
       trips.push_back(std::max<int64_t>(range[1] - range[0] + range[2] - 1, 0) / range[2]);
       if (__builtin_mul_overflow(count, trips.back(), &count)) count = INT64_MAX;
     }

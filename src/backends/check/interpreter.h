@@ -21,7 +21,7 @@ struct Job {
   const std::vector<bool>& written;  ///< For each parameter.
   const CheckOptions& options;
 
-  /// By node id, the sizes that the compiler chose, so that the iterations are the compiled ones.
+  /// By node id, the sizes that the compiler chose, so that the iterations are as compiled.
   std::map<int, int64_t> tile_sizes;
 
   std::function<void(const std::string&)> print;
