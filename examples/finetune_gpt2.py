@@ -15,8 +15,9 @@ import time
 from pathlib import Path
 
 import torch
-from tilewright import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tilewright import nn
 
 MODEL = "distilbert/distilgpt2"
 LICENSE = Path(__file__).resolve().parents[1] / "LICENSE"

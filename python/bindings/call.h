@@ -23,7 +23,7 @@ class Call {
     for (const auto& tensor : torch_tensors_) {
       if (written(tensor.first)) changed.append(tensor.second);
     }
-    if (changed.size() > 0) increment_versions(changed);
+    if (!changed.empty()) increment_versions(changed);
   }
 
   std::vector<Argument> arguments;

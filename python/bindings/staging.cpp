@@ -22,8 +22,8 @@ View to_view(nb::handle object) {
 }  // namespace
 
 void bind_staging(nb::module_& module) {
-  nb::class_<View>(module, "View",
-                   "A part of a tensor or a buffer, named for a copy but not loaded.");
+  const nb::class_<View> view(module, "View",
+                              "A part of a tensor or a buffer, named for a copy but not loaded.");
   nb::borrow<nb::class_<Tensor>>(nb::type<Tensor>())
       .def(
           "view",

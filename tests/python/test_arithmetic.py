@@ -4,8 +4,9 @@ import itertools
 import math
 
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 from kernel_samples import FLOATS, INTEGERS, SIZES, SPECIAL, assert_same, sample, widened
 
 

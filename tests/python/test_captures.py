@@ -13,6 +13,7 @@ import types
 
 import numpy as np
 import pytest
+
 import tilewright as tw
 
 SCALE = 2

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 import tilewright as tw
 from tilewright import _cli, _core, _demo, _timing
 

@@ -3,15 +3,16 @@ import math
 
 import mpmath
 import pytest
-import tilewright as tw
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import tilewright as tw
 from tilewright import _core, nn, ops
 from tilewright.ops._gelu import gelu_backward
 from tilewright.ops._layout import in_memory_order
-from torch.testing import assert_close
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 PYTORCHS_OWN_ERROR = 1e-13  # its float64 derivatives cancel in 1 - tanh^2; mpmath judges the rest

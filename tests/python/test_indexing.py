@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 import tilewright as tw
 
 X = np.arange(5 * 7 * 19, dtype=np.float32).reshape(5, 7, 19)

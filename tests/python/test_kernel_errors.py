@@ -13,8 +13,9 @@ import textwrap
 
 import numpy as np
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 
 OUTSIDE = {
     **{"tw": tw, "np": np, "torch": torch, "math": math, "random": random, "functools": functools},

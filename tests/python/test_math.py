@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 from kernel_samples import FLOATS, SPECIAL, assert_near, assert_same, sample
 
 FUNCTIONS = ["exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "sqrt", "rsqrt"]

@@ -6,7 +6,6 @@ import weakref
 from pathlib import Path
 
 import pytest
-import tilewright as tw
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -14,6 +13,8 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
 
 # One operator with a bit of everything: y = scale * (sum of weighted sources) + bias, with a
 # by-product that the backward reads.

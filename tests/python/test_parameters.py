@@ -6,8 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 
 
 @tw.kernel

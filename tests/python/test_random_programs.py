@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+
 from random_programs import MismatchError, compare, dtypes, expected_of, generate, outcome
 
 

@@ -3,8 +3,9 @@
 import math
 
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 from kernel_samples import DTYPES, FLOATS, INTEGERS, SIZES, assert_near, assert_same, sample
 
 

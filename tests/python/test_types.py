@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 import pytest
-import tilewright as tw
 import torch
+
+import tilewright as tw
 from kernel_samples import DTYPES, INTEGERS, SPECIAL, assert_same, sample, widened
 
 

@@ -126,7 +126,7 @@ Tile argmax(const Tile& x, std::optional<int> axis, bool keep) {
   Node* length = node_of(x)->shape[along];
   const Tile position =
       ir::strong(ir::ramp(builder().graph.integer(0), length, 1, along, x.rank()));
-  const Tile largest = (x == max(x, along, keepdims)) | (x != x);
+  const Tile largest = (x == max(x, along, keepdims)) | (x != x);  // NOLINT: finds NaN
   const Tile first = min(where(largest, position, INT64_MAX), along, keep);
   return where(first == INT64_MAX, -1, first);
 }

@@ -5,9 +5,8 @@ import os
 import sys
 import time
 
-from tilewright import _core
-
 from random_programs import BACK_ENDS, MismatchError, compare, expected_of, generate, outcome
+from tilewright import _core
 
 
 def parse_options():

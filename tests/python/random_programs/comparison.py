@@ -3,8 +3,8 @@
 import ctypes
 
 import numpy as np
-import tilewright as tw
 
+import tilewright as tw
 from random_programs import dtypes, model
 
 # Each is called as `run(kernel, *arguments)`, with a kernel that has not been compiled yet.
