@@ -12,6 +12,8 @@ using namespace ir;
 constexpr int64_t kElements = 4096;
 constexpr int64_t kBlock = 64;  // of a matrix product or a transposition
 constexpr int64_t kUnknownExtent = 256;
+constexpr int64_t kLongRun = 256;
+constexpr int64_t kFewestTiles = 4;
 constexpr int64_t kTilesToShare = 64;
 
 /// How the tiles of a loop's body use one of its indices.
@@ -47,14 +49,16 @@ Node* choose(const Node* loop, Node* index) {
   Graph& graph = *index->graph;
   const Usage usage(loop->blocks[0], index);
   if (usage.blocked) return graph.integer(loop->op == Op::For ? 2 * kBlock : kBlock);
+  Node* length = typical(sub(index->stop(), index->start()), kElements);
+  const auto share = [&](int64_t tiles) { return floordiv(length, graph.integer(tiles)); };
   Node* size = floordiv(graph.integer(kElements), usage.weight);
+  // Along the innermost axis, long runs of whole cache lines matter more than the budget.
+  if (usage.innermost) size = max(size, min(share(kFewestTiles), kLongRun));
   if (loop->op == Op::Parallel &&
       contains(loop->blocks[0], [](const Node* node) { return is_loop(node->op); })) {
     // Even a short axis is much work then, which the threads should share.
-    Node* length = typical(sub(index->stop(), index->start()), kElements);
-    size = min(size, floordiv(length, graph.integer(kTilesToShare)));
+    size = min(size, share(kTilesToShare));
   }
-  // Along the innermost axis, whole vectors and cache lines matter more than the budget.
   const int64_t multiple = usage.innermost ? kBlock : 1;
   return max(mul(floordiv(size, graph.integer(multiple)), multiple), multiple);
 }

@@ -28,6 +28,12 @@ bool merges_last_axis(const Node* reshape) {
   return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
 }
 
+/// Reading a block by rows first spares walking down columns that compete for one cache set.
+bool transposes_a_block(const Node* node) {
+  return node->op == Op::Permute && node->shape.back()->op == Op::Size &&
+         node->axes.back() != node->rank() - 1;
+}
+
 bool is_plain_view(const Node* node) {
   if (node->op == Op::Reshape || node->op == Op::Permute) return is_plain_view(node->args[0]);
   return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
@@ -128,6 +134,13 @@ class Planner {
     return false;
   }
 
+  /// `dot` transposes as it packs.
+  bool feeds_only_dots(const Node* tile) {
+    const std::set<int>& sinks = facts_[tile].sinks;
+    return std::all_of(sinks.begin(), sinks.end(),
+                       [&](int at) { return order_[at]->op == Op::Dot; });
+  }
+
   bool must_keep(const Node* tile) {
     const Facts& facts = facts_[tile];
     if (facts.required || is_always_kept(tile)) return true;
@@ -165,6 +178,7 @@ class Planner {
       // A masked lane of a tile has no value to compute.
       facts.required |= is_source && !is_constant(node->mask(), true);
       facts.required |= node->op == Op::Reshape && merges_last_axis(node);
+      facts.required |= transposes_a_block(node) && !feeds_only_dots(node);
       facts.required |= node->op == Op::Dot && !is_plain_view(arg);
     }
   }

@@ -214,3 +214,23 @@ def test_slices_are_not_clipped_and_only_literals_count_from_the_end(run):
     assert out == 3
     run(head, x[:0], -1, out)  # x[: n - 1] of an empty x is empty either way
     assert out == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, np.int8, np.bool_])
+def test_alternate_and_reversed_slices(run, dtype):
+    @tw.kernel
+    def weave(x, swapped, odd, mirrored):
+        swapped[0::2] = x[1::2]
+        swapped[1::2] = x[0::2]
+        odd[1::2] = x[::-1][: x.shape[0] // 2]
+        mirrored[::-1] = x[:]
+
+    for n in (0, 2, 30, 32, 34, 64, 134):
+        x = np.random.default_rng(n).integers(0, 2 if dtype is np.bool_ else 100, n).astype(dtype)
+        memory = np.ones((3, n + 40), dtype)
+        expected = memory.copy()
+        expected[0, 20:-20] = x.reshape(-1, 2)[:, ::-1].ravel()
+        expected[1, 21:-20:2] = x[::-1][: n // 2]
+        expected[2, 20:-20] = x[::-1]
+        run(weave, x, *memory[:, 20:-20])
+        assert (memory == expected).all()

@@ -33,6 +33,8 @@ bool is_narrowed_ramp(const Node* node, Node* axis) {
   return node->op == Op::Cast && node->dtype == DType::Int32 && ir::slope(node->args[0], axis);
 }
 
+bool is_shuffled(const Node* stride) { return is_constant(stride, 2) || is_constant(stride, -1); }
+
 /// A store rounds to a 16-bit float by itself.
 Node* value_to_write(const Node* write) {
   Node* value = write->stored();
@@ -136,6 +138,9 @@ std::string VectorBody::spell_read(const Node* read) {
   if (!step)
     return cat("gather", start, ", ", lanes, ", [&](int lane) { return ", in_lane(read->offset()),
                "; })");
+  if (is_shuffled(step))
+    return cat("load_every<", lanes_, ", ", step->value.integer, ">(", address(read), ", ", lanes,
+               ")");
   if (!is_constant(step, 1))
     return cat("load_strided", start, ", ", out_.scalar(step), ", ", lanes, ")");
   return cat("load", start, is_full(read->mask()) ? "" : ", " + lanes, ")");
@@ -173,6 +178,8 @@ void VectorBody::write(const Node* sink) {
                   out_.scalar(sink->memory()), " + ", offset, ", ", value, "[lane]); });"));
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
+  } else if (step && is_shuffled(step)) {
+    out_.line(cat("store_every<", step->value.integer, ">(", to, ", ", value, ", ", lanes, ");"));
   } else if (step) {
     out_.line(cat("store_strided(", to, ", ", value, ", ", out_.scalar(step), ", ", lanes, ");"));
   } else {

@@ -32,17 +32,7 @@ struct Product {
 
   /// Interleaving the first half of the rows with the second, log2(N) times, transposes them.
   static INLINE void transpose(V (&rows)[N]) {
-    using I = Lane<decltype(V{} < V{})>;
-    const auto low = (iota<I, N>() >> 1) + (iota<I, N>() & 1) * N;
-    const auto interleave = [](V x, V y, auto from) {
-#ifdef __clang__
-      V mixed;
-      for (int i = 0; i < N; ++i) mixed[i] = from[i] < N ? x[from[i]] : y[from[i] - N];
-      return mixed;
-#else
-      return __builtin_shuffle(x, y, from);
-#endif
-    };
+    const auto low = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * N;
 #pragma GCC unroll 4
     for (int round = 1; round < N; round *= 2) {
       V old[N];
@@ -50,7 +40,7 @@ struct Product {
       for (int i = 0; i < N; ++i) old[i] = rows[i];
 #pragma GCC unroll 16
       for (int i = 0; i < N; ++i)
-        rows[i] = interleave(old[i / 2], old[i / 2 + N / 2], low + i % 2 * (N / 2));
+        rows[i] = shuffle(old[i / 2], old[i / 2 + N / 2], low + i % 2 * (N / 2));
     }
   }
 

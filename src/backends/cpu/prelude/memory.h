@@ -294,6 +294,33 @@ INLINE void store_strided(S* p, V x, i64 stride, u32 live) {
   scatter(p, x, live, [&](int lane) { return lane * stride; });
 }
 
+// The slices [::-1] and [::2] are common enough to get shuffles rather than a lane at a time.
+
+template <int N, int kStride, class S>
+INLINE auto load_every(const S* p, u32 live) {
+  if (live != kAllLanes<N>) return gather<N>(p, live, [](int lane) { return lane * kStride; });
+  const auto last = load<N>(p + (kStride < 0 ? 1 - N : N - 1));
+  const auto lane = lane_numbers<Vec<Value<S>, N>>();
+  if constexpr (kStride < 0)
+    return shuffle(last, last, N - 1 - lane);
+  else
+    return shuffle(load<N>(p), last, lane < N / 2 ? 2 * lane : 2 * lane + 1);
+}
+
+template <int kStride, class S, class V>
+INLINE void store_every(S* p, V x, u32 live) {
+  constexpr int N = lanes<V>;
+  const auto lane = lane_numbers<V>();
+  if (live == kAllLanes<N> && kStride < 0) {
+    store(p + 1 - N, shuffle(x, x, N - 1 - lane));
+  } else if (live == kAllLanes<N> && AVX512) {
+    for (int half = 0; half < 2; ++half)
+      store(p + half * N, shuffle(x, x, lane / 2 + half * N / 2), kAllLanes<N> / 3);
+  } else {
+    scatter(p, x, live, [](int i) { return i * kStride; });
+  }
+}
+
 template <class S>
 INLINE void add_to(S* p, Value<S> x) {
   write(p, read(p) + x);

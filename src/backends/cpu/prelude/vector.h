@@ -85,6 +85,25 @@ INLINE Vec<T, N> iota() {
   if constexpr (N == 16) return Vec<T, N>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 }
 
+/// 0, 1, 2, ... in integers as wide as the lanes of V.
+template <class V>
+INLINE auto lane_numbers() {
+  return iota<Lane<decltype(V{} < V{})>, lanes<V>>();
+}
+
+/// The lanes that `from` picks out of `a` followed by `b`.
+template <class V, class I>
+INLINE V shuffle(V a, V b, I from) {
+#ifdef __clang__
+  V mixed;
+  for (int i = 0; i < lanes<V>; ++i)
+    mixed[i] = from[i] < lanes<V> ? a[from[i]] : b[from[i] - lanes<V>];
+  return mixed;
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
+}
+
 /// `f` of each lane of `a` and `b`.
 template <class V, class F>
 INLINE V each(V a, V b, F f) {
