@@ -243,3 +243,18 @@ def test_each_parallel_loop_ends_before_the_next(run):
     x, y = sample(100_003) + 1, torch.empty(100_003)
     run(centre, x, torch.ones(1), y)
     assert_near(y, x.double() - x.double().mean())
+
+
+@pytest.mark.parametrize("rows", [0, 255, 257, 1_000_003])
+def test_a_long_column_keeps_its_last_terms(run, rows):
+    @tw.kernel
+    def totals(x, columns, middles):
+        columns[:, :] = tw.sum(x[:, :, :], axis=0)
+        middles[:] = tw.sum(x[:, :, :], axis=(0, 2))
+
+    # One term after another, a million of these come out 1% too high.
+    x = torch.full((rows, 2, 3), 0.1)
+    columns, middles = torch.empty(2, 3), torch.empty(2)
+    run(totals, x, columns, middles)
+    torch.testing.assert_close(columns.double(), x.double().sum(0), rtol=1e-5, atol=0)
+    torch.testing.assert_close(middles.double(), x.double().sum((0, 2)), rtol=1e-5, atol=0)
