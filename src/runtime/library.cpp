@@ -14,9 +14,10 @@ namespace {
 
 // The language's integers wrap, its tensors may alias, and its products are rounded before they
 // are added. The code is vectorised already, so the compiler need not spend time on that.
+// -fno-trapping-math is no option: with it GCC 12 turns float(int(-0.5)) into -0.0.
 constexpr std::string_view kFlags =
     "-std=c++20 -O2 -fPIC -shared -pipe -w -fwrapv -fno-strict-aliasing -ffp-contract=off "
-    "-fno-math-errno -fno-trapping-math -fno-exceptions -fno-rtti -fno-tree-vectorize";
+    "-fno-math-errno -fno-exceptions -fno-rtti -fno-tree-vectorize";
 
 #ifdef __linux__
 // Searching the C++ library would take longer than the rest of the link.

@@ -63,3 +63,13 @@ def test_an_empty_tile_takes_any_empty_shape(run):
     y = np.zeros((3, 2), np.int64)
     run(fill, y)
     assert y.tolist() == [[5, 0]] * 3
+
+
+def test_a_float_that_was_an_integer_has_no_negative_zero(run):
+    @tw.kernel
+    def truncate(x, y):
+        y[:, :] = x[:][:, None].to(tw.int32)
+
+    y = np.ones((2, 18), np.float32)
+    run(truncate, np.array([-0.5, -0.0], np.float32), y)
+    assert (y == 0).all() and not np.signbit(y).any()
