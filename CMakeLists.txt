@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(tilewright VERSION 0.1.0 LANGUAGES CXX)
 
-option(TILEWRIGHT_PYTHON "Build the Python module" ${SKBUILD})
+option(TILEWRIGHT_PYTHON "Build the Python module" OFF)
 option(TILEWRIGHT_TESTS "Build the C++ tests and benchmarks" OFF)
 option(TILEWRIGHT_OPENMP "Run parallel loops on OpenMP's threads, where there is OpenMP" ON)
 set(TILEWRIGHT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
