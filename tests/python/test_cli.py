@@ -145,9 +145,10 @@ def test_timing_takes_turns_and_ignores_outliers(monkeypatch):
 
         return call
 
-    calls = [taking("a", 90, 1, 1, 50, 1, 2, 1), taking("b", 90, 3, 3, 3, 4, 4, 70)]
+    warm_up = (90, 80, 1, 1)
+    calls = [taking("a", *warm_up, 1, 50, 1, 2, 1), taking("b", *warm_up, 3, 3, 4, 4, 70)]
     assert _timing.median_times(calls, seconds=0) == [1, 4]
-    assert "".join(order) == "ab" * 7
+    assert "".join(order) == "ab" + "aaabbb" + "ab" * 5
 
 
 def test_times_are_shown_with_three_digits():
