@@ -28,7 +28,7 @@ test: cpp $(BIN)/.test
 SAMPLE ?= 1
 test-targets: install $(BIN)/.test
 	for target in $$($(OTHER_TARGETS)); do \
-	  echo "== $$target"; TILEWRIGHT_CPU=$$target $(PYTEST) --sample $(SAMPLE) || exit; \
+	  echo "== $$target"; TILEWRIGHT_CPU=$$target $(PYTEST) --sample=$(SAMPLE) || exit; \
 	done
 
 test-sanitized: $(BIN)/.build
