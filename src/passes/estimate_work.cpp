@@ -49,6 +49,11 @@ Node* work_of(Graph& graph, const Block& block) {
 }  // namespace
 
 int cost_per_point(const Node* nest) {
+  // What does not change along the innermost axis is hoisted out of its loop.
+  const auto runs_at_each_point = [&](Node* node) {
+    return nest->shape.empty() ? !node->uniform
+                               : varies_with(node, nest_axis(*nest->graph, nest->rank() - 1));
+  };
   std::unordered_set<const Node*> counted;
   int cost = 0;
   for (const Node* sink : nest->blocks[0].nodes) {
@@ -57,7 +62,8 @@ int cost_per_point(const Node* nest) {
     walk_expression(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
       const bool is_address =
           node->dtype == DType::Int64 && (node->op == Op::Add || node->op == Op::Mul);
-      if (!node->uniform && !is_address && counted.insert(node).second) cost += cost_of(node);
+      if (!is_address && counted.insert(node).second && runs_at_each_point(node))
+        cost += cost_of(node);
     });
   }
   return cost;
