@@ -18,6 +18,17 @@ bool varies_with(ir::Node* node, const ir::Node* index);
 /// The end of the loop at which `node` is greatest, or nothing if that cannot be told.
 std::optional<End> peak_of(ir::Node* node, ir::Node* index);
 
+/// `shape` without the extents that are known to be 1.
+inline ir::Nodes long_extents(ir::Nodes shape) {
+  std::erase_if(shape, [](const ir::Node* extent) { return is_constant(extent, 1); });
+  return shape;
+}
+
+/// Whether a coordinate is a scalar or a Ramp, which names no position twice.
+inline bool is_regular(const ir::Node* coordinate) {
+  return coordinate->rank() == 0 || coordinate->op == ir::Op::Ramp;
+}
+
 /// The lowest and the highest position that a scalar or Ramp coordinate reaches.
 struct Reach {
   ir::Node* low;

@@ -27,8 +27,7 @@ struct Usage {
     int64_t highest_rank = 0;
     std::unordered_set<Node*> volumes;
     walk(body, [&](Node* node) {
-      Nodes shape = node->shape;
-      std::erase_if(shape, [](const Node* extent) { return is_constant(extent, 1); });
+      Nodes shape = long_extents(node->shape);
       if (node->op == Op::Dot) blocked |= spans(node->args[0]->shape.back());
       if (std::none_of(shape.begin(), shape.end(), spans)) return;
       if (node->op == Op::Dot) blocked |= spans(node->shape.back()) || spans(node->shape.end()[-2]);

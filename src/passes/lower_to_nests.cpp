@@ -2,7 +2,7 @@
 #include <map>
 #include <utility>
 
-#include "ir/arith.h"
+#include "passes/bounds.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -77,9 +77,7 @@ class Lowering {
 
   void lower_store(Node* store) {
     const auto coordinates = store->coordinates();
-    const bool distinct = std::all_of(coordinates.begin(), coordinates.end(), [](const Node* x) {
-      return x->rank() == 0 || x->op == Op::Ramp;
-    });
+    const bool distinct = std::all_of(coordinates.begin(), coordinates.end(), is_regular);
     nest(scalar_(store->shape), [&](const Point& at) {
       Node sink =
           write(scalar_(store->memory()), elements(coordinates, at), element(store->stored(), at));

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "passes/bounds.h"
 #include "passes/cost.h"
 #include "passes/passes.h"
 
@@ -15,15 +16,10 @@ using namespace ir;
 
 constexpr int kWorthKeeping = 8;
 
-Nodes long_axes(Nodes shape) {
-  std::erase_if(shape, [](const Node* extent) { return is_constant(extent, 1); });
-  return shape;
-}
-
 /// Whether finding the source of each element would take a division in the innermost loop.
 bool merges_last_axis(const Node* reshape) {
-  const Nodes from = long_axes(reshape->args[0]->shape);
-  const Nodes to = long_axes(reshape->shape);
+  const Nodes from = long_extents(reshape->args[0]->shape);
+  const Nodes to = long_extents(reshape->shape);
   if (from.empty() || to.empty() || from.back() == to.back()) return false;
   return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
 }
@@ -105,7 +101,6 @@ class Planner {
   static bool same_elements(const Node* load, const Node* store) {
     const auto a = load->coordinates();
     const auto b = store->coordinates();
-    const auto is_regular = [](const Node* x) { return x->rank() == 0 || x->op == Op::Ramp; };
     const auto same = [](const Node* x, const Node* y) {
       // Extents need not match to the letter: a store has checked that they are equal.
       return x == y || (x->op == Op::Ramp && y->op == Op::Ramp && x->args == y->args &&
@@ -166,7 +161,7 @@ class Planner {
                            node->op == Op::Check || node->op == Op::Broadcast ||
                            (node->op == Op::Load && !is_source);
       const bool stretched =
-          aligned && long_axes(arg->shape).size() < long_axes(node->shape).size();
+          aligned && long_extents(arg->shape).size() < long_extents(node->shape).size();
       const bool in_inner_loop = user.loops.size() > facts.loops.size();
       facts.repeated |= stretched || in_inner_loop || (!is_sink && user.repeated);
       facts.moved |= stretched || !aligned || (!is_sink && user.moved);
