@@ -46,6 +46,18 @@ class CheckError : public Error {
   using Error::Error;
 };
 
+/// A tensor that backward needs has changed since forward saved it.
+class StaleTensorError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A pipeline schedule, or a request for one, that cannot work.
+class ScheduleError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A bug in Tilewright itself. It is no `Error`, so that handlers for bad input do not hide it.
 class InternalError : public std::logic_error {
  public:

@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "tilewright/kernel.h"
+
 namespace tilewright::python {
 
 namespace nb = nanobind;
@@ -21,7 +23,16 @@ void bind_staging(nb::module_& module);
 /// Device and CheckReport.
 void bind_check(nb::module_& module);
 
-/// Launcher, and the operators' kernels.
+/// Launcher, and GELU's kernels.
 void bind_launcher(nb::module_& module);
+
+/// A kernel written in C++, as an object that Python can call.
+nb::object launcher_for(const Kernel& kernel);
+
+// Each of these fills a submodule of its own.
+void bind_attn_res(nb::module_ module);
+void bind_offload(nb::module_ module);
+void bind_pipeline(nb::module_ module);
+void bind_transducer(nb::module_ module);
 
 }  // namespace tilewright::python

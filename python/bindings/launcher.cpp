@@ -236,6 +236,8 @@ CheckReport check(const runtime::Specialisation& kernel, const Call& call, const
 
 }  // namespace
 
+nb::object launcher_for(const Kernel& kernel) { return nb::cast(Launcher(kernel)); }
+
 void bind_launcher(nb::module_& module) {
   using Self = nb::pointer_and_handle<Launcher>;
   static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};

@@ -34,6 +34,10 @@ void translate(const std::exception_ptr& thrown, void*) {
     raise_as("RefusedError", error);
   } catch (const CheckError& error) {
     raise_as("CheckError", error);
+  } catch (const ScheduleError& error) {
+    raise_as("ScheduleError", error);
+  } catch (const StaleTensorError& error) {
+    raise_as("StaleTensorError", error);
   } catch (const Error& error) {
     raise_as("Error", error);
   } catch (const InternalError& error) {
@@ -69,4 +73,8 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_check(module);
   bind_launcher(module);
   bind_settings(module);
+  bind_attn_res(module.def_submodule("attn_res"));
+  bind_offload(module.def_submodule("offload"));
+  bind_pipeline(module.def_submodule("pipeline"));
+  bind_transducer(module.def_submodule("transducer"));
 }

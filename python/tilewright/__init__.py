@@ -55,7 +55,15 @@ from tilewright._core import (
     where,
     zeros,
 )
-from tilewright._errors import ArgumentError, CheckError, Error, InternalError, KernelError
+from tilewright._errors import (
+    ArgumentError,
+    CheckError,
+    Error,
+    InternalError,
+    KernelError,
+    ScheduleError,
+    StaleTensorError,
+)
 from tilewright._frontend.kernel import Kernel, kernel
 from tilewright._frontend.loops import grid, split, steps, tiles
 from tilewright._frontend.parameters import Const
@@ -101,7 +109,9 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Queue",
+    "ScheduleError",
     "Span",
+    "StaleTensorError",
     "Tensor",
     "Tile",
     "abs",

@@ -17,6 +17,14 @@ class CheckError(Error):
     """A mistake that `check` has found in what a kernel does: a race, a deadlock, a wrong value."""
 
 
+class StaleTensorError(Error, RuntimeError):
+    """A tensor that backward needs has changed since forward saved it."""
+
+
+class ScheduleError(Error):
+    """A pipeline schedule, or a request for one, that cannot work."""
+
+
 class InternalError(Exception):
     """A bug in Tilewright. It is no `Error`, so that handlers for bad input do not hide it."""
 
@@ -33,5 +41,13 @@ class NeedsConstantError(KernelError):
     """A run-time value where a constant is needed. Unrolling a loop may cure it."""
 
 
-for _public in (Error, KernelError, ArgumentError, CheckError, InternalError):
+for _public in (
+    Error,
+    KernelError,
+    ArgumentError,
+    CheckError,
+    StaleTensorError,
+    ScheduleError,
+    InternalError,
+):
     _public.__module__ = "tilewright"

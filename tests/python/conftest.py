@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import tempfile
@@ -6,6 +7,7 @@ import hypothesis
 import pytest
 
 import tilewright as tw
+from tilewright import _core
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -53,3 +55,12 @@ def run(request):
     if request.param == "checked":
         return tw.Kernel.check  # unbound, it serves the operators' C++ kernels too
     return lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs)
+
+
+@pytest.fixture
+def every_back_end(run, monkeypatch):
+    """Sends the operators' kernels through `run`."""
+    for module in (_core, _core.attn_res, _core.transducer):
+        for name, kernel in list(vars(module).items()):
+            if isinstance(kernel, _core.Launcher):
+                monkeypatch.setattr(module, name, functools.partial(run, kernel))

@@ -1,12 +1,13 @@
 """The type stubs, which are written by hand, describe the module."""
 
 import ast
+import inspect
 import pathlib
 
 import tilewright as tw
 from tilewright import _core
 
-STUB = ast.parse(pathlib.Path(tw.__file__).with_name("_core.pyi").read_text())
+STUB = ast.parse(pathlib.Path(tw.__file__).with_name("_core").joinpath("__init__.pyi").read_text())
 
 # The front end gives these a meaning inside kernels, so they need not exist.
 TRACED = {"__len__", "__iter__"}
@@ -24,7 +25,8 @@ def public(names):
 
 
 def test_the_stub_has_the_modules_names():
-    assert public(declared(STUB.body)) == public(vars(_core))
+    names = {name for name, value in vars(_core).items() if not inspect.ismodule(value)}
+    assert public(declared(STUB.body)) == public(names)
 
 
 def test_the_stub_has_each_classs_members():

@@ -4,6 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
+from . import attn_res as attn_res
+from . import offload as offload
+from . import pipeline as pipeline
+from . import transducer as transducer
+
 _Value: TypeAlias = Tile | float
 _Integer: TypeAlias = Tile | int
 _Extent: TypeAlias = _Integer | Span

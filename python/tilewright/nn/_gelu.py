@@ -1,10 +1,8 @@
-"""The operators as PyTorch modules. See docs/operators.md."""
+"""GELU as a module."""
 
 from tilewright import ops
 from tilewright._torch import Tensor, torch
 from tilewright.ops._gelu import check_approximate
-
-__all__ = ["GELU"]
 
 
 class GELU(torch.nn.Module):
