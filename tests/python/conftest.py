@@ -14,6 +14,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
     parser.addoption(
         "--sample",
         type=float,
@@ -30,6 +31,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    import torch
+
+    wanted = {"slow": config.getoption("--slow"), "gpu": torch.cuda.is_available()}
+    items[:] = [
+        item for item in items if all(wanted.get(mark.name, True) for mark in item.iter_markers())
+    ]
     share = config.getoption("--sample")
     if share is not None:
         seed = os.environ.get("TILEWRIGHT_CPU", "")
