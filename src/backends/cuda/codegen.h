@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "passes/passes.h"
+#include "tilewright/argument.h"
+
+namespace tilewright::cuda {
+
+#include "backends/cuda/prelude/abi.h"
+
+/// How to work out a kernel's grids, memory and parameters from its arguments.
+struct Recipe;
+
+struct Code {
+  /// One file of CUDA C++17 that includes nothing, for sm_80 and later. NVRTC needs
+  /// -default-device for it. None of the kernel author's text is in it.
+  std::string source;
+  /// The names of its kernels.
+  std::vector<std::string> entries;
+  /// The Check or Print for each site that a message names.
+  std::vector<const ir::Node*> sites;
+  /// It also keeps the sites alive.
+  std::shared_ptr<const Recipe> recipe;
+};
+
+/// Takes a kernel that has been made safe, and lowers a copy of it.
+Code generate(const ir::Graph& safe, const passes::Layout& layout);
+
+/// Of one device.
+struct Limits {
+  int multiprocessors = 0;
+  int64_t shared_bytes = 0;  ///< The most that a block can opt in to.
+};
+
+/// One launch of `abi::kThreads` threads a block, on a grid of one dimension.
+struct Launch {
+  int entry = 0;
+  int64_t blocks = 0;  ///< From 1 to 2^31 - 1.
+  int64_t shared_bytes = 0;
+  std::vector<int64_t> words;  ///< The entry's only parameter.
+};
+
+/// The launches of one call.
+class Plan {
+ public:
+  /// Throws ArgumentError if scratch and queues do not fit in shared memory.
+  Plan(const Code& code, std::span<const Argument> arguments, const Limits& limits);
+
+  /// Device memory that the launches need until the last has ended. Often none.
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+  /// To be run in order on one stream. The two addresses are the device's, and the workspace is
+  /// aligned to 256 bytes. `mailbox` is not used if the code has no sites. Its messages will carry
+  /// `sender`.
+  std::vector<Launch> launches(uint64_t workspace, uint64_t mailbox, int64_t sender) &&;
+
+ private:
+  std::vector<Launch> stages_;
+  std::vector<int64_t> words_;
+  std::vector<int64_t> table_;
+  int64_t workspace_bytes_ = 0;
+  int upload_entry_ = 0;
+};
+
+}  // namespace tilewright::cuda
