@@ -20,3 +20,12 @@ set_target_properties(timeline_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${P
 target_compile_options(tilewright_tests PRIVATE -O0)
 target_link_libraries(tilewright_tests PRIVATE GTest::gtest_main)
 add_test(NAME tilewright_tests COMMAND tilewright_tests)
+
+# Linked in, the double is what dlopen("libcuda.so.1") finds, even where there is a real driver.
+file(GLOB double CONFIGURE_DEPENDS ../cuda/driver/*.cpp)
+add_library(cuda_double SHARED ${double})
+set_target_properties(cuda_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_include_directories(cuda_double PUBLIC ../cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(cuda_double PRIVATE ${warnings} -O0)
+target_link_libraries(cuda_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tilewright_tests PRIVATE cuda_double)
