@@ -25,8 +25,10 @@ endif()
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/embed.cmake)
-file(GLOB prelude CONFIGURE_DEPENDS src/backends/cpu/prelude/*.h)
-embed_text(${CMAKE_BINARY_DIR}/generated/cpu_prelude.inc ${prelude})
+foreach(back_end cpu cuda)
+  file(GLOB prelude CONFIGURE_DEPENDS src/backends/${back_end}/prelude/*.h)
+  embed_text(${CMAKE_BINARY_DIR}/generated/${back_end}_prelude.inc ${prelude})
+endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(tilewright STATIC ${sources})

@@ -65,7 +65,66 @@ Trend trend_of(Node* node, Node* index) {
   return trend;
 }
 
+/// A launch value that `node` is never above, or never below. Null if only a loose one is known.
+Node* limit_of(Node* node, bool upper);
+
+Node* limit_of_atom(Node* atom, bool upper) {
+  const auto of = [&](size_t i) { return limit_of(atom->args[i], upper); };
+  const auto is_positive = [&](size_t i) { return atom->args[i]->range.low >= 0; };
+  // Either operand of a minimum bounds it from above; only both together bound it from below.
+  const auto extreme = [&](Op op, Node* a, Node* b, bool one_is_enough) {
+    return a && b ? compute(op, {a, b}) : !one_is_enough ? nullptr : a ? a : b;
+  };
+  switch (atom->op) {
+    case Op::Index: return limit_of(upper ? add(atom->stop(), -1) : atom->start(), upper);
+    case Op::Size: {
+      Node* index = atom->args[0];
+      return upper ? limit_of(min(index->step(), sub(index->stop(), index->start())), true)
+                   : nullptr;
+    }
+    case Op::Min: return extreme(Op::Min, of(0), of(1), upper);
+    case Op::Max: return extreme(Op::Max, of(0), of(1), !upper);
+    case Op::Select: return extreme(upper ? Op::Max : Op::Min, of(1), of(2), false);
+    case Op::Mul:
+      return is_positive(0) && is_positive(1) ? extreme(Op::Mul, of(0), of(1), false) : nullptr;
+    case Op::FloorDiv:
+      if (!atom->args[1]->uniform || !is_positive(1)) return nullptr;
+      return extreme(Op::FloorDiv, of(0), atom->args[1], false);
+    default: return nullptr;
+  }
+}
+
+Node* limit_of(Node* node, bool upper) {
+  constexpr int64_t kTight = 1 << 16;
+  if (node->uniform) return node;
+  const auto by_range = [](const Node* x, bool high) {
+    const int64_t end = high ? x->range.high : x->range.low;
+    return end >= -kTight && end <= kTight ? x->graph->integer(end) : nullptr;
+  };
+  if (node->dtype != DType::Int64) return by_range(node, upper);
+  const Linear sum(node);
+  Node* total = node->graph->integer(sum.constant);
+  for (const auto& term : sum.terms) {
+    const bool high = upper == (term.coefficient > 0);
+    Node* limit = term.atom->uniform ? term.atom : limit_of_atom(term.atom, high);
+    if (!limit) limit = by_range(term.atom, high);
+    if (!limit) return by_range(node, upper);
+    total = add(total, mul(limit, term.coefficient));
+  }
+  return total;
+}
+
 }  // namespace
+
+Node* upper_bound(Node* size) { return limit_of(size, true); }
+
+unsigned moving_axes(const Node* access) {
+  unsigned axes = 0;
+  walk_expression(access->offset(), [&](const Node* node) {
+    if (node->op == Op::Axis) axes |= 1U << node->number;
+  });
+  return axes;
+}
 
 Substitution at_iteration(Node* index, End end) {
   Node* start = index->start();

@@ -41,4 +41,15 @@ std::optional<Reach> reach_of(ir::Node* coordinate);
 /// loop, or `otherwise` when it depends on data. A tile size not yet chosen counts as 1.
 ir::Node* typical(ir::Node* size, int64_t otherwise);
 
+/// A launch value that `size` never exceeds, or null if none can be told.
+ir::Node* upper_bound(ir::Node* size);
+
+/// The axes of its nest that an access's offset depends on, as bits.
+unsigned moving_axes(const ir::Node* access);
+
+/// Whether several points of a nest may write to one place, so that their order matters.
+inline bool scatters(const ir::Node* sink) {
+  return sink->op == ir::Op::Write && sink->number == 0 && sink->update != ir::Update::AtomicAdd;
+}
+
 }  // namespace tilewright::passes

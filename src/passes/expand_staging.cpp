@@ -1,5 +1,4 @@
-// A processor's loads are already asynchronous, so here a copy happens at once and a wait is
-// nothing. What remains of a queue is a buffer with a leading axis, and its books.
+// What remains of a queue is a buffer with a leading axis, and its books.
 
 #include <unordered_map>
 #include <utility>
@@ -17,10 +16,8 @@ enum State : int64_t { kFree, kAcquired, kPushed, kPopped };
 enum Counter : int64_t { kAcquires, kPushes, kPops };
 
 Tensor table(const Shape& shape) {
-  const auto books = Access::wrap<Tensor>(
+  return Access::wrap<Tensor>(
       builder().pin({.op = Op::Buffer, .dtype = DType::Int64, .shape = extents_of(shape)}));
-  store(books, {}, 0);
-  return books;
 }
 
 /// Scratch is a ring of one, whose other books nothing reads.
@@ -33,7 +30,12 @@ struct Ring {
   Tensor valid;
 
   Ring(const Node* node, int64_t depth)
-      : depth(depth), memory(allocate(node, depth)), valid(table({depth, node->rank()})) {}
+      : depth(depth), memory(allocate(node, depth)), valid(table({depth, node->rank()})) {
+    // Books that are only ever written a number at a time can be private to each thread of a GPU.
+    for (const int64_t counter : {kAcquires, kPushes, kPops}) store(counters, {counter}, 0);
+    range(
+        depth, [&](const Tile& slot) { store(states, {slot}, int64_t{kFree}); }, builder().where);
+  }
 
   static Node* allocate(const Node* node, int64_t depth) {
     Nodes shape = node->shape;
@@ -70,8 +72,21 @@ void insist(const Tile& condition, const char* problem) {
   check(node_of(condition), Message() << problem);
 }
 
+/// Waits for inbound copies, but for those of the latest `pending` pushes.
+void wait_for_copies(const Tile& pending) {
+  builder().pin({.op = Op::Barrier, .args = {node_of(pending)}});
+}
+
 class Expansion {
  public:
+  explicit Expansion(const Graph& graph) {
+    walk(graph.body, [&](const Node* node) {
+      if (node->op != Op::Store || !node->is_copy() || !node->memory()->is_staged()) return;
+      fed_.insert(node->memory());
+      if (node->memory()->op != Op::Scratch) fed_.insert(node->memory()->args[0]);
+    });
+  }
+
   void visit(Graph& graph, Block& block) {
     const Nodes statements = std::exchange(block.nodes, {});
     Builder in(graph, block);
@@ -101,8 +116,13 @@ class Expansion {
       case Op::Queue: rings_.try_emplace(node, node, node->number); return;
       case Op::Acquire: return acquire(node, rings_.at(node->args[0]));
       case Op::Pop: return pop(node, rings_.at(node->args[0]));
-      case Op::Push: return push(slots_.at(node->args[0]));
-      case Op::Release: return release(slots_.at(node->args[0]));
+      case Op::Push:
+        if (fed_.contains(node->args[0]->args[0])) builder().pin({.op = Op::Push});
+        return push(slots_.at(node->args[0]));
+      case Op::Release:
+        if (fed_.contains(node->args[0])) wait_for_copies(0);
+        return release(slots_.at(node->args[0]));
+      case Op::Barrier: return wait_for_copies(0);
       case Op::Resize: return slots_.at(node->args[0]).resize(std::span(node->args).subspan(1));
       case Op::Valid: {
         // It becomes the loaded value itself, since shapes refer to it.
@@ -131,6 +151,9 @@ class Expansion {
     insist(load(ring.counters, {int64_t{kPops}}) < load(ring.counters, {int64_t{kPushes}}),
            "deadlock: pop waits for a push, but the queue is empty");
     bind(node, ring, load(ring.order, {ring.advance(kPops)}) % ring.depth).enter(kPopped);
+    if (!fed_.contains(node->args[0])) return;
+    wait_for_copies(load(ring.counters, {int64_t{kPushes}}) -
+                    load(ring.counters, {int64_t{kPops}}));
   }
 
   static void push(const Slot& slot) {
@@ -147,12 +170,23 @@ class Expansion {
     slot.enter(kFree);
   }
 
+  std::unordered_set<const Node*> fed_;  ///< Buffers that copies fill, and their queues.
   std::unordered_map<const Node*, Ring> rings_;
   std::unordered_map<const Node*, Slot> slots_;
 };
 
 }  // namespace
 
-void expand_staging(Graph& graph) { Expansion().visit(graph, graph.body); }
+void expand_staging(Graph& graph) { Expansion(graph).visit(graph, graph.body); }
+
+void drop_waits(Graph& graph) {
+  const auto is_wait = [](const Node* node) {
+    return node->op == Op::Push || node->op == Op::Barrier;
+  };
+  std::erase_if(graph.body.nodes, is_wait);
+  walk(graph.body, [&](Node* node) {
+    for (Block& block : node->blocks) std::erase_if(block.nodes, is_wait);
+  });
+}
 
 }  // namespace tilewright::passes

@@ -37,7 +37,8 @@ struct Footprint {
 /// Whether nothing may move up past `node`, or into it.
 bool is_barrier(const Node* node) {
   if (node->op != Op::Nest) return node->op != Op::Let && node->op != Op::Buffer;
-  return contains(node->blocks[0], [](const Node* sink) { return sink->fatal; });
+  const bool lands_late = node->number == 1;
+  return lands_late || contains(node->blocks[0], [](const Node* sink) { return sink->fatal; });
 }
 
 class Fusion {

@@ -14,8 +14,11 @@ constexpr int64_t kRowsPerSum = 256;
 
 class Lowering {
  public:
-  Lowering(Graph& graph, const Layout& layout)
-      : graph_(graph), layout_(layout), kept_(plan_scratch(graph, layout)) {}
+  Lowering(Graph& graph, const Layout& layout, Processor processor)
+      : graph_(graph),
+        layout_(layout),
+        on_gpu_(processor == Processor::Gpu),
+        kept_(plan_scratch(graph, layout)) {}
 
   Block lower(const Block& block) {
     return within([&] {
@@ -33,7 +36,11 @@ class Lowering {
 
   void lower(Node* node) {
     switch (node->op) {
-      case Op::Buffer: return scalar_.bind(node, new_buffer(node->dtype, scalar_(node->shape)));
+      case Op::Buffer: {
+        Node buffer = *node;
+        buffer.shape = scalar_(node->shape);
+        return scalar_.bind(node, pin(std::move(buffer)));
+      }
       case Op::Store: return lower_store(node);
       case Op::Reduce: return lower_reduce(node);
       case Op::Scan: return lower_scan(node);
@@ -79,13 +86,31 @@ class Lowering {
     const auto coordinates = store->coordinates();
     const bool distinct = std::all_of(coordinates.begin(), coordinates.end(), is_regular);
     nest(scalar_(store->shape), [&](const Point& at) {
-      Node sink =
-          write(scalar_(store->memory()), elements(coordinates, at), element(store->stored(), at));
+      const Point target = elements(coordinates, at);
+      Node sink = write(scalar_(store->memory()), target, element(store->stored(), at));
+      sink.axes = separating_axes(target, at);
       sink.args[1] = element(store->mask(), at);
       sink.number = distinct;
       sink.update = store->update;
       return sink;
     });
+    if (on_gpu_ && store->is_copy() && store->memory()->op == Op::Buffer)
+      block_->nodes.back()->number = 1;
+  }
+
+  /// The axes that some coordinate follows, and follows alone.
+  static std::vector<int> separating_axes(const Point& coordinates, const Point& at) {
+    std::vector<int> axes;
+    for (Node* coordinate : coordinates) {
+      Nodes followed = at;
+      std::erase_if(followed, [&](const Node* axis) {
+        return axis->op != Op::Axis || !varies_with(coordinate, axis);
+      });
+      const Node* rate = followed.size() == 1 ? slope(coordinate, followed[0]) : nullptr;
+      if (rate && constant_value(rate).value_or(0) != 0)
+        axes.push_back(static_cast<int>(followed[0]->number));
+    }
+    return axes;
   }
 
   void lower_reduce(Node* reduce) {
@@ -168,8 +193,9 @@ class Lowering {
     buffers_[dot] = new_buffer(dot->dtype, shape);
     loops({shape.begin(), shape.end() - 2}, {}, [&](const Point& batch) {
       Nodes args = {shape.end()[-2], shape.back(), scalar_(dot->args[0]->shape.back())};
-      for (Node* matrix : {dot, dot->args[0], dot->args[1]})
-        args = joined(args, strided_view(matrix, batch));
+      args = joined(args, strided_view(dot, batch));
+      for (Node* matrix : dot->args)
+        args = joined(args, on_gpu_ ? padded_copy(matrix, batch) : strided_view(matrix, batch));
       pin({.op = Op::MatMul, .dtype = dot->dtype, .args = args});
     });
   }
@@ -190,6 +216,26 @@ class Lowering {
     Node* copy = new_buffer(tile->dtype, shape);
     nest(shape, [&](const Point& at) { return write(copy, at, element(tile, joined(batch, at))); });
     return {copy, zero(), shape[1], graph_.integer(1)};
+  }
+
+  /// The same, always in a copy: a GPU fetches it once for all warps. It keeps its source's
+  /// orientation, and its rows are padded so that a column spans the banks of shared memory.
+  Nodes padded_copy(Node* tile, const Point& batch) {
+    constexpr int64_t kPadding = 8;
+    constexpr int64_t kWidestFixed = 256;
+    const Node* any = element(tile, joined(batch, {axis(0), axis(1)}));
+    const Node* down = any->op == Op::Read ? slope(any->offset(), axis(0)) : nullptr;
+    const bool by_columns = down && is_constant(down, 1);
+    const auto oriented = [&](Nodes pair) { return by_columns ? Nodes{pair[1], pair[0]} : pair; };
+    const Nodes shape = oriented(scalar_(std::span(tile->shape).last(2)));
+    Node* width =
+        shape[1]->range.high <= kWidestFixed ? graph_.integer(shape[1]->range.high) : shape[1];
+    Node* stride = mul(add(ceildiv(width, graph_.integer(kPadding)), 1), kPadding);
+    Node* copy = new_buffer(tile->dtype, {shape[0], stride});
+    nest(shape, [&](const Point& at) {
+      return write(copy, at, element(tile, joined(batch, oriented(at))));
+    });
+    return joined({copy, zero()}, oriented({stride, graph_.integer(1)}));
   }
 
   Node* copy_to_buffer(Node* value) {
@@ -375,6 +421,7 @@ class Lowering {
 
   Graph& graph_;
   const Layout& layout_;
+  const bool on_gpu_;
   const std::unordered_set<const Node*> kept_;
   Block* block_ = nullptr;
   Location where_;
@@ -388,8 +435,8 @@ class Lowering {
 
 }  // namespace
 
-void lower_to_nests(Graph& graph, const Layout& layout) {
-  graph.body = Lowering(graph, layout).lower(graph.body);
+void lower_to_nests(Graph& graph, const Layout& layout, Processor processor) {
+  graph.body = Lowering(graph, layout, processor).lower(graph.body);
 }
 
 }  // namespace tilewright::passes

@@ -12,6 +12,7 @@ struct Pass {
 
 void run_in_order(ir::Graph& graph, std::initializer_list<Pass> passes) {
   for (const Pass& pass : passes) {
+    if (!pass.run) continue;
     pass.run(graph);
     ir::verify(graph, pass.name);
   }
@@ -36,15 +37,25 @@ std::vector<Precondition> make_safe(ir::Graph& graph) {
   return preconditions;
 }
 
-void lower(ir::Graph& graph, const Layout& layout) {
-  run_in_order(graph, {
-                          {"privatise_accumulators", privatise_accumulators},
-                          {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout); }},
-                          {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
-                          {"remove_dead_code", remove_dead_code},
-                          {"estimate_work", estimate_work},
-                          {"prefetch_tiles", prefetch_tiles},
-                      });
+void lower(ir::Graph& graph, const Layout& layout, Processor processor) {
+  const auto only_on = [&](Processor wanted, void (*pass)(ir::Graph&)) {
+    return processor == wanted ? pass : nullptr;
+  };
+  using enum Processor;
+  run_in_order(
+      graph,
+      {
+          {"drop_waits", only_on(Cpu, drop_waits)},
+          {"narrow_dots", only_on(Gpu, narrow_dots)},
+          {"privatise_accumulators", [&](ir::Graph& g) { privatise_accumulators(g, processor); }},
+          {"remove_dead_code", remove_dead_code},
+          {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout, processor); }},
+          {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
+          {"remove_dead_code", remove_dead_code},
+          {"separate_folds", only_on(Gpu, separate_folds)},
+          {"estimate_work", only_on(Cpu, estimate_work)},
+          {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
+      });
 }
 
 }  // namespace tilewright::passes

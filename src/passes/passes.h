@@ -29,15 +29,22 @@ struct Layout {
   bool may_alias(const ir::Node* a, const ir::Node* b) const;
 };
 
+enum class Processor : uint8_t { Cpu, Gpu };
+
 /// Runs the passes that depend only on the argument types. Afterwards no access can stray,
 /// provided that the preconditions hold.
 std::vector<Precondition> make_safe(ir::Graph& graph);
 
 /// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
-void lower(ir::Graph& graph, const Layout& layout);
+void lower(ir::Graph& graph, const Layout& layout, Processor processor = Processor::Cpu);
 
-/// Turns scratch and queues into plain buffers, and copies into loads and stores.
+/// Turns scratch and queues into plain buffers, and copies into loads and stores. What remains
+/// is Push, which closes a group of inbound copies, and Barrier, which waits for all groups but as
+/// many of the latest as its operand says.
 void expand_staging(ir::Graph& graph);
+
+/// Drops Push and Barrier, for a processor on which a copy happens at once.
+void drop_waits(ir::Graph& graph);
 
 /// Drops probes, values that nothing uses, and buffers that nothing reads.
 void remove_dead_code(ir::Graph& graph);
@@ -51,16 +58,24 @@ std::vector<Precondition> guard_accesses(ir::Graph& graph);
 
 /// Splits each parallel loop that accumulates into groups of iterations. Each group adds to a
 /// buffer of its own, and a second loop sums those in order.
-void privatise_accumulators(ir::Graph& graph);
+void privatise_accumulators(ir::Graph& graph, Processor processor);
+
+/// Has each Dot of two widened 16-bit tiles take them as they were, which tensor cores need.
+void narrow_dots(ir::Graph& graph);
 
 /// The tiles that must be kept in memory. The others are computed where they are used.
 std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout);
 
-/// Replaces tiles by one Nest for each store, check and tile kept in memory.
-void lower_to_nests(ir::Graph& graph, const Layout& layout);
+/// Replaces tiles by one Nest for each store, check and tile kept in memory. The `axes` of a
+/// Write are those along which points cannot share an offset. On a GPU, a Nest that is an inbound
+/// copy has the number 1.
+void lower_to_nests(ir::Graph& graph, const Layout& layout, Processor processor);
 
 /// Merges nests of one shape, passing values from one to the next in registers.
 void fuse_nests(ir::Graph& graph, const Layout& layout);
+
+/// Splits nests until the folds of each run along the same axes, and share it with no scatter.
+void separate_folds(ir::Graph& graph);
 
 /// Has the nests that compute on one tile fetch the next, and the lines that they will write.
 void prefetch_tiles(ir::Graph& graph);

@@ -8,23 +8,27 @@ namespace {
 
 using namespace ir;
 
-// Enough groups to occupy a large machine, unless their buffers would outgrow the budget.
-constexpr int64_t kMostGroups = 64;
+/// Enough groups to occupy a large machine, unless their buffers would outgrow the budget.
+struct Sizes {
+  int64_t most_groups;
+  int64_t budget_elements;
+  int64_t elements_per_sum;
+};
+constexpr Sizes kForCpu = {64, 1 << 22, 4096};
+constexpr Sizes kForGpu = {1024, 1 << 23, 128};
 constexpr int64_t kFewestGroups = 2;
-constexpr int64_t kBudgetElements = int64_t{1} << 22;
-constexpr int64_t kElementsPerSum = 4096;
 
-Node* group_count(const Node* loop, const Nodes& targets) {
+Node* group_count(const Node* loop, const Nodes& targets, const Sizes& sizes) {
   Graph& graph = *loop->graph;
   Node* elements = graph.integer(1);
   for (Node* target : targets) elements = add(elements, product(graph, extents(target)));
   Node* iterations = graph.integer(1);
   for (Node* index : loop->indices()) iterations = mul(iterations, trip_count(index));
-  Node* affordable = max(floordiv(graph.integer(kBudgetElements), elements), kFewestGroups);
-  return max(min(min(iterations, affordable), kMostGroups), 1);
+  Node* affordable = max(floordiv(graph.integer(sizes.budget_elements), elements), kFewestGroups);
+  return max(min(min(iterations, affordable), sizes.most_groups), 1);
 }
 
-void add_partial_sums(const Tensor& partial, const Tensor& target) {
+void add_partial_sums(const Tensor& partial, const Tensor& target, const Sizes& sizes) {
   const auto add_part = [&](Indices index) {
     const Tile old = load(target, index);
     index.insert(index.begin(), all);
@@ -36,11 +40,12 @@ void add_partial_sums(const Tensor& partial, const Tensor& target) {
   Tile row = 1;
   for (int axis = 1; axis < target.rank(); ++axis) row = row * target.shape(axis);
   tiles(
-      {target.shape(0), clamp(floor_divide(kElementsPerSum, row), 1, kElementsPerSum)},
+      {target.shape(0),
+       clamp(floor_divide(sizes.elements_per_sum, row), 1, sizes.elements_per_sum)},
       [&](const Span& rows) { add_part({rows}); }, builder().where);
 }
 
-void privatise(Node* loop, Block& body) {
+void privatise(Node* loop, Block& body, const Sizes& sizes) {
   Nodes stores;
   Nodes targets;
   walk(loop->blocks[0], [&](Node* node) {
@@ -51,7 +56,7 @@ void privatise(Node* loop, Block& body) {
   });
   Builder in(*loop->graph, body);
   in.where = loop->where;
-  if (!targets.empty()) loop->groups() = group_count(loop, targets);
+  if (!targets.empty()) loop->groups() = group_count(loop, targets, sizes);
 
   std::map<Node*, Node*> partials;
   for (Node* target : targets) {
@@ -59,7 +64,14 @@ void privatise(Node* loop, Block& body) {
     shape.insert(shape.begin(), loop->groups());
     partials[target] =
         in.pin({.op = Op::Buffer, .dtype = arithmetic_type(target->dtype), .shape = shape});
-    store(Access::wrap<Tensor>(partials[target]), {}, 0);
+  }
+  if (!targets.empty()) {
+    grid(
+        weak(loop->groups()),
+        [&](const Tile& group) {
+          for (Node* target : targets) store(Access::wrap<Tensor>(partials[target]), {group}, 0);
+        },
+        loop->where);
   }
   for (Node* access : stores) {
     Node* group =
@@ -70,17 +82,17 @@ void privatise(Node* loop, Block& body) {
   }
   body.nodes.push_back(loop);
   for (Node* target : targets) {
-    add_partial_sums(Access::wrap<Tensor>(partials[target]), Access::wrap<Tensor>(target));
+    add_partial_sums(Access::wrap<Tensor>(partials[target]), Access::wrap<Tensor>(target), sizes);
   }
 }
 
 }  // namespace
 
-void privatise_accumulators(Graph& graph) {
+void privatise_accumulators(Graph& graph, Processor processor) {
   Block body;
   for (Node* node : graph.body.nodes) {
     if (node->op == Op::Parallel) {
-      privatise(node, body);
+      privatise(node, body, processor == Processor::Gpu ? kForGpu : kForCpu);
     } else {
       body.nodes.push_back(node);
     }

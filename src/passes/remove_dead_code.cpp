@@ -42,7 +42,8 @@ class Liveness {
   bool has_effect(const Node* node) const {
     if (const Node* target = target_of(node))
       return target->op == Op::Tensor || live_.contains(target);
-    return (node->op >= Op::Parallel && node->op <= Op::Print) || node->op == Op::Nest;
+    return (node->op >= Op::Parallel && node->op <= Op::Print) ||
+           (node->op >= Op::Push && node->op <= Op::Nest);
   }
 
   void keep(const Node* node) {

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "backends/check/interpreter.h"
+#include "backends/cuda/codegen.h"
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -173,8 +174,10 @@ std::optional<CheckReport> Specialisation::check(Arguments arguments, const Chec
 
 std::string Specialisation::source(Arguments arguments, std::string_view target) const {
   if (target == "ir") return ir::to_text(*written_as_);
+  if (target == "cuda")
+    return cuda::generate(*safe_, layout_of(*safe_, written_, arguments)).source;
   if (target != "cpu")
-    throw ArgumentError(cat("target is '", target, "', but must be 'cpu' or 'ir'"));
+    throw ArgumentError(cat("target is '", target, "', but must be 'cpu', 'cuda' or 'ir'"));
   return cpu::generate(*lowered_copy(*safe_, layout_of(*safe_, written_, arguments)),
                        cpu::chosen_target())
       .source;

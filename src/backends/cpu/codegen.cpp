@@ -4,7 +4,6 @@
 #include <map>
 
 #include "backends/cpu/nest.h"
-#include "backends/cpu/spelling.h"
 #include "backends/cpu/writer.h"
 #include "ir/arith.h"
 #include "support/text.h"
@@ -58,21 +57,19 @@ class KernelWriter {
     switch (node->op) {
       case Op::Buffer: return write_buffer(node);
       case Op::Nest: return write_nest(out_, node, target_);
-      case Op::Let: return write_let(node);
+      case Op::Let: return out_.let(node);
       case Op::MatMul: return write_matmul(node);
       case Op::Print: return write_print(node);
       case Op::Parallel: return write_parallel(node);
-      case Op::For: return write_for(node);
+      case Op::For:
+        return out_.loop(unroll_pragma(node->args[0]), node->args[0],
+                         [&] { write_iteration(node); });
       case Op::Loop: return out_.block("for (;;)", [&] { write_iteration(node); });
-      case Op::If: return write_if(node);
+      case Op::If: return out_.branch(node, [&](const Block& block) { write(block); });
       case Op::Break: return out_.line("break;");
       case Op::Continue: return out_.line("continue;");
       default: throw InternalError(cat("'", name_of(node->op), "' was not lowered"));
     }
-  }
-
-  std::string list(std::span<Node* const> nodes) {
-    return join(nodes, ", ", [&](const Node* node) { return out_.scalar(node); });
   }
 
   void write_buffer(const Node* buffer) {
@@ -85,45 +82,24 @@ class KernelWriter {
                     std::max<int64_t>(most, 1), "], *const ", name, " = ", name, "_array;"));
     } else {
       out_.line(cat("const auto ", name, " = scratch<", type, ">(worker, ", slots_++, ", ",
-                    list(buffer->shape), ");"));
+                    out_.list(buffer->shape), ");"));
       out_.line(cat("if (!", name, ") return;"));
     }
     out_.bind(buffer, name);
   }
 
-  void write_let(const Node* let) {
-    const std::string name = out_.fresh_name("s");
-    out_.line(cat(value_type(let->dtype), " ", name, ";"));
-    out_.reading("", [&] { out_.line(cat(name, " = ", out_.scalar(let->args[0]), ";")); });
-    out_.bind(let, name);
-  }
-
   void write_matmul(const Node* product) {
-    const std::span<Node* const> args = product->args;
-    std::string matrices;
-    for (size_t first = 3; first < args.size(); first += 4) {
-      const std::string memory = out_.scalar(args[first]);
-      matrices += cat("{", memory, " + ", list(args.subspan(first + 1, 3)), "}, ");
-    }
-    out_.line(cat("Product<", storage_type(product->dtype), ">{", matrices, list(args.first(3)),
-                  "}.run();"));
+    out_.line(
+        cat("Product<", storage_type(product->dtype), ">{", out_.matrices(product), "}.run();"));
   }
 
   void write_print(const Node* print) {
     std::string views;
     for (const Node* buffer : print->args)
-      views += cat("{", out_.scalar(buffer), ", {", list(buffer->shape), "}}, ");
+      views += cat("{", out_.scalar(buffer), ", {", out_.list(buffer->shape), "}}, ");
     const std::string name = out_.fresh_name("shown");
     out_.line(cat("const abi::View ", name, "[] = {", views, "{}};"));
     out_.line(cat("worker->print(worker, ", out_.site(print), ", ", name, ");"));
-  }
-
-  void write_if(const Node* branch) {
-    const std::string condition = out_.scalar(branch->args[0]);
-    std::string text = out_.braced([&] { write(branch->blocks[0]); });
-    if (!branch->blocks[1].nodes.empty())
-      text += " else " + out_.braced([&] { write(branch->blocks[1]); });
-    out_.line(cat("if (", condition, ") ", text));
   }
 
   void write_iteration(const Node* loop) {
@@ -136,36 +112,13 @@ class KernelWriter {
     return index->number > 1 ? cat("_Pragma(\"GCC unroll ", index->number, "\") ") : "";
   }
 
-  void write_for(const Node* loop) {
-    const Node* index = loop->args[0];
-    const std::string i = out_.fresh_name("i");
-    const std::string start = out_.scalar(index->start());
-    const std::string stop = out_.scalar(index->stop());
-    out_.block(cat(unroll_pragma(index), "for (i64 ", i, " = ", start, "; ", i, " < ", stop, "; ",
-                   i, " += ", out_.scalar(index->step()), ")"),
-               [&] {
-                 out_.bind(index, i);
-                 write_iteration(loop);
-               });
-  }
-
   /// The iterations of all of a parallel loop's indices, numbered in row-major order.
   void write_iterations(const Node* loop, const std::string& begin, const std::string& end) {
     const auto indices = loop->indices();
     const std::string header =
         cat("for (i64 task = ", begin, ", stop = ", end, "; task < stop; ++task)");
     out_.block(unroll_pragma(indices.back()) + header, [&] {
-      std::string rest = "u64(task)";
-      for (size_t i = indices.size(); i-- > 0;) {
-        Node* index = indices[i];
-        const std::string trips = out_.scalar(ir::trip_count(index));
-        const std::string start = out_.scalar(index->start());
-        const std::string position = i == 0 ? rest : cat(rest, " % ", trips);
-        out_.bind(index,
-                  out_.declare("i64", "i",
-                               cat(start, " + ", position, " * ", out_.scalar(index->step()))));
-        rest = cat(rest, " / ", trips);
-      }
+      out_.bind_indices(loop, "task");
       write_iteration(loop);
     });
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cpu/spelling.h"
 #include "backends/cpu/vector_body.h"
 #include "ir/arith.h"
 #include "passes/cost.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "backends/cpu/spelling.h"
 #include "ir/arith.h"
 #include "support/text.h"
 

@@ -1,59 +1,18 @@
 #pragma once
 
-#include <functional>
-#include <string>
-#include <unordered_map>
-#include <vector>
-
-#include "ir/graph.h"
+#include "backends/source/spelling.h"
+#include "backends/source/writer.h"
 
 namespace tilewright::cpu {
 
-/// Writes nested scopes of C++. A floating scalar is written on demand, once, in the outermost
-/// scope that has its operands, which takes it out of every loop that it does not depend on.
-class Writer {
- public:
-  void line(const std::string& text) { scopes_.back().text += indent(depth()) + text + "\n"; }
+using source::literal;
+using source::spell;
+using source::storage_type;
+using source::value_type;
 
-  /// What `fill` writes, in braces. Scalars that it needs may go to the open scopes meanwhile.
-  std::string braced(const std::function<void()>& fill);
-  void block(const std::string& header, const std::function<void()>& fill);
-
-  /// A scope in which memory does not change, so that Read nodes may be shared.
-  void reading(const std::string& header, const std::function<void()>& fill);
-
-  std::string fresh_name(std::string_view prefix);
-
-  /// Declares a constant in the innermost scope, and returns its name.
-  std::string declare(const std::string& type, std::string_view prefix, const std::string& value);
-
-  /// Until the innermost scope ends, `node` is called `name`.
-  void bind(const ir::Node* node, const std::string& name) { scopes_.back().names[node] = name; }
-
-  /// A name or a literal for a scalar, or for the first element of a tensor or buffer.
-  std::string scalar(const ir::Node* node) { return place(node).name; }
-
-  /// The number by which the runtime knows a Check or a Print.
-  int site(const ir::Node* node);
-  std::vector<const ir::Node*> sites;
-
- private:
-  struct Scope {
-    std::string text;
-    std::unordered_map<const ir::Node*, std::string> names;
-  };
-  struct Placed {
-    std::string name;
-    int depth;
-  };
-
-  int depth() const { return static_cast<int>(scopes_.size()) - 1; }
-  static std::string indent(int depth) { return std::string(2 * (depth + 1), ' '); }
-  Placed place(const ir::Node* node);
-
-  std::vector<Scope> scopes_;
-  int read_depth_ = 0;
-  int names_ = 0;
+/// Reaches the arguments through prelude/abi.h.
+class Writer : public source::Writer {
+  std::string expression(const ir::Node* node, const std::vector<std::string>& operands) override;
 };
 
 }  // namespace tilewright::cpu

@@ -7,6 +7,16 @@ constexpr bool is_real = same<Lane<V>, f32> || same<Lane<V>, f64>;
 template <class V>
 constexpr bool native_real = native<V>&& is_real<V>;
 
+template <class T>
+INLINE T infinity() {
+  return __builtin_inf();
+}
+
+template <class T>
+INLINE T not_a_number() {
+  return __builtin_nan("");
+}
+
 #define FOR_EITHER_WIDTH(instruction, operands, ...) \
   if constexpr (sizeof(Lane<V>) == 4)                \
     asm(instruction "ps " operands : __VA_ARGS__);   \

@@ -35,26 +35,4 @@ struct Mailbox {
   Ring<1 << 17> prints;
 };
 
-/// How many threads each axis of a tile gets, as powers of two. The last axis has the lowest bits
-/// of a thread's number, so that neighbouring threads touch neighbouring memory.
-template <int kRank>
-struct Deal {
-  int bits[kRank] = {};
-
-  /// `work` is how many threads each axis could occupy. The last axis takes up to `first_bits`, the
-  /// others what they can use, and then the last what remains.
-  constexpr Deal(const i64 (&work)[kRank], int first_bits) {
-    int spare = 0;
-    while (1 << spare < kThreads) ++spare;
-    for (int turn = kRank; turn >= 0; --turn) {
-      const int axis = turn == 0 ? kRank - 1 : turn - 1;
-      const int limit = turn == kRank && first_bits < spare ? first_bits : spare;
-      for (int taken = 0; taken < limit && i64{1} << bits[axis] < work[axis]; ++taken) {
-        ++bits[axis];
-        --spare;
-      }
-    }
-  }
-};
-
 }  // namespace abi

@@ -3,6 +3,8 @@
 
 #ifndef TILEWRIGHT_DEVICE
 
+#pragma nv_diag_suppress 177, 550  // unused variables
+
 #define INLINE __device__ __forceinline__
 #define COLD __device__ __noinline__
 #define STAGE(threads) extern "C" __global__ void __launch_bounds__(threads)
@@ -50,7 +52,14 @@ template <int kBytes>
 INLINE void store(void* memory, const void* registers) {
   typename Bits<kBytes>::Type bits;
   memcpy(&bits, registers, kBytes);
-  *static_cast<decltype(bits)*>(memory) = bits;
+  // Left to itself, the compiler splits some wide stores to share code with narrow ones.
+  if constexpr (kBytes == 16) {
+    asm volatile("st.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(memory), "r"(bits.x), "r"(bits.y),
+                 "r"(bits.z), "r"(bits.w)
+                 : "memory");
+  } else {
+    *static_cast<decltype(bits)*>(memory) = bits;
+  }
 }
 
 /// Starts a copy of 4, 8 or 16 bytes from global to shared memory, both aligned to that size.

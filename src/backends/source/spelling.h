@@ -7,7 +7,7 @@
 
 #include "ir/graph.h"
 
-namespace tilewright::cpu {
+namespace tilewright::source {
 
 /// The type of an element in memory.
 std::string_view storage_type(DType dtype);
@@ -22,4 +22,4 @@ std::string literal(ir::Scalar value, DType dtype);
 std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands,
                   int lanes = 1);
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright::source

@@ -1,10 +1,10 @@
-#include "backends/cpu/spelling.h"
+#include "backends/source/spelling.h"
 
 #include <cmath>
 
 #include "support/text.h"
 
-namespace tilewright::cpu {
+namespace tilewright::source {
 namespace {
 
 using ir::Op;
@@ -80,14 +80,14 @@ std::string literal(ir::Scalar value, DType dtype) {
   if (dtype == DType::Bool) return value.integer ? "true" : "false";
   if (!is_float(dtype)) {
     const std::string digits =
-        value.integer == INT64_MIN ? "-__INT64_MAX__ - 1" : cat(value.integer);
+        value.integer == INT64_MIN ? cat(-INT64_MAX, " - 1") : cat(value.integer);
     return cat(lane_type(dtype), "(", digits, ")");
   }
   const char* suffix = dtype == DType::Float64 ? "" : "f";
   const double real = value.real();
-  if (std::isnan(real)) return cat("__builtin_nan", suffix, "(\"\")");
+  if (std::isnan(real)) return cat("not_a_number<", lane_type(dtype), ">()");
   const std::string magnitude = std::isinf(real)
-                                    ? cat("__builtin_inf", suffix, "()")
+                                    ? cat("infinity<", lane_type(dtype), ">()")
                                     : ir::to_text(ir::Scalar::of(std::abs(real)), dtype) + suffix;
   return std::signbit(real) ? "(-" + magnitude + ")" : magnitude;
 }
@@ -103,4 +103,4 @@ std::string spell(Op op, DType from, DType to, const std::vector<std::string>& o
   return op == Op::Min || op == Op::Max || op == Op::Select ? text : wrapped(text, to);
 }
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright::source

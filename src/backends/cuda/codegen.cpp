@@ -1,0 +1,289 @@
+#include "backends/cuda/codegen.h"
+
+#include <algorithm>
+#include <map>
+
+#include "backends/cuda/barriers.h"
+#include "backends/cuda/nest.h"
+#include "ir/arith.h"
+#include "support/text.h"
+
+namespace tilewright::cuda {
+namespace {
+
+using ir::Block;
+using ir::Node;
+using ir::Op;
+
+std::string prelude(const ir::Graph& graph) {
+  const std::map<std::string_view, std::string_view> files = {
+#include "cuda_prelude.inc"
+  };
+  std::string text = cat(files.at("device"), "\nnamespace tw {\n\n");
+  for (const char* name : {"abi", "types", "arithmetic", "memory", "block", "launch"})
+    text += cat(files.at(name), "\n");
+  if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
+    text += cat(files.at("matmul"), "\n");
+  return text;
+}
+
+bool has_exact_size(const Node* buffer) {
+  return std::all_of(buffer->shape.begin(), buffer->shape.end(),
+                     [](const Node* extent) { return extent->uniform; });
+}
+
+/// Whether a stage may end before its last statement.
+bool may_stop(const Stage& stage) {
+  return contains(stage.body, [&](const Node* node) {
+    return node->fatal ||
+           (node->op == Op::Buffer && stage.home_of(node) >= Home::Staged && !has_exact_size(node));
+  });
+}
+
+/// Whether a stage only names memory for later ones.
+bool does_nothing(const Stage& stage) {
+  return !may_stop(stage) &&
+         !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
+}
+
+class StageWriter {
+ public:
+  StageWriter(Writer& out, const Stage& stage, const passes::Layout& layout)
+      : out_(out),
+        stage_(stage),
+        barriers_(place_barriers(stage, layout)),
+        context_{out, stage, [&](const Node* memory) {
+                   return memory->op == Op::Tensor && !contains(stage.body, [&](const Node* node) {
+                            return node->op == Op::Write &&
+                                   layout.may_alias(node->memory(), memory);
+                          });
+                 }} {}
+
+  /// The body of its function. It is skipped if a serial stage among `earlier` has stopped.
+  std::string run(std::span<const Stage> earlier, Recipe& recipe) {
+    return out_.braced([&] {
+      for (const Stage& stage : earlier) {
+        if (!stage.loop && may_stop(stage))
+          out_.line(cat("if (!", out_.saved(&stage, DType::Bool), ") return;"));
+      }
+      out_.line("const i64 thread = device::thread();");
+      out_.bind(stage_.thread, "thread");
+      Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
+      if (tasks->uniform) recipe.launches.front().tasks = recipe.values.add(tasks);
+    });
+  }
+
+ private:
+  // These two return how many blocks they could occupy.
+
+  Node* write_serial() {
+    const auto note_finished = [&](const char* value) {
+      if (out_.is_saved(&stage_))
+        out_.line(cat("if (thread == 0) ", out_.saved(&stage_, DType::Bool), " = ", value, ";"));
+    };
+    note_finished("false");
+    write_body([&] {
+      write(stage_.body);
+      note_finished("true");
+    });
+    return stage_.thread->graph->integer(1);
+  }
+
+  Node* write_parallel(Node* loop) {
+    ir::Graph& graph = *loop->graph;
+    ir::Nodes trips;
+    for (Node* index : loop->indices()) trips.push_back(ir::trip_count(index));
+    Node* iterations = ir::product(graph, trips);
+    const std::string count = out_.scalar(iterations);
+    const auto share = [](const char* i, const std::string& end) {
+      return cat("ROLLED for (i64 ", i, " = device::block(); ", i, " < ", end, "; ", i,
+                 " += device::blocks())");
+    };
+    const auto write_iteration = [&] {
+      out_.bind_indices(loop, "task");
+      write_body([&] { write(stage_.body); });
+    };
+    if (ir::is_constant(loop->groups(), 0)) {
+      out_.block(share("task", count), write_iteration);
+      return iterations;
+    }
+    const std::string groups = out_.scalar(loop->groups());
+    out_.block(share("group", groups), [&] {
+      out_.bind(
+          graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}}),
+          "group");
+      out_.block(cat("ROLLED for (i64 task = group * ", count, " / ", groups,
+                     ", end = (group + 1) * ", count, " / ", groups, "; task < end; ++task)"),
+                 write_iteration);
+    });
+    return loop->groups();
+  }
+
+  /// Whichever way it ends, the next iteration finds the block's memory at rest.
+  void write_body(const std::function<void()>& fill) {
+    out_.block("", fill);
+    const bool continues =
+        contains(stage_.body, [](const Node* node) { return node->op == Op::Continue; });
+    if (continues || may_stop(stage_)) out_.line("stop:;");
+    if (contains(stage_.body,
+                 [](const Node* node) { return node->op == Op::Nest && node->number == 1; }))
+      out_.line("wait_for_copies(0);");
+    const bool reuses_memory = contains(stage_.body, [&](const Node* node) {
+      return (node->op == Op::Write || node->op == Op::Buffer) &&
+             is_reused(node->op == Op::Write ? node->memory() : node);
+    });
+    if (stage_.loop && reuses_memory) out_.line("device::barrier();");
+  }
+
+  bool is_reused(const Node* memory) const {
+    return memory->op == Op::Buffer && stage_.home_of(memory) >= Home::Shared;
+  }
+
+  void write(const Block& block) {
+    for (Node* node : block.nodes) write(node);
+  }
+
+  void write(Node* node) {
+    if (barriers_.contains(node)) out_.line("device::barrier();");
+    switch (node->op) {
+      case Op::Buffer: return write_buffer(node);
+      case Op::Nest: return write_nest(context_, node);
+      case Op::Let: return write_let(node);
+      case Op::MatMul: return write_matmul(node);
+      case Op::Print: return write_print(node);
+      case Op::For:
+        return out_.loop(unroll_pragma(node->args[0]), node->args[0],
+                         [&] { write_loop_body(node); });
+      case Op::Loop: return out_.block("for (;;)", [&] { write_loop_body(node); });
+      case Op::If: return out_.branch(node, [&](const Block& block) { write(block); });
+      case Op::Break: return out_.line("break;");
+      case Op::Continue: return out_.line(loops_ > 0 ? "continue;" : "goto stop;");
+      case Op::Push: return out_.line("device::commit_copies();");
+      case Op::Barrier: return out_.line(cat("wait_for_copies(", out_.scalar(node->args[0]), ");"));
+      default: throw InternalError(cat("'", name_of(node->op), "' was not lowered"));
+    }
+  }
+
+  static std::string unroll_pragma(const Node* index) {
+    return index->number > 1 ? cat("_Pragma(\"unroll ", index->number, "\") ") : "ROLLED ";
+  }
+
+  void write_loop_body(const Node* loop) {
+    ++loops_;
+    write(loop->blocks[0]);
+    --loops_;
+  }
+
+  void write_let(const Node* let) {
+    out_.let(let);
+    if (out_.is_saved(let))
+      out_.line(
+          cat("if (thread == 0) ", out_.saved(let, let->dtype), " = ", out_.scalar(let), ";"));
+  }
+
+  void write_buffer(const Node* buffer) {
+    const Home home = stage_.home_of(buffer);
+    const std::string name = out_.fresh_name("buffer");
+    out_.bind(buffer, name);
+    if (home >= Home::Staged) {
+      out_.line(cat("const auto ", name, " = ", out_.allocate(buffer, home), ";"));
+      if (!has_exact_size(buffer)) check_capacity(buffer);
+      return;
+    }
+    const int64_t number = stage_.places.at(buffer).number;
+    const std::string_view type = storage_type(buffer->dtype);
+    if (home == Home::Shared)
+      return out_.line(cat("const auto ", name, " = in_shared<", type, ">(", number, ");"));
+    out_.line(cat(home == Home::Private ? std::string(type) : value_type(buffer->dtype), " ", name,
+                  "[", number, "] = {};"));
+  }
+
+  void check_capacity(const Node* buffer) {
+    Node check = {.op = Op::Check,
+                  .args = {buffer->graph->boolean(false)},
+                  .fatal = true,
+                  .text = {"a tile of shape ("},
+                  .where = buffer->where};
+    for (Node* extent : buffer->shape) {
+      check.args.push_back(extent);
+      check.text.emplace_back(", ");
+    }
+    check.text.back() =
+        ") is larger than the room that the GPU had set aside before the launch; work through it "
+        "with tw.steps, or bound its size by the shape of an argument";
+    const std::string volume = join(buffer->shape, " * ", [&](const Node* extent) {
+      return cat("f64(", out_.scalar(extent), ")");
+    });
+    out_.block(cat("if (", volume, " > ", out_.capacity_of(buffer), ")"), [&] {
+      out_.line("if (thread == 0) " + out_.report(buffer->graph->add(std::move(check), 0)));
+      out_.line("goto stop;");
+    });
+  }
+
+  void write_matmul(const Node* product) {
+    const DType operands = product->args[7]->dtype;
+    out_.line(cat(operands == product->dtype ? "multiply<" : "multiply_halves<",
+                  storage_type(operands), ">(", out_.matrices(product), ");"));
+  }
+
+  void write_print(const Node* print) {
+    Node* values = print->graph->integer(0);
+    for (const Node* buffer : print->args)
+      values = ir::add(values, ir::add(ir::product(*print->graph, buffer->shape), buffer->rank()));
+    out_.block(
+        cat("if (thread == 0) if (Message message(p.mailbox()->prints, p.word[abi::kSender], ",
+            out_.site(print), ", ", out_.scalar(values), ", false); message.fits())"),
+        [&] {
+          for (Node* buffer : print->args) {
+            ir::Nodes operands = buffer->shape;
+            operands.insert(operands.begin(), buffer);
+            out_.line(cat("message.put_tile(", out_.list(operands), ");"));
+          }
+          out_.line("message.send();");
+        });
+  }
+
+  Writer& out_;
+  const Stage& stage_;
+  const std::unordered_set<const Node*> barriers_;
+  const Context context_;
+  int loops_ = 0;
+};
+
+/// Copies as many words as the second says, from the third on, to the address in the first.
+constexpr std::string_view kUpload = R"({
+  ROLLED for (int i = device::thread(); i < p.word[1]; i += abi::kThreads) p.in_workspace<i64>(0)[i] = p.word[2 + i];
+})";
+
+}  // namespace
+
+Code generate(const ir::Graph& safe, const passes::Layout& layout) {
+  const auto recipe = std::make_shared<Recipe>();
+  recipe->graph = safe.clone();
+  passes::lower(*recipe->graph, layout, passes::Processor::Gpu);
+  const std::vector<Stage> stages = split_into_stages(*recipe->graph);
+
+  // From last to first, so that a stage knows which of its values the later ones need.
+  Writer out(*recipe);
+  std::vector<std::string> bodies;
+  for (size_t i = stages.size(); i-- > 0;) {
+    if (does_nothing(stages[i])) continue;
+    recipe->launches.insert(recipe->launches.begin(), {.shared_bytes = stages[i].shared_bytes});
+    bodies.insert(bodies.begin(),
+                  StageWriter(out, stages[i], layout).run(std::span(stages).first(i), *recipe));
+  }
+
+  Code code = {prelude(*recipe->graph), {}, out.sites, recipe};
+  const auto define = [&](const std::string& name, int words, std::string_view body) {
+    code.entries.push_back(name);
+    code.source += cat("STAGE(", abi::kThreads, ") ", name, "(const Words<",
+                       std::min(words, abi::kMostWords), "> p) ", body, "\n\n");
+  };
+  for (size_t i = 0; i < bodies.size(); ++i)
+    define(cat("tilewright_stage_", i), recipe->words, bodies[i]);
+  if (out.has_table()) define("tilewright_upload", abi::kMostWords, kUpload);
+  code.source += "}  // namespace tw\n";
+  return code;
+}
+
+}  // namespace tilewright::cuda

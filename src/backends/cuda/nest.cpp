@@ -1,0 +1,257 @@
+// The loops of a nest. The axes that its folds keep are outermost, and every thread takes the same
+// number of steps along them, because all must meet to combine their totals.
+
+#include "backends/cuda/nest.h"
+
+#include <algorithm>
+
+#include "backends/cuda/barriers.h"
+#include "backends/cuda/codegen.h"
+#include "passes/bounds.h"
+#include "support/text.h"
+
+namespace tilewright::cuda {
+namespace {
+
+using ir::Node;
+using ir::Op;
+
+// A thread keeps several loads in flight, which hides their latency.
+constexpr int64_t kBytesInFlight = 128;
+constexpr int64_t kMostPacksInFlight = 4;
+constexpr int64_t kLongSum = 1 << 16;
+
+void write_point(const Context& context, const Node* nest) {
+  Writer& out = context.out;
+  const Node* sink = nest->blocks[0].nodes[0];
+  out.reading(runs_on_one_thread(nest, context.stage) ? "if (thread == 0)" : "", [&] {
+    if (sink->op == Op::Write) return out.line(write_of(out, sink));
+    if (sink->op == Op::Fold) {
+      const std::string value = combine(sink, identity_of(sink), out.scalar(sink->stored()));
+      return out.line(cat("write(", out.scalar(sink->memory()), ", ", value, ");"));
+    }
+    out.block(cat("if (!", out.scalar(sink->args[0]), ")"), [&] {
+      out.line("if (thread == 0) " + out.report(sink));
+      if (sink->fatal) out.line("goto stop;");
+    });
+  });
+}
+
+class NestWriter {
+ public:
+  NestWriter(const Context& context, const Node* nest)
+      : out_(context.out),
+        stage_(context.stage),
+        nest_(nest),
+        graph_(*nest->graph),
+        spread_(stage_.spreads.of(nest)),
+        points_(context, nest),
+        inner_(nest->rank() - 1),
+        positions_(nest->rank()),
+        steps_(nest->rank()) {
+    for (Node* sink : nest->blocks[0].nodes) {
+      if (sink->op == Op::Fold) folds_.push_back(sink);
+    }
+    if (!folds_.empty()) kept_ = passes::moving_axes(folds_[0]);
+  }
+
+  void write() {
+    const ir::Block& sinks = nest_->blocks[0];
+    Node* any = graph_.boolean(true);
+    for (Node* extent : nest_->shape) any = ir::both(any, ir::less(graph_.integer(0), extent));
+    // Reads are hoisted out of inner loops, so an empty nest must not be entered at all.
+    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"), [&] {
+      if (contains(sinks, [](const Node* sink) { return sink->op == Op::Check; }))
+        out_.line("bool failed = false;");
+      write_kept_axes(0, out_.scalar(spread_.busy));
+      if (contains(sinks, [](const Node* sink) { return sink->fatal; }))
+        out_.line("if (device::barrier_or(failed)) goto stop;");
+    });
+    if (ir::is_constant(any, true)) return;
+    for (const Node* fold : folds_) {
+      const std::string memory = out_.scalar(fold->memory());
+      const std::string count = out_.scalar(ir::product(graph_, fold->memory()->shape));
+      out_.line(cat("if (!", out_.scalar(any), ") ",
+                    is_private(fold) ? cat("write(", memory) : cat("fill(", memory, ", ", count),
+                    ", ", identity_of(fold), ");"));
+    }
+  }
+
+ private:
+  bool is_kept(int axis) const { return kept_ >> axis & 1; }
+  bool is_private(const Node* fold) const {
+    return stage_.home_of(fold->memory()) == Home::Private;
+  }
+  std::string extent(int axis) { return out_.scalar(nest_->shape[axis]); }
+  std::string inside(int axis) { return cat(positions_[axis], " < ", extent(axis)); }
+  void bind(int axis) { out_.bind(ir::nest_axis(graph_, axis), positions_[axis]); }
+
+  /// A float32 sum along a row of any length is moved to float64 as it goes.
+  bool is_long_sum(const Node* fold) const {
+    return fold->combiner == Op::Add && fold->dtype == DType::Float32 && !is_kept(inner_) &&
+           ir::product(graph_, nest_->shape)->range.high > kLongSum;
+  }
+
+  /// Takes `count` steps at a time along an axis, from `begin` until all threads have passed `end`.
+  /// Registers have no address, so their loops are unrolled in full.
+  void walk(int axis, int count, const std::string& begin, const std::string& end,
+            const std::function<void()>& fill) {
+    const Spread::Axis& along = spread_.axes[axis];
+    const std::string stride = out_.scalar(along.stride);
+    const std::string first = out_.scalar(along.first);
+    const std::string& step = steps_[axis] =
+        out_.fresh_name(points_.uses_registers() ? "step" : "base");
+    const std::string header =
+        points_.uses_registers()
+            ? cat("UNROLLED for (int ", step, " = 0; ", step, " < ", along.steps, "; ", step,
+                  " += ", count, ")")
+            : cat("ROLLED for (i64 ", step, " = ", begin, "; ", step, " < ", end, "; ", step,
+                  " += ", out_.scalar(ir::mul(along.stride, count)), ")");
+    out_.block(header, [&] {
+      positions_[axis] = out_.declare(
+          "i64", "i", cat(step, points_.uses_registers() ? " * " + stride : "", " + ", first));
+      fill();
+    });
+  }
+
+  /// The present pack, or with `in_batch` the one `u` steps later.
+  Points::Pack pack(bool in_batch) {
+    std::string slot = steps_[0];
+    for (int axis = 1; axis <= inner_; ++axis)
+      slot = cat("(", slot, ") * ", spread_.axes[axis].steps, " + ", steps_[axis]);
+    const std::string stride = out_.scalar(spread_.axes[inner_].stride);
+    return {cat(positions_[inner_], in_batch ? " + u * " + stride : ""),
+            cat("(", slot, in_batch ? " + u" : "", ") * ", spread_.pack)};
+  }
+
+  void write_kept_axes(int axis, const std::string& active) {
+    if (axis > inner_) return write_totals(active);
+    if (!is_kept(axis)) return write_kept_axes(axis + 1, active);
+    walk(axis, 1, "0", extent(axis),
+         [&] { write_kept_axes(axis + 1, cat(active, " && ", inside(axis))); });
+  }
+
+  void write_totals(const std::string& active) {
+    const int count = is_kept(inner_) ? spread_.pack : 1;
+    for (const Node* fold : folds_) {
+      const std::string name = out_.fresh_name("total");
+      points_.totals[fold] = count > 1 ? name + "[l]" : name;
+      const std::string start = join(std::vector(count, identity_of(fold)), ", ");
+      out_.line(cat(value_type(fold->dtype), " ", name,
+                    count > 1 ? cat("[] = {", start, "};") : cat(" = ", start, ";")));
+      if (is_long_sum(fold)) out_.line(cat("f64 long_", name, " = 0;"));
+    }
+    out_.block(cat("if (", active, ")"), [&] {
+      for (int axis = 0; axis < inner_; ++axis) {
+        if (is_kept(axis)) bind(axis);
+      }
+      write_other_axes(0);
+    });
+    if (folds_.empty()) return;
+    out_.block(count > 1 ? cat("UNROLLED for (int l = 0; l < ", count, "; ++l)") : "", [&] {
+      if (count > 1) positions_[inner_] = out_.declare("i64", "i", positions_[inner_] + " + l");
+      for (int axis = 0; axis <= inner_; ++axis) {
+        if (is_kept(axis)) bind(axis);
+      }
+      for (const Node* fold : folds_)
+        write_result(fold, count > 1 ? cat(active, " && ", inside(inner_)) : active);
+    });
+  }
+
+  void write_result(const Node* fold, const std::string& active) {
+    Node* among = graph_.integer(is_private(fold) ? abi::kThreads - 1 : 0);
+    for (int axis = 0; axis <= inner_ && !is_private(fold); ++axis) {
+      if (!is_kept(axis)) among = ir::add(among, spread_.axes[axis].bits);
+    }
+    const std::string& own = points_.totals[fold];
+    const std::string type = value_type(fold->dtype);
+    const std::string bits = out_.scalar(among);
+    const std::string total =
+        out_.declare(type, "s",
+                     cat("fold_across(", is_long_sum(fold) ? cat("f32(long_", own, ")") : own, ", ",
+                         bits, ", [](", type, " a, ", type, " b) -> ", type, " { return ",
+                         combine(fold, "a", "b"), "; })"));
+    const std::string memory = out_.scalar(fold->memory());
+    out_.line(cat(is_private(fold) ? "" : cat("if (", active, " && (thread & ", bits, ") == 0) "),
+                  "write(", memory, " + ", out_.scalar(fold->offset()), ", ", total, ");"));
+  }
+
+  void write_other_axes(int axis) {
+    if (axis == inner_) return is_kept(inner_) ? write_one_pack() : write_row();
+    if (is_kept(axis)) return write_other_axes(axis + 1);
+    walk(axis, 1, "0", extent(axis), [&] {
+      out_.block(cat("if (", inside(axis), ")"), [&] {
+        bind(axis);
+        write_other_axes(axis + 1);
+      });
+    });
+  }
+
+  /// Where the whole, aligned packs of the present row end.
+  std::string end_of_packs() {
+    const std::string aligned = points_.row_is_aligned();
+    return out_.declare("i64", "whole",
+                        cat(aligned, " ? ", extent(inner_), " & -", spread_.pack, " : 0"));
+  }
+
+  void write_rest(const std::string& whole) {
+    out_.block(whole.empty() ? "" : cat("if (", positions_[inner_], " >= ", whole, ")"),
+               [&] { points_.write_singly(pack(false), extent(inner_)); });
+  }
+
+  void write_one_pack() {
+    const std::string whole = points_.has_wide_accesses() ? end_of_packs() : "";
+    if (!whole.empty()) points_.write_packs(pack(false), 1, whole);
+    write_rest(whole);
+  }
+
+  int packs_in_flight() const {
+    int64_t count = std::clamp<int64_t>(
+        kBytesInFlight / std::max<int64_t>(points_.bytes_loaded(), 1), 1, kMostPacksInFlight);
+    while (spread_.is_fixed() && spread_.axes[inner_].steps % count != 0) --count;
+    return static_cast<int>(count);
+  }
+
+  void write_row() {
+    const auto walk_row = [&](int count, const std::string& begin, const std::string& end,
+                              const std::function<void()>& fill) {
+      walk(inner_, count, begin, end, [&] {
+        fill();
+        for (const Node* fold : folds_) {
+          const std::string& total = points_.totals[fold];
+          if (is_long_sum(fold))
+            out_.line(cat("long_", total, " += ", total, ", ", total, " = 0;"));
+        }
+      });
+    };
+    if (!points_.has_wide_accesses())
+      return walk_row(1, "0", extent(inner_), [&] { write_rest(""); });
+    const std::string whole = end_of_packs();
+    const int count = packs_in_flight();
+    walk_row(count, "0", whole, [&] { points_.write_packs(pack(true), count, whole); });
+    out_.block(cat("if (", whole, " < ", extent(inner_), ")"), [&] {
+      const std::string begin = cat(whole, " & -", out_.scalar(spread_.axes[inner_].stride));
+      walk_row(1, begin, extent(inner_), [&] { write_rest(whole); });
+    });
+  }
+
+  Writer& out_;
+  const Stage& stage_;
+  const Node* nest_;
+  ir::Graph& graph_;
+  const Spread& spread_;
+  Points points_;
+  int inner_;
+  ir::Nodes folds_;
+  unsigned kept_ = 0;
+  std::vector<std::string> positions_;
+  std::vector<std::string> steps_;
+};
+
+}  // namespace
+
+void write_nest(const Context& context, const Node* nest) {
+  nest->rank() == 0 ? write_point(context, nest) : NestWriter(context, nest).write();
+}
+
+}  // namespace tilewright::cuda

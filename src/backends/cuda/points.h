@@ -1,0 +1,76 @@
+#pragma once
+
+// The sinks of a nest, at the points that one thread takes along its last axis.
+
+#include <map>
+
+#include "backends/cuda/accesses.h"
+#include "backends/cuda/writer.h"
+
+namespace tilewright::cuda {
+
+/// What writing one stage needs.
+struct Context {
+  Writer& out;
+  const Stage& stage;
+  /// Whether nothing in the stage writes to a tensor.
+  std::function<bool(const ir::Node*)> is_constant;
+};
+
+std::string combine(const ir::Node* fold, const std::string& a, const std::string& b);
+std::string identity_of(const ir::Node* fold);
+
+/// One element's Write, as a statement.
+std::string write_of(Writer& out, const ir::Node* sink);
+
+class Points {
+ public:
+  /// Where a pack lies: its first position along the last axis, and its first register.
+  struct Pack {
+    std::string position;
+    std::string slot;
+  };
+
+  Points(const Context& context, const ir::Node* nest);
+
+  bool uses_registers() const { return !from_registers_.empty() || writes_registers_; }
+  bool has_wide_accesses() const { return !wide_.empty(); }
+
+  /// Bytes that a thread loads for one pack.
+  int64_t bytes_loaded() const;
+
+  /// Whether the present row allows wide accesses.
+  std::string row_is_aligned();
+
+  /// `count` whole packs, leaving out those that start at or after `end`. `pack` may mention `u`,
+  /// which counts them. All their loads are issued before any is used.
+  void write_packs(const Pack& pack, int count, const std::string& end);
+
+  /// The points of one pack that lie before `end`, an element at a time.
+  void write_singly(const Pack& pack, const std::string& end);
+
+  /// What each fold adds to. It may mention `l`, the point's place in its pack.
+  std::map<const ir::Node*, std::string> totals;
+
+ private:
+  using Names = std::map<const ir::Node*, std::string>;
+
+  std::string row_of(const ir::Node* access);
+  std::string pack_type(const ir::Node* access) const;
+  void for_each_point(const Pack& pack, const std::string& condition,
+                      const std::function<void()>& fill);
+  std::string mask_of(const ir::Node* access, const Pack& pack);
+  void write_copy(const Pack& pack);
+  void write_pack(const Pack& pack, const Names& loaded);
+  void write_sinks(const Pack& pack, const Names& staged);
+
+  const Context& context_;
+  Writer& out_;
+  const ir::Node* nest_;
+  int size_;
+  std::vector<Access> wide_;
+  ir::Nodes from_registers_;
+  bool writes_registers_ = false;
+};
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,135 @@
+#include "backends/cuda/spread.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/accesses.h"
+#include "backends/cuda/codegen.h"
+#include "passes/bounds.h"
+
+namespace tilewright::cuda {
+namespace {
+
+using namespace ir;
+
+constexpr int kThreadBits = std::countr_zero(unsigned{abi::kThreads});
+constexpr int kWarpBits = 5;
+constexpr int kAccessBytes = 16;
+constexpr int kLongestPack = 8;
+constexpr int64_t kMostFixedPoints = 32;  // a thread
+
+/// The axes along which points of a nest may write to one place.
+int ordered_axes(const Node* nest) {
+  int ordered = 0;
+  for (const Node* sink : nest->blocks[0].nodes) {
+    if (!passes::scatters(sink)) continue;
+    int axes = (1 << nest->rank()) - 1;
+    for (const int axis : sink->axes) axes &= ~(1 << axis);
+    ordered |= axes;
+  }
+  return ordered;
+}
+
+/// Enough points that the narrowest tensor moves 16 bytes at a time.
+int pack_for(const Nodes& nests) {
+  int pack = 1;
+  for (const Node* nest : nests) {
+    for (const Access& access : accesses_of(nest)) {
+      if (access.memory->op == Op::Tensor && is_contiguous(access, nest))
+        pack = std::max<int>(pack, kAccessBytes / size_of(access.memory->dtype));
+    }
+  }
+  const auto longest = std::clamp<int64_t>(nests[0]->shape.back()->range.high, 1, kLongestPack);
+  return std::min<int>(pack, std::bit_floor(static_cast<unsigned>(longest)));
+}
+
+/// How many bits number `work` threads, up to a whole block.
+Node* bits_for(Node* work) {
+  Node* bits = work->graph->integer(0);
+  for (int bit = 0; bit < kThreadBits; ++bit)
+    bits = add(bits, cast(less(work->graph->integer(1 << bit), work), DType::Int64));
+  return bits;
+}
+
+/// The last axis takes a warp, the others what they can use, and then the last what remains: a row
+/// that fits in a warp is reduced without shared memory. If columns are reduced, it comes first.
+Nodes deal(const Nodes& work, bool reduces_columns) {
+  Graph& graph = *work[0]->graph;
+  Nodes bits(work.size());
+  Node* wanted = bits_for(work.back());
+  bits.back() = reduces_columns ? wanted : min(wanted, kWarpBits);
+  Node* spare = sub(graph.integer(kThreadBits), bits.back());
+  for (size_t axis = work.size() - 1; axis-- > 0;) {
+    bits[axis] = min(bits_for(work[axis]), spare);
+    spare = sub(spare, bits[axis]);
+  }
+  bits.back() = min(wanted, add(bits.back(), spare));
+  return bits;
+}
+
+Spread spread_for(const Nodes& nests, Node* thread) {
+  Graph& graph = *thread->graph;
+  const int rank = nests[0]->rank();
+  const int ordered = ordered_axes(nests[0]);
+  Spread spread = {.shape = nests[0]->shape, .pack = pack_for(nests)};
+  const auto pack_along = [&](int axis) { return axis == rank - 1 ? spread.pack : 1; };
+
+  double volume = 1;
+  for (const Node* extent : spread.shape) volume *= std::max<double>(extent->range.high, 1);
+  const bool bounded = volume <= kMostFixedPoints * abi::kThreads;
+
+  // It follows from launch values, so the host works it out, and it is the same in every iteration.
+  Nodes work;
+  for (int axis = 0; axis < rank; ++axis) {
+    Node* extent = spread.shape[axis];
+    Node* most = bounded ? graph.integer(extent->range.high) : passes::upper_bound(extent);
+    if (!most) most = graph.integer(std::min(extent->range.high, kMaxExtent));
+    work.push_back(ordered >> axis & 1 ? graph.integer(1)
+                                       : ceildiv(most, graph.integer(pack_along(axis))));
+  }
+  const Nodes bits =
+      deal(work, std::any_of(nests.begin(), nests.end(), [&](const Node* nest) {
+             return any_fold(nest) && passes::moving_axes(any_fold(nest)) >> (rank - 1);
+           }));
+
+  spread.axes.resize(rank);
+  Node* shift = graph.integer(0);
+  int64_t points = bounded ? spread.pack : 0;
+  for (int axis = rank; axis-- > 0;) {
+    Node* lanes = compute(Op::Shl, {graph.integer(1), bits[axis]});
+    Node* lane = compute(Op::And, {compute(Op::Shr, {thread, shift}), add(lanes, -1)});
+    Node* stride = mul(lanes, pack_along(axis));
+    const int64_t steps =
+        bounded
+            ? std::max<int64_t>(spread.shape[axis]->range.high - 1, 0) / stride->value.integer + 1
+            : 0;
+    spread.axes[axis] = {mul(lane, pack_along(axis)), stride,
+                         compute(Op::Shl, {add(lanes, -1), shift}), steps};
+    shift = add(shift, bits[axis]);
+    points *= steps;
+  }
+  spread.busy = less(thread, compute(Op::Shl, {graph.integer(1), shift}));
+  spread.points = points <= kMostFixedPoints ? points : 0;
+  return spread;
+}
+
+}  // namespace
+
+Spreads::Spreads(const Block& body, Node* thread) {
+  std::map<Key, Nodes> groups;
+  walk(body, [&](Node* node) {
+    if (node->op == Op::Nest && node->rank() > 0) groups[key_of(node)].push_back(node);
+  });
+  for (const auto& group : groups) spreads_.emplace(group.first, spread_for(group.second, thread));
+}
+
+const Spread& Spreads::of(const Node* nest) const { return spreads_.at(key_of(nest)); }
+
+Spreads::Key Spreads::key_of(const Node* nest) {
+  Key key;
+  for (const Node* extent : nest->shape) key.push_back(extent->id);
+  key.push_back(ordered_axes(nest));
+  return key;
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,139 @@
+#include "backends/cuda/writer.h"
+
+#include <algorithm>
+
+#include "backends/cuda/codegen.h"
+#include "passes/bounds.h"
+#include "support/text.h"
+
+namespace tilewright::cuda {
+namespace {
+
+using ir::Node;
+using ir::Op;
+using Kind = Recipe::Input::Kind;
+
+/// Whether the host can evaluate it.
+bool is_launch_value(const Node* node) {
+  return node->uniform && node->op != Op::Tensor &&
+         !ir::depends_on(const_cast<Node*>(node),
+                         [](const Node* input) { return input->op == Op::Stride; });
+}
+
+Node* bound_or_guess(Node* extent) {
+  Node* bound = passes::upper_bound(extent);
+  if (!bound) {
+    bound = extent->graph->intern(
+        {.op = Op::Argument, .dtype = DType::Int64, .number = ir::LaunchValues::kPosition});
+  }
+  return ir::min(bound, extent->range.high);
+}
+
+}  // namespace
+
+std::string spell(Op op, DType from, DType to, const std::vector<std::string>& operands) {
+  const bool needs_care = op == Op::Neg || (op >= Op::Add && op <= Op::Mul);
+  if (!needs_care || size_of(to) < 4) return source::spell(op, from, to, operands);
+  return cat(name_of(op), "(", join(operands, ", "), ")");
+}
+
+Writer::Writer(Recipe& recipe) : recipe_(recipe) { recipe.words = abi::kFirstFreeWord; }
+
+std::string Writer::word(int number) {
+  return number < abi::kMostWords ? cat("p.word[", number, "]")
+                                  : cat("p.table()[", number - abi::kMostWords, "]");
+}
+
+bool Writer::has_table() const {
+  return recipe_.words > abi::kMostWords ||
+         std::any_of(recipe_.inputs.begin(), recipe_.inputs.end(),
+                     [](const Recipe::Input& input) { return input.kind == Kind::List; });
+}
+
+std::string Writer::input(Kind kind, int64_t parameter, int64_t index) {
+  for (const Recipe::Input& known : recipe_.inputs) {
+    if (known.kind == kind && known.parameter == parameter && known.index == index)
+      return word(known.word);
+  }
+  recipe_.inputs.push_back(
+      {recipe_.words, kind, static_cast<int>(parameter), static_cast<int>(index)});
+  return word(recipe_.words++);
+}
+
+std::string Writer::member(const Node* tensor, const std::string& position) {
+  return cat("p.member(", input(Kind::List, tensor->number), ", ", ir::parameter_of(tensor).rank,
+             ", ", position, ")");
+}
+
+std::string Writer::allocate(const Node* buffer, Home home) {
+  const auto [place, is_new] = allocations_.try_emplace(buffer);
+  Recipe::Allocation& allocation = place->second;
+  if (is_new) {
+    const int first = recipe_.words;
+    recipe_.words += 3;
+    allocation = {buffer, home, {}, true, first, first + 1, first + 2};
+    for (Node* extent : buffer->shape) {
+      allocation.extents.push_back(recipe_.values.add(bound_or_guess(extent)));
+      allocation.exact &= extent->uniform;
+    }
+    (home == Home::Workspace ? recipe_.lasting : recipe_.launches.front().allocations)
+        .push_back(allocation);
+  }
+  const std::string arguments =
+      cat("<", storage_type(buffer->dtype), ">(", word(allocation.offset_word));
+  if (home == Home::Spillable)
+    return cat("p.shared_or_spilled", arguments, ", ", word(allocation.stride_word), ")");
+  return cat(home == Home::Staged ? "in_shared" : "p.in_workspace", arguments, ")");
+}
+
+std::string Writer::capacity_of(const Node* buffer) const {
+  return word(allocations_.at(buffer).capacity_word);
+}
+
+std::string Writer::saved(const void* key, DType dtype) {
+  if (saved_.empty()) recipe_.saved_word = recipe_.words++;
+  const int slot = saved_.try_emplace(key, saved_.size()).first->second;
+  recipe_.saved_values = static_cast<int>(saved_.size());
+  return cat("*p.in_workspace<", value_type(dtype), ">(", word(recipe_.saved_word), " + ", 8 * slot,
+             ")");
+}
+
+std::string Writer::report(const Node* check) {
+  const std::string values = list(std::span(check->args).subspan(1));
+  return cat("report(p.mailbox(), ", word(abi::kSender), ", ", site(check),
+             values.empty() ? "" : ", ", values, ");");
+}
+
+// A Let or a Buffer that is not in scope belongs to an earlier stage.
+bool Writer::is_given(const Node* node) const {
+  return node->op == Op::Let || node->op == Op::Buffer || is_launch_value(node);
+}
+
+std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
+  if (is_launch_value(node)) {
+    const std::string bits = input(Kind::Value, 0, recipe_.values.add(node));
+    return is_float(node->dtype) ? cat("as<f64>(", bits, ")") : bits;
+  }
+  switch (node->op) {
+    case Op::Let: return saved(node, node->dtype);
+    case Op::Buffer: return allocate(node, Home::Workspace);
+    case Op::Tensor:
+      return cat(
+          "reinterpret_cast<", storage_type(node->dtype), "*>(",
+          operands.empty() ? input(Kind::Data, node->number) : member(node, operands[0]) + "[0]",
+          ")");
+    case Op::Dim: return cat(member(node->args[0], operands[0]), "[", 1 + node->number, "]");
+    case Op::Stride: {
+      const Node* tensor = node->args[0];
+      if (operands.empty()) return input(Kind::Stride, tensor->number, node->number);
+      return cat(member(tensor, operands[0]), "[", 1 + ir::parameter_of(tensor).rank + node->number,
+                 "]");
+    }
+    default: break;
+  }
+  const bool cannot_wrap = node->dtype == DType::Int64 && !node->range.unbounded();
+  if (cannot_wrap || !is_elementwise(node->op)) return source::Writer::expression(node, operands);
+  return spell(node->op, node->args.back()->dtype, node->dtype, operands);
+}
+
+}  // namespace tilewright::cuda

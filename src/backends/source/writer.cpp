@@ -1,0 +1,145 @@
+#include "backends/source/writer.h"
+
+#include <algorithm>
+
+#include "backends/source/spelling.h"
+#include "ir/arith.h"
+#include "support/text.h"
+
+namespace tilewright::source {
+namespace {
+
+using ir::Node;
+using ir::Op;
+
+ir::Nodes operands_of(const Node* node) {
+  if (node->op == Op::Dim || node->op == Op::Stride) return node->args[0]->args;
+  if (node->op == Op::Size) return {node->args[0], node->args[0]->stop(), node->args[0]->step()};
+  return node->args;
+}
+
+}  // namespace
+
+std::string Writer::braced(const std::function<void()>& fill) {
+  scopes_.emplace_back();
+  fill();
+  const std::string body = std::move(scopes_.back().text);
+  scopes_.pop_back();
+  return "{\n" + body + indent(depth()) + "}";
+}
+
+void Writer::block(const std::string& header, const std::function<void()>& fill) {
+  const std::string body = braced(fill);
+  line(header.empty() ? body : header + " " + body);
+}
+
+void Writer::reading(const std::string& header, const std::function<void()>& fill) {
+  block(header, [&] {
+    read_depth_ = depth();
+    fill();
+  });
+}
+
+std::string Writer::fresh_name(std::string_view prefix) { return cat(prefix, "_", names_++); }
+
+std::string Writer::declare(const std::string& type, std::string_view prefix,
+                            const std::string& value) {
+  std::string name = fresh_name(prefix);
+  line(cat("const ", type, " ", name, " = ", value, ";"));
+  return name;
+}
+
+int Writer::site(const Node* node) {
+  const auto known = std::find(sites.begin(), sites.end(), node) - sites.begin();
+  if (known == std::ssize(sites)) sites.push_back(node);
+  return static_cast<int>(known);
+}
+
+std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
+  if (node->op == Op::Size)
+    return cat("min(", operands[2], ", ", operands[1], " - ", operands[0], ")");
+  if (node->op == Op::Read) {
+    const std::string read = cat("read(", operands[0], " + ", operands[2], ")");
+    return ir::is_constant(node->mask(), true) ? read : cat(operands[1], " ? ", read, " : 0");
+  }
+  if (!is_elementwise(node->op))
+    throw InternalError(cat("'", name_of(node->op), "' is not in scope"));
+  return spell(node->op, node->args.back()->dtype, node->dtype, operands);
+}
+
+std::string Writer::list(std::span<Node* const> nodes) {
+  return join(nodes, ", ", [&](const Node* node) { return scalar(node); });
+}
+
+void Writer::bind_indices(const Node* loop, const std::string& task) {
+  const auto indices = loop->indices();
+  std::string rest = cat("u64(", task, ")");
+  for (size_t i = indices.size(); i-- > 0;) {
+    Node* index = indices[i];
+    const std::string trips = scalar(ir::trip_count(index));
+    const std::string start = scalar(index->start());
+    const std::string position = i == 0 ? rest : cat(rest, " % ", trips);
+    bind(index, declare("i64", "i", cat(start, " + ", position, " * ", scalar(index->step()))));
+    rest = cat(rest, " / ", trips);
+  }
+}
+
+void Writer::let(const Node* node) {
+  const std::string name = fresh_name("s");
+  line(cat(value_type(node->dtype), " ", name, ";"));
+  reading("", [&] { line(cat(name, " = ", scalar(node->args[0]), ";")); });
+  bind(node, name);
+}
+
+void Writer::loop(const std::string& pragma, const Node* index, const std::function<void()>& fill) {
+  const std::string i = fresh_name("i");
+  const std::string start = scalar(index->start());
+  const std::string stop = scalar(index->stop());
+  block(cat(pragma, "for (i64 ", i, " = ", start, "; ", i, " < ", stop, "; ", i,
+            " += ", scalar(index->step()), ")"),
+        [&] {
+          bind(index, i);
+          fill();
+        });
+}
+
+void Writer::branch(const Node* node, const std::function<void(const ir::Block&)>& fill) {
+  const std::string condition = scalar(node->args[0]);
+  std::string text = braced([&] { fill(node->blocks[0]); });
+  if (!node->blocks[1].nodes.empty()) text += " else " + braced([&] { fill(node->blocks[1]); });
+  line(cat("if (", condition, ") ", text));
+}
+
+std::string Writer::matrices(const Node* product) {
+  const std::span<Node* const> args = product->args;
+  std::string text;
+  for (size_t first = 3; first < args.size(); first += 4) {
+    const std::string memory = scalar(args[first]);
+    text += cat("{", memory, " + ", list(args.subspan(first + 1, 3)), "}, ");
+  }
+  return text + list(args.first(3));
+}
+
+Writer::Placed Writer::place(const Node* node) {
+  if (node->op == Op::Const) return {literal(node->value, node->dtype), 0};
+  for (int at = depth(); at >= 0; --at) {
+    const auto known = scopes_[at].names.find(node);
+    if (known != scopes_[at].names.end()) return {known->second, at};
+  }
+  int home = node->op == Op::Read ? read_depth_ : 0;
+  std::vector<std::string> operands;
+  for (const Node* operand : is_given(node) ? ir::Nodes{} : operands_of(node)) {
+    const Placed placed = place(operand);
+    operands.push_back(placed.name);
+    home = std::max(home, placed.depth);
+  }
+  const std::string value = expression(node, operands);
+  const std::string name = fresh_name(node->is_memory() ? name_of(node->op) : "s");
+  scopes_[home].text +=
+      cat(indent(home), "const ", node->is_memory() ? "auto" : value_type(node->dtype), " ", name,
+          " = ", value, ";\n");
+  scopes_[home].names[node] = name;
+  return {name, home};
+}
+
+}  // namespace tilewright::source

@@ -1,0 +1,42 @@
+#include <utility>
+
+#include "passes/passes.h"
+
+namespace tilewright::passes {
+namespace {
+
+using namespace ir;
+
+bool rearranges(const Node* tile) { return tile->op >= Op::Broadcast && tile->op <= Op::Permute; }
+
+DType type_before_widening(const Node* tile) {
+  if (rearranges(tile)) return type_before_widening(tile->args[0]);
+  return tile->op == Op::Cast ? tile->args[0]->dtype : tile->dtype;
+}
+
+Node* narrowed(const Node* tile, Block& block) {
+  if (!rearranges(tile)) return tile->args[0];
+  Node copy = *tile;
+  copy.args[0] = narrowed(tile->args[0], block);
+  copy.dtype = copy.args[0]->dtype;
+  return block.nodes.emplace_back(tile->graph->add(std::move(copy), block.scope));
+}
+
+void visit(Block& block) {
+  for (Node* node : std::exchange(block.nodes, {})) {
+    for (Block& inner : node->blocks) visit(inner);
+    if (node->op == Op::Dot && node->dtype == DType::Float32) {
+      const DType type = type_before_widening(node->args[0]);
+      if (type != arithmetic_type(type) && type == type_before_widening(node->args[1])) {
+        for (Node*& operand : node->args) operand = narrowed(operand, block);
+      }
+    }
+    block.nodes.push_back(node);
+  }
+}
+
+}  // namespace
+
+void narrow_dots(Graph& graph) { visit(graph.body); }
+
+}  // namespace tilewright::passes
