@@ -28,6 +28,18 @@ Node* group_count(const Node* loop, const Nodes& targets, const Sizes& sizes) {
   return max(min(min(iterations, affordable), sizes.most_groups), 1);
 }
 
+// By hand, since the language lets no parallel loop write to a buffer from outside it.
+void clear(Node* partial, Node* group) {
+  Graph& graph = *partial->graph;
+  const Nodes shape(partial->shape.begin() + 1, partial->shape.end());
+  const int rank = partial->rank() - 1;
+  Nodes args = {partial, graph.boolean(true), group};
+  for (int axis = 0; axis < rank; ++axis)
+    args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, rank));
+  args.push_back(graph.constant({}, partial->dtype));
+  builder().pin({.op = Op::Store, .dtype = partial->dtype, .args = args, .shape = shape});
+}
+
 void add_partial_sums(const Tensor& partial, const Tensor& target, const Sizes& sizes) {
   const auto add_part = [&](Indices index) {
     const Tile old = load(target, index);
@@ -69,7 +81,7 @@ void privatise(Node* loop, Block& body, const Sizes& sizes) {
     grid(
         weak(loop->groups()),
         [&](const Tile& group) {
-          for (Node* target : targets) store(Access::wrap<Tensor>(partials[target]), {group}, 0);
+          for (Node* target : targets) clear(partials[target], node_of(group));
         },
         loop->where);
   }

@@ -7,7 +7,8 @@
 
 #define INLINE __device__ __forceinline__
 #define COLD __device__ __noinline__
-#define STAGE(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Without the 1, the assembler spills registers to fit more blocks on a multiprocessor.
+#define STAGE(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 
 namespace device {
 
