@@ -15,7 +15,7 @@ template <class Row>
 class ByTask {
  public:
   ByTask(const Table<Row>& rows, size_t task_count)
-      : rows_(rows), first_(task_count + 1), order_(rows.size()) {
+      : rows_(rows), first_(rows.empty() ? 0 : task_count + 1), order_(rows.size()) {
     for (const Row& row : rows) ++first_[row.task.index];
     std::partial_sum(first_.begin(), first_.end(), first_.begin());
     // Filling backwards turns each task's end into its beginning, and keeps its rows in order.
@@ -26,6 +26,7 @@ class ByTask {
 
   template <class Visit>
   void for_each(TaskId task, Visit visit) const {
+    if (first_.empty()) return;
     for (uint32_t at = first_[task.index]; at < first_[task.index + 1]; ++at) {
       visit(rows_[order_[at]]);
     }

@@ -37,6 +37,8 @@ class Table {
     return {size() - 1};
   }
 
+  void reserve(size_t size) { rows_.reserve(size); }
+
   void require(Id<Thing> id) const {
     if (!contains(id)) refuse_unknown_id(Thing::kNoun, id.index, rows_.size());
   }

@@ -4,10 +4,18 @@
 // they are always shown as text, never obeyed as markup or terminal controls.
 
 #include <string>
+#include <vector>
 
 #include "timeline/schedule.h"
 
 namespace tilewright::timeline {
+
+/// How to show one kind of task.
+struct KindStyle {
+  std::string kind;
+  std::string legend;
+  std::string colour;
+};
 
 struct RenderOptions {
   std::string title = {};
@@ -16,6 +24,10 @@ struct RenderOptions {
   int text_columns = 72;             ///< Of the time axis; names and percentages add to it.
   bool memory = true;                ///< Whether to show the pools.
   double microseconds_per_unit = 1;  ///< Trace viewers know only real time, to the nanosecond.
+
+  /// In the legend's order. If there are any, every kind must have one.
+  std::vector<KindStyle> styles = {};
+  bool compact_memory = false;  ///< For many alike pools: low curves, all on one scale.
 };
 
 /// A row for each resource. A task is its kind's letter, its number if that fits, and "=" to its

@@ -79,11 +79,15 @@ class Simulator {
   }
 
  private:
+  static constexpr uint32_t kStarted = TaskId::kNone;
+
   struct Progress {
-    double ready = 0;    ///< The earliest start that the prerequisites met so far allow.
     TaskId cause;        ///< The task whose finish set `ready`.
-    uint32_t unmet = 0;  ///< Dependencies, and the task ahead on the resource.
+    uint32_t unmet = 0;  ///< Dependencies, and the task ahead on the resource; then `kStarted`.
   };
+
+  /// Until a task starts, its start time holds the earliest that the prerequisites met so far allow.
+  double& ready(TaskId task) { return schedule_.start[task]; }
 
   struct PoolQueue {
     Queue<Applicant> applicants;
@@ -132,7 +136,7 @@ class Simulator {
       pools_[elsewhere->pool].applicants.push({elsewhere->amount, task});
       return;
     }
-    if (now_ > progress_[task].ready) progress_[task].cause = last_releaser;
+    if (now_ > ready(task)) progress_[task].cause = last_releaser;
     ledger_.allocate(task, now_);
     start(task);
   }
@@ -141,6 +145,7 @@ class Simulator {
     for (const TaskId task : {first, tasks_[first].partner}) {
       if (!task) continue;
       schedule_.start[task] = now_;
+      progress_[task].unmet = kStarted;
       post(from_now(tasks_[task].duration, task), Phase::kFinish, task);
     }
   }
@@ -159,12 +164,13 @@ class Simulator {
   }
 
   void satisfy(TaskId task, TaskId prerequisite, double time) {
-    Progress& progress = progress_[leader(task)];
-    if (time >= progress.ready) {
-      progress.ready = time;
+    task = leader(task);
+    Progress& progress = progress_[task];
+    if (time >= ready(task)) {
+      ready(task) = time;
       progress.cause = prerequisite;
     }
-    if (--progress.unmet == 0) post(progress.ready, Phase::kReady, leader(task));
+    if (--progress.unmet == 0) post(ready(task), Phase::kReady, task);
   }
 
   double from_now(double interval, TaskId task) const {
@@ -180,7 +186,10 @@ class Simulator {
 
     Table<Resource, ResourceUse> uses(timeline_.resources().size(), {.first_start = kNever});
     tasks_.for_each([&](TaskId id, const Task& task) {
-      if (!schedule_.ran(id)) return;
+      if (progress_[id].unmet != kStarted) {
+        schedule_.start[id] = kNever;
+        return;
+      }
       ResourceUse& use = uses[task.resource];
       use.busy += task.duration;
       use.first_start = std::min(use.first_start, schedule_.start[id]);
@@ -217,7 +226,7 @@ class Simulator {
 
 Schedule simulate(Timeline timeline) {
   Schedule schedule;
-  schedule.start = Table<Task, double>(timeline.tasks().size(), kNever);
+  schedule.start = Table<Task, double>(timeline.tasks().size());
   schedule.pools = Table<Pool, PoolUse>(timeline.pools().size());
   schedule.timeline = std::move(timeline);
   Simulator(schedule).run();

@@ -76,6 +76,12 @@ class Timeline {
   ResourceId add_resource(std::string name, std::string group = {});
   PoolId add_pool(std::string name, double capacity = kUnlimited);
 
+  /// Saves the memory that growing would waste, which matters with millions of tasks.
+  void reserve(size_t tasks, size_t dependencies) {
+    tasks_.reserve(tasks);
+    dependencies_.reserve(dependencies);
+  }
+
   /// Queues a task behind the others of `resource`. Each distinct `kind` is stored once, so put
   /// what varies from task to task (the tile, the microbatch) in `number`.
   TaskId add_task(ResourceId resource, double duration, std::string_view kind,

@@ -1,0 +1,138 @@
+// Schedule files: a row for each rank, and an action in each cell.
+
+#include <algorithm>
+#include <utility>
+
+#include "pipeline/check.h"
+#include "pipeline/decode.h"
+#include "pipeline/files.h"
+#include "pipeline/program.h"
+#include "support/text.h"
+#include "timeline/escape.h"
+
+namespace tilewright::pipeline {
+namespace {
+
+constexpr size_t kMostBytes = size_t{1} << 30;
+constexpr std::string_view kOverlap = "OVERLAP_F_B";
+
+/// Removes the text up to the first `separator` from `text`, and the separator too.
+std::string_view take_until(std::string_view& text, char separator) {
+  const std::string_view taken = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(taken.size() + 1, text.size()));
+  return taken;
+}
+
+/// Removes the first cell from `line`. No action holds a separator, so any of them ends a cell,
+/// except for the semicolons within an overlap's brackets.
+std::string_view take_cell(std::string_view& line, bool tabs_separate) {
+  size_t end = 0;
+  for (bool bracketed = false; end < line.size(); ++end) {
+    const char c = line[end];
+    if (c == '(' || c == ')') bracketed = c == '(';
+    if (c == ',' || (c == '\t' && tabs_separate) || ((c == ';' || c == '|') && !bracketed)) break;
+  }
+  const std::string_view cell = trimmed(line.substr(0, end));
+  line.remove_prefix(std::min(end + 1, line.size()));
+  return cell;
+}
+
+std::string_view unquoted(std::string_view cell) {
+  if (!cell.starts_with('"') && !cell.starts_with('\'')) return cell;
+  if (cell.size() < 2 || cell.back() != cell.front()) {
+    throw ScheduleError(cat(excerpt(cell), " has a quote that does not close at the cell's end"));
+  }
+  return trimmed(cell.substr(1, cell.size() - 2));
+}
+
+void parse_cell(std::string_view cell, Row& row) {
+  if (cell.empty()) return;
+  if (!cell.starts_with('(')) return row.push_back(Action::parse(cell));
+
+  std::string_view rest = cell.substr(1);
+  std::string_view parts = take_until(rest, ')');
+  if (trimmed(parts).empty() || upper_case(trimmed(rest)) != kOverlap) {
+    throw ScheduleError(cat(excerpt(cell), " is not an overlap, such as (0F3;1B0)", kOverlap));
+  }
+  for (bool joined = false; !parts.empty(); joined = true) {
+    row.push_back(Action::parse(take_until(parts, ';')));
+    row.back().joined = joined;
+    if (!computes(row.back())) {
+      throw ScheduleError(cat(excerpt(cell), " overlaps something other than F, I, W or B"));
+    }
+  }
+}
+
+void write_row(const Row& row, std::string& text) {
+  for (size_t at = 0; at < row.size(); ++at) {
+    const bool continues = at + 1 < row.size() && row[at + 1].joined;
+    if (continues && !row[at].joined) text += '(';
+    text += row[at].text();
+    if (row[at].joined && !continues) text.append(")").append(kOverlap);
+    text += continues ? ';' : at + 1 < row.size() ? ',' : '\n';
+  }
+}
+
+}  // namespace
+
+Schedule parse_csv(std::string_view bytes) {
+  const std::string text = decode(bytes);
+  Rows rows;
+  std::vector<size_t> lines;
+  std::vector<std::vector<uint32_t>> columns;
+  std::string_view rest = text;
+  for (size_t line_number = 1; !rest.empty(); ++line_number) {
+    std::string_view line = take_until(rest, '\n');
+    const std::string start = upper_case(trimmed(line).substr(0, 5));
+    if (start.starts_with('#') || start.starts_with("SEP=") || start == "\"SEP=") continue;
+
+    // Beside commas a tab is only space, and counting it would misnumber the columns.
+    const bool tabs_separate = line.find(',') == line.npos;
+    Row row;
+    std::vector<uint32_t> row_columns;
+    for (uint32_t column = 1; !line.empty(); ++column) {
+      try {
+        parse_cell(unquoted(take_cell(line, tabs_separate)), row);
+      } catch (const ScheduleError& error) {
+        throw ScheduleError(cat(place(line_number, column), ": ", error.what()));
+      }
+      row_columns.resize(row.size(), column);
+    }
+    if (row.empty()) continue;
+    rows.push_back(std::move(row));
+    lines.push_back(line_number);
+    columns.push_back(std::move(row_columns));
+  }
+  return checked(std::move(rows),
+                 [&](int rank, size_t at) { return place(lines[rank], columns[rank][at]); });
+}
+
+Schedule read_csv(const std::filesystem::path& path) {
+  try {
+    return parse_csv(read_file(path, kMostBytes));
+  } catch (const ScheduleError& error) {
+    throw ScheduleError(cat(timeline::printable(path.string()), ": ", error.what()));
+  }
+}
+
+std::string Schedule::csv(bool transfers) const {
+  std::string text;
+  if (!transfers || any_action(plan_->rows, is_transfer)) {
+    for (const Row& row : plan_->rows) write_row(row, text);
+    return text;
+  }
+  const std::vector<std::vector<int>> stages = plan_->shape.stages_by_rank();
+  Rows rows = programs(*plan_, {}, true);
+  for (int rank = 0; rank < ranks(); ++rank) {
+    // PyTorch scales and reduces a stage's gradients only where it is told to.
+    for (const int stage : stages[rank]) rows[rank].push_back(act(stage, Kind::kReduceGradients, -1));
+    write_row(rows[rank], text);
+  }
+  return text;
+}
+
+void write_csv(const Schedule& schedule, const std::filesystem::path& path, bool transfers) {
+  write_file(path, schedule.csv(transfers));
+}
+
+}  // namespace tilewright::pipeline

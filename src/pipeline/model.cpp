@@ -1,0 +1,137 @@
+#include "pipeline/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "support/text.h"
+
+namespace tilewright::pipeline {
+namespace {
+
+// Leaves room to add up, and to multiply, the figures of the largest schedule.
+constexpr double kLargest = 1e100;
+
+std::span<const double> numbers(const Figure& figure) {
+  if (const double* one = std::get_if<double>(&figure)) return {one, 1};
+  return std::get<std::vector<double>>(figure);
+}
+
+}  // namespace
+
+void require_quantities(std::string_view name, const Figure& figure) {
+  const std::span<const double> values = numbers(figure);
+  if (values.empty()) throw ScheduleError(cat(name, " is empty; give a number, or one a rank"));
+  for (size_t at = 0; at < values.size(); ++at) {
+    if (values[at] >= 0 && values[at] <= kLargest) continue;
+    throw ScheduleError(cat(name, figure.index() == 0 ? "" : cat("[", at, "]"), " is ", values[at],
+                            "; it must be a finite number, not negative and at most ", kLargest));
+  }
+}
+
+std::vector<double> spread(std::string_view name, const Figure& figure, int count,
+                           std::string_view noun) {
+  if (const double* one = std::get_if<double>(&figure)) return std::vector<double>(count, *one);
+  const auto& list = std::get<std::vector<double>>(figure);
+  if (std::ssize(list) != count) {
+    throw ScheduleError(cat(name, " is a list of ", list.size(), "; give one number, or ", count,
+                            ": one for each ", noun));
+  }
+  return list;
+}
+
+double tidied(double value) {
+  const double rounded = std::round(value * 1e6) / 1e6;
+  return std::abs(rounded - value) <= 1e-12 * std::abs(value) ? rounded : value;
+}
+
+void Costs::validate() const {
+  require_quantities("forward", forward);
+  require_quantities("backward_input", backward_input);
+  require_quantities("backward_weight", backward_weight);
+  require_quantities("transfer", transfer);
+  require_quantities("held", held);
+  if (backward) require_quantities("backward", *backward);
+  require_quantities("activations", activations);
+  require_quantities("resident", resident);
+  require_quantities("buffers", buffers);
+  if (!offload_bandwidth) return;
+  require_quantities("offload_bandwidth", *offload_bandwidth);
+  const double least = std::ranges::min(numbers(*offload_bandwidth));
+  if (least < 1 / kLargest) {
+    throw ScheduleError(cat("offload_bandwidth is ", least, "; it must be above 0, or left out"));
+  }
+}
+
+Model::Model(Shape shape_of_plan, const Costs& costs)
+    : shape(std::move(shape_of_plan)), fixed_memory(shape.ranks) {
+  costs.validate();
+  const std::vector<std::vector<int>> chunks = shape.stages_by_rank();
+  // An amount is shared among a rank's stages. A rate or a ratio is the same for each.
+  enum Nature { kAmount, kRate };
+  const auto by_stage = [&](std::string_view name, const Figure& figure, Nature nature) {
+    if (costs.per_stage && figure.index() == 1) return spread(name, figure, shape.stages(), "stage");
+    const std::vector<double> by_rank = spread(name, figure, shape.ranks, "rank");
+    std::vector<double> values;
+    for (const int rank : shape.placement) {
+      values.push_back(by_rank[rank] / (nature == kAmount ? chunks[rank].size() : 1));
+    }
+    return values;
+  };
+  const auto forward = by_stage("forward", costs.forward, kAmount);
+  const auto input = by_stage("backward_input", costs.backward_input, kAmount);
+  const auto weight = by_stage("backward_weight", costs.backward_weight, kAmount);
+  const auto backward = by_stage("backward", costs.backward.value_or(0.0), kAmount);
+  const auto transfer = by_stage("transfer", costs.transfer, kRate);
+  const auto held = by_stage("held", costs.held, kRate);
+  const auto activations = by_stage("activations", costs.activations, kAmount);
+  const auto resident = by_stage("resident", costs.resident, kAmount);
+  const auto buffers = by_stage("buffers", costs.buffers, kAmount);
+  const auto bandwidth = by_stage("offload_bandwidth", costs.offload_bandwidth.value_or(1.0), kRate);
+
+  for (int s = 0; s < shape.stages(); ++s) {
+    stages.push_back({
+        .forward = forward[s],
+        .input = input[s],
+        .weight = weight[s],
+        .backward = costs.backward ? backward[s] : input[s] + weight[s],
+        .send_forward = shape.crosses(s) ? transfer[s] : 0,
+        .send_backward = shape.crosses(s - 1) ? transfer[s] : 0,
+        .activations = activations[s],
+        .held = held[s] * activations[s],
+        .copy = costs.offload_bandwidth ? activations[s] / bandwidth[s]
+                                        : std::numeric_limits<double>::infinity(),
+    });
+    fixed_memory[shape.placement[s]] += resident[s] + buffers[s] * shape.microbatches;
+  }
+}
+
+Footprint Model::footprint(Action action) const {
+  const StageCosts& stage = stages[action.stage];
+  switch (action.kind) {
+    case Kind::kForward:
+    case Kind::kReload: return {.taken = stage.activations};
+    case Kind::kInput:
+      return {std::max(stage.held - stage.activations, 0.0),
+              std::max(stage.activations - stage.held, 0.0)};
+    case Kind::kWeight: return {.freed = stage.held};
+    case Kind::kBackward:
+    case Kind::kWaitOffload: return {.freed = stage.activations};
+    default: return {};
+  }
+}
+
+double Model::peak(int rank, const Row& row) const {
+  long double level = 0;
+  long double highest = 0;
+  for (const Action action : row) {
+    const auto [taken, freed] = footprint(action);
+    level += taken;
+    highest = std::max(highest, level);
+    level -= freed;
+  }
+  return tidied(static_cast<double>(fixed_memory[rank] + highest));
+}
+
+}  // namespace tilewright::pipeline

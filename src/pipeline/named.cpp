@@ -1,0 +1,254 @@
+#include "pipeline/named.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <utility>
+
+#include "pipeline/decode.h"
+#include "support/text.h"
+
+namespace tilewright::pipeline {
+namespace {
+
+using enum Action::Kind;
+
+struct Size {
+  int ranks;
+  int microbatches;
+  int chunks;
+};
+
+/// One rank's row. Each stage takes its microbatches in order, so a step needs only a stage and a
+/// kind. Steps past the last microbatch are left out, which is how the constructions that need many
+/// microbatches serve for few: leaving whole microbatches out cannot make a schedule deadlock.
+class RowWriter {
+ public:
+  RowWriter(Size size, std::vector<int> stages)
+      : microbatches_(size.microbatches), stages_(std::move(stages)), counts_(stages_.size()) {
+    row_.reserve(3 * stages_.size() * microbatches_);
+  }
+
+  /// Returns whether the step was kept.
+  bool add(int chunk, Kind kind) {
+    auto& [forwards, backwards, waiting] = counts_[chunk];
+    int microbatch = 0;
+    if (kind == kWeight) {
+      microbatch = waiting.front();
+      waiting.pop_front();
+      splits_.erase(std::ranges::find(splits_, chunk));
+    } else {
+      microbatch = kind == kForward ? forwards++ : backwards++;
+    }
+    if (kind == kInput) {
+      waiting.push_back(microbatch);
+      splits_.push_back(chunk);
+    }
+    if (microbatch < microbatches_) row_.push_back(act(stages_[chunk], kind, microbatch));
+    return microbatch < microbatches_;
+  }
+
+  void repeat(int times, std::initializer_list<std::pair<int, Kind>> steps) {
+    for (int time = 0; time < times; ++time) {
+      for (const auto& [chunk, kind] : steps) add(chunk, kind);
+    }
+  }
+
+  void overlap(int forward_chunk, int backward_chunk) {
+    const bool kept = add(forward_chunk, kForward);
+    if (add(backward_chunk, kBackward) && kept) row_.back().joined = true;
+  }
+
+  /// The weight gradient that has waited longest, if any waits.
+  void add_oldest_weight() {
+    if (!splits_.empty()) add(splits_.front(), kWeight);
+  }
+
+  int forwards(int chunk) const { return counts_[chunk].forwards; }
+  int waiting(int chunk) const { return static_cast<int>(counts_[chunk].waiting.size()); }
+  Row finish() { return std::move(row_); }
+
+ private:
+  struct Counts {
+    int forwards = 0;
+    int backwards = 0;
+    std::deque<int> waiting;
+  };
+
+  int microbatches_;
+  std::vector<int> stages_;
+  std::vector<Counts> counts_;
+  std::deque<int> splits_;  ///< The chunk of each waiting weight gradient, oldest first.
+  Row row_;
+};
+
+Row gpipe(Size size, int rank) {
+  Row row;
+  for (int i = 0; i < size.microbatches; ++i) row.push_back(act(rank, kForward, i));
+  for (int i = size.microbatches; i-- > 0;) row.push_back(act(rank, kBackward, i));
+  return row;
+}
+
+Row one_forward_one_backward(Size size, int rank) {
+  RowWriter row(size, {rank});
+  row.repeat(size.ranks - 1 - rank, {{0, kForward}});
+  row.repeat(size.microbatches, {{0, kForward}, {0, kBackward}});
+  return row.finish();
+}
+
+/// Microbatches go round in groups. These are PyTorch's where it has any; otherwise their sizes
+/// differ by one.
+Row interleaved(Size size, int rank) {
+  const auto [p, m, v] = size;
+  const int groups = std::max(1, m / p);
+  std::vector<int> chunks;  // of each forward; each backward has the mirror image
+  for (int group = 0; group < groups; ++group) {
+    const int members = m / groups + (group < m % groups);
+    for (int chunk = 0; chunk < v; ++chunk) chunks.insert(chunks.end(), members, chunk);
+  }
+  std::vector<int> stages(v);
+  for (int chunk = 0; chunk < v; ++chunk) stages[chunk] = chunk * p + rank;
+
+  RowWriter row(size, stages);
+  const int largest = (m + groups - 1) / groups;
+  const int warm_up = std::min(m * v, 2 * (p - 1 - rank) + (v - 1) * largest);
+  for (int step = 0; step < m * v + warm_up; ++step) {
+    if (step < m * v) row.add(chunks[step], kForward);
+    if (step >= warm_up) row.add(v - 1 - chunks[step - warm_up], kBackward);
+  }
+  return row.finish();
+}
+
+template <int kDepth>
+Row zero_bubble(Size size, int rank) {
+  RowWriter row(size, {rank});
+  row.repeat(kDepth * (size.ranks - 1 - rank), {{0, kForward}});
+  for (int i = 0; i < size.microbatches; ++i) {
+    row.repeat(1, {{0, kForward}, {0, kInput}});
+    if (i >= kDepth * rank) row.add(0, kWeight);
+  }
+  row.repeat(row.waiting(0), {{0, kWeight}});
+  return row.finish();
+}
+
+// The two chunks of a V: on the way down the ranks, and on the way back.
+constexpr int kDown = 0;
+constexpr int kUp = 1;
+
+Row zero_bubble_v(Size size, int r) {
+  const int p = size.ranks;
+  const int m = std::max(size.microbatches, 2 * p - 1);
+  RowWriter row(size, {r, 2 * p - 1 - r});
+  row.repeat(2 * (p - r) - 1, {{kDown, kForward}});
+  row.repeat(r, {{kUp, kForward}, {kDown, kForward}});
+  row.repeat(p - r, {{kUp, kForward}, {kUp, kInput}, {kUp, kWeight}});
+  row.repeat(m - row.forwards(kUp), {{kDown, kForward}, {kDown, kInput}, {kDown, kWeight},
+                                     {kUp, kForward}, {kUp, kInput}, {kUp, kWeight}});
+  row.repeat(r, {{kDown, kInput}, {kUp, kInput}});
+  row.repeat(p - r, {{kDown, kInput}, {kDown, kWeight}});
+  row.repeat(row.waiting(kUp), {{kUp, kWeight}});
+  row.repeat(row.waiting(kDown), {{kDown, kWeight}});
+  return row.finish();
+}
+
+Row dualpipe_v(Size size, int r) {
+  const int p = size.ranks;
+  const int m = std::max(size.microbatches, 2 * p);
+  const int q = p - 1 - r;
+  RowWriter row(size, {r, 2 * p - 1 - r});
+  row.repeat(2 * q, {{kDown, kForward}});
+  row.repeat(r + 1, {{kDown, kForward}, {kUp, kForward}});
+  row.repeat(q, {{kUp, kInput}, {kUp, kWeight}, {kUp, kForward}});
+  for (int i = 0; i < m - 2 * p + r + 1; ++i) {
+    if (i == 0 && q == 0) {
+      row.repeat(1, {{kDown, kForward}, {kUp, kBackward}});
+    } else {
+      row.overlap(kDown, kUp);
+    }
+    row.overlap(kUp, kDown);
+  }
+  for (int i = 0; i < q; ++i) {
+    row.add(kUp, kBackward);
+    row.overlap(kUp, kDown);
+  }
+  for (int i = 0; i < 2 * (r + 1); ++i) row.add(i % 2 ? kDown : kUp, i <= r ? kBackward : kInput);
+  for (int i = 0; i < q; ++i) {
+    row.add_oldest_weight();
+    row.add(kDown, kInput);
+  }
+  for (int i = 0; i <= r; ++i) row.add_oldest_weight();
+  return row.finish();
+}
+
+template <Row (*kRow)(Size, int)>
+Rows each_rank(Size size) {
+  Rows rows;
+  for (int rank = 0; rank < size.ranks; ++rank) rows.push_back(kRow(size, rank));
+  return rows;
+}
+
+struct Construction {
+  std::string_view name;
+  int chunks;  ///< 0 for any number.
+  Rows (*rows)(Size);
+};
+
+constexpr std::array<Construction, 9> kConstructions = {{
+    {"gpipe", 1, each_rank<gpipe>},
+    {"1f1b", 1, each_rank<one_forward_one_backward>},
+    {"interleaved", 0, each_rank<interleaved>},
+    {"zb-h1", 1, each_rank<zero_bubble<1>>},
+    {"zb-h2", 1, each_rank<zero_bubble<2>>},
+    {"zb-v", 2, each_rank<zero_bubble_v>},
+    {"v-half", 2, [](Size size) { return v_half(size.ranks, size.microbatches); }},
+    {"v-min", 2, [](Size size) { return v_min(size.ranks, size.microbatches); }},
+    {"dualpipe-v", 2, each_rank<dualpipe_v>},
+}};
+
+/// Papers and frameworks spell these in many ways: ZB-H1, zb_h1, ZBH1.
+const Construction& construction(std::string_view name) {
+  const auto bare = [](std::string_view spelling) {
+    std::string letters = upper_case(spelling);
+    std::erase_if(letters, [](char c) { return c == '-' || c == '_' || c == ' '; });
+    return letters;
+  };
+  for (const Construction& known : kConstructions) {
+    if (bare(known.name) == bare(name)) return known;
+  }
+  throw ScheduleError(
+      cat("there is no schedule named ", excerpt(name), "; the names are ", join(names(), ", ")));
+}
+
+}  // namespace
+
+std::span<const std::string_view> names() {
+  static constexpr auto kNames = [] {
+    std::array<std::string_view, kConstructions.size()> found;
+    std::ranges::transform(kConstructions, found.begin(), &Construction::name);
+    return found;
+  }();
+  return kNames;
+}
+
+bool has_chunks(std::string_view name, int chunks) {
+  const int fixed = construction(name).chunks;
+  return fixed == 0 || fixed == chunks;
+}
+
+Schedule build(std::string_view name, int64_t ranks, int64_t microbatches,
+               std::optional<int64_t> chunks) {
+  const Construction& chosen = construction(name);
+  const int64_t count = chunks.value_or(chosen.chunks == 0 ? 2 : chosen.chunks);
+  require_size(ranks, count, microbatches, kMostPasses);
+  const Size size{static_cast<int>(ranks), static_cast<int>(microbatches), static_cast<int>(count)};
+  if (!has_chunks(name, size.chunks)) {
+    throw ScheduleError(cat("chunks is ", count, ", but ", chosen.name, " always has ",
+                            chosen.chunks, "; only interleaved has a choice"));
+  }
+  const auto place = chosen.chunks == 2 ? zigzag_placement : looped_placement;
+  return trusted({.name = std::string(chosen.name),
+                  .shape = {size.ranks, size.microbatches, place(size.ranks, size.chunks)},
+                  .rows = chosen.rows(size)});
+}
+
+}  // namespace tilewright::pipeline

@@ -1,0 +1,15 @@
+#pragma once
+
+// The published constructions, for any positive counts.
+
+#include "pipeline/plan.h"
+
+namespace tilewright::pipeline {
+
+/// Whether `build` accepts this many chunks for this name.
+bool has_chunks(std::string_view name, int chunks);
+
+Rows v_min(int ranks, int microbatches);
+Rows v_half(int ranks, int microbatches);
+
+}  // namespace tilewright::pipeline

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tilewright/pipeline.h"
+
+namespace tilewright::pipeline {
+
+using Kind = Action::Kind;
+using Row = std::vector<Action>;
+using Rows = std::vector<Row>;
+
+inline Action act(int stage, Kind kind, int microbatch) {
+  return {.stage = static_cast<uint16_t>(stage), .kind = kind, .microbatch = microbatch};
+}
+
+inline Action with_kind(Action action, Kind kind) {
+  return act(action.stage, kind, action.microbatch);
+}
+
+inline bool computes(Action action) { return action.kind <= Kind::kBackward; }
+
+/// Whether it computes the gradient of its stage's input, alone or with that of the weights.
+inline bool propagates(Action action) {
+  return action.kind == Kind::kInput || action.kind == Kind::kBackward;
+}
+
+inline bool is_transfer(Action action) {
+  return action.kind >= Kind::kSendForward && action.kind <= Kind::kReceiveBackward;
+}
+
+inline bool is_offloading(Action action) {
+  return action.kind >= Kind::kOffload && action.kind <= Kind::kReload;
+}
+
+inline bool is_bookkeeping(Action action) { return action.kind > Kind::kReload; }
+
+/// Which rank has which stage, and how many microbatches pass through.
+struct Shape {
+  int ranks = 0;
+  int microbatches = 0;
+  std::vector<int> placement;
+
+  int stages() const { return static_cast<int>(placement.size()); }
+  size_t passes() const { return placement.size() * microbatches; }
+
+  /// Numbers the passes of a microbatch through a stage, from 0 to `passes()`.
+  size_t pass(int stage, int microbatch) const {
+    return static_cast<size_t>(stage) * microbatches + microbatch;
+  }
+  size_t pass(Action action) const { return pass(action.stage, action.microbatch); }
+
+  /// Whether `stage` and the next one exist and are on different ranks.
+  bool crosses(int stage) const {
+    return stage >= 0 && stage + 1 < stages() && placement[stage] != placement[stage + 1];
+  }
+
+  /// Each rank's stages, ascending.
+  std::vector<std::vector<int>> stages_by_rank() const;
+};
+
+/// Stage s on rank s mod `ranks`.
+std::vector<int> looped_placement(int ranks, int chunks);
+
+/// Down the ranks and back up again, which for two chunks is a V.
+std::vector<int> zigzag_placement(int ranks, int chunks);
+
+/// Refuses counts below 1 and sizes past the limits.
+void require_size(int64_t ranks, int64_t chunks, int64_t microbatches, int most_passes);
+
+void require_rank(const Shape& shape, int64_t rank);
+
+/// The contents of a `Schedule`.
+struct Plan {
+  std::string name;
+  Shape shape;
+  Rows rows;
+  std::optional<double> lower_bound = {};
+};
+
+/// For rows that are known to be right.
+Schedule trusted(Plan plan);
+
+template <class Test>
+bool any_action(const Rows& rows, Test test) {
+  for (const Row& row : rows) {
+    for (const Action action : row) {
+      if (test(action)) return true;
+    }
+  }
+  return false;
+}
+
+/// The receive that a send pairs with, or the send that a receive does.
+Action other_end(Action transfer);
+
+}  // namespace tilewright::pipeline

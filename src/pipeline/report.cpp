@@ -1,0 +1,161 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "pipeline/tasks.h"
+#include "support/text.h"
+#include "timeline/chart.h"
+#include "timeline/escape.h"
+#include "timeline/render.h"
+
+namespace tilewright::pipeline {
+
+struct Simulation {
+  Simulation(std::shared_ptr<const Plan> timed_plan, const Costs& costs)
+      : plan(std::move(timed_plan)),
+        model(plan->shape, costs),
+        tasks(*plan),
+        times(timeline::simulate(tasks.lay_out(model))) {}
+
+  Action action(timeline::TaskId task) const {
+    const auto [rank, index] = tasks.spot(task);
+    const Action found = plan->rows[rank][index];
+    return with_kind(found, found.kind);
+  }
+
+  std::shared_ptr<const Plan> plan;
+  Model model;
+  Tasks tasks;
+  timeline::Schedule times;
+};
+
+namespace {
+
+constexpr int kMostTracedPasses = 1 << 20;
+
+/// A transfer is a delay and no task, so whether the plan spells it out makes no difference.
+bool is_timed(Action action) { return computes(action) || is_offloading(action); }
+
+double idle_share(double busy, double time) {
+  const double share = time > 0 ? 1 - busy / time : 0;
+  return share < 1e-12 ? 0 : share;
+}
+
+std::string counted(int count, std::string_view noun, std::string_view plural = "s") {
+  return cat(count, " ", noun, count == 1 ? "" : plural);
+}
+
+timeline::RenderOptions picture_options(const Plan& plan) {
+  const Shape& shape = plan.shape;
+  return {
+      .title = cat(plan.name, ": ", counted(shape.ranks, "rank"), ", ",
+                   shape.stages() > shape.ranks ? counted(shape.stages(), "stage") + ", " : "",
+                   counted(shape.microbatches, "microbatch", "es")),
+      .styles = {{"F", "F forward", "#7db7e8"},
+                 {"f", "f next stage's", "#c9e2f7"},
+                 {"I", "I input gradient", "#f2a950"},
+                 {"i", "i next stage's", "#fadcb4"},
+                 {"W", "W weight gradient", "#74c69d"},
+                 {"w", "w next stage's", "#c5ead6"},
+                 {"B", "B backward", "#c795cc"},
+                 {"b", "b next stage's", "#e9d3eb"},
+                 {"offload", "offload", "#f09c96"},
+                 {"reload", "reload", "#f0e178"}},
+  };
+}
+
+timeline::Schedule with_memory_curves(const Simulation& simulation) {
+  const size_t passes = simulation.plan->shape.passes();
+  if (passes > kMostTracedPasses) {
+    throw ScheduleError(cat("stages x microbatches is ", passes,
+                            "; the limit for a picture or a trace is ", kMostTracedPasses));
+  }
+  return timeline::simulate(simulation.tasks.lay_out(simulation.model, Tasks::Memory::kInPools));
+}
+
+/// The width from `most` down to half of it at which all tasks are whole columns, if there is one.
+int fitting_width(const Simulation& simulation, int most) {
+  const auto fits = [&](int columns) {
+    return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
+      return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight}, [&](double time) {
+        const double width = time / simulation.times.makespan * columns;
+        return std::abs(width - std::round(width)) < 1e-6;
+      });
+    });
+  };
+  for (int columns = most; columns > most / 2; --columns) {
+    if (fits(columns)) return columns;
+  }
+  return most;
+}
+
+}  // namespace
+
+Report simulate(const Schedule& schedule, const Costs& costs) {
+  std::shared_ptr<const Plan> plan = schedule.plan();
+  if (any_action(plan->rows, [](Action action) { return !is_timed(action); })) {
+    plan = std::make_shared<const Plan>(filtered(*plan, is_timed));
+  }
+  Report report{.simulation = std::make_shared<const Simulation>(plan, costs)};
+  const auto& [same_plan, model, tasks, times] = *report.simulation;
+  if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
+
+  report.makespan = times.makespan;
+  for (int rank = 0; rank < plan->shape.ranks; ++rank) {
+    const auto& use = times.resources[times.timeline.tasks()[tasks.task({rank, 0})].resource];
+    report.spans.push_back(use.last_finish - use.first_start);
+    report.busy.push_back(use.busy);
+    report.peak_memory.push_back(model.peak(rank, plan->rows[rank]));
+  }
+  report.span = std::ranges::max(report.spans);
+  const double busy = std::reduce(report.busy.begin(), report.busy.end()) / plan->shape.ranks;
+  report.bubble = idle_share(busy, report.makespan);
+  report.span_bubble = idle_share(busy, report.span);
+  for (const timeline::TaskId task : times.critical_path) {
+    const Action action = report.simulation->action(task);
+    if (computes(action) || tasks.is_copy(task)) report.critical_path.push_back(action);
+  }
+  return report;
+}
+
+std::vector<Report::Interval> Report::times(int64_t rank) const {
+  const Simulation& step = *simulation;
+  require_rank(step.plan->shape, rank);
+  std::vector<Interval> intervals;
+  const auto add = [&](timeline::TaskId task) {
+    intervals.push_back({step.action(task), step.times.start[task], step.times.finish(task)});
+  };
+  const Row& row = step.plan->rows[rank];
+  for (size_t index = 0; index < row.size(); ++index) {
+    if (computes(row[index])) add(step.tasks.task({static_cast<int>(rank), index}));
+  }
+  step.tasks.for_each_copy([&](timeline::TaskId task, Spot spot) {
+    if (spot.rank == rank) add(task);
+  });
+  return intervals;
+}
+
+std::string Report::timeline(int columns) const {
+  constexpr int kFewestColumns = 20;
+  constexpr int kMostColumns = 10'000;
+  const int margins = timeline::widest_resource_label(simulation->times.timeline) +
+                      timeline::display_width("    100% busy");
+  timeline::RenderOptions options = picture_options(*simulation->plan);
+  options.text_columns = fitting_width(
+      *simulation, std::clamp(columns, margins + kFewestColumns, kMostColumns) - margins);
+  return timeline::render_text(simulation->times, options);
+}
+
+std::string Report::svg() const {
+  timeline::RenderOptions options = picture_options(*simulation->plan);
+  options.compact_memory = true;
+  return timeline::render_svg(with_memory_curves(*simulation), options);
+}
+
+std::string Report::trace(double microseconds_per_unit) const {
+  timeline::RenderOptions options = picture_options(*simulation->plan);
+  options.microseconds_per_unit = microseconds_per_unit;
+  return timeline::render_trace(with_memory_curves(*simulation), options);
+}
+
+}  // namespace tilewright::pipeline

@@ -1,0 +1,147 @@
+#include "pipeline/tasks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "support/text.h"
+
+namespace tilewright::pipeline {
+namespace {
+
+using timeline::TaskId;
+
+/// The name in pictures, where every second stage of a rank is in lower case.
+std::string_view label(Action action, bool lower_case) {
+  if (is_offloading(action)) return action.kind == Kind::kReload ? "reload" : "offload";
+  if (!computes(action) || !lower_case) return action.kind_text();
+  return std::string_view("fiwb").substr(static_cast<size_t>(action.kind), 1);
+}
+
+}  // namespace
+
+Tasks::Tasks(const Plan& plan) : plan_(plan), first_{0} {
+  for (int rank = 0; rank < plan.shape.ranks; ++rank) {
+    const Row& row = plan.rows[rank];
+    first_.push_back(first_.back() + static_cast<uint32_t>(row.size()));
+    for (size_t index = 0; index < row.size(); ++index) {
+      const Kind kind = row[index].kind;
+      if (kind == Kind::kOffload || kind == Kind::kReload) copies_.push_back({rank, index});
+    }
+  }
+}
+
+Spot Tasks::spot(TaskId task) const {
+  if (is_copy(task)) return copies_[task.index - first_.back()];
+  const int rank = static_cast<int>(std::ranges::upper_bound(first_, task.index) - first_.begin()) - 1;
+  return {rank, task.index - first_[rank]};
+}
+
+void Tasks::for_each_action(auto visit) const {
+  TaskId task{0};
+  for (const Row& row : plan_.rows) {
+    for (const Action action : row) {
+      visit(task, action);
+      ++task.index;
+    }
+  }
+}
+
+timeline::Timeline Tasks::lay_out(const Model& model, Memory memory) const {
+  timeline::Timeline work;
+  work.reserve(first_.back() + copies_.size(), 2 * (plan_.shape.passes() + copies_.size()));
+  add_tasks(work, model);
+  add_dependencies(work, model);
+  add_meetings(work);
+  if (memory == Memory::kInPools) add_memory(work, model);
+  return work;
+}
+
+void Tasks::add_tasks(timeline::Timeline& work, const Model& model) const {
+  const Shape& shape = plan_.shape;
+  std::vector<timeline::ResourceId> ranks, links;
+  std::vector<bool> lower_case(shape.stages());
+  for (const std::vector<int>& stages : shape.stages_by_rank()) {
+    const std::string name = cat("rank ", ranks.size());
+    const bool copies = std::ranges::any_of(plan_.rows[ranks.size()], is_offloading);
+    ranks.push_back(work.add_resource(name));
+    links.push_back(copies ? work.add_resource(name + " link") : timeline::ResourceId{});
+    for (size_t chunk = 1; chunk < stages.size(); chunk += 2) lower_case[stages[chunk]] = true;
+  }
+  for_each_action([&](TaskId, Action action) {
+    work.add_task(ranks[shape.placement[action.stage]], model.duration(action),
+                  label(action, lower_case[action.stage]), action.microbatch);
+  });
+  for (const auto& [rank, index] : copies_) {
+    const Action action = plan_.rows[rank][index];
+    const double duration = model.stages[action.stage].copy;
+    if (std::isinf(duration)) {
+      throw ScheduleError("the schedule offloads, so its costs need an offload_bandwidth");
+    }
+    work.add_task(links[rank], duration, label(action, false), action.microbatch);
+  }
+}
+
+void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const {
+  const Shape& shape = plan_.shape;
+  std::vector<TaskId> forwards(shape.passes()), backwards(shape.passes());
+  for_each_action([&](TaskId task, Action action) {
+    if (action.kind == Kind::kForward) forwards[shape.pass(action)] = task;
+    if (propagates(action)) backwards[shape.pass(action)] = task;
+  });
+  for (int stage = 0; stage + 1 < shape.stages(); ++stage) {
+    for (int microbatch = 0; microbatch < shape.microbatches; ++microbatch) {
+      const size_t here = shape.pass(stage, microbatch);
+      const size_t next = shape.pass(stage + 1, microbatch);
+      work.depend(forwards[next], forwards[here], model.stages[stage].send_forward);
+      work.depend(backwards[here], backwards[next], model.stages[stage + 1].send_backward);
+    }
+  }
+  if (copies_.empty()) return;
+
+  std::unordered_map<size_t, TaskId> copies_out;
+  for_each_copy([&](TaskId copy, Spot spot) {
+    const Action action = plan_.rows[spot.rank][spot.index];
+    work.depend(copy, task(spot));
+    if (action.kind == Kind::kOffload) copies_out[shape.pass(action)] = copy;
+    if (action.kind == Kind::kReload) work.depend(backwards[shape.pass(action)], copy);
+  });
+  for_each_action([&](TaskId task, Action action) {
+    if (action.kind == Kind::kWaitOffload) work.depend(task, copies_out.at(shape.pass(action)));
+  });
+}
+
+void Tasks::add_meetings(timeline::Timeline& work) const {
+  const auto key = [&](Action transfer) {
+    return plan_.shape.pass(transfer) << 8 | static_cast<size_t>(transfer.kind);
+  };
+  std::unordered_map<size_t, TaskId> unmet;
+  for_each_action([&](TaskId task, Action action) {
+    if (!is_transfer(action)) return;
+    if (const auto partner = unmet.extract(key(other_end(action)))) {
+      work.meet(task, partner.mapped());
+    } else {
+      unmet[key(action)] = task;
+    }
+  });
+}
+
+void Tasks::add_memory(timeline::Timeline& work, const Model& model) const {
+  for (int rank = 0; rank < plan_.shape.ranks; ++rank) {
+    const timeline::PoolId pool = work.add_pool(cat("rank ", rank, " memory"));
+    work.allocate(task({rank, 0}), pool, model.fixed_memory[rank]);
+    for (size_t index = 0; index < plan_.rows[rank].size(); ++index) {
+      const auto [taken, freed] = model.footprint(plan_.rows[rank][index]);
+      work.allocate(task({rank, index}), pool, taken);
+      work.release(task({rank, index}), pool, freed);
+    }
+  }
+}
+
+Plan filtered(const Plan& plan, bool (*keep)(Action)) {
+  Plan kept = plan;
+  for (Row& row : kept.rows) std::erase_if(row, [&](Action action) { return !keep(action); });
+  return kept;
+}
+
+}  // namespace tilewright::pipeline
