@@ -1,0 +1,131 @@
+"""What passes from one stage to the next, and how the ranks find that out."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._errors import ArgumentError
+from tilewright.pipeline._runner.batch import Batch
+from tilewright.pipeline._runner.stage import Stage
+from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.torch_private import alias
+
+Values = Sequence[Tensor | None]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    gradient: bool
+
+    def empty(self, device: torch.device | str) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device, requires_grad=self.gradient)
+
+    def __repr__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"{name}{list(self.shape)}{' with a gradient' if self.gradient else ''}"
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The arguments of the next stage. Those with and those without gradients travel apart."""
+
+    specs: tuple[Spec | None, ...] = ()
+
+    @staticmethod
+    def of(values: Values) -> "Boundary":
+        return Boundary(
+            tuple(
+                v if v is None else Spec(tuple(v.shape), v.dtype, v.requires_grad) for v in values
+            )
+        )
+
+    @functools.cached_property
+    def examples(self) -> dict[bool, tuple[Tensor, ...]]:
+        """Tensors without data, by whether they have gradients."""
+        tensors = [spec.empty("meta") for spec in self.specs if spec]
+        return {way: tuple(t for t in tensors if t.requires_grad == way) for way in (False, True)}
+
+    def separate(self, values: Values, stage: int) -> dict[bool, tuple[Tensor, ...]]:
+        found = Boundary.of(values).specs
+        if len(found) != len(self.specs) or not all(map(_fits, found, self.specs)):
+            raise ArgumentError(
+                f"stage {stage} returned {list(found)}, where it returned {list(self.specs)} for "
+                "another microbatch of the same shapes; what passes between stages must not "
+                "depend on the data, so pad it to a size that does not"
+            )
+        ways: dict[bool, list[Tensor]] = {False: [], True: []}
+        for value, spec in zip(values, self.specs, strict=True):
+            if value is not None and spec is not None:
+                if spec.gradient and not value.requires_grad:  # as when a layer is dropped
+                    value = value.detach().requires_grad_()
+                ways[spec.gradient].append(alias(value.contiguous()))
+        return {way: tuple(tensors) for way, tensors in ways.items()}
+
+    def merge(self, constants: Sequence[Tensor], variables: Sequence[Tensor]) -> Values:
+        ways = {False: iter(constants), True: map(alias, variables)}
+        return [None if spec is None else next(ways[spec.gradient]) for spec in self.specs]
+
+
+def _fits(found: Spec | None, expected: Spec | None) -> bool:
+    return found == expected or (found is not None and found._replace(gradient=True) == expected)
+
+
+def values_of(output: Any, stage: int, device: torch.device) -> Values:
+    values = output if isinstance(output, tuple | list) else [output]
+    for value in values:
+        if value is not None and not isinstance(value, Tensor):
+            raise ArgumentError(
+                f"stage {stage} returned a {type(value).__name__}; all stages but the last must "
+                "return a tensor, or a tuple of tensors and None"
+            )
+        if value is not None and (value.device != device or value.layout != torch.strided):
+            raise ArgumentError(
+                f"stage {stage} returned a {value.layout} tensor on {value.device}; only dense "
+                f"tensors on {device} can be sent"
+            )
+    return values
+
+
+def trial_run(
+    team: Team, placement: Sequence[int], stages: Mapping[int, Stage], batch: Batch
+) -> Iterator[tuple[Boundary, Values]]:
+    """Passes `batch` through all stages but the last, since receivers must know shapes in advance.
+
+    Yields the boundary before each stage, and on that stage's rank the values there. They are real
+    values: a stage need not survive the zeros that PyTorch would try, least of all as lengths.
+    """
+    values: Values = []
+
+    def advance(index: int) -> Boundary | None:
+        nonlocal values
+        if index not in stages:
+            return None
+        # Copies, since a stage may change its arguments in place.
+        output = stages[index](
+            [v if v is None else v.clone() for v in values], batch.map(torch.clone)
+        )
+        values = values_of(output, index, team.device)
+        boundary = Boundary.of(values)
+        values = [v if v is None else _leaf(v) for v in values]
+        return boundary
+
+    yield Boundary(), values
+    for index, (source, destination) in enumerate(itertools.pairwise(placement)):
+        boundary = team.together(functools.partial(advance, index))[source]
+        assert boundary is not None
+        if team.rank == destination != source:
+            values = [spec and spec.empty(team.device) for spec in boundary.specs]
+            team.exchange([], [(source, v.detach()) for v in values if v is not None])
+        elif team.rank == source != destination:
+            team.exchange([(destination, v.detach()) for v in values if v is not None], [])
+        yield boundary, values
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().requires_grad_(tensor.requires_grad)

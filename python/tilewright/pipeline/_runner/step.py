@@ -1,0 +1,174 @@
+"""Carries out one rank's part of a schedule, for one batch."""
+
+import collections
+import contextlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed import P2POp
+
+from tilewright._core.pipeline import Action
+from tilewright.pipeline._runner.batch import Batch
+from tilewright.pipeline._runner.boundary import Boundary
+from tilewright.pipeline._runner.passage import Passage, deliver
+from tilewright.pipeline._runner.stage import Stage
+from tilewright.pipeline._runner.team import Team
+
+if TYPE_CHECKING:
+    from tilewright.offload import Offloader
+
+_Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
+
+
+class Microbatch(NamedTuple):
+    batch: Batch
+    boundaries: Sequence[Boundary]
+    scale: float | None  # of its loss; None asks for its output
+
+
+class Program:
+    def __init__(self, actions: Sequence[Action]) -> None:
+        self.actions: list[_Key] = [(each.kind, each.stage, each.microbatch) for each in actions]
+        self.positions = {key: position for position, key in enumerate(self.actions)}
+
+
+class _Posted(NamedTuple):
+    position: int
+    transfers: list[P2POp]  # they keep their tensors alive
+    works: list[dist.Work]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
+class _Traffic:
+    """The transfers that are under way."""
+
+    def __init__(self) -> None:
+        self._receives: dict[_Key, _Posted] = {}
+        self._sends: dict[int, collections.deque[_Posted]] = collections.defaultdict(
+            collections.deque
+        )
+
+    def send(self, position: int, transfers: list[P2POp]) -> None:
+        if transfers:
+            posted = _Posted(position, transfers, dist.batch_isend_irecv(transfers))
+            self._sends[transfers[0].peer].append(posted)
+
+    def receive(self, key: _Key, position: int, transfers: list[P2POp]) -> None:
+        if transfers:
+            self._receives[key] = _Posted(position, transfers, dist.batch_isend_irecv(transfers))
+
+    def wait_for(self, key: _Key) -> None:
+        if posted := self._receives.pop(key, None):
+            posted.wait()
+            # Two ranks post their transfers in one order, so the peer has by now asked for all
+            # that we sent earlier. Waiting for that costs little, and frees its memory.
+            sends = self._sends[posted.transfers[0].peer]
+            while sends and sends[0].position < posted.position:
+                sends.popleft().wait()
+
+    def finish(self) -> None:
+        for sends in self._sends.values():
+            while sends:
+                sends.popleft().wait()
+
+
+class Step:
+    def __init__(
+        self,
+        team: Team,
+        placement: Sequence[int],
+        stages: Mapping[int, Stage],
+        program: Program,
+        microbatches: Sequence[Microbatch],
+        offloader: "Offloader | None",
+    ) -> None:
+        self._team, self._placement, self._stages = team, placement, stages
+        self._program, self._microbatches, self._offloader = program, microbatches, offloader
+        self._traffic = _Traffic()
+        self._passages: dict[tuple[int, int], Passage] = {}
+        self._unsent: dict[_Key, list[P2POp]] = {}
+        self._results: dict[int, Any] = {}
+
+    def run(self) -> list[Any]:
+        """On the rank of the last stage, returns each microbatch's loss or output."""
+        for position, key in enumerate(self._program.actions):
+            # Whatever part of a proven order is left out on all ranks, the rest cannot deadlock.
+            if key[2] < len(self._microbatches):
+                self._perform(position, *key)
+        self._traffic.finish()
+        return [result for _, result in sorted(self._results.items())]
+
+    def _passage(self, stage: int, microbatch: int) -> Passage:
+        if (stage, microbatch) not in self._passages:
+            boundaries = self._microbatches[microbatch].boundaries
+            passage = Passage(self._team, self._placement, self._stages[stage], boundaries)
+            self._passages[stage, microbatch] = passage
+        return self._passages[stage, microbatch]
+
+    def _perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
+        key = kind, stage, microbatch
+        if self._offloader is not None and kind in ("F", "B", "I", "W", "RELOAD"):
+            self._offloader._reach(position)
+        match kind:
+            case "RECV_F":
+                transfers = self._passage(stage, microbatch).receive_inputs()
+                self._traffic.receive(key, position, transfers)
+            case "RECV_B":
+                transfers = self._passage(stage, microbatch).receive_gradients()
+                self._traffic.receive(key, position, transfers)
+            case "SEND_F" | "SEND_B":
+                self._traffic.send(position, self._unsent.pop(key))
+            case "F":
+                self._forward(stage, microbatch)
+            case "B" | "I":
+                self._backward(stage, microbatch, whole=kind == "B")
+            case "W":
+                self._passages.pop((stage, microbatch)).backward_weight()
+
+    def _forward(self, stage: int, microbatch: int) -> None:
+        passage = self._passage(stage, microbatch)
+        batch, _, scale = self._microbatches[microbatch]
+        needed_at = self._first_use(stage, microbatch)
+        self._traffic.wait_for(("RECV_F", stage, microbatch))
+        with self._offloading(stage, microbatch, needed_at):
+            sends = passage.forward(batch, scale)
+        if needed_at is None:
+            del self._passages[stage, microbatch]
+
+        if stage + 1 in self._stages:
+            deliver(sends, self._passage(stage + 1, microbatch).receive_inputs())
+        elif stage + 1 < len(self._placement):
+            self._unsent["SEND_F", stage, microbatch] = sends
+        else:
+            self._results[microbatch] = passage.result
+
+    def _backward(self, stage: int, microbatch: int, *, whole: bool) -> None:
+        self._traffic.wait_for(("RECV_B", stage, microbatch))
+        if whole:
+            sends = self._passages.pop((stage, microbatch)).backward()
+        else:
+            sends = self._passages[stage, microbatch].backward_input()
+        if stage - 1 in self._stages:
+            deliver(sends, self._passages[stage - 1, microbatch].receive_gradients())
+        elif stage > 0:
+            self._unsent["SEND_B", stage, microbatch] = sends
+
+    def _first_use(self, stage: int, microbatch: int) -> int | None:
+        """The position of the action that first needs what a forward pass saves, if any does."""
+        positions = self._program.positions
+        has_input_pass = self._microbatches[microbatch].boundaries[stage].examples[True]
+        split = positions.get(("I" if has_input_pass else "W", stage, microbatch))
+        return positions.get(("B", stage, microbatch), split)
+
+    def _offloading(
+        self, stage: int, microbatch: int, needed_at: int | None
+    ) -> AbstractContextManager[Any]:
+        if self._offloader is None or needed_at is None:
+            return contextlib.nullcontext()
+        reload_at = self._program.positions.get(("RELOAD", stage, microbatch))
+        return self._offloader._forward(needed_at=needed_at, reload_at=reload_at)

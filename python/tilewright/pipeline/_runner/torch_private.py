@@ -1,0 +1,154 @@
+"""Every use of PyTorch's private API, for 2.10 and later.
+
+PyTorch's schedule classes fix one shape for all microbatches of all steps, and 2.10 gives each of
+them its buffers for good. So each microbatch gets a `PipelineStage` of its own, which lives only
+while the microbatch is in flight, and `step.py` takes the place of the schedule class.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
+from torch.utils import _pytree
+
+_Function = Callable[..., tuple[Tensor, ...]]
+
+
+class _Body(torch.nn.Module):
+    """What PyTorch takes for the module of a stage."""
+
+    function: _Function
+    weights: Sequence[Tensor] = ()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.function(*inputs)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return iter(self.weights)
+
+
+class Lane:
+    """A `PipelineStage` for one microbatch. Either all its tensors have gradients, or none."""
+
+    def __init__(
+        self,
+        index: int,
+        placement: Sequence[int],
+        group: dist.ProcessGroup | None,
+        device: torch.device,
+        inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...],
+        *,
+        gradients: bool,
+    ) -> None:
+        self._body = _Body()
+        stage: Any = PipelineStage(
+            self._body,
+            index,
+            len(placement),
+            device,
+            input_args=inputs,
+            output_args=outputs,
+            group=group,
+        )
+        stage.stage_index_to_group_rank = dict(enumerate(placement))
+        stage.has_backward = gradients
+        if hasattr(stage, "_inference_mode"):  # 2.12 and later
+            utilities = importlib.import_module("torch.distributed.pipelining._utils")
+            stage._inference_mode = utilities.InferenceMode.STATIC
+            stage._runtime_validate = False
+        else:
+            stage._validate_fwd_outputs = lambda outputs: None
+        stage._prepare_forward_infra(1, (), None)
+        self._stage, self._inputs = stage, inputs
+
+    def receive_inputs(self) -> list[dist.P2POp]:
+        return list(self._stage.get_fwd_recv_ops(0))
+
+    def forward(self, function: _Function) -> list[dist.P2POp]:
+        """Calls `function` on the inputs, and returns the sends of its results."""
+        self._body.function = function
+        try:
+            self._stage.forward_one_chunk(0, (), {}, save_forward_output=False)
+        except RuntimeError as wrapper:
+            # PyTorch hides the stage's own error, which callers may want to catch by its type.
+            error = wrapper.__cause__ or wrapper
+            raise error from error.__cause__
+        finally:
+            del self._body.function  # it refers to our owner, and a cycle would hold memory
+        return list(self._stage.get_fwd_send_ops(0))
+
+    def receive_gradients(self) -> list[dist.P2POp]:
+        self._stage._prepare_backward_infra(1)
+        return list(self._stage.get_bwd_recv_ops(0))
+
+    def backward(self, loss: Tensor | None) -> list[dist.P2POp]:
+        """The whole backward pass. Returns the sends of the input gradients."""
+        self._stage.backward_one_chunk(0, loss=loss, full_backward=True)
+        return self._send_gradients()
+
+    def backward_input(self, loss: Tensor | None, weights: Sequence[Tensor]) -> list[dist.P2POp]:
+        self._body.weights = weights
+        self._stage.backward_one_chunk(0, loss=loss, full_backward=False)
+        return self._send_gradients()
+
+    def backward_weight(self) -> None:
+        self._stage.backward_weight_one_chunk(0)
+
+    def _send_gradients(self) -> list[dist.P2POp]:
+        # An unused input has no gradient, but the stage before waits for one.
+        self._stage.bwd_cache[0] = tuple(
+            torch.zeros_like(like, device=self._stage.device) if grad is None else grad.contiguous()
+            for like, grad in zip(self._inputs, self._stage.bwd_cache[0], strict=True)
+        )
+        return list(self._stage.get_bwd_send_ops(0))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, as a tensor that autograd takes for neither a leaf nor a view.
+
+    A stage may then change its input in place, and PyTorch may detach its output in place.
+    """
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return result
+
+
+def has_accumulation_hooks(weight: Tensor) -> bool:
+    return bool(weight._post_accumulate_grad_hooks)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Applies `function` to each tensor in nested tuples, lists and dicts."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def zip_leaves(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
+    return _pytree.tree_map(function, *trees)
+
+
+def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
+    leaves, _ = _pytree.tree_flatten_with_path(tree)
+    return [(name + _pytree.keystr(path), leaf) for path, leaf in leaves]
+
+
+@contextlib.contextmanager
+def some_process_group() -> Iterator[None]:
+    """`PipelineStage` needs a process group, even alone. This one opens no connection."""
+    if dist.is_initialized():
+        yield
+        return
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

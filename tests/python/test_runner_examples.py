@@ -1,0 +1,59 @@
+"""The program in the manual, and the pretrained example."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from processes import PATIENCE
+from ranks import LOOPBACK, on_ranks
+from test_docs import DOCS, EXAMPLE
+
+
+def torchrun(*command):
+    rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launcher = [sys.executable, "-m", "torch.distributed.run", *rendezvous.split()]
+    process = subprocess.run(
+        [*launcher, "--nproc-per-node", "2", *command],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def test_the_manual_s_program_runs_under_torchrun(tmp_path):
+    ((program, output),) = EXAMPLE.findall((DOCS / "pipeline-training.md").read_text("utf-8"))
+    (tmp_path / "train.py").write_text(program, "utf-8")
+    assert torchrun(tmp_path / "train.py") == output
+
+
+@pytest.fixture
+def pretrained():
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("transformers is not installed")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+@pytest.mark.usefixtures("pretrained")
+@on_ranks(2, breaks_group=True)  # which frees its memory
+def test_gpt2_matches_the_unsplit_model():
+    import pipeline_gpt2
+
+    pipeline_gpt2.train(steps=2, rows=3, microbatches=2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("pretrained")
+def test_the_gpt2_example_runs_under_torchrun():
+    assert "match the unsplit model's" in torchrun(DOCS.parent / "examples" / "pipeline_gpt2.py")
