@@ -45,6 +45,8 @@ template <>
 TensorList parameter(int position);
 template <>
 std::optional<Tensor> parameter(int position);
+template <>
+std::optional<TensorList> parameter(int position);
 
 template <class T>
 Argument argument(const T& value) {
@@ -69,8 +71,8 @@ Argument argument(const T& value) {
 ///     twice(input, output);
 class Kernel {
  public:
-  /// A parameter of `body` is a Tensor, an optional one, a TensorList, a Tile (a scalar that is
-  /// known at run time), or a number or an enum (a constant, compiled into the kernel).
+  /// A parameter of `body` is a Tensor or a TensorList (either may be optional), a Tile (a scalar
+  /// that is known at run time), or a number or an enum (a constant, compiled into the kernel).
   template <class Body>
   Kernel(std::string name, const std::vector<std::string>& parameters, Body body)
       : Kernel(std::move(name), parameters, define(std::function(std::move(body)))) {}

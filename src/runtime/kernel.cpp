@@ -63,6 +63,12 @@ std::optional<Tensor> detail::parameter(int position) {
   return parameter<Tensor>(position);
 }
 
+template <>
+std::optional<TensorList> detail::parameter(int position) {
+  if (builder().graph.parameters[position].kind == Kind::None) return std::nullopt;
+  return parameter<TensorList>(position);
+}
+
 Kernel::Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition)
     : record_(std::move(definition.record)) {
   if (parameters.size() != definition.constants.size()) {
