@@ -53,8 +53,9 @@ class Fusion {
       }
       const bool is_loop_nest = node->op == Op::Nest && node->rank() > 0 && !is_barrier(node);
       if (!is_loop_nest || !merge_upwards(node, done)) {
-        // Buffers rise as far as they can, so that they never hold a nest back.
-        done.insert(node->op == Op::Buffer ? highest_place(node, done) : done.end(), node);
+        // Buffers and scalars rise as far as they can, so that they never hold a nest back.
+        const bool rises = node->op == Op::Buffer || node->op == Op::Let;
+        done.insert(rises ? highest_place(node, done) : done.end(), node);
       }
     }
     block.nodes = std::move(done);

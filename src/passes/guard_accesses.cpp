@@ -33,6 +33,18 @@ Substitution at_each_position(Node* index, Node*& reached) {
   return substitute;
 }
 
+/// For a comparison of integers that cannot wrap, a value that is greatest where it is likeliest to
+/// fail. Otherwise null.
+Node* excess_of(const Node* condition) {
+  const auto is_exact = [](const Node* x) {
+    return x->dtype == DType::Int64 && !x->range.unbounded();
+  };
+  if ((condition->op != Op::Lt && condition->op != Op::Le) || !condition->floats ||
+      !std::all_of(condition->args.begin(), condition->args.end(), is_exact))
+    return nullptr;
+  return sub(condition->args[0], condition->args[1]);
+}
+
 class Guard {
  public:
   explicit Guard(Graph& graph) : graph_(graph) {}
@@ -107,8 +119,11 @@ class Guard {
 
   bool hoist_check(const Node* check) {
     Node* always = graph_.boolean(true);
-    return add_witness(*check, always, nullptr, End::First) ||
-           add_witness(*check, always, nullptr, End::Last);
+    if (add_witness(*check, always, nullptr, End::First) ||
+        add_witness(*check, always, nullptr, End::Last))
+      return true;
+    Node* excess = excess_of(check->args[0]);
+    return excess && add_witness(*check, always, excess, End::Last);
   }
 
   static Node bounds_check(const Node* access, int axis, Node* condition, Node* position) {

@@ -2,7 +2,6 @@
 // Left so, memory idles while the core computes. Here the computing nests fetch what comes next.
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "passes/bounds.h"
@@ -36,59 +35,122 @@ void add_prefetch(Node* nest, Node* memory, Node* offset) {
 /// Whether one nest's addresses make sense in the other. Through a queue, equal lengths do not look
 /// equal, and a wrong guess costs little.
 bool run_alike(const Node* a, const Node* b) {
-  return a->shape == b->shape || (a->rank() == 1 && b->rank() == 1);
+  if (a->shape == b->shape) return true;
+  return a->rank() == 1 && b->rank() == 1 && !(a->shape[0]->uniform && b->shape[0]->uniform);
 }
 
-/// `nests` run alike, in the body of the loop over `index`.
-void prefetch_among(const Nodes& nests, Node* index) {
-  Graph& graph = *index->graph;
-  Node* busiest = *std::max_element(nests.begin(), nests.end(), [](const Node* a, const Node* b) {
-    return cost_per_point(a) < cost_per_point(b);
-  });
-  if (nests.size() == 1 && cost_per_point(busiest) < kHidesLatency) return;
-  Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
-  Substitution next;
-  next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
-  next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
+/// The offset of `access` as it would be in the first tensor of its list.
+Node* place_of(const Node* access) {
+  Node* memory = access->memory();
+  if (memory->args.empty()) return access->offset();
+  Node first = *memory;
+  first.args = {memory->graph->integer(0)};
+  Substitution in_first;
+  in_first.bind(memory, memory->graph->intern(std::move(first)));
+  return in_first(access->offset());
+}
 
-  std::set<std::pair<Node*, Node*>> seen;
-  std::vector<std::array<Node*, 3>> wanted;
-  for (size_t i = 0; i < nests.size(); ++i) {
-    const auto note = [&](Node* access) {
-      if ((access->op != Op::Read && access->op != Op::Write) || !is_stream(access, nests[i]))
-        return;
-      Node* memory = access->memory();
-      if (!varies_with(access->offset(), index) && !varies_with(memory, index)) return;
-      if (!seen.emplace(memory, access->offset()).second) return;
-      if (access->op == Op::Write && i > 0) {
-        wanted.push_back({nests[i - 1], memory, access->offset()});
-      } else {
-        wanted.push_back({busiest, next(memory), next(access->offset())});
+class Prefetcher {
+ public:
+  void visit(const Block& block) {
+    for (Node* node : block.nodes) {
+      const bool counts = node->op == Op::Parallel || node->op == Op::For;
+      if (counts) {
+        loops_.push_back(node->indices().back());
+        for (const Nodes& nests : groups_in(node->blocks[0])) prefetch_among(nests);
       }
-    };
-    for (Node* sink : nests[i]->blocks[0].nodes) {
-      for (Node* operand : sink->args) walk_expression(operand, note);
-      note(sink);
+      for (const Block& inner : node->blocks) visit(inner);
+      if (counts) loops_.pop_back();
     }
   }
-  for (const auto& entry : wanted) add_prefetch(entry[0], entry[1], entry[2]);
-}
 
-}  // namespace
+ private:
+  struct Stream {
+    const Node* access;
+    size_t nest;  ///< The first that touches it.
+    Node* index;  ///< Of the loop whose next iteration it is fetched for.
+  };
 
-void prefetch_tiles(Graph& graph) {
-  walk(graph.body, [](Node* loop) {
-    if (loop->op != Op::Parallel && loop->op != Op::For) return;
+  static std::vector<Nodes> groups_in(const Block& block) {
     std::vector<Nodes> groups;
-    for (Node* node : loop->blocks[0].nodes) {
+    for (Node* node : block.nodes) {
       if (node->op != Op::Nest || node->rank() == 0) continue;
       const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& nests) {
         return run_alike(nests[0], node);
       });
       (alike == groups.end() ? groups.emplace_back() : *alike).push_back(node);
     }
-    for (const Nodes& nests : groups) prefetch_among(nests, loop->indices().back());
-  });
-}
+    return groups;
+  }
+
+  /// The loop that moves `access` on. One that only hops between the tensors of a list is passed
+  /// over for one that moves along them, since its last iteration has no next to fetch.
+  Node* mover_of(const Node* access) const {
+    Node* place = place_of(access);
+    if (varies_with(place, loops_.back())) return loops_.back();
+    if (parameter_of(access->memory()).kind != Parameter::Kind::List) return nullptr;
+    const auto along = std::find_if(loops_.rbegin(), loops_.rend(),
+                                    [&](const Node* index) { return varies_with(place, index); });
+    if (along != loops_.rend()) return *along;
+    return varies_with(access->memory(), loops_.back()) ? loops_.back() : nullptr;
+  }
+
+  std::vector<Stream> new_streams(const Nodes& nests) {
+    std::vector<Stream> streams;
+    std::set<std::pair<Node*, Node*>> seen;
+    for (size_t i = 0; i < nests.size(); ++i) {
+      const auto note = [&](Node* access) {
+        if ((access->op != Op::Read && access->op != Op::Write) || !is_stream(access, nests[i]))
+          return;
+        Node* index = mover_of(access);
+        if (!index || !seen.emplace(access->memory(), access->offset()).second) return;
+        // A later loop over the same list finds it in the cache.
+        if (index == loops_.back() ||
+            hops_.emplace(access->memory()->number, place_of(access)).second)
+          streams.push_back({access, i, index});
+      };
+      for (Node* sink : nests[i]->blocks[0].nodes) {
+        for (Node* operand : sink->args) walk_expression(operand, note);
+        note(sink);
+      }
+    }
+    return streams;
+  }
+
+  /// `nests` run alike, in the body of the innermost loop.
+  void prefetch_among(const Nodes& nests) {
+    Graph& graph = *nests[0]->graph;
+    // The first nest has less time to spare, since it waits for whatever has not arrived.
+    const auto leisure = [&](const Node* nest) {
+      return cost_per_point(nest) * (nest == nests[0] ? 1 : 2);
+    };
+    Node* busiest =
+        *std::max_element(nests.begin(), nests.end(),
+                          [&](const Node* a, const Node* b) { return leisure(a) < leisure(b); });
+    const bool hardware_suffices = nests.size() == 1 && cost_per_point(busiest) < kHidesLatency;
+    Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
+
+    for (const auto& [access, nest, index] : new_streams(nests)) {
+      const bool hops = index != loops_.back();
+      if (hardware_suffices && !hops) continue;
+      if (access->op == Op::Write && nest > 0 && !hops) {
+        add_prefetch(nests[nest - 1], access->memory(), access->offset());
+        continue;
+      }
+      Substitution next;
+      next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
+      next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
+      add_prefetch(busiest, next(access->memory()), next(access->offset()));
+    }
+  }
+
+  Nodes loops_;  ///< The indices of those that are open, outermost first.
+  std::set<std::pair<int64_t, Node*>>
+      hops_;  ///< Each list, and place in it, that is being fetched.
+};
+
+}  // namespace
+
+void prefetch_tiles(Graph& graph) { Prefetcher().visit(graph.body); }
 
 }  // namespace tilewright::passes

@@ -32,8 +32,9 @@ class Liveness {
     }
     std::erase_if(block.nodes, [&](const Node* node) {
       const auto is_empty = [](const Block& inner) { return inner.nodes.empty(); };
-      const bool does_nothing = (node->op == Op::Nest || node->op == Op::If) &&
-                                std::all_of(node->blocks.begin(), node->blocks.end(), is_empty);
+      const bool does_nothing =
+          (node->op == Op::Nest || node->op == Op::If || node->op == Op::For) &&
+          std::all_of(node->blocks.begin(), node->blocks.end(), is_empty);
       return does_nothing || !live_.contains(node);
     });
   }

@@ -201,7 +201,7 @@ void VectorBody::perform(const Node* sink) {
   if (sink->op == Op::Write) return write(sink);
   if (sink->op == Op::Check) return check(sink);
   const std::string to = address(sink);
-  if (sink->op == Op::Prefetch) return out_.line(cat("__builtin_prefetch(", to, ", 0, 2);"));
+  if (sink->op == Op::Prefetch) return out_.line(cat("__builtin_prefetch(", to, ");"));
   const std::string mask = count_.empty() ? "" : ", " + inside_;
   const std::string old = cat("load<", lanes_, ">(", to, mask, ")");
   out_.line(
