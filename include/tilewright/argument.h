@@ -11,6 +11,9 @@ namespace tilewright {
 
 inline constexpr int kMaxRank = 8;
 
+/// The device of memory that is not on a GPU.
+inline constexpr int kCpu = -1;
+
 /// Memory that the caller owns, seen as a strided array. Strides count elements.
 struct TensorView {
   void* data = nullptr;
@@ -19,6 +22,7 @@ struct TensorView {
   int rank = 0;
   DType dtype = DType::Float32;
   bool writable = true;
+  int16_t device = kCpu;  ///< Or the number of a GPU, as in "cuda:0".
 
   /// A row-major view of `data`.
   static TensorView dense(void* data, DType dtype, const std::vector<int64_t>& shape);

@@ -83,13 +83,15 @@ class Kernel {
     launch(std::vector<Argument>{detail::argument(arguments)...});
   }
 
-  void launch(std::span<const Argument> arguments) const;
+  /// Runs where the tensors are. On a GPU it only queues the work on `stream`, which is a CUstream
+  /// or a cudaStream_t. Null is the default stream.
+  void launch(std::span<const Argument> arguments, void* stream = nullptr) const;
 
   /// Runs the kernel in the checking interpreter, which writes the same outputs, and throws a
-  /// CheckError at the first mistake that it finds.
+  /// CheckError at the first mistake that it finds. Tensors on a GPU are copied out and back.
   CheckReport check(std::span<const Argument> arguments, const CheckOptions& options = {}) const;
 
-  /// The code for these arguments, as text. `target` is "cpu" or "ir".
+  /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir".
   std::string source(std::span<const Argument> arguments, std::string_view target = "cpu") const;
 
  private:
@@ -114,5 +116,9 @@ class Kernel {
   std::function<void()> record_;
   std::shared_ptr<runtime::Dispatcher> dispatcher_;
 };
+
+/// Waits for every GPU that has run a kernel, and shows what kernels printed there. Throws an
+/// ArgumentError if one met a bad index or a failed assertion.
+void synchronize();
 
 }  // namespace tilewright

@@ -19,6 +19,7 @@ struct Refusal {
 
 constexpr const char* kSupportedTypes =
     "kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool";
+constexpr const char* kSupportedDevices = "kernels run only on the CPU and on NVIDIA GPUs";
 
 /// None unless someone else has imported it.
 nb::object loaded_module(const char* name) {
@@ -55,17 +56,30 @@ struct Producer {
         throw Refusal{cat("is a ", nb::type_name(type).c_str(),
                           ", whose memory is not its value; pass a plain tensor")};
       }
-      // Other types keep to __dlpack__, since this faster way cannot say that a tensor is
-      // read-only.
-      const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-      if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-        exchange = static_cast<dlpack::Exchange*>(
-            PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-        if (exchange->version.major != 1 || !exchange->view) exchange = nullptr;
-      }
     } else if (nb::hasattr(type, "__dlpack__")) {
       kind = kOther;
     }
+    const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+      exchange = static_cast<dlpack::Exchange*>(
+          PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+      if (exchange->version.major != 1) exchange = nullptr;
+    }
+  }
+
+  /// Other types keep to __dlpack__, since the exchange cannot say that a tensor is read-only.
+  bool has_quick_view() const { return kind == kTorch && exchange && exchange->view; }
+
+  /// The stream on which its library now queues work for a GPU, if it can say.
+  std::optional<void*> current_stream(int gpu) const {
+    void* stream = nullptr;
+    if (exchange) {
+      if (exchange->current_stream(dlpack::kCuda, gpu, &stream) != 0) throw nb::python_error();
+      return stream;
+    }
+    if (kind != kTorch) return std::nullopt;
+    const nb::object current = loaded_module("torch").attr("cuda").attr("current_stream")(gpu);
+    return reinterpret_cast<void*>(nb::cast<uintptr_t>(current.attr("cuda_stream")));
   }
 
   static Producer of(nb::handle object) {
@@ -99,15 +113,18 @@ void check_rank(int rank) {
     throw Refusal{cat("has ", rank, " axes, but at most ", kMaxRank, " are supported")};
 }
 
-void check_device(int device) {
-  if (device == dlpack::kCpu || device == dlpack::kPinnedHost) return;
-  throw Refusal{cat(
-      "is on ", device == dlpack::kCuda ? "a CUDA device" : cat("a device of DLPack type ", device),
-      ", but kernels run only on the CPU")};
+/// A device as a TensorView numbers it.
+int16_t device_of(int type, int number) {
+  if (type == dlpack::kCpu || type == dlpack::kPinnedHost) return kCpu;
+  if (type != dlpack::kCuda && type != dlpack::kCudaManaged)
+    throw Refusal{cat("is on a device of DLPack type ", type, ", but ", kSupportedDevices)};
+  if (number < 0 || number > INT16_MAX)
+    throw Refusal{cat("is on cuda:", number, ", which is no GPU")};
+  return static_cast<int16_t>(number);
 }
 
 void read(const dlpack::Tensor& tensor, TensorView& out) {
-  check_device(tensor.device);
+  out.device = device_of(tensor.device, tensor.device_number);
   check_rank(tensor.rank);
   if (tensor.lanes != 1)
     throw Refusal{cat("packs ", tensor.lanes, " numbers in an element, but ", kSupportedTypes)};
@@ -169,8 +186,8 @@ std::string in_torch_terms(nb::handle tensor, const std::string& reason) {
   if (text("is_quantized") == "True") return "is quantized; pass its .dequantize()";
   if (text("layout") != "torch.strided")
     return cat("has the layout ", text("layout"), "; pass its .to_dense()");
-  if (text("device") != "cpu")
-    return cat("is on the device ", text("device"), ", but kernels run only on the CPU");
+  if (text("is_cpu") != "True" && text("is_cuda") != "True")
+    return cat("is on the device ", text("device"), ", but ", kSupportedDevices);
   return reason;
 }
 
@@ -197,16 +214,36 @@ void Call::increment_versions(nb::handle tensors) {
   increment(tensors);
 }
 
-void Call::view_through_capsule(nb::handle object, TensorView& out) {
-  if (nb::hasattr(object, "__dlpack_device__"))
-    check_device(nb::cast<int>(nb::int_(object.attr("__dlpack_device__")()[0])));
-  nb::object capsule;
+void* Call::stream() {
+  if (!stream_.value_or(nullptr)) return nullptr;
+  for (const nb::object& tensor : std::exchange(ready_on_default_stream_, {}))
+    export_capsule(tensor, true);
+  return *stream_;
+}
+
+nb::object Call::export_capsule(nb::handle object, bool on_gpu) {
+  constexpr uintptr_t kDefaultStream = 1;  // DLPack's name for it
+  const nb::dict options;
+  if (on_gpu) {
+    const auto stream = reinterpret_cast<uintptr_t>(stream_.value_or(nullptr));
+    options["stream"] = stream ? stream : kDefaultStream;
+    if (!stream_) ready_on_default_stream_.push_back(nb::borrow(object));
+  }
   try {
-    capsule = object.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0));
+    return object.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0), **options);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsule = object.attr("__dlpack__")();
+    return object.attr("__dlpack__")(**options);
   }
+}
+
+void Call::view_through_capsule(nb::handle object, TensorView& out) {
+  if (nb::hasattr(object, "__dlpack_device__")) {
+    const nb::object device = object.attr("__dlpack_device__")();
+    out.device = device_of(nb::cast<int>(nb::int_(device[0])), nb::cast<int>(nb::int_(device[1])));
+  }
+  if (out.device != kCpu && !stream_) stream_ = Producer::of(object).current_stream(out.device);
+  const nb::object capsule = export_capsule(object, out.device != kCpu);
   // The capsule is left unconsumed, so that it frees the tensor itself.
   owners_.push_back(capsule);
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
@@ -256,10 +293,11 @@ bool Call::view(nb::handle object, TensorView& out) {
   try {
     if (producer.kind == Producer::kNumPy) {
       view_array(object, out);
-    } else if (producer.exchange) {
+    } else if (producer.has_quick_view()) {
       dlpack::Tensor tensor = {};
       if (producer.exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
       read(tensor, out);
+      if (out.device != kCpu && !stream_) stream_ = producer.current_stream(out.device);
     } else {
       view_through_capsule(producer.kind == Producer::kTorch ? object.attr("detach")() : object,
                            out);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,10 @@ class Call {
     if (!changed.empty()) increment_versions(changed);
   }
 
+  /// The current stream of the first tensor whose library has such a thing, or else the default
+  /// one. Other libraries are told to make their tensors ready on it.
+  void* stream();
+
   std::vector<Argument> arguments;
 
  private:
@@ -34,11 +39,14 @@ class Call {
   /// False if `object` is no tensor at all.
   bool view(nb::handle object, TensorView& out);
   void view_through_capsule(nb::handle object, TensorView& out);
+  nb::object export_capsule(nb::handle object, bool on_gpu);
   void view_array(nb::handle array, TensorView& out);
   Argument convert(nb::handle object, const std::string& name);
 
   std::vector<nb::object> owners_;
   std::vector<std::pair<size_t, nb::handle>> torch_tensors_;
+  std::optional<void*> stream_;
+  std::vector<nb::object> ready_on_default_stream_;
 };
 
 }  // namespace tilewright::python

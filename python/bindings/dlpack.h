@@ -6,7 +6,7 @@
 
 namespace tilewright::dlpack {
 
-enum Device : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3 };
+enum Device : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3, kCudaManaged = 13 };
 enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
 
 inline constexpr uint64_t kReadOnly = 1;
@@ -47,6 +47,7 @@ struct Exchange {
   void* export_owned;
   void* import_owned;
   int (*view)(void* object, Tensor* out);  ///< May be null. Sets a Python error unless it gives 0.
+  int (*current_stream)(int32_t device, int32_t number, void** out);  ///< Fails as `view` does.
 };
 
 }  // namespace tilewright::dlpack

@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "conversions.h"
+#include "runtime/cuda/session.h"
 #include "runtime/dispatcher.h"
 #include "tilewright/ops.h"
 
@@ -44,6 +45,14 @@ class PythonHost : public runtime::Host {
     }
     resume(thread_);
     return failure;
+  }
+
+  /// Throws what Python raised during `run`, or else what `run` returned.
+  void raise(const std::exception_ptr& failure) {
+    if (error) throw nb::python_error(std::move(*error));
+    if (!failure) return;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C reaches the compiler too
+    std::rethrow_exception(failure);
   }
 
   bool interrupted() noexcept override {
@@ -195,14 +204,17 @@ void run(const runtime::Specialisation& kernel, const Call& call, Work work) {
   const std::exception_ptr failure = host.run(work);
   // A launch that failed or was interrupted half way has still changed its outputs.
   if (host.started) call.bump_versions([&](size_t parameter) { return kernel.writes(parameter); });
-  if (host.error) throw nb::python_error(std::move(*host.error));
-  if (!failure) return;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C reaches the C++ compiler too
-  std::rethrow_exception(failure);
+  host.raise(failure);
 }
 
-void launch(runtime::Specialisation& kernel, const Call& call) {
-  run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host); });
+void launch(runtime::Specialisation& kernel, Call& call) {
+  void* stream = call.stream();
+  run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host, stream); });
+}
+
+void synchronize() {
+  PythonHost host;
+  host.raise(host.run(cuda::Session::synchronize_all));
 }
 
 // A slot rather than a bound method, which would repack the arguments of every launch.
@@ -264,6 +276,9 @@ void bind_launcher(nb::module_& module) {
                                    return kernel.source(call.arguments, target);
                                  });
       });
+
+  module.def("synchronize_gpus", synchronize);
+  module.def("has_unheard_kernels", cuda::Session::any_unheard);
 
   module.attr("gelu") = Launcher(ops::gelu());
   module.attr("gelu_backward") = Launcher(ops::gelu_backward());

@@ -8,6 +8,7 @@
 #include "ir/builder/builder.h"
 #include "runtime/cache.h"
 #include "runtime/compiler.h"
+#include "runtime/cuda/compile.h"
 #include "runtime/threads.h"
 
 namespace tilewright::python {
@@ -56,6 +57,7 @@ void bind_settings(nb::module_& module) {
   });
   module.def("compiler", [] { return runtime::Compiler().command(); });
   module.def("cache_folder", [] { return runtime::Cache::default_folder().string(); });
+  module.def("gpus", cuda::describe_gpus);
   module.def("thread_count", runtime::thread_count);
 }
 

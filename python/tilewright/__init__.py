@@ -67,6 +67,7 @@ from tilewright._errors import (
 from tilewright._frontend.kernel import Kernel, kernel
 from tilewright._frontend.loops import grid, split, steps, tiles
 from tilewright._frontend.parameters import Const
+from tilewright._gpu import synchronize
 
 __version__ = "0.1.0"
 
@@ -167,6 +168,7 @@ __all__ = [
     "steps",
     "store",
     "sum",
+    "synchronize",
     "tanh",
     "tiles",
     "uint8",

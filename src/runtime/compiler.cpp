@@ -71,14 +71,8 @@ Compiler::Compiler() {
 std::string Compiler::command() const { return join(command_, " "); }
 
 std::string Compiler::identity() const {
-  return join(command_, "\n", [](const std::string& word) {
-    std::error_code missing;
-    const fs::path program = fs::canonical(find_program(word), missing);
-    if (missing) return word;
-    return cat(
-        word, " ", program, " ", fs::file_size(program, missing), " ",
-        static_cast<int64_t>(fs::last_write_time(program, missing).time_since_epoch().count()));
-  });
+  return join(command_, "\n",
+              [](const std::string& word) { return word + " " + identity_of(find_program(word)); });
 }
 
 Compiler::Result Compiler::run(const std::vector<std::string>& arguments,

@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "support/text.h"
+
 namespace tilewright::runtime {
 namespace {
 
@@ -55,6 +57,14 @@ TemporaryFolder::TemporaryFolder(const fs::path& parent) {
 TemporaryFolder::~TemporaryFolder() {
   std::error_code ignored;
   if (!path_.empty()) fs::remove_all(path_, ignored);
+}
+
+std::string identity_of(const fs::path& path) {
+  std::error_code missing;
+  const fs::path file = fs::canonical(path, missing);
+  if (missing) return "";
+  const auto changed = fs::last_write_time(file, missing).time_since_epoch().count();
+  return cat(file, " ", fs::file_size(file, missing), " ", static_cast<int64_t>(changed));
 }
 
 std::string environment(const char* name) {

@@ -30,6 +30,9 @@ class TemporaryFolder {
   fs::path path_;
 };
 
+/// Changes when the file at `path` does, and is had without reading it.
+std::string identity_of(const fs::path& path);
+
 /// The value of an environment variable, or "" when it is not set.
 std::string environment(const char* name);
 

@@ -1,6 +1,7 @@
 #include "tilewright/kernel.h"
 
 #include "ir/builder/builder.h"
+#include "runtime/cuda/session.h"
 #include "runtime/dispatcher.h"
 
 namespace tilewright {
@@ -82,9 +83,9 @@ Kernel::Kernel(std::string name, const std::vector<std::string>& parameters, Def
   dispatcher_ = std::make_shared<runtime::Dispatcher>(std::move(name), std::move(declared));
 }
 
-void Kernel::launch(std::span<const Argument> arguments) const {
+void Kernel::launch(std::span<const Argument> arguments, void* stream) const {
   runtime::Host host;
-  dispatcher_->specialise(arguments, record_).launch(arguments, host);
+  dispatcher_->specialise(arguments, record_).launch(arguments, host, stream);
 }
 
 CheckReport Kernel::check(std::span<const Argument> arguments, const CheckOptions& options) const {
@@ -94,6 +95,11 @@ CheckReport Kernel::check(std::span<const Argument> arguments, const CheckOption
 
 std::string Kernel::source(std::span<const Argument> arguments, std::string_view target) const {
   return dispatcher_->specialise(arguments, record_).source(arguments, target);
+}
+
+void synchronize() {
+  runtime::Host host;
+  cuda::Session::synchronize_all(host);
 }
 
 }  // namespace tilewright

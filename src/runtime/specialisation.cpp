@@ -9,6 +9,7 @@
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "runtime/cuda/mirror.h"
 #include "runtime/overlap.h"
 
 namespace tilewright::runtime {
@@ -32,6 +33,26 @@ std::map<int, int64_t> chosen_tile_sizes(const ir::Graph& safe, Arguments argume
     }
   });
   return sizes;
+}
+
+std::string device_name(int device) { return device == kCpu ? "the CPU" : cat("cuda:", device); }
+
+/// The one device that holds all of a call's tensors.
+int device_of(const ir::Graph& graph, Arguments arguments) {
+  std::optional<int> device;
+  size_t first = 0;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto tensors = ir::tensors_of(arguments[i]);
+    for (size_t member = 0; member < tensors.size(); ++member) {
+      if (!device) std::tie(device, first) = std::pair(tensors[member].device, i);
+      if (tensors[member].device == *device) continue;
+      throw ArgumentError(cat(graph.parameters[i].name_of(member), " is on ",
+                              device_name(tensors[member].device), ", but ",
+                              graph.parameters[first].name_of(0), " is on ", device_name(*device),
+                              "; move the tensors of a call to one device"));
+    }
+  }
+  return device.value_or(kCpu);
 }
 
 // Page faults are most of the cost of filling a large, fresh tensor.
@@ -130,9 +151,24 @@ void Specialisation::check_preconditions(Arguments arguments) const {
   }
 }
 
-void Specialisation::launch(Arguments arguments, Host& host) {
+void Specialisation::launch(Arguments arguments, Host& host, void* stream) {
+  const int device = device_of(*safe_, arguments);
   check_preconditions(arguments);
   const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  if (device == kCpu) return launch_on_cpu(arguments, layout, host);
+  executable_for(layout, device).launch(arguments, host, stream);
+}
+
+const cuda::Executable& Specialisation::executable_for(const passes::Layout& layout, int device) {
+  const GpuVariant* known = gpu_variants_.find([&](const GpuVariant& v) {
+    return v.device == device && v.layout.parameters == layout.parameters;
+  });
+  if (known) return known->executable;
+  check_sharing(*safe_, layout);
+  return gpu_variants_.emplace(*safe_, layout, device).executable;
+}
+
+void Specialisation::launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host) {
   const Variant* variant =
       variants_.find([&](const Variant& v) { return v.layout.parameters == layout.parameters; });
   if (!variant) {
@@ -151,9 +187,24 @@ void Specialisation::launch(Arguments arguments, Host& host) {
 
 std::optional<CheckReport> Specialisation::check(Arguments arguments, const CheckOptions& options,
                                                  Host& host) const {
+  device_of(*safe_, arguments);
   check_sharing(*safe_, layout_of(*safe_, written_, arguments));
   for (const auto& golden : options.expect)
     check_golden(golden.first, golden.second, written_, arguments);
+
+  std::vector<Argument> copies(arguments.begin(), arguments.end());
+  CheckOptions copied_options = options;
+  cuda::Mirror mirror;
+  for (size_t i = 0; i < copies.size(); ++i) mirror.add(copies[i], written_[i]);
+  for (auto& golden : copied_options.expect) mirror.add(golden.second, false);
+  std::optional<CheckReport> report;
+  mirror.on_host(host, [&] { report = interpret(copies, copied_options, host); });
+  return report;
+}
+
+std::optional<CheckReport> Specialisation::interpret(Arguments arguments,
+                                                     const CheckOptions& options,
+                                                     Host& host) const {
   struct Interrupted {};
   auto asked = std::chrono::steady_clock::now();
   const auto poll = [&] {
@@ -174,13 +225,11 @@ std::optional<CheckReport> Specialisation::check(Arguments arguments, const Chec
 
 std::string Specialisation::source(Arguments arguments, std::string_view target) const {
   if (target == "ir") return ir::to_text(*written_as_);
-  if (target == "cuda")
-    return cuda::generate(*safe_, layout_of(*safe_, written_, arguments)).source;
-  if (target != "cpu")
+  if (target != "cpu" && target != "cuda")
     throw ArgumentError(cat("target is '", target, "', but must be 'cpu', 'cuda' or 'ir'"));
-  return cpu::generate(*lowered_copy(*safe_, layout_of(*safe_, written_, arguments)),
-                       cpu::chosen_target())
-      .source;
+  const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  if (target == "cuda") return cuda::generate(*safe_, layout).source;
+  return cpu::generate(*lowered_copy(*safe_, layout), cpu::chosen_target()).source;
 }
 
 }  // namespace tilewright::runtime

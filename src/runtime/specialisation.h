@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ir/launch_values.h"
+#include "runtime/cuda/executable.h"
 #include "runtime/launch.h"
 #include "runtime/library.h"
 #include "support/append_only_list.h"
@@ -12,7 +13,7 @@
 namespace tilewright::runtime {
 
 /// A kernel for one set of argument types, constants and static sizes. It is compiled once for each
-/// layout that it meets.
+/// layout and device that it meets.
 class Specialisation {
  public:
   /// Calls `record` to define the kernel for `example`.
@@ -22,7 +23,8 @@ class Specialisation {
   bool accepts(Arguments arguments) const;
   bool writes(size_t parameter) const { return written_[parameter]; }
 
-  void launch(Arguments arguments, Host& host);
+  /// `stream` matters only if the tensors are on a GPU.
+  void launch(Arguments arguments, Host& host, void* stream = nullptr);
 
   /// Gives nothing if the host interrupts it.
   std::optional<CheckReport> check(Arguments arguments, const CheckOptions& options,
@@ -40,6 +42,15 @@ class Specialisation {
     Library library;
   };
 
+  struct GpuVariant {
+    GpuVariant(const ir::Graph& safe, const passes::Layout& layout, int device)
+        : layout(layout), device(device), executable(safe, layout, device) {}
+
+    passes::Layout layout;
+    int device;
+    cuda::Executable executable;
+  };
+
   /// Launch values, each with what it must be.
   struct Expectations {
     ir::LaunchValues values;
@@ -50,6 +61,10 @@ class Specialisation {
   };
 
   void check_preconditions(Arguments arguments) const;
+  void launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host);
+  const cuda::Executable& executable_for(const passes::Layout& layout, int device);
+  std::optional<CheckReport> interpret(Arguments arguments, const CheckOptions& options,
+                                       Host& host) const;
 
   std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
   std::shared_ptr<ir::Graph> safe_;
@@ -60,6 +75,7 @@ class Specialisation {
   std::vector<bool> read_;
   std::vector<bool> written_;
   AppendOnlyList<Variant> variants_;
+  AppendOnlyList<GpuVariant> gpu_variants_;
 };
 
 }  // namespace tilewright::runtime

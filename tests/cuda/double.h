@@ -16,3 +16,6 @@ DOUBLE_API long double_count(const char* name);
 
 /// The first misuse of the driver, or fault in a kernel, since the last call. Empty if none.
 DOUBLE_API const char* double_complaint();
+
+/// Lets emulated kernels address a tensor's bytes. Null forgets all such ranges.
+DOUBLE_API void double_declare(const char* begin, const char* end);

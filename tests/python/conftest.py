@@ -6,6 +6,7 @@ import tempfile
 import hypothesis
 import pytest
 
+import emulation
 import tilewright as tw
 from tilewright import _core
 
@@ -20,9 +21,16 @@ def pytest_addoption(parser):
         type=float,
         help="run only this share of the tests that run kernels, chosen by a fixed seed",
     )
+    parser.addoption(
+        "--emulated",
+        type=float,
+        default=0,
+        help="the share of those tests that run on the emulated GPU too, chosen by a fixed seed",
+    )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only(reason): `run` leaves out the GPU back ends")
     # Tests neither read nor fill the user's own cache.
     if "TILEWRIGHT_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
@@ -30,23 +38,34 @@ def pytest_configure(config):
         os.environ["TILEWRIGHT_CACHE_DIR"] = folder.name
 
 
+def back_end_of(item):
+    return item.callspec.params["run"] if "run" in item.fixturenames else None
+
+
+def is_sampled(item, share, seed=""):
+    return random.Random(seed + item.nodeid).random() < share
+
+
 def pytest_collection_modifyitems(config, items):
     import torch
 
-    wanted = {"slow": config.getoption("--slow"), "gpu": torch.cuda.is_available()}
-    items[:] = [
-        item for item in items if all(wanted.get(mark.name, True) for mark in item.iter_markers())
-    ]
-    share = config.getoption("--sample")
-    if share is not None:
-        seed = os.environ.get("TILEWRIGHT_CPU", "")
-        items[:] = [
-            item
-            for item in items
-            if "run" in item.fixturenames
-            and item.callspec.params["run"] == "compiled"
-            and random.Random(seed + item.nodeid).random() < share
-        ]
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        back_end = back_end_of(item)
+        if "slow" in marks and not config.getoption("--slow"):
+            return False
+        if "gpu" in marks and not torch.cuda.is_available():
+            return False
+        if "cpu_only" in marks and back_end in ("emulated", "cuda"):
+            return False
+        if (share := config.getoption("--sample")) is not None:
+            target = os.environ.get("TILEWRIGHT_CPU", "")
+            return back_end == "compiled" and is_sampled(item, share, target)
+        if back_end == "emulated":
+            return emulation.is_available() and is_sampled(item, config.getoption("--emulated"))
+        return True
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -56,12 +75,29 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session", params=["compiled", "checked"])
+@pytest.fixture(
+    scope="session",
+    params=["compiled", "checked", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def run(request):
     """`run(kernel, *arguments)`: tests of what a kernel means use it to reach every back end."""
-    if request.param == "checked":
-        return tw.Kernel.check  # unbound, it serves the operators' C++ kernels too
-    return lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs)
+    return {
+        "compiled": lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs),
+        "checked": tw.Kernel.check,  # unbound, it serves the operators' C++ kernels too
+        "emulated": emulation.run,
+        "cuda": emulation.run_on_real_gpu,
+    }[request.param]
+
+
+@pytest.fixture
+def double():
+    """The double of the CUDA driver. Any misuse of it fails the test."""
+    if not emulation.is_available():
+        pytest.skip("the double needs Linux without an NVIDIA driver")
+    driver = emulation.double()
+    yield driver
+    driver.reset()
+    driver.check()
 
 
 @pytest.fixture

@@ -86,12 +86,12 @@ class Described(Foreign):
         return capsule
 
 
-class OnGpu:
+class OnRocm:
     def __dlpack__(self, **options):
         raise AssertionError("its memory must not be asked for")
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 10, 0
 
 
 class Withheld(Foreign):
@@ -276,7 +276,7 @@ REFUSED = {
         lambda: np.lib.stride_tricks.as_strided(ONES, (8,), (2**61,)),
         "strides that reach beyond any memory",
     ),
-    "cuda": (OnGpu, "on a CUDA device"),
+    "rocm": (OnRocm, "on a device of DLPack type 10"),
     "metal": (lambda: Described(ONES, device=8), "on a device of DLPack type 8"),
     "withheld": (lambda: Withheld(ONES), "not for sharing"),
     "text": (lambda: "x", "must be a tensor, a list of tensors, an int"),

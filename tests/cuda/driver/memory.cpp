@@ -48,6 +48,7 @@ class Allocation {
 using Allocations = std::map<const char*, std::shared_ptr<Allocation>>;
 Allocations& on_host = *new Allocations;
 Allocations& on_device = *new Allocations;
+std::vector<Range> declared;
 
 char* pointer_to(Address address) {
   require(address != 0, "the address is null");
@@ -70,6 +71,25 @@ void require_pinned(const void* data, size_t bytes) {
 }
 
 }  // namespace
+
+std::vector<Range> global_memory() {
+  std::vector<Range> all = declared;
+  for (const Allocations* allocations : {&on_host, &on_device}) {
+    for (const auto& [data, memory] : *allocations) all.push_back({data, data + memory->bytes()});
+  }
+  std::sort(all.begin(), all.end(), [](Range a, Range b) { return a.begin < b.begin; });
+  std::vector<Range> merged;
+  for (const Range range : all) {
+    if (merged.empty() || range.begin > merged.back().end) merged.push_back(range);
+    merged.back().end = std::max(merged.back().end, range.end);
+  }
+  return merged;
+}
+
+DOUBLE_API void double_declare(const char* begin, const char* end) {
+  const std::lock_guard lock(state().mutex);
+  begin ? declared.push_back({begin, end}) : declared.clear();
+}
 
 DOUBLE_API Status cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
   return serve([&] {

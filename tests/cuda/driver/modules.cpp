@@ -10,7 +10,6 @@
 #include <filesystem>
 #include <string_view>
 
-#include "module.h"
 #include "state.h"
 
 struct CUfunc_st {
@@ -77,33 +76,31 @@ std::string checked_ptx(const char* text) {
   return text;
 }
 
-void check_limits(const CUfunc_st& function, const Launch& launch) {
-  const auto [grid, block] = std::pair(launch.grid, launch.block);
+struct Dimensions {
+  unsigned x, y, z;
+};
+
+void check_limits(Dimensions grid, Dimensions block) {
   require(grid.x && grid.y && grid.z && block.x && block.y && block.z, "a dimension is 0");
   require(grid.x < 1U << 31 && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
   require(1.0 * block.x * block.y * block.z <= kMostThreads && block.z <= 64,
           "the block is too large");
-  require(launch.shared_bytes <= function.shared_limit,
-          "more shared memory than cuFuncSetAttribute has allowed");
+  require(grid.y * grid.z * block.y * block.z == 1, "the double runs one dimension only");
 }
 
-/// The parameters are copied at once, as the caller may then reuse their memory.
+/// The parameter is copied at once, as the caller may then reuse its memory.
 Work deferred(const Kernel& kernel, const Launch& launch) {
-  require(launch.block.x * launch.block.y * launch.block.z <= kernel.most_threads,
-          "more threads than __launch_bounds__ allows");
-  std::vector<std::vector<std::max_align_t>> copies;
-  unsigned total = 0;
-  for (const unsigned* size = kernel.parameter_sizes; *size != 0; total += *size++) {
-    require(launch.parameters && launch.parameters[copies.size()], "a parameter is missing");
-    const void* parameter = launch.parameters[copies.size()];
-    std::memcpy(copies.emplace_back(*size / sizeof(std::max_align_t) + 1).data(), parameter, *size);
-  }
-  require(total <= kMostParameterBytes, "more than 4096 bytes of parameters");
-  return [&kernel, launch = launch, copies]() mutable {
+  require(launch.threads <= kernel.most_threads, "more threads than __launch_bounds__ allows");
+  require(kernel.parameter_bytes <= kMostParameterBytes, "more than 4096 bytes of parameters");
+  require(launch.parameters && launch.parameters[0], "the parameter is missing");
+  std::vector<std::max_align_t> copy(kernel.parameter_bytes / sizeof(std::max_align_t) + 1);
+  std::memcpy(copy.data(), launch.parameters[0], kernel.parameter_bytes);
+  return [&kernel, launch = launch, copy, memory = global_memory()]() mutable {
     if (state().faulted) return;
-    std::vector<void*> parameters;
-    for (auto& copy : copies) parameters.push_back(copy.data());
-    launch.parameters = parameters.data();
+    void* parameter = copy.data();
+    launch.parameters = &parameter;
+    launch.memory = memory.data();
+    launch.ranges = memory.size();
     const char* fault = kernel.run(kernel, launch);
     if (fault) complain(fault);
     state().faulted = fault != nullptr;
@@ -164,13 +161,12 @@ DOUBLE_API Status cuLaunchKernel(Function function, unsigned grid_x, unsigned gr
     const CUmod_st& module = *function->module;
     require(module.context == current_context(), "another context's function", kInvalidHandle);
     require(!extra, "the double takes no `extra`");
-    const Launch launch = {{grid_x, grid_y, grid_z},
-                           {block_x, block_y, block_z},
-                           shared_bytes,
-                           parameters,
-                           static_cast<unsigned long>(state().settings["seed"]++)};
-    check_limits(*function, launch);
-    state().counts["last blocks"] = long{grid_x} * grid_y * grid_z;
+    check_limits({grid_x, grid_y, grid_z}, {block_x, block_y, block_z});
+    require(shared_bytes <= function->shared_limit,
+            "more shared memory than cuFuncSetAttribute has allowed");
+    const auto seed = static_cast<unsigned long>(state().settings["seed"]++);
+    const Launch launch = {grid_x, block_x, shared_bytes, parameters, seed};
+    state().counts["last blocks"] = grid_x;
     state().counts["last shared bytes"] = shared_bytes;
     if (!module.library) return enqueue(stream, {});
     const Image* other = substitute ? substitute(module.text.c_str()) : nullptr;

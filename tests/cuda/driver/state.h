@@ -8,6 +8,7 @@
 #include <string>
 
 #include "double.h"
+#include "module.h"
 #include "order.h"
 #include "runtime/cuda/driver.h"
 
@@ -84,5 +85,8 @@ void enqueue(Stream handle, Work work, Task::Pointer after = nullptr);
 void require_no_capture();
 
 void finish_context();
+
+/// All allocations, and the tensors that tests have declared.
+std::vector<Range> global_memory();
 
 }  // namespace emulation

@@ -1,0 +1,113 @@
+#include "runtime/cuda/compile.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "runtime/cache.h"
+#include "support/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright::cuda {
+namespace {
+
+constexpr int kOldestArchitecture = 80;
+
+/// Machine code needs no work from the driver, which may be older than NVRTC. Only a card that is
+/// newer than NVRTC gets PTX, which its driver then compiles.
+struct Target {
+  explicit Target(const Card& card) {
+    int count = 0;
+    nvrtc().architecture_count(&count);
+    std::vector<int> known(count);
+    nvrtc().architectures(known.data());
+    for (const int each : known) {
+      if (each <= card.architecture) architecture = std::max(architecture, each);
+    }
+    if (architecture == 0) {
+      throw Error(cat("NVRTC ", version_text(nvrtc().version), " no longer compiles for ",
+                      card.description(), "; install an older one"));
+    }
+    exact = architecture == card.architecture;
+  }
+
+  std::vector<std::string> options() const {
+    return {cat("--gpu-architecture=", exact ? "sm_" : "compute_", architecture), "--std=c++17",
+            "--device-as-default-execution-space"};
+  }
+
+  int architecture = 0;
+  bool exact = false;
+};
+
+std::string output(Program program, const Api::Call<Program, size_t*>& measure,
+                   const Api::Call<Program, char*>& fetch) {
+  size_t size = 0;
+  measure(program, &size);
+  std::string bytes(size, '\0');
+  fetch(program, bytes.data());
+  return bytes;
+}
+
+std::string compile(const std::string& source, const Target& target) {
+  const Nvrtc& api = nvrtc();
+  Program program = nullptr;
+  api.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
+  const std::unique_ptr<Program, Status (*)(Program*)> owner(&program, api.destroy.unchecked);
+
+  const std::vector<std::string> options = target.options();
+  std::vector<const char*> pointers;
+  for (const std::string& option : options) pointers.push_back(option.c_str());
+  const Status status = api.compile.unchecked(program, std::ssize(pointers), pointers.data());
+  if (status == kSuccess) {
+    return target.exact ? output(program, api.cubin_size, api.cubin)
+                        : output(program, api.ptx_size, api.ptx);
+  }
+  constexpr size_t kMostShown = 3000;
+  const std::string log = output(program, api.log_size, api.log).substr(0, kMostShown).c_str();
+  if (status == kCompilationFailed)
+    throw InternalError(cat("NVRTC ", version_text(api.version), " rejects a kernel:\n", log));
+  throw Error(cat("NVRTC cannot compile (status ", status, "); reinstall ", api.path, "\n", log));
+}
+
+}  // namespace
+
+void check_supported(const Card& card) {
+  if (card.architecture >= kOldestArchitecture) return;
+  throw Error(cat(card.description(), " is too old: kernels need sm_", kOldestArchitecture,
+                  " (Ampere) or later. Use a newer card, or move the tensors to the CPU"));
+}
+
+Module load(const std::string& source, const Card& card) {
+  const Target target(card);
+  const runtime::Cache cache;
+  const std::string key = cat("NVRTC ", nvrtc().version, " ", runtime::identity_of(nvrtc().path),
+                              "\n", join(target.options(), " "), "\n", source);
+  std::optional<std::string> image = cache.find(key);
+  const bool fresh = !image;
+  if (fresh) image = compile(source, target);
+  Module module = nullptr;
+  driver().load_module(&module, image->c_str());
+  if (fresh) cache.insert(key, *image);
+  return module;
+}
+
+std::string describe_gpus() {
+  std::vector<std::string> parts;
+  try {
+    int count = 0;
+    driver().device_count(&count);
+    for (int index = 0; index < count; ++index) {
+      const Card card(index);
+      parts.push_back(card.description() +
+                      (card.architecture < kOldestArchitecture ? ", too old for kernels" : ""));
+    }
+    parts.push_back("driver for CUDA " + version_text(driver().version));
+    parts.push_back("NVRTC " + version_text(nvrtc().version));
+  } catch (const Error& error) {
+    parts.push_back(cat(parts.empty() ? "none: " : "", error.what()));
+  }
+  return join(parts, "; ");
+}
+
+}  // namespace tilewright::cuda

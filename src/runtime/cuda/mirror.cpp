@@ -1,0 +1,97 @@
+#include "runtime/cuda/mirror.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "ir/launch_values.h"
+#include "runtime/cuda/session.h"
+#include "runtime/overlap.h"
+
+namespace tilewright::cuda {
+namespace {
+
+using runtime::Bytes;
+
+/// A range of a GPU's memory, and its copy in pinned memory.
+class Region {
+ public:
+  Region(int device, Bytes bytes) : gpu_(Gpu::at(device)), begin_(bytes.begin & -kAlignment) {
+    const OnGpu on_gpu(gpu_);
+    void* memory = nullptr;
+    driver().allocate_host(&memory, bytes.end - begin_, kHostPortable);
+    copy_ = static_cast<char*>(memory);
+  }
+
+  ~Region() {
+    Context popped = nullptr;
+    if (driver().push_context.unchecked(gpu_.context) != kSuccess) return;
+    driver().free_host.unchecked(copy_);
+    driver().pop_context.unchecked(&popped);
+  }
+
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  char* copy_of(intptr_t address) const { return copy_ + (address - begin_); }
+
+  void fetch(Bytes part) const {
+    const OnGpu on_gpu(gpu_);
+    driver().copy_to_host(copy_of(part.begin), part.begin, part.size(), nullptr);
+    driver().synchronize_stream(nullptr);
+  }
+
+  void write_back(Bytes part) const {
+    const OnGpu on_gpu(gpu_);
+    driver().copy_to_device(part.begin, copy_of(part.begin), part.size(), nullptr);
+    driver().synchronize_stream(nullptr);
+  }
+
+ private:
+  static constexpr intptr_t kAlignment = 256;
+
+  const Gpu& gpu_;
+  intptr_t begin_;
+  char* copy_;
+};
+
+}  // namespace
+
+void Mirror::add(Argument& argument, bool written) {
+  for (const TensorView& view : ir::tensors_of(argument)) {
+    if (view.device != kCpu && view.size() > 0)
+      entries_.push_back({const_cast<TensorView*>(&view), written});
+  }
+}
+
+void Mirror::on_host(runtime::Host& host, const std::function<void()>& work) {
+  // All GPUs and the host share one address space, so what overlaps is on one device.
+  std::sort(entries_.begin(), entries_.end(),
+            [](Entry a, Entry b) { return Bytes(*a.view).begin < Bytes(*b.view).begin; });
+  std::deque<Region> regions;
+  std::vector<std::pair<const Region*, Bytes>> outputs;
+  for (auto first = entries_.begin(); first != entries_.end();) {
+    Bytes bytes(*first->view);
+    auto last = first + 1;
+    for (; last != entries_.end() && Bytes(*last->view).begin < bytes.end; ++last)
+      bytes.end = std::max(bytes.end, Bytes(*last->view).end);
+    Session::on(first->view->device).synchronize(host);
+    const Region& region = regions.emplace_back(first->view->device, bytes);
+    for (; first != last; ++first) {
+      region.fetch(Bytes(*first->view));
+      if (first->written) outputs.emplace_back(&region, Bytes(*first->view));
+      first->view->data = region.copy_of(reinterpret_cast<intptr_t>(first->view->data));
+      first->view->device = kCpu;
+    }
+  }
+
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  for (const auto& [region, part] : outputs) region->write_back(part);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,206 @@
+"""Presents tensors as if on a GPU, or moves them to a real one, and runs kernels on them."""
+
+import ctypes
+import functools
+
+import tilewright as tw
+from emulation.driver import double
+
+_CUDA = 2
+
+
+class _Tensor(ctypes.Structure):
+    """DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32),
+        ("number", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_uint64),
+    )
+
+    def span(self):
+        """The addresses of its lowest byte, and of the one after its highest."""
+        size = dense = self.bits // 8
+        begin = end = self.data + self.offset
+        for axis in reversed(range(self.rank)):
+            if self.shape[axis] == 0:
+                return begin, begin
+            reach = (self.shape[axis] - 1) * (self.strides[axis] * size if self.strides else dense)
+            begin, end = begin + min(reach, 0), end + max(reach, 0)
+            dense *= self.shape[axis]
+        return begin, end + size
+
+
+_View = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))
+_CurrentStream = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)
+)
+
+
+class _Exchange(ctypes.Structure):
+    """DLPackExchangeAPI."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("view", _View),
+        ("current_stream", _CurrentStream),
+    )
+
+
+def _python_api(name, result, *parameters):
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_name_of = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_pointer_in = _python_api(
+    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+)
+_capsule = _python_api(
+    "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)
+_EXCHANGE = b"dlpack_exchange_api"
+
+
+def _export(tensor, max_version=(1, 0)):
+    """A capsule, and the description in it."""
+    try:
+        capsule = tensor.__dlpack__(max_version=max_version)
+    except TypeError:
+        capsule = tensor.__dlpack__()
+    name = _name_of(capsule)
+    header = 32 if name == b"dltensor_versioned" else 0
+    return capsule, _Tensor.from_address(_pointer_in(capsule, name) + header)
+
+
+def _pretend(description, card):
+    description.device, description.number = _CUDA, card
+    if (span := description.span())[0]:
+        double().declare(*span)
+
+
+class Foreign:
+    """A tensor of a library that has only __dlpack__. `move` changes its description."""
+
+    def __init__(self, tensor, card, move=_pretend):
+        self._tensor, self._card, self._move = tensor, card, move
+        self.streams = []  # on which it was asked to be ready
+
+    def __dlpack_device__(self):
+        return _CUDA, self._card
+
+    def __dlpack__(self, stream=None, max_version=None):
+        self.streams.append(stream)
+        capsule, description = _export(self._tensor, max_version)
+        self._move(description, self._card)
+        return capsule
+
+
+@functools.cache
+def _torch_type(card):
+    """A subclass of torch.Tensor that takes the launcher's path for PyTorch, but to a GPU."""
+    import torch
+
+    real = _Exchange.from_address(_pointer_in(torch.Tensor.__dlpack_c_exchange_api__, _EXCHANGE))
+
+    def view(tensor, out):
+        real.view(tensor, out)
+        _pretend(out.contents, card)
+        return 0
+
+    def current_stream(device, number, out):
+        out[0] = double().current_stream
+        return 0
+
+    class OnGpu(torch.Tensor):
+        exchange = _Exchange(1, view=_View(view), current_stream=_CurrentStream(current_stream))
+        __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(exchange), _EXCHANGE, None)
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    return OnGpu
+
+
+def _is_torch(value):
+    return any(base.__module__ == "torch" for base in type(value).__mro__)
+
+
+def _each_tensor(value, change):
+    if type(value) in (list, tuple) and any(hasattr(type(each), "__dlpack__") for each in value):
+        return [_each_tensor(each, change) for each in value]
+    return change(value) if hasattr(type(value), "__dlpack__") else value
+
+
+def on_gpu(value, card=0):
+    """The same memory as a tensor, or a list of them, on the emulated "cuda:`card`"."""
+
+    def present(tensor):
+        if _is_torch(tensor):
+            return tensor.detach().as_subclass(_torch_type(card))
+        return Foreign(tensor, card)
+
+    return _each_tensor(value, present)
+
+
+def _launch(kernel, args, kwargs, change):
+    args = [_each_tensor(each, change) for each in args]
+    try:
+        kernel(*args, **{name: _each_tensor(each, change) for name, each in kwargs.items()})
+    finally:
+        tw.synchronize()
+
+
+def run(kernel, /, *args, **kwargs):
+    """Calls a kernel with its tensors on the emulated GPU, and waits for it."""
+    double().declare(None, None)
+    try:
+        _launch(kernel, args, kwargs, on_gpu)
+    finally:
+        double().check()
+
+
+def run_on_real_gpu(kernel, /, *args, **kwargs):
+    """Likewise on cuda:0, with copies that overlap and are aligned as the tensors are."""
+    import torch
+
+    spans = []
+
+    def note(tensor):
+        _capsule, description = _export(tensor.detach() if _is_torch(tensor) else tensor)
+        spans.append(description.span())
+
+    for each in (*args, *kwargs.values()):
+        _each_tensor(each, note)
+    regions = []
+    for begin, end in sorted(span for span in spans if span[0] < span[1]):
+        if regions and begin < regions[-1][1]:
+            regions[-1][1] = max(regions[-1][1], end)
+        else:
+            regions.append([begin, end])
+
+    copies = {}
+    for begin, end in regions:
+        memory = (ctypes.c_char * (end - begin)).from_address(begin)
+        host = torch.frombuffer(memory, dtype=torch.uint8)
+        room = torch.empty(begin % 256 + len(host), dtype=torch.uint8, device="cuda:0")
+        copies[begin, end] = host, room[begin % 256 :].copy_(host)
+
+    def move(description, card):
+        description.device, description.number = _CUDA, card
+        for (begin, end), (_, copy) in copies.items():
+            if begin <= description.data + description.offset < end:
+                description.data += copy.data_ptr() - begin
+                break
+
+    try:
+        _launch(kernel, args, kwargs, lambda t: Foreign(t.detach() if _is_torch(t) else t, 0, move))
+    finally:
+        for host, copy in copies.values():
+            if not torch.equal(result := copy.cpu(), host):  # an input may be read-only
+                host.copy_(result)
