@@ -120,8 +120,11 @@ struct Entry<kFunction> {
 
 }  // namespace emulation
 
+namespace tw {}
+
 /// The double of NVRTC adds one of these for each STAGE.
 #define EMULATE(name, threads)                                                               \
+  using namespace tw;                                                                        \
   extern "C" __attribute__((visibility("default")))                                          \
   const emulation::Kernel emulated_##name = {emulation::run, emulation::Entry<name>::thread, \
                                              threads, emulation::Entry<name>::kParameterBytes};

@@ -263,7 +263,7 @@ def test_the_text_that_runs_is_the_source_and_tests_can_edit_it():
     with emulation.recorded() as sources:
         emulation.run(triple, x, y)
     assert sources == [triple.source(x, y, target="cuda")]
-    with emulation.edited(lambda text: text.replace("device::mul(", "device::add(")):
+    with emulation.edited(lambda text: text.replace("\nSTAGE(", "\n#define mul add\nSTAGE(")):
         emulation.run(triple, x, y)
     assert torch.equal(y, 3 + x)
 

@@ -81,6 +81,12 @@ DOUBLE_API Status cuInit(unsigned flags) {
   });
 }
 
+// The real NVRTC asks any driver that it finds for its cache.
+DOUBLE_API Status cuGetExportTable(const void** table, const void*) {
+  *table = nullptr;
+  return kNotFound;
+}
+
 DOUBLE_API Status cuDriverGetVersion(int* version) {
   const std::lock_guard lock(state().mutex);
   *version = static_cast<int>(state().settings["version"]);

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+import emulation
 from random_programs import BACK_ENDS, MismatchError, compare, expected_of, generate, outcome
 from tilewright import _core
 
@@ -16,6 +17,8 @@ def parse_options():
     parser.add_argument("--budget", type=int, default=6, help="about how many loads and stores")
     targets = _core.cpu_targets()
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
+    usual = ["compiled", "checked", *(["emulated"] if emulation.is_available() else [])]
+    parser.add_argument("--back-ends", nargs="+", choices=BACK_ENDS, default=usual)
     parser.add_argument("--rotate", action="store_true", help="run each program on one target")
     parser.add_argument("--show", action="store_true", help="print each program before it runs")
     return parser.parse_args()
@@ -28,7 +31,7 @@ def runs_of(seed, options):
         targets = [targets[seed % len(targets)]]
     return [
         (back_end, target)
-        for back_end in BACK_ENDS
+        for back_end in options.back_ends
         for target in (targets if back_end == "compiled" else targets[:1])
     ]
 
@@ -44,7 +47,7 @@ def main():
         for back_end, target in runs_of(seed, options):
             os.environ["TILEWRIGHT_CPU"] = target
             runs += 1
-            compilations += back_end == "compiled"
+            compilations += back_end in ("compiled", "emulated")
             try:
                 compare(program, expected, outcome(program, BACK_ENDS[back_end]))
             except MismatchError as error:
@@ -54,7 +57,7 @@ def main():
     compiling = (times.children_user + times.children_system) / max(compilations, 1)
     print(
         f"{options.count} programs from seed {options.first}, budget {options.budget}, "
-        f"{runs} runs ({', '.join(BACK_ENDS)}; {', '.join(options.targets)}): "
+        f"{runs} runs ({', '.join(options.back_ends)}; {', '.join(options.targets)}): "
         f"{len(failed)} failed{f' {sorted(failed)}' if failed else ''}; "
         f"{compiling:.3f} s of C++ compiler each, {time.monotonic() - start:.0f} s in all"
     )

@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 
+import emulation
 import tilewright as tw
 from random_programs import dtypes, model
 
@@ -11,6 +12,8 @@ from random_programs import dtypes, model
 BACK_ENDS = {
     "compiled": lambda kernel, *arguments: kernel(*arguments),
     "checked": lambda kernel, *arguments: kernel.check(*arguments),
+    "emulated": emulation.run,
+    "cuda": emulation.run_on_real_gpu,
 }
 
 
