@@ -1,7 +1,125 @@
+#include "tilewright/offload.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
+#include "offload/report.h"
+#include "offload_engine.h"
+#include "support/text.h"
 
 namespace tilewright::python {
+namespace {
 
-void bind_offload(nb::module_) {}
+using namespace nb::literals;
+using namespace offload;
+
+template <class Class>
+nb::class_<Class> public_class(nb::module_& module, const char* name, const char* doc) {
+  nb::class_<Class> type(module, name, doc);
+  type.attr("__module__") = "tilewright.offload";
+  return type;
+}
+
+/// As in "Decision(moved=True, wait=0.5)".
+template <class... Fields>
+auto repr_of(Fields... fields) {
+  return [=](nb::handle self) {
+    const auto show = [&](const char* field) {
+      return cat(field, "=", nb::repr(self.attr(field)).c_str());
+    };
+    return cat(nb::str(self.type().attr("__name__")).c_str(), "(",
+               join(std::vector{fields...}, ", ", show), ")");
+  };
+}
+
+void bind_planner(nb::module_& module) {
+  using Time = std::optional<double>;
+  public_class<Activation>(
+      module, "Activation",
+      "A storage that forward saves for backward. Times are in seconds, in a step that never "
+      "waits: forward saves it at `saved` and has finished with it at `idle`; backward asks for it "
+      "at `needed` and has finished with it at `freed`. A `lead` overrules the planner: the "
+      "storage is moved, and its reload starts that long before `needed`.")
+      .def(nb::init<int64_t, double, double, Time, Time, Time>(), "bytes"_a, "saved"_a, "needed"_a,
+           nb::kw_only(), "freed"_a = nb::none(), "idle"_a = nb::none(), "lead"_a = nb::none())
+      .def_ro("bytes", &Activation::bytes)
+      .def_ro("saved", &Activation::saved)
+      .def_ro("needed", &Activation::needed)
+      .def_ro("freed", &Activation::freed)
+      .def_ro("idle", &Activation::idle)
+      .def_ro("lead", &Activation::lead)
+      .def("__repr__", repr_of("bytes", "saved", "needed", "freed", "idle", "lead"));
+
+  public_class<Decision>(module, "Decision", "What a plan does with one activation.")
+      .def_ro("moved", &Decision::moved)
+      .def_ro("reload", &Decision::reload, "When its reload is asked for; infinite if never.")
+      .def_ro("wait", &Decision::wait, "The seconds for which backward stands still for it.")
+      .def("__repr__", repr_of("moved", "reload", "wait"));
+
+  public_class<Plan>(module, "Plan", "What to move, when to reload it, and what that will cost.")
+      .def_ro("decisions", &Plan::decisions, "One for each activation.")
+      .def_ro("peak_resident", &Plan::peak_resident)
+      .def_ro("bytes_moved", &Plan::bytes_moved)
+      .def_ro("forward_wait", &Plan::forward_wait, "Seconds spent waiting for room.")
+      .def_ro("backward_wait", &Plan::backward_wait, "Seconds spent waiting for reloads.")
+      .def_ro("seconds", &Plan::seconds, "The whole step, with its waits.")
+      .def("timeline", &Plan::timeline, "The predicted timeline, for a terminal.")
+      .def("svg", &Plan::svg, "The predicted timeline, as a picture.")
+      .def("trace", &Plan::trace, "The predicted timeline, as JSON for Perfetto.")
+      .def("__repr__", &Plan::summary);
+
+  module.def(
+      "plan",
+      [](const std::vector<Activation>& activations, int64_t budget, double write, double read) {
+        return plan(activations, {budget, write, read});
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("parse_size", parse_size);
+}
+
+void bind_report(nb::module_& module) {
+  public_class<Report::Tensor>(module, "SavedTensor", "One of the largest storages of a step.")
+      .def_ro("name", &Report::Tensor::name, "Its type, its shape and the node that made it.")
+      .def_ro("bytes", &Report::Tensor::bytes)
+      .def_ro("moved", &Report::Tensor::moved)
+      .def("__repr__", repr_of("name", "bytes", "moved"));
+
+  public_class<Report>(module, "Report",
+                       "What one step did on one device. Sizes are in bytes, and times in seconds.")
+      .def_ro("step", &Report::step, "Counts from 1; 0 until something has been saved.")
+      .def_ro("budget", &Report::budget)
+      .def_ro("bytes_saved", &Report::bytes_saved, "All the storages that the budget covers.")
+      .def_ro("peak_resident", &Report::peak_resident)
+      .def_ro("bytes_written", &Report::bytes_written)
+      .def_ro("bytes_read", &Report::bytes_read)
+      .def_ro("write_bandwidth", &Report::write_bandwidth, "Bytes a second; None until measured.")
+      .def_ro("read_bandwidth", &Report::read_bandwidth, "Bytes a second; None until measured.")
+      .def_ro("prefetched", &Report::prefetched, "Reloads that started before backward asked.")
+      .def_ro("misses", &Report::misses, "Reloads that started only when backward asked.")
+      .def_ro("seconds", &Report::seconds, "From the first save to the last load.")
+      .def_ro("forward_wait", &Report::forward_wait, "Spent waiting for room.")
+      .def_ro("backward_wait", &Report::backward_wait, "Spent waiting for reloads.")
+      .def_ro("predicted_forward_wait", &Report::predicted_forward_wait,
+              "None unless the step followed a plan.")
+      .def_ro("predicted_backward_wait", &Report::predicted_backward_wait,
+              "None unless the step followed a plan.")
+      .def_ro("stayed", &Report::stayed, "The bytes that stayed outside the budget, by reason.")
+      .def_ro("largest", &Report::largest)
+      .def_ro("activations", &Report::activations, "The step as `plan` takes it.")
+      .def("trace", &Report::trace, "The measured timeline, as JSON for Perfetto.")
+      .def("__repr__", &Report::summary);
+}
+
+}  // namespace
+
+void bind_offload(nb::module_ module) {
+  bind_planner(module);
+  bind_report(module);
+  bind_offload_engine(module);
+}
 
 }  // namespace tilewright::python

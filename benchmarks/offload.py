@@ -1,0 +1,145 @@
+"""Activation offload: peak memory and time of a training step, beside the alternatives.
+
+Each contender has a process of its own, since one that has trained keeps the memory that it used.
+They take turns step by step. `python -m benchmarks.offload --help` lists the settings.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import multiprocessing
+import re
+import statistics
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.harness import print_header, print_row
+from tilewright.offload import Offloader
+
+BATCH, LENGTH, WIDTH, HEADS = 4, 512, 768, 12
+PLAIN, CHECKPOINTING = "plain", "checkpointing"
+MIB = 1 << 20
+
+Workload = tuple[torch.nn.Module, Callable[[], torch.Tensor]]
+
+
+def transformer(layers: int, checkpointed: bool, device: str = "cpu") -> Workload:
+    settings = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+    model = torch.nn.ModuleList(
+        torch.nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **settings) for _ in range(layers)
+    ).to(device)
+    inputs = torch.randn(BATCH, LENGTH, WIDTH, device=device)
+
+    def loss() -> torch.Tensor:
+        x = inputs
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=False) if checkpointed else layer(x)
+        return x.square().mean()
+
+    return model, loss
+
+
+def gpt2(layers: int, checkpointed: bool) -> Workload:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    model = AutoModel.from_pretrained("openai-community/gpt2", n_layer=layers).train()
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(model.config.vocab_size, (BATCH, LENGTH))
+    return model, lambda: model(tokens, use_cache=False).last_hidden_state.square().mean()
+
+
+MODELS = {"transformer": transformer, "gpt2": gpt2}
+
+
+def _memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) -> None:
+    """Runs a step whenever it is asked, and answers with its time, memory and gradients' digest."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    model, loss_of = MODELS[name](layers, method == CHECKPOINTING)
+    block = contextlib.nullcontext() if method in (PLAIN, CHECKPOINTING) else Offloader(method)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # or it may still be an unread file
+        parameter.grad = torch.zeros_like(parameter)
+    checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)  # it imports much
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _memory("VmRSS")
+    pipe.send(None)
+    while pipe.recv():
+        start = time.perf_counter()
+        with block:
+            loss = loss_of()
+        loss.backward()
+        seconds = time.perf_counter() - start
+        digest = 0
+        for parameter in model.parameters():
+            digest = zlib.crc32(parameter.grad.numpy(), digest)
+        report = block.report() if isinstance(block, Offloader) else None
+        traffic = report and (report.bytes_written, report.forward_wait + report.backward_wait)
+        pipe.send((seconds, _memory("VmHWM") - before, digest, traffic))
+
+
+def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 3) -> None:
+    """The first step is shown apart, since it has no plan and touches new memory."""
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    for method in [PLAIN, *budgets, CHECKPOINTING]:
+        pipes[method], other_end = context.Pipe()
+        arguments = other_end, name, layers, method, torch.get_num_threads()
+        context.Process(target=_serve, args=arguments, daemon=True).start()
+        other_end.close()
+        pipes[method].recv()
+    results = {method: [] for method in pipes}
+    for _ in range(1 + steps):
+        for method, pipe in pipes.items():
+            pipe.send(True)
+            results[method].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+
+    def times(method: str) -> tuple[float, float]:
+        first, *later = (seconds for seconds, *_ in results[method])
+        return statistics.median(later), first
+
+    print_header(name, "peak growth", "step", "first step", "written", "waits")
+    _, plain_growth, plain_digest, _ = results[PLAIN][-1]
+    for method, (*_, (_, growth, digest, traffic)) in results.items():
+        assert digest == plain_digest, f"{method} gives other gradients"
+        pairs = zip(times(method), times(PLAIN), strict=True)
+        print_row(
+            f"budget {method}" if traffic else method,
+            f"{growth / MIB:.0f} MiB ({growth / plain_growth:.0%})",
+            *(f"{ours:.2f} s ({ours / plain:.2f}x)" for ours, plain in pairs),
+            *((f"{traffic[0] / MIB:.0f} MiB", f"{traffic[1]:.2f} s") if traffic else ("", "")),
+        )
+
+
+def transformer_curve() -> None:
+    compare("transformer", ["0", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB", "2GiB"])
+
+
+def gpt2_curve() -> None:
+    compare("gpt2", ["128MiB", "256MiB", "512MiB"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("budgets", nargs="+")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=3, help="after the first")
+    options = parser.parse_args()
+    compare(options.model, options.budgets, options.layers, options.steps)

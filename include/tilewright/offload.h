@@ -1,0 +1,74 @@
+#pragma once
+
+// Planning which saved activations leave memory, and when they return. Sizes are in bytes and
+// times in seconds.
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tilewright::timeline {
+struct Schedule;
+}
+
+namespace tilewright::offload {
+
+/// The time of something that does not happen.
+inline constexpr double kNever = std::numeric_limits<double>::infinity();
+
+/// A size as people type it: "2GB" and "2 gb" count in thousands, "1.5 GiB" and "512m" in 1024s.
+/// Anything else is an `ArgumentError` that calls it `name`.
+int64_t parse_size(std::string_view text, std::string_view name = "size");
+
+/// A storage that forward saves for backward. Its times are those of a step that never waits.
+struct Activation {
+  int64_t bytes = 0;
+  double saved = 0;
+  double needed = kNever;            ///< When backward asks for it.
+  std::optional<double> freed = {};  ///< When backward has finished with it; by default `needed`.
+  std::optional<double> idle = {};   ///< When forward has finished with it; by default `saved`.
+
+  /// Overrules the planner: it is moved, and its reload starts this long before `needed`.
+  std::optional<double> lead = {};
+};
+
+struct Limits {
+  int64_t budget = 0;
+  double write_bandwidth = 0;  ///< Bytes a second.
+  double read_bandwidth = 0;
+};
+
+/// What becomes of one activation.
+struct Decision {
+  bool moved = false;
+  double reload = kNever;  ///< When its reload is asked for, on the clock of `Activation`.
+  double wait = 0;         ///< How long backward stands still for it.
+};
+
+struct Plan {
+  std::vector<Decision> decisions;  ///< One for each activation.
+  int64_t peak_resident = 0;
+  int64_t bytes_moved = 0;
+  double forward_wait = 0;   ///< For writes to make room.
+  double backward_wait = 0;  ///< For reloads.
+  double seconds = 0;        ///< The whole step, with its waits.
+  std::shared_ptr<const timeline::Schedule> schedule;
+
+  std::string summary() const;
+
+  /// The predicted timeline: for a terminal, as a picture, and as JSON for Perfetto.
+  std::string timeline() const;
+  std::string svg() const;
+  std::string trace() const;
+};
+
+/// Chooses what to move and when to reload it, so that the step waits little. What fits stays put.
+/// Resident storages and copies in flight exceed the budget only while compute is using them all.
+Plan plan(std::span<const Activation> activations, const Limits& limits);
+
+}  // namespace tilewright::offload

@@ -1,0 +1,29 @@
+"""Train in a fraction of the activation memory, by moving saved activations out and back.
+
+offloader = Offloader(budget="256MiB")
+with offloader:
+    loss = model(batch)
+loss.backward()
+"""
+
+from tilewright import _core
+from tilewright.offload._attach import Attachment
+from tilewright.offload._offloader import Offloader
+from tilewright.offload._plan import plan
+
+Activation = _core.offload.Activation
+Decision = _core.offload.Decision
+Plan = _core.offload.Plan
+Report = _core.offload.Report
+SavedTensor = _core.offload.SavedTensor
+
+__all__ = [
+    "Activation",
+    "Attachment",
+    "Decision",
+    "Offloader",
+    "Plan",
+    "Report",
+    "SavedTensor",
+    "plan",
+]

@@ -1,0 +1,140 @@
+"""The `with` block."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from tilewright import _core
+from tilewright._errors import ArgumentError
+from tilewright._torch import torch
+from tilewright.offload._attach import Attachment
+from tilewright.offload._hooks import Hooks
+from tilewright.offload._settings import Size, size_in_bytes, usable_folder
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _never_compiled(method: _Method) -> _Method:
+    """Has torch.compile run it as it is, without importing the compiler where that is not used."""
+    disabled = torch._disable_dynamo(method)
+
+    @functools.wraps(method)
+    def call(*args: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else method)(*args)
+
+    return cast(_Method, call)
+
+
+class _Blocks(threading.local):
+    """The blocks that one thread is in, from the outermost."""
+
+    def __init__(self) -> None:
+        self.open: list[torch.autograd.graph.saved_tensors_hooks] = []
+        self.appointment: tuple[int | None, int | None] = None, None
+
+
+class Offloader:
+    """Keeps what a `with` block saves for backward within `budget`, by moving the rest away.
+
+    `budget` is bytes, or a size such as "2GB", "1.5 GiB" or "512m", and holds for each device.
+    CUDA tensors go to pinned host memory. CPU tensors go to a private file in the folder `to`, by
+    default a temporary folder that is on a disk. Storages of less than `min_bytes` stay.
+
+    Backward raises `StaleTensorError` if a saved tensor has changed. `checksum=True` also catches
+    writes through `.data` or NumPy, and corruption on disk, for two more passes over each tensor.
+    """
+
+    def __init__(
+        self,
+        budget: Size,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        min_bytes: Size = "64KiB",
+        checksum: bool = False,
+    ) -> None:
+        self._hooks = Hooks(
+            size_in_bytes(budget, "budget"),
+            None if to is None else usable_folder(to),
+            size_in_bytes(min_bytes, "min_bytes"),
+            bool(checksum),
+        )
+        self._blocks = _Blocks()
+
+    @property
+    def budget(self) -> int:
+        """In bytes."""
+        return self._hooks.budget
+
+    @_never_compiled
+    def __enter__(self) -> "Offloader":
+        block = torch.autograd.graph.saved_tensors_hooks(self._hooks.pack, self._hooks.unpack)
+        if not self._blocks.open:
+            self._hooks.begin_forward(*self._blocks.appointment)
+        block.__enter__()
+        self._blocks.open.append(block)
+        return self
+
+    @_never_compiled
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._blocks.open.pop().__exit__()
+        if not self._blocks.open:
+            self._hooks.end_forward(failed=error_type is not None)
+
+    def attach(self, model: torch.nn.Module) -> Attachment:
+        """Offloads every forward of `model` that records gradients, as if it ran in the block.
+
+        For loops that a framework owns. Copies and saved files of the model do not offload.
+        """
+        return Attachment(self, model)
+
+    def report(self, device: torch.device | str | None = None) -> _core.offload.Report:
+        """What the latest step did on `device`; by default, on the one that saved most."""
+        engines = self._hooks.engines
+        if device is None:
+            reports = (engine.report() for engine in engines.values())
+            return max(reports, key=lambda report: (report.bytes_saved, report.step))
+        for known, engine in engines.items():
+            if str(device) in (str(known), known.type):
+                return engine.report()
+        used = ", ".join(map(str, engines))
+        raise ArgumentError(f"nothing has been saved on {device}; there are reports for {used}")
+
+    def __repr__(self) -> str:
+        hooks = self._hooks
+        to = hooks.folder and str(hooks.folder)
+        return (
+            f"Offloader(budget={hooks.budget}, to={to!r}, min_bytes={hooks.min_bytes}, "
+            f"checksum={hooks.checksum})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the settings, and none of the saved tensors."""
+        hooks = self._hooks
+        make = functools.partial(type(self), min_bytes=hooks.min_bytes, checksum=hooks.checksum)
+        return make, (hooks.budget, hooks.folder)
+
+    # For pipeline.Runner. Positions count the actions of this rank's schedule.
+
+    @contextlib.contextmanager
+    def _forward(self, needed_at: int, reload_at: int | None = None) -> Iterator[None]:
+        """The block for a forward whose backward is at `needed_at`.
+
+        With `reload_at` its tensors leave whatever the budget, and return from that position on.
+        """
+        self._blocks.appointment = needed_at, reload_at
+        try:
+            with self:
+                yield
+        finally:
+            self._blocks.appointment = None, None
+
+    def _reach(self, position: int) -> None:
+        """Starts the reloads that are due before the action at `position`."""
+        self._hooks.reach(position)
+
+
+Offloader.__module__ = Attachment.__module__ = "tilewright.offload"

@@ -1,0 +1,156 @@
+"""Noticing that a saved tensor has changed. Hooks switch off autograd's own check."""
+
+import itertools
+import weakref
+from types import FrameType
+from typing import Any, NoReturn
+
+from tilewright import _core
+from tilewright._errors import StaleTensorError
+from tilewright._torch import Tensor, torch
+from tilewright.offload._tensors import hollow, identity, is_plain, name_in_a_module
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The first and last bytes of its storage that a plain tensor reaches."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first * tensor.element_size(), (first + reach + 1) * tensor.element_size() - 1
+
+
+class OptimizerSteps:
+    """When each parameter was last stepped: fused optimizers leave version counters as they were.
+
+    It holds no tensor. If a storage is stepped after a save, and backward finds a storage of that
+    identity, the two are one, for the save has kept it alive.
+    """
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._clock = itertools.count(1)
+        self._latest: dict[int, dict[tuple[int, int], tuple[int, str]]] = {}
+
+    def note(self, optimizer: torch.optim.Optimizer) -> None:
+        self.now = next(self._clock)
+        step = self.now, f"{type(optimizer).__name__}.step()"
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and is_plain(parameter):
+                    self._latest.setdefault(identity(parameter), {})[_extent(parameter)] = step
+
+    def since(self, time: int, tensor: Tensor) -> str | None:
+        """The call that has changed `tensor` after `time`, if any."""
+        first, last = _extent(tensor)
+        for (start, end), (when, call) in list(self._latest.get(identity(tensor), {}).items()):
+            if when > time and start <= last and first <= end:
+                return call
+        return None
+
+
+# It lasts only as long as an offloader or one of its graphs, and so does the cost of keeping it.
+_steps: "weakref.ref[OptimizerSteps] | None" = None
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and _steps and (steps := _steps()):
+        steps.note(optimizer)
+
+
+def optimizer_steps() -> OptimizerSteps:
+    global _steps
+    if _steps is None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        register_optimizer_step_post_hook(_after_step)
+    steps = (_steps and _steps()) or OptimizerSteps()
+    _steps = weakref.ref(steps)
+    return steps
+
+
+def _digest(tensor: Tensor) -> int:
+    """Of the elements alone: the rest of the storage is none of this tensor's business."""
+    once = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+    dense = once.resolve_conj().resolve_neg().contiguous().cpu()
+    return _core.offload.checksum(dense.data_ptr(), dense.nbytes)
+
+
+def _is_written_by_its_own_kernel(tensor: Tensor, node: Any) -> bool:
+    """Two kernels write, unseen by any counter, to a tensor that has just been saved for them."""
+    name = "" if node is None else node.name()
+    if "BatchNorm" in name:  # the running statistics, which backward ignores in training
+        return tensor.ndim == 1 and getattr(node, "_saved_training", True)
+    return "RreluWithNoise" in name
+
+
+def compiled_input(tensor: Tensor, caller: FrameType) -> Tensor | None:
+    """The argument of a compiled function that shares `tensor`'s storage.
+
+    Compiled code saves views of its inputs with version counters of their own. Only the frame
+    that is calling it can say what they are views of.
+    """
+    if not caller.f_code.co_filename.endswith(("_aot_autograd/utils.py", "autograd/function.py")):
+        return None
+    variables = caller.f_locals
+    if "<inputs>" not in variables:
+        inputs = (each for each in variables.get("args", ()) if isinstance(each, Tensor))
+        variables["<inputs>"] = {
+            identity(each): each for each in inputs if is_plain(each) and not each.is_inference()
+        }
+    found: Tensor | None = variables["<inputs>"].get(identity(tensor))
+    return found
+
+
+class Watch:
+    """What a tensor was when it was saved."""
+
+    __slots__ = ("_counters", "_digest", "_identity", "_steps", "_time", "name")
+
+    def __init__(self, counter: Tensor, name: str, steps: OptimizerSteps) -> None:
+        """`counter` shares the tensor's version counter."""
+        self.name = name
+        self._counters = [(counter, counter._version)]
+        self._steps, self._time = steps, steps.now
+        self._identity: int | None = None
+        self._digest: int | None = None
+
+    def follow(self, tensor: Tensor, base: Tensor | None, checksum: bool) -> None:
+        """Adds what can be watched only in a plain tensor."""
+        self._identity = identity(tensor)
+        if base is not None:
+            self._counters.append((hollow(base), base._version))
+        if checksum:
+            self._digest = _digest(tensor)
+
+    def check(self, tensor: Tensor) -> None:
+        for counter, saved in self._counters:
+            if counter._version != saved:
+                self._refuse(tensor, saved, f"is now at version {counter._version}")
+        if self._identity is None:
+            return
+        saved = self._counters[0][1]
+        stepped = self._steps.now != self._time and identity(tensor) == self._identity
+        if stepped and (call := self._steps.since(self._time, tensor)):
+            self._refuse(
+                tensor, saved, f"{call} has made it version {saved + 1}, unseen by its counter"
+            )
+        if (
+            self._digest is not None
+            and self._digest != _digest(tensor)
+            and not _is_written_by_its_own_kernel(tensor, torch._C._current_autograd_node())
+        ):
+            self._refuse(
+                tensor,
+                saved,
+                f"is still at version {saved}, but its checksum differs: it was written through "
+                ".data, NumPy or the like",
+            )
+
+    def _refuse(self, tensor: Tensor, version: int, change: str) -> NoReturn:
+        owner = name_in_a_module(tensor)
+        subject = f"{owner}, saved as {self.name}," if owner else f"the tensor {self.name}"
+        node = torch._C._current_autograd_node()
+        raise StaleTensorError(
+            f"{subject} has changed since forward saved it for "
+            f"{'backward' if node is None else node.name()}: it was saved at version {version}, "
+            f"and {change}. Run backward before the change, or change a clone."
+        )

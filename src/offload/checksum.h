@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace tilewright::offload {
+
+/// A quick digest, against accidents. A change within one 8-byte word always alters it.
+uint64_t checksum(std::span<const std::byte> bytes);
+
+}  // namespace tilewright::offload

@@ -1,0 +1,188 @@
+#include "offload/course.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <tuple>
+
+#include "support/text.h"
+#include "tilewright/error.h"
+#include "timeline/schedule.h"
+
+namespace tilewright::offload {
+namespace {
+
+using Kind = Course::Kind;
+using timeline::TaskId;
+
+constexpr int64_t kMostBytesInAll = int64_t{1} << 53;  // a timeline counts them in doubles
+
+void validate(const Activation& activation, int index) {
+  const auto require = [&](bool holds, const auto&... problem) {
+    if (!holds) throw ArgumentError(cat("activation ", index, ": ", problem...));
+  };
+  const auto& [bytes, saved, needed, freed, idle, lead] = activation;
+  require(bytes >= 0, "bytes is ", bytes, "; it cannot be negative");
+  require(std::isfinite(saved), "saved is ", saved, "; it must be finite");
+  require(needed >= saved, "needed is ", needed, ", but saved is ", saved);
+  const double last_use = needed == kNever ? idle.value_or(saved) : needed;
+  if (idle) {
+    require(*idle >= saved && *idle <= needed && *idle != kNever, "idle is ", *idle, "; it must lie between saved, ",
+            saved, ", and needed, ", needed);
+  }
+  if (freed) require(*freed >= last_use, "freed is ", *freed, ", but it is used at ", last_use);
+  if (lead) require(*lead >= 0, "lead is ", *lead, "; it must be 0 or more");
+}
+
+/// Each point is a task of compute that lasts until the next point. What is given up at a point is
+/// released as the task before it ends, and what is taken is allocated as its own task starts.
+class Rehearsal {
+ public:
+  Rehearsal(const Course& course, std::span<const Move> moves, const Limits& limits)
+      : course_(course),
+        moves_(moves),
+        limits_(limits),
+        writes_(moves.size()),
+        reads_(moves.size()),
+        reloads_at_(course.end()) {
+    for (const Course::Point& point : course.points) {
+      const Move& move = moves[point.activation];
+      if (point.kind == Kind::kNeed && move.moved) {
+        reloads_at_[move.reload].push_back(point.activation);
+      }
+    }
+  }
+
+  Plan run() && {
+    for (int position = 0; position < course_.end(); ++position) play(position);
+    return measure(std::make_shared<const timeline::Schedule>(simulate(std::move(work_))));
+  }
+
+ private:
+  int64_t bytes(int activation) const { return course_.activations[activation].bytes; }
+
+  void play(int position) {
+    const auto [time, kind, activation] = course_.points[position];
+    const double until = course_.points[std::min(position + 1, course_.end() - 1)].time;
+    const TaskId arrival = steps_.empty() ? TaskId{} : steps_.back();
+    const TaskId step = steps_.emplace_back(work_.add_task(compute_, until - time, "compute"));
+    const bool moved = moves_[activation].moved;
+
+    if (kind == Kind::kFree && (!moved || reads_[activation])) {
+      work_.release(arrival, memory_, bytes(activation));
+      level_ -= bytes(activation);
+    } else if (kind == Kind::kIdle && moved) {
+      start_write(activation, arrival);
+    } else if (kind == Kind::kSave) {
+      take(bytes(activation), step, step);
+    }
+    for (const int reloaded : reloads_at_[position]) start_read(reloaded, arrival, step);
+    if (kind == Kind::kNeed && moved) work_.depend(step, reads_[activation]);
+  }
+
+  void start_write(int activation, TaskId arrival) {
+    const TaskId write = writes_[activation] =
+        work_.add_task(writer_, bytes(activation) / limits_.write_bandwidth, "write", activation);
+    work_.depend(write, arrival);
+    work_.release(write, memory_, bytes(activation));
+    unfinished_.push_back(activation);
+  }
+
+  void start_read(int activation, TaskId arrival, TaskId step) {
+    const TaskId read = reads_[activation] =
+        work_.add_task(reader_, bytes(activation) / limits_.read_bandwidth, "read", activation);
+    work_.depend(read, arrival);
+    work_.depend(read, writes_[activation]);
+    take(bytes(activation), read, step);
+    if (last_awaited_) work_.depend(read, last_awaited_);
+  }
+
+  /// Gives `task` memory, once `step` has waited for enough writes to make room.
+  void take(int64_t amount, TaskId task, TaskId step) {
+    for (level_ += amount; level_ > limits_.budget && !unfinished_.empty();) {
+      last_awaited_ = writes_[unfinished_.front()];
+      level_ -= bytes(unfinished_.front());
+      unfinished_.pop_front();
+      work_.depend(step, last_awaited_);
+    }
+    work_.allocate(task, memory_, amount);
+  }
+
+  Plan measure(const std::shared_ptr<const timeline::Schedule>& schedule) const {
+    Plan plan{.decisions = std::vector<Decision>(moves_.size()), .schedule = schedule};
+    plan.peak_resident = std::llround(schedule->pools[memory_].peak);
+    for (int position = 0; position < course_.end(); ++position) {
+      const auto [time, kind, activation] = course_.points[position];
+      const double wait = schedule->start[steps_[position]] - plan.seconds;
+      plan.seconds = schedule->finish(steps_[position]);
+      (kind == Kind::kNeed ? plan.backward_wait : plan.forward_wait) += wait;
+
+      Decision& decision = plan.decisions[activation];
+      decision.moved = moves_[activation].moved;
+      if (kind == Kind::kIdle && decision.moved) plan.bytes_moved += bytes(activation);
+      if (kind == Kind::kNeed) decision.wait = wait;
+      if (reads_[activation]) decision.reload = course_.points[moves_[activation].reload].time;
+    }
+    return plan;
+  }
+
+  const Course& course_;
+  std::span<const Move> moves_;
+  const Limits& limits_;
+
+  timeline::Timeline work_;
+  const timeline::ResourceId compute_ = work_.add_resource("compute");
+  const timeline::ResourceId writer_ = work_.add_resource("write");
+  const timeline::ResourceId reader_ = work_.add_resource("read");
+  const timeline::PoolId memory_ = work_.add_pool("resident bytes");
+
+  std::vector<TaskId> steps_, writes_, reads_;
+  std::vector<std::vector<int>> reloads_at_;
+  std::deque<int> unfinished_;  ///< Writes that compute has not had to wait for.
+  TaskId last_awaited_;
+  int64_t level_ = 0;  ///< Resident, if those writes are all still running.
+};
+
+}  // namespace
+
+Course::Course(std::span<const Activation> activations) : activations(activations) {
+  // Within an instant memory is given up first, unless it is also saved or needed then.
+  std::vector<std::tuple<double, bool, Kind, int>> order;
+  int64_t total = 0;
+  for (int index = 0; index < std::ssize(activations); ++index) {
+    const Activation& activation = activations[index];
+    validate(activation, index);
+    if (activation.bytes > kMostBytesInAll - total) {
+      throw ArgumentError(cat("the activations hold more than ", kMostBytesInAll, " bytes"));
+    }
+    total += activation.bytes;
+    const auto add = [&](Kind kind, double time, bool late = true) {
+      if (time != kNever) order.emplace_back(time, late, kind, index);
+    };
+    const double needed = activation.needed, idle = activation.idle.value_or(activation.saved);
+    const double freed = activation.freed.value_or(needed);
+    add(Kind::kSave, activation.saved);
+    add(Kind::kIdle, idle, idle == activation.saved);
+    if (activation.lead && needed != kNever) {
+      add(Kind::kLead, std::max(idle, needed - *activation.lead));
+    }
+    add(Kind::kNeed, needed);
+    add(Kind::kFree, freed, freed == needed || freed == activation.saved);
+  }
+  std::sort(order.begin(), order.end());
+
+  const int none = static_cast<int>(order.size());
+  lives.assign(activations.size(), {none, none, none, none, none});
+  for (const auto& [time, late, kind, index] : order) {
+    Life& life = lives[index];
+    int* const positions[] = {&life.save, &life.idle, &life.lead, &life.need, &life.free};
+    *positions[static_cast<int>(kind)] = end();
+    points.push_back({time, kind, index});
+  }
+}
+
+Plan rehearse(const Course& course, std::span<const Move> moves, const Limits& limits) {
+  return Rehearsal(course, moves, limits).run();
+}
+
+}  // namespace tilewright::offload

@@ -1,0 +1,125 @@
+#include "offload/disk_store.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "offload/checksum.h"
+#include "support/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright::offload {
+namespace {
+
+/// The most that a cancelled transfer has left to do.
+constexpr size_t kChunk = size_t{16} << 20;
+
+double clock_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+Moment at(double seconds) {
+  return [seconds] { return seconds; };
+}
+
+}  // namespace
+
+/// The bytes lie in the file as they lay in memory, `skew_` bytes into a block. So direct I/O needs
+/// no second copy of them, and a reloaded storage has the alignment that it had.
+class DiskStore::Extent : public Copy {
+ public:
+  Extent(DiskStore& store, SpillFile& file, std::span<const std::byte> bytes)
+      : store_(store),
+        file_(file),
+        skew_(reinterpret_cast<uintptr_t>(bytes.data()) % kBlock),
+        size_(bytes.size()),
+        padded_(round_up(skew_ + std::max<size_t>(size_, 1), kBlock)),
+        offset_(file.reserve(padded_)) {}
+
+  ~Extent() override {
+    job_.reset();
+    file_.release(offset_, padded_);
+  }
+
+  void write(std::span<const std::byte> bytes) {
+    start(store_.writer_, [this, bytes](const std::atomic<bool>& cancelled) {
+      if (store_.options_.verify) digest_ = checksum(bytes);
+      for (size_t done = 0; done < size_ && !cancelled;) done += write_some(bytes, done);
+    });
+  }
+
+  std::shared_ptr<Storage> read(Stream) override {
+    const std::shared_ptr<std::byte> pages = map_pages(padded_);
+    std::shared_ptr<Storage> storage = store_.adopt_({pages, pages.get() + skew_}, size_);
+    start(store_.reader_, [this, blocks = pages.get()](const std::atomic<bool>& cancelled) {
+      for (size_t done = 0; done < padded_ && !cancelled; done += kChunk) {
+        file_.read({blocks + done, std::min(kChunk, padded_ - done)}, offset_ + done);
+      }
+      if (digest_ && !cancelled && digest_ != checksum({blocks + skew_, size_})) {
+        throw StaleTensorError(
+            cat("its copy in ", store_.options_.folder, " is corrupt: the checksum differs"));
+      }
+    });
+    return storage;
+  }
+
+  bool done() override { return !job_ || job_->done(); }
+
+  Interval finish(Stream) override {
+    if (job_) job_->finish();
+    return {at(started_), at(finished_)};
+  }
+
+ private:
+  void start(Worker& worker, Worker::Work work) {
+    job_.emplace(worker, [this, work = std::move(work)](const std::atomic<bool>& cancelled) {
+      started_ = clock_seconds();
+      work(cancelled);
+      finished_ = clock_seconds();
+    });
+  }
+
+  /// Returns how many bytes it has written. The blocks at either end also hold the storage's
+  /// neighbours, which may be changing, so those two go by way of a buffer.
+  size_t write_some(std::span<const std::byte> bytes, size_t done) const {
+    const size_t within = (skew_ + done) % kBlock, left = size_ - done;
+    const int64_t offset = offset_ + skew_ + done - within;
+    if (within == 0 && left >= kBlock) {
+      const size_t count = std::min(kChunk, left - left % kBlock);
+      file_.write(bytes.subspan(done, count), offset);
+      return count;
+    }
+    alignas(kBlock) std::byte block[kBlock] = {};
+    const size_t count = std::min(kBlock - within, left);
+    std::copy_n(&bytes[done], count, &block[within]);
+    file_.write(block, offset);
+    return count;
+  }
+
+  DiskStore& store_;
+  SpillFile& file_;
+  const size_t skew_, size_, padded_;
+  const int64_t offset_;
+  std::optional<uint64_t> digest_;
+  double started_ = 0, finished_ = 0;
+  std::optional<Worker::Job> job_;
+};
+
+std::unique_ptr<Copy> DiskStore::write(std::span<const std::byte> bytes, Stream) {
+  if (options_.folder.empty()) {
+    throw Error("no usual temporary folder is writable and on a disk; name one with to=");
+  }
+  SpillFile& file = file_ ? *file_ : file_.emplace(options_.folder, options_.direct);
+  auto extent = std::make_unique<Extent>(*this, file, bytes);
+  extent->write(bytes);
+  return extent;
+}
+
+Moment DiskStore::now(Stream) { return at(clock_seconds()); }
+
+void DiskStore::rest() {
+  writer_.rest();
+  reader_.rest();
+  warden_.reset();
+}
+
+}  // namespace tilewright::offload

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "offload/pages.h"
+#include "offload/spill_file.h"
+#include "offload/store.h"
+#include "offload/worker.h"
+
+namespace tilewright::offload {
+
+/// Keeps CPU memory in one file, with a thread that writes and a thread that reads.
+class DiskStore : public Store {
+ public:
+  /// Makes a storage of the first `size` bytes of `memory`.
+  using Adopt = std::function<std::shared_ptr<Storage>(std::shared_ptr<std::byte>, size_t size)>;
+
+  struct Options {
+    fs::path folder;
+    bool verify = false;  ///< Whether reads are checked against a checksum of what was written.
+    bool direct = true;
+  };
+
+  DiskStore(Options options, Adopt adopt)
+      : options_(std::move(options)), adopt_(std::move(adopt)) {}
+
+  std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream) override;
+  Moment now(Stream) override;
+  void reclaim() override { warden_.patrol(); }
+  void rest() override;
+  void clear() override { file_.reset(); }
+
+ private:
+  class Extent;
+
+  Options options_;
+  Adopt adopt_;
+  std::optional<SpillFile> file_;
+  Worker writer_, reader_;
+  HeapWarden warden_;
+};
+
+}  // namespace tilewright::offload

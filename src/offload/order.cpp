@@ -1,0 +1,83 @@
+#include "offload/order.h"
+
+#include <algorithm>
+
+namespace tilewright::offload {
+namespace {
+
+/// A forward that has waited through this many others will probably never have a backward.
+constexpr size_t kMostOutstanding = 256;
+
+bool is_outstanding(const std::weak_ptr<Forward>& weak) {
+  const std::shared_ptr<Forward> forward = weak.lock();
+  return forward && !forward->awaited.empty() && !forward->last_loaded;
+}
+
+}  // namespace
+
+void Order::begin_forward(std::optional<Appointment> appointment) {
+  const int64_t turn = appointment ? appointment->needed_at : --front_;
+  current_ = std::make_shared<Forward>(Forward{turn, appointment});
+  if (recent_.size() == kMostOutstanding) recent_.erase(recent_.begin());
+  recent_.push_back(current_);
+}
+
+bool Order::awaits_backward() const { return std::ranges::any_of(recent_, is_outstanding); }
+
+std::unique_ptr<Ticket> Order::issue(Entry& entry) {
+  auto ticket = std::make_unique<Ticket>(Ticket{&entry, current_, ++tickets_});
+  current_->awaited[ticket->number] = ticket.get();
+  entry.tickets.insert(ticket.get());
+  return ticket;
+}
+
+void Order::withdraw(Ticket& ticket) {
+  ticket.forward->awaited.erase(ticket.number);
+  ticket.forward->spent.erase(ticket.number);
+  ticket.entry->tickets.erase(&ticket);
+}
+
+std::vector<Entry*> Order::redeem(Ticket& ticket) {
+  Forward& forward = *ticket.forward;
+  std::vector<Entry*> changed;
+  const auto pass = [&](auto& from, auto first, auto last, auto& to) {
+    while (first != last) {
+      changed.push_back(first->second->entry);
+      to.insert(from.extract(first++));
+    }
+  };
+  auto& [turn, appointment, awaited, spent, last_loaded] = forward;
+  if (!appointment && turn != front_) {
+    turn = --front_;
+    for (const auto& [number, other] : awaited) changed.push_back(other->entry);
+  }
+  if (last_loaded && ticket.number < *last_loaded) {
+    // A new node has begun, so what was saved after the one before is on a dead branch.
+    pass(awaited, awaited.upper_bound(*last_loaded), awaited.end(), spent);
+  }
+  if (spent.contains(ticket.number)) {
+    // Backward is running again, over a graph that was retained.
+    pass(spent, spent.begin(), spent.lower_bound(ticket.number), awaited);
+  }
+  spent.insert(awaited.extract(ticket.number));
+  last_loaded = ticket.number;
+  return changed;
+}
+
+Entry::Advice Order::advise(const Entry& entry) {
+  Entry::Advice advice;
+  for (const Ticket* ticket : entry.tickets) {
+    const Forward& forward = *ticket->forward;
+    const Need need = {forward.turn, -ticket->number};
+    if (!forward.awaited.contains(ticket->number) || need >= advice.need) continue;
+    advice = {need};
+    if (const auto& appointment = forward.appointment) {
+      advice.leave = appointment->reload_at.has_value();
+      advice.scheduled = true;
+      advice.reload = appointment->reload_at.value_or(appointment->needed_at - 1);
+    }
+  }
+  return advice;
+}
+
+}  // namespace tilewright::offload

@@ -1,0 +1,31 @@
+#pragma once
+
+// The process's resident memory: pages for reloads, and those that malloc keeps.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace tilewright::offload {
+
+/// Fresh memory that starts on a page, and goes straight back to the system when it is let go.
+std::shared_ptr<std::byte> map_pages(size_t size);
+
+/// Stops the C library from hoarding freed memory.
+///
+/// glibc cannot fit an aligned block into the hole that one of equal size has left, so a heap from
+/// which tensors are offloaded grows almost as if they had stayed. Handing back every hole at once
+/// would cost a page fault for each page that is then reused, so holes are handed back only when
+/// the process is about to set a new peak.
+class HeapWarden {
+ public:
+  void patrol();
+
+  /// Forgets the peak.
+  void reset() { ceiling_ = 0; }
+
+ private:
+  int64_t ceiling_ = 0;
+};
+
+}  // namespace tilewright::offload

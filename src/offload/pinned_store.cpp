@@ -1,0 +1,186 @@
+#include "offload/pinned_store.h"
+
+#include <algorithm>
+
+#include "offload/units.h"
+#include "support/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright::offload {
+namespace {
+
+using cuda::driver;
+using cuda::Gpu;
+using cuda::OnGpu;
+
+constexpr size_t kAlignment = 512;
+constexpr size_t kSmallestSlab = size_t{2} << 20;
+constexpr size_t kLargestSlab = size_t{1} << 30;  // unless one buffer needs more
+constexpr std::chrono::seconds kLongestEpoch{60};
+
+cuda::Stream handle(Stream stream) { return reinterpret_cast<cuda::Stream>(stream); }
+
+/// For destructors. If the context is lost, so is whatever they would have tidied.
+template <class Tidy>
+void tidy_up(const Gpu& gpu, Tidy tidy) noexcept {
+  try {
+    const OnGpu on(gpu);
+    tidy();
+  } catch (const Error&) {
+    return;
+  }
+}
+
+std::shared_ptr<CUstream_st> side_stream(const Gpu& gpu) {
+  const OnGpu on(gpu);
+  cuda::Stream stream = nullptr;
+  driver().create_stream(&stream, cuda::kStreamNonBlocking);
+  return {stream, [&gpu](cuda::Stream old) { tidy_up(gpu, [&] { driver().destroy_stream(old); }); }};
+}
+
+}  // namespace
+
+class PinnedStore::Buffer : public Copy {
+ public:
+  Buffer(PinnedStore& store, size_t size)
+      : store_(store), size_(size), padded_(round_up(std::max<size_t>(size, 1), kAlignment)) {
+    std::tie(slab_, offset_) = store.take(padded_);
+  }
+
+  /// A write may run on, since it fills only this buffer and the next one here comes after it. But
+  /// neither end of a read may be reused while it runs.
+  ~Buffer() override {
+    slab_->free.give_back(offset_, padded_);
+    if (!reader_) return;
+    tidy_up(store_.gpu_, [&, reader = *reader_] {
+      driver().wait_for_event(store_.outbound_.get(), finished_.get(), 0);
+      driver().wait_for_event(handle(reader), finished_.get(), 0);
+    });
+  }
+
+  void write(const std::byte* source, Stream stream) {
+    cuda::Stream side = store_.outbound_.get();
+    transfer(side, stream, [&] {
+      driver().copy_to_host(host(), reinterpret_cast<cuda::Address>(source), size_, side);
+    });
+  }
+
+  std::shared_ptr<Storage> read(Stream stream) override {
+    std::shared_ptr<Storage> storage = store_.allocate_(size_, stream);
+    const auto target = reinterpret_cast<cuda::Address>(storage->bytes().data());
+    cuda::Stream side = store_.inbound_.get();
+    transfer(side, stream, [&] { driver().copy_to_device(target, host(), size_, side); });
+    reader_ = stream;
+    return storage;
+  }
+
+  bool done() override {
+    const OnGpu on(store_.gpu_);
+    return driver().query_event.unchecked(finished_.get()) != cuda::kNotReady;
+  }
+
+  Interval finish(Stream stream) override {
+    const OnGpu on(store_.gpu_);
+    driver().wait_for_event(handle(stream), finished_.get(), 0);
+    return {store_.moment_of(started_), store_.moment_of(finished_)};
+  }
+
+ private:
+  std::byte* host() const { return slab_->start + offset_; }
+
+  /// Runs `copy` on `side`, after the transfer before it and after the work on `stream`, which
+  /// produced the source or last used the target.
+  template <class Start>
+  void transfer(cuda::Stream side, Stream stream, Start copy) {
+    const OnGpu on(store_.gpu_);
+    driver().wait_for_event(side, store_.record(handle(stream)).get(), 0);
+    if (finished_) driver().wait_for_event(side, finished_.get(), 0);
+    started_ = store_.record(side);
+    copy();
+    finished_ = store_.record(side);
+  }
+
+  PinnedStore& store_;
+  const size_t size_, padded_;
+  Slab* slab_;
+  int64_t offset_;
+  Event started_, finished_;
+  std::optional<Stream> reader_;  ///< The stream that owns the target of the latest read.
+};
+
+PinnedStore::PinnedStore(int device, Allocate allocate)
+    : gpu_(Gpu::at(device)),
+      allocate_(std::move(allocate)),
+      outbound_(side_stream(gpu_)),
+      inbound_(side_stream(gpu_)) {
+  const OnGpu on(gpu_);
+  epoch_ = {record(outbound_.get()), 0, std::chrono::steady_clock::now()};
+}
+
+std::unique_ptr<Copy> PinnedStore::write(std::span<const std::byte> bytes, Stream stream) {
+  auto buffer = std::make_unique<Buffer>(*this, bytes.size());
+  buffer->write(bytes.data(), stream);
+  return buffer;
+}
+
+Moment PinnedStore::now(Stream stream) {
+  const OnGpu on(gpu_);
+  const Event event = record(handle(stream));
+  if (const auto time = std::chrono::steady_clock::now(); time - epoch_.began > kLongestEpoch) {
+    epoch_ = {event, moment_of(event)(), time};
+  }
+  return moment_of(event);
+}
+
+std::pair<PinnedStore::Slab*, int64_t> PinnedStore::take(size_t size) {
+  size_t pinned = 0;
+  for (Slab& slab : slabs_) {
+    if (const auto offset = slab.free.take(size)) return {&slab, *offset};
+    pinned += slab.size;
+  }
+  // A whole number of such buffers, since more of the same size usually follow.
+  const size_t ample = round_up(std::clamp(pinned / 4, kSmallestSlab, kLargestSlab), size);
+  const OnGpu on(gpu_);
+  for (const size_t attempt : {ample, size}) {
+    void* start = nullptr;
+    const cuda::Status status = driver().allocate_host.unchecked(&start, attempt, 0);
+    if (status == cuda::kOutOfMemory) continue;
+    driver().allocate_host.check(status);
+    slabs_.push_back({static_cast<std::byte*>(start), attempt, FreeList(attempt)});
+    return {&slabs_.back(), slabs_.back().free.take(size).value_or(0)};
+  }
+  throw Error(cat("cannot pin ", size_text(size), " of host memory beyond ", size_text(pinned)));
+}
+
+void PinnedStore::free_slabs() noexcept {
+  if (slabs_.empty()) return;
+  tidy_up(gpu_, [&] {
+    driver().synchronize_stream(outbound_.get());
+    driver().synchronize_stream(inbound_.get());
+    for (const Slab& slab : slabs_) driver().free_host(slab.start);
+  });
+  slabs_.clear();
+}
+
+PinnedStore::Event PinnedStore::record(cuda::Stream stream) const {
+  cuda::Event created = nullptr;
+  driver().create_event(&created, 0);
+  Event event(created, [&gpu = gpu_](cuda::Event old) {
+    tidy_up(gpu, [&] { driver().destroy_event(old); });
+  });
+  driver().record_event(created, stream);
+  return event;
+}
+
+Moment PinnedStore::moment_of(const Event& event) const {
+  return [&gpu = gpu_, epoch = epoch_, event] {
+    const OnGpu on(gpu);
+    driver().synchronize_event(epoch.event.get());
+    driver().synchronize_event(event.get());
+    float milliseconds = 0;
+    driver().elapsed_milliseconds(&milliseconds, epoch.event.get(), event.get());
+    return epoch.seconds + 1e-3 * milliseconds;
+  };
+}
+
+}  // namespace tilewright::offload

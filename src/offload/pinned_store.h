@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+#include <list>
+
+#include "offload/free_list.h"
+#include "offload/store.h"
+#include "runtime/cuda/gpu.h"
+
+namespace tilewright::offload {
+
+/// Keeps GPU memory in pinned host memory, with a stream for each direction. The host never waits
+/// for a transfer: streams wait for events.
+class PinnedStore : public Store {
+ public:
+  /// Device memory that work on `stream` may use, and that later work on it may reuse once freed.
+  using Allocate = std::function<std::shared_ptr<Storage>(size_t size, Stream stream)>;
+
+  PinnedStore(int device, Allocate allocate);
+  ~PinnedStore() override { free_slabs(); }
+
+  std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream stream) override;
+  Moment now(Stream stream) override;
+  void clear() override { free_slabs(); }
+
+ private:
+  class Buffer;
+  using Event = std::shared_ptr<CUevent_st>;
+
+  /// Pinning is slow and unpinning stops the device, so buffers are cut from slabs that are kept.
+  struct Slab {
+    std::byte* start;
+    size_t size;
+    FreeList free;
+  };
+
+  /// Times between events are single-precision, so they are measured from a recent one.
+  struct Epoch {
+    Event event;
+    double seconds = 0;
+    std::chrono::steady_clock::time_point began;
+  };
+
+  std::pair<Slab*, int64_t> take(size_t size);
+  void free_slabs() noexcept;
+  Event record(cuda::Stream stream) const;
+  Moment moment_of(const Event& event) const;
+
+  const cuda::Gpu& gpu_;
+  Allocate allocate_;
+  std::shared_ptr<CUstream_st> outbound_, inbound_;
+  std::list<Slab> slabs_;
+  Epoch epoch_;
+};
+
+}  // namespace tilewright::offload

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tilewright/offload.h"
+
+namespace tilewright::offload {
+
+/// What one step did on one device. Sizes are in bytes, and times in seconds.
+struct Report {
+  struct Tensor {
+    std::string name;
+    int64_t bytes;
+    bool moved;
+  };
+
+  int64_t step = 0;  ///< Counts from 1.
+  int64_t budget = 0;
+  int64_t bytes_saved = 0;
+  int64_t peak_resident = 0;
+  int64_t bytes_written = 0;
+  int64_t bytes_read = 0;
+  std::optional<double> write_bandwidth, read_bandwidth;
+  int64_t prefetched = 0;  ///< Reloads that started before backward asked.
+  int64_t misses = 0;
+  double seconds = 0;
+  double forward_wait = 0;
+  double backward_wait = 0;
+  std::optional<double> predicted_forward_wait, predicted_backward_wait;
+  std::map<std::string, int64_t> stayed;  ///< Bytes outside the budget, by the reason.
+  std::vector<Tensor> largest;
+  std::vector<Activation> activations;
+  std::shared_ptr<const timeline::Schedule> schedule;
+
+  std::string summary() const;
+  std::string trace() const;
+};
+
+}  // namespace tilewright::offload

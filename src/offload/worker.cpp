@@ -1,0 +1,81 @@
+#include "offload/worker.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <system_error>
+
+#include "support/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright::offload {
+
+Worker::Job::Job(Worker& worker, Work work) : worker_(worker), work_(std::move(work)) {
+  const std::lock_guard lock(worker_.mutex_);
+  try {
+    if (!worker_.thread_.joinable()) worker_.thread_ = std::thread(&Worker::serve, &worker_);
+  } catch (const std::system_error& error) {
+    throw Error(cat("cannot start a thread: ", error.what()));
+  }
+  worker_.queue_.push_back(this);
+  worker_.changed_.notify_all();
+}
+
+Worker::Job::~Job() {
+  cancelled_ = true;
+  std::unique_lock lock(worker_.mutex_);
+  if (!done_ && std::erase(worker_.queue_, this) == 0) {
+    worker_.changed_.wait(lock, [&] { return done_; });
+  }
+}
+
+bool Worker::Job::done() const {
+  const std::lock_guard lock(worker_.mutex_);
+  return done_;
+}
+
+void Worker::Job::finish() {
+  std::unique_lock lock(worker_.mutex_);
+  if (!done_ && std::erase(worker_.queue_, this) > 0) worker_.queue_.push_front(this);
+  worker_.changed_.wait(lock, [&] { return done_; });
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Worker::rest() {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    resting_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+  resting_ = false;
+}
+
+void Worker::serve() {
+  sigset_t all;  // signals are for the program's own threads
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+#ifdef __linux__
+  pthread_setname_np(pthread_self(), "tw-offload");
+#endif
+
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return resting_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    Job& job = *queue_.front();
+    queue_.pop_front();
+    lock.unlock();
+    try {
+      job.work_(job.cancelled_);
+    } catch (...) {
+      job.failure_ = std::current_exception();
+    }
+    lock.lock();
+    job.done_ = true;
+    changed_.notify_all();
+  }
+}
+
+}  // namespace tilewright::offload
