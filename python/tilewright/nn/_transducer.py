@@ -1,0 +1,199 @@
+"""The transducer losses as modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import ops
+from tilewright._torch import Tensor, torch
+from tilewright.ops._transducer import arguments
+from tilewright.ops._transducer.joint import check_options
+from tilewright.ops._transducer.lattice import Variant
+
+__all__ = ["MultiblankRNNTLoss", "RNNTLoss", "TDTLoss", "TransducerJoint"]
+
+
+class _WithOptions(torch.nn.Module):
+    """Holds a function's keyword arguments as attributes, which may be changed between calls."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        arguments.check_reduction(options["reduction"])
+        self._names = tuple(options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        """Those that are random are off in evaluation."""
+        off = () if self.training else ("dropout", "omega")
+        return {name: getattr(self, name) for name in self._names if name not in off}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._names)
+
+
+class RNNTLoss(_WithOptions):
+    """As torchaudio.transforms.RNNTLoss, computed by `ops.rnnt_loss`."""
+
+    def __init__(
+        self,
+        blank: int = -1,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fused_log_softmax: bool = True,
+        *,
+        fastemit_lambda: float = 0.0,
+    ) -> None:
+        super().__init__(
+            blank=blank,
+            clamp=clamp,
+            reduction=reduction,
+            fused_log_softmax=fused_log_softmax,
+            fastemit_lambda=fastemit_lambda,
+        )
+
+    def forward(
+        self, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+    ) -> Tensor:
+        return ops.rnnt_loss(logits, targets, logit_lengths, target_lengths, **self._options())
+
+
+class TDTLoss(_WithOptions):
+    """`ops.tdt_loss` as a module. `omega` is off in `eval()`."""
+
+    def __init__(
+        self,
+        durations: Sequence[int],
+        *,
+        blank: int = -1,
+        sigma: float = 0.0,
+        omega: float = 0.0,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fastemit_lambda: float = 0.0,
+    ) -> None:
+        arguments.check_probability("omega", omega)
+        super().__init__(
+            durations=arguments.tdt_durations(durations),
+            blank=blank,
+            sigma=sigma,
+            omega=omega,
+            clamp=clamp,
+            reduction=reduction,
+            fastemit_lambda=fastemit_lambda,
+        )
+
+    def forward(
+        self, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+    ) -> Tensor:
+        return ops.tdt_loss(logits, targets, logit_lengths, target_lengths, **self._options())
+
+
+class MultiblankRNNTLoss(_WithOptions):
+    """`ops.multiblank_rnnt_loss` as a module."""
+
+    def __init__(
+        self,
+        big_blank_durations: Sequence[int],
+        *,
+        blank: int = -1,
+        sigma: float = 0.0,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fastemit_lambda: float = 0.0,
+    ) -> None:
+        super().__init__(
+            big_blank_durations=arguments.listed("big_blank_durations", big_blank_durations),
+            blank=blank,
+            sigma=sigma,
+            clamp=clamp,
+            reduction=reduction,
+            fastemit_lambda=fastemit_lambda,
+        )
+
+    def forward(
+        self, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+    ) -> Tensor:
+        batch = (logits, targets, logit_lengths, target_lengths)
+        return ops.multiblank_rnnt_loss(*batch, **self._options())
+
+
+class TransducerJoint(_WithOptions):
+    """A joint network whose forward is its loss, computed by `ops.joint_rnnt_loss`.
+
+    `num_classes` counts the blank. The linear layer `output` has that many outputs, and then one
+    for each of `durations`. Dropout and `omega` are off in `eval()`.
+    """
+
+    activation: str
+    dropout: float
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_classes: int,
+        *,
+        bias: bool = True,
+        activation: str = "relu",
+        dropout: float = 0.0,
+        blank: int = -1,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fastemit_lambda: float = 0.0,
+        durations: Sequence[int] | None = None,
+        sigma: float = 0.0,
+        omega: float = 0.0,
+        skip_below: float = 1e-8,
+        workspace: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_options(activation, dropout, omega, skip_below, durations)
+        frames = [] if durations is None else arguments.tdt_durations(durations)
+        outputs = num_classes + len(frames)
+        Variant.checked(outputs, blank, frames, [], sigma, fastemit_lambda, clamp)
+        super().__init__(
+            activation=activation,
+            dropout=dropout,
+            blank=blank,
+            clamp=clamp,
+            reduction=reduction,
+            fastemit_lambda=fastemit_lambda,
+            durations=frames or None,
+            sigma=sigma,
+            omega=omega,
+            skip_below=skip_below,
+            workspace=workspace,
+        )
+        self.output = torch.nn.Linear(hidden_size, outputs, bias, device, dtype)
+
+    def forward(
+        self,
+        encoder: Tensor,
+        predictor: Tensor,
+        targets: Tensor,
+        logit_lengths: Tensor,
+        target_lengths: Tensor,
+    ) -> Tensor:
+        network = (encoder, predictor, self.output.weight, self.output.bias)
+        integers = (targets, logit_lengths, target_lengths)
+        return ops.joint_rnnt_loss(*network, *integers, **self._options())
+
+    def align(
+        self,
+        encoder: Tensor,
+        predictor: Tensor,
+        targets: Tensor,
+        logit_lengths: Tensor,
+        target_lengths: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Each label's frame on the best path, and that path's score: `ops.joint_rnnt_align`."""
+        network = (encoder, predictor, self.output.weight, self.output.bias)
+        names = ("activation", "blank", "durations", "sigma", "workspace")
+        options = {name: getattr(self, name) for name in names}
+        return ops.joint_rnnt_align(*network, targets, logit_lengths, target_lengths, **options)
+
+    def logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
+        """The logits of states that broadcast together, in plain PyTorch, for decoding."""
+        hidden = getattr(torch, self.activation)(encoder + predictor)
+        logits: Tensor = self.output(torch.dropout(hidden, self.dropout, self.training))
+        return logits

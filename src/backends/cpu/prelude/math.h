@@ -1,5 +1,6 @@
 // Transcendental functions. In float32 they are polynomials, each a minimax fit over the stated
-// interval whose coefficients were rounded one at a time. In float64 they are the C library's.
+// interval whose coefficients were rounded one at a time. In float64, exp and log are Taylor series
+// and the functions that are not made of them are the C library's.
 
 namespace single {
 
@@ -143,27 +144,119 @@ INLINE V turned_sin(V x) {
 
 }  // namespace single
 
-INLINE f64 double_sigmoid(f64 x) {
-  const f64 small = __builtin_exp(-abs(x));
-  return (x < 0 ? small : 1) / (small + 1);
+namespace wide {
+
+template <class V>
+using Bits = Vec<u64, lanes<V>>;
+
+constexpr f64 kRounder = 0x1.8p52;
+constexpr f64 kLn2High = 0x1.62e42feep-1;
+constexpr f64 kLn2Low = 0x1.a39ef35793c76p-33;
+
+constexpr f64 exp_term(int i) { return i == 0 ? 0.5 : exp_term(i - 1) / (i + 2); }
+constexpr f64 atanh_term(int i) { return 2.0 / (2 * i + 3); }
+
+/// The sum of term(first + i) x^i for i below `count`. By halves, since sweeps wait on the result.
+template <f64 (*term)(int), int count, int first = 0, class V>
+INLINE V series(V x) {
+  if constexpr (count == 1) {
+    constexpr f64 kTerm = term(first);
+    return all<V>(kTerm);
+  } else {
+    constexpr int kLower = 1 << (31 - __builtin_clz(count - 1));
+    V power = x;
+#pragma GCC unroll 4
+    for (int i = 1; i < kLower; i *= 2) power *= power;
+    return fma(series<term, count - kLower, first + kLower>(x), power,
+               series<term, kLower, first>(x));
+  }
 }
 
-// A scalar goes through the vector code, so that a result does not depend on where it is computed.
-#define DEFINE(name, in_single, in_double)                        \
-  template <class V>                                              \
-  INLINE V name(V x) {                                            \
-    if constexpr (same<Lane<V>, f64>)                             \
-      return each(x, x, [](f64 a, f64) { return in_double(a); }); \
-    else if constexpr (is_vector<V>)                              \
-      return single::in_single(x);                                \
-    else                                                          \
-      return single::in_single(splat<4>(x))[0];                   \
+/// 2 to the power of the integer that adding kRounder has left in `shifted`.
+template <class V>
+INLINE V power_of_two(V shifted) {
+  return as<V>((as<Bits<V>>(shifted) + 1023) << 52);
+}
+
+template <class V>
+INLINE V exp(V x) {
+  x = greater(all<V>(-750), lesser(all<V>(710), x));
+  const V n = fma(x, all<V>(0x1.71547652b82fep0), all<V>(kRounder)) - kRounder;
+  const V r = fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x));
+  V y = fma(r * r, series<exp_term, 12>(r), r) + 1.0;
+  if constexpr (AVX512 && native<V>) {
+    asm("vscalefpd %1, %0, %0" : "+v"(y) : "v"(n));
+    return y;
+  } else {
+    const V half = n * 0.5 + kRounder;
+    return y * power_of_two(half) * power_of_two(n - (half - kRounder) + kRounder);
   }
-DEFINE(exp, exp, __builtin_exp)
-DEFINE(log, log, __builtin_log)
-DEFINE(log1p, log1p, __builtin_log1p)
-DEFINE(tanh, tanh, __builtin_tanh)
-DEFINE(sigmoid, sigmoid, double_sigmoid)
-DEFINE(erf, erf, __builtin_erf)
-DEFINE(sin, turned_sin<0>, __builtin_sin)
-DEFINE(cos, turned_sin<1>, __builtin_cos)
+}
+
+/// As single::log_plus. With s = f / (2 + f), log(1 + f) is 2 atanh(s), and 2 s is f - f s.
+template <class V>
+INLINE V log_plus(V x, V correction) {
+  constexpr u64 kRootHalf = 0x3FE6A09E667F3BCD;
+  constexpr u64 kOne = u64(1023) << 52;
+  const auto subnormal = x < 0x1p-1022;
+  const Bits<V> bits = as<Bits<V>>(subnormal ? x * 0x1p52 : x) + (kOne - kRootHalf);
+  const V biased = as<V>((bits >> 52) + as<u64>(kRounder)) - kRounder;
+  const V n = biased - (subnormal ? all<V>(1023 + 52) : all<V>(1023));
+  const V f = as<V>((bits & ((u64(1) << 52) - 1)) + kRootHalf) - 1.0;
+  const V s = f / (f + 2.0);
+  const V square = s * s;
+  const V small = fma(s, fma(square, series<atanh_term, 10>(square), -f),
+                      fma(n, all<V>(kLn2Low), correction));
+  const V y = fma(n, all<V>(kLn2High), f + small);
+  const V special = x == 0 ? all<V>(-__builtin_inf()) : x < 0 ? all<V>(__builtin_nan("")) : x;
+  return x > 0 ? (x < __builtin_inf() ? y : x) : special;
+}
+
+template <class V>
+INLINE V log(V x) {
+  return log_plus(x, V{});
+}
+
+template <class V>
+INLINE V log1p(V x) {
+  const V sum = x + 1.0;
+  return sum == 1.0 ? x : log_plus(sum, (x - (sum - 1.0)) / sum);
+}
+
+template <class V>
+INLINE V sigmoid(V x) {
+  const V small = exp(-abs(x));
+  return (x < 0 ? small : all<V>(1)) / (small + 1.0);
+}
+
+#define FROM_LIBRARY(name)                                             \
+  template <class V>                                                   \
+  INLINE V name(V x) {                                                 \
+    return each(x, x, [](f64 a, f64) { return __builtin_##name(a); }); \
+  }
+FROM_LIBRARY(tanh)
+FROM_LIBRARY(erf)
+FROM_LIBRARY(sin)
+FROM_LIBRARY(cos)
+
+}  // namespace wide
+
+// A scalar goes through the vector code, so that a result does not depend on where it is computed.
+#define DEFINE(name, in_single)                    \
+  template <class V>                               \
+  INLINE V name(V x) {                             \
+    if constexpr (!is_vector<V>)                   \
+      return name(splat<16 / sizeof x>(x))[0];     \
+    else if constexpr (same<Lane<V>, f64>)         \
+      return wide::name(x);                        \
+    else                                           \
+      return single::in_single(x);                 \
+  }
+DEFINE(exp, exp)
+DEFINE(log, log)
+DEFINE(log1p, log1p)
+DEFINE(tanh, tanh)
+DEFINE(sigmoid, sigmoid)
+DEFINE(erf, erf)
+DEFINE(sin, turned_sin<0>)
+DEFINE(cos, turned_sin<1>)

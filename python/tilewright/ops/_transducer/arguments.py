@@ -1,0 +1,89 @@
+"""What the public functions check, draw and reduce. torch.compile traces all of this."""
+
+from collections.abc import Collection, Iterable
+
+from tilewright._errors import ArgumentError
+from tilewright._torch import Tensor, torch
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+_REDUCTIONS = ("mean", "sum", "none", "mean_batch", "mean_volume")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+
+
+def check_reduction(reduction: str) -> None:
+    check_choice("reduction", reduction, _REDUCTIONS)
+
+
+def check_probability(name: str, value: float) -> None:
+    if not isinstance(value, (int, float)) or not 0 <= value <= 1:
+        raise ArgumentError(f"{name} is {value!r}, but must be a number from 0 to 1")
+
+
+def check_floats(name: str, x: Tensor, *axes: str) -> None:
+    _check_axes(name, x, axes)
+    if x.dtype not in _FLOATS:
+        raise ArgumentError(
+            f"{name} is {x.dtype}, but must be float64, float32, float16 or bfloat16"
+        )
+
+
+def check_batch(
+    name: str, scores: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+) -> None:
+    """That the three integer tensors describe the samples of `scores`, which is called `name`."""
+    for other, x, axes in (
+        ("targets", targets, ("B", "U")),
+        ("logit_lengths", logit_lengths, ("B",)),
+        ("target_lengths", target_lengths, ("B",)),
+    ):
+        _check_axes(other, x, axes)
+        if x.dtype not in _INTEGERS:
+            raise ArgumentError(f"{other} is {x.dtype}, but must be int32 or int64")
+        check_same("samples", name, scores.shape[0], other, x.shape[0])
+
+
+def check_same(what: str, name: str, count: int, other: str, other_count: int) -> None:
+    if count != other_count:
+        raise ArgumentError(f"{name} has {count} {what}, but {other} has {other_count}")
+
+
+def _check_axes(name: str, x: Tensor, axes: tuple[str, ...]) -> None:
+    if x.ndim != len(axes):
+        raise ArgumentError(f"{name} has shape {tuple(x.shape)}, but must be ({', '.join(axes)})")
+
+
+def listed(name: str, durations: Iterable[int] | None) -> list[int]:
+    if durations is None:
+        return []
+    if not isinstance(durations, Iterable):
+        raise ArgumentError(f"{name} is {durations!r}, but must be a list of whole numbers")
+    return list(durations)
+
+
+def tdt_durations(durations: Iterable[int] | None) -> list[int]:
+    frames = listed("durations", durations)
+    if not frames:
+        raise ArgumentError(f"durations is {durations!r}, but no path can end without a positive one")
+    return frames
+
+
+def draw_plain(omega: float) -> Tensor | None:
+    """Whether this call of TDT is to be RNN-T. It is drawn on the CPU, where reading it is free."""
+    check_probability("omega", omega)
+    return torch.rand((), device="cpu", dtype=torch.float32) < omega if omega > 0 else None
+
+
+def reduce(costs: Tensor, target_lengths: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return costs
+    if reduction == "sum":
+        return costs.sum()
+    if reduction == "mean_volume":
+        labels = target_lengths.sum().clamp(min=1)
+        return costs.sum() / (labels.cpu() if costs.is_cpu else labels)
+    return costs.mean()

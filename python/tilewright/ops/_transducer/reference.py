@@ -1,0 +1,172 @@
+"""What the losses compute, in plain PyTorch: a cell at a time, in float64, and very slowly."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright._torch import Tensor, torch
+from tilewright.ops._transducer import arguments
+from tilewright.ops._transducer.lattice import real_type
+
+#: For each kind of arc: the frames and labels that it advances, and its weight in each cell (t, u).
+Arcs = list[tuple[int, int, Tensor]]
+
+
+def rnnt_loss_reference(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int = -1,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fused_log_softmax: bool = True,
+    *,
+    fastemit_lambda: float = 0.0,
+) -> Tensor:
+    """What `rnnt_loss` computes, in plain PyTorch."""
+
+    def arcs(x: Tensor, labels: Tensor) -> Arcs:
+        tokens = x.log_softmax(-1) if fused_log_softmax else x
+        return [(1, 0, tokens[..., blank]), (0, 1, _emitted(tokens, labels, fastemit_lambda))]
+
+    batch = (logits, targets, logit_lengths, target_lengths)
+    return _loss(*batch, arcs, logits.shape[-1], clamp, reduction, fastemit_lambda)
+
+
+def tdt_loss_reference(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    durations: Sequence[int],
+    *,
+    blank: int = -1,
+    sigma: float = 0.0,
+    omega: float = 0.0,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fastemit_lambda: float = 0.0,
+) -> Tensor:
+    """What `tdt_loss` computes, in plain PyTorch."""
+    count = logits.shape[-1] - len(durations)
+    integers = (targets, logit_lengths, target_lengths)
+    if arguments.draw_plain(omega):
+        return rnnt_loss_reference(
+            logits[..., :count], *integers, blank, clamp, reduction, fastemit_lambda=fastemit_lambda
+        )
+
+    def arcs(x: Tensor, labels: Tensor) -> Arcs:
+        tokens, lasting = x[..., :count].log_softmax(-1), x[..., count:].log_softmax(-1) - sigma
+        emitted = _emitted(tokens, labels, fastemit_lambda)
+        choices = list(zip(durations, lasting.unbind(-1), strict=True))
+        blanks = [(frames, 0, tokens[..., blank] + w) for frames, w in choices if frames > 0]
+        return blanks + [(frames, 1, emitted + w[:, :-1]) for frames, w in choices]
+
+    return _loss(logits, *integers, arcs, count, clamp, reduction, fastemit_lambda)
+
+
+def multiblank_rnnt_loss_reference(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    big_blank_durations: Sequence[int],
+    *,
+    blank: int = -1,
+    sigma: float = 0.0,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fastemit_lambda: float = 0.0,
+) -> Tensor:
+    """What `multiblank_rnnt_loss` computes, in plain PyTorch."""
+
+    def arcs(x: Tensor, labels: Tensor) -> Arcs:
+        tokens = x.log_softmax(-1) - sigma
+        blanks = [(n, 0, tokens[..., blank - i]) for i, n in enumerate([1, *big_blank_durations])]
+        return [*blanks, (0, 1, _emitted(tokens, labels, fastemit_lambda))]
+
+    batch = (logits, targets, logit_lengths, target_lengths)
+    return _loss(*batch, arcs, logits.shape[-1], clamp, reduction, fastemit_lambda)
+
+
+def joint_rnnt_loss_reference(
+    encoder: Tensor,
+    predictor: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    *,
+    activation: str = "relu",
+    dropout: float = 0.0,
+    durations: Sequence[int] | None = None,
+    sigma: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    """What `joint_rnnt_loss` computes, in plain PyTorch. Its dropout draws another mask."""
+    hidden = getattr(torch, activation)(encoder.double()[:, :, None] + predictor.double()[:, None])
+    logits = torch.nn.functional.dropout(hidden, dropout) @ weight.double().T
+    batch = (logits if bias is None else logits + bias, targets, logit_lengths, target_lengths)
+    if durations is None:
+        loss = multiblank_rnnt_loss_reference(*batch, [], sigma=sigma, **options)
+    else:
+        loss = tdt_loss_reference(*batch, durations, sigma=sigma, **options)
+    return loss.to(real_type(encoder, predictor, weight, bias))
+
+
+def _emitted(tokens: Tensor, labels: Tensor, fastemit_lambda: float) -> Tensor:
+    """The log-probability of each cell's next label. FastEmit scales its gradient."""
+    chosen = tokens[:, torch.arange(len(labels)), labels]
+    return chosen.detach() + (1 + fastemit_lambda) * _zero_with_gradient(chosen)
+
+
+def _zero_with_gradient(x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), x - x.detach(), 0)
+
+
+def _log_likelihood(arcs: Arcs, frames: int, labels: int) -> Tensor | None:
+    """Over the paths from (0, 0) whose last arc is a blank that lands on (T, U). None if none."""
+    tables = [(dt, du, [row.unbind() for row in weights]) for dt, du, weights in arcs]
+    alpha = {(0, 0): arcs[0][2].new_zeros(())}
+    for t, u in [*itertools.product(range(frames), range(labels + 1)), (frames, labels)]:
+        terms = [
+            alpha[t - dt, u - du] + weights[t - dt][u - du]
+            for dt, du, weights in tables
+            if (t - dt, u - du) in alpha and (t < frames or du == 0)
+        ]
+        if possible := [term for term in terms if term != -math.inf]:
+            alpha[t, u] = torch.stack(possible).logsumexp(0)
+    return alpha.get((frames, labels))
+
+
+def _loss(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    arcs: Callable[[Tensor, Tensor], Arcs],
+    tokens: int,
+    clamp: float,
+    reduction: str,
+    fastemit_lambda: float,
+) -> Tensor:
+    arguments.check_reduction(reduction)
+    costs = []
+    lengths = zip(logit_lengths.tolist(), target_lengths.tolist(), strict=True)
+    for sample, (frames, labels) in enumerate(lengths):
+        x = logits[sample, :frames, : labels + 1].double()
+        # FastEmit and clamping change the gradient, so it is taken here and attached to the cost.
+        with torch.enable_grad():
+            free = x.detach().requires_grad_()
+            total = _log_likelihood(arcs(free, targets[sample, :labels].long()), frames, labels)
+            gradient = torch.zeros_like(x)
+            if total is not None and x.requires_grad:
+                gradient -= torch.autograd.grad(total, free)[0]
+        if clamp > 0:
+            gradient[..., :tokens].clamp_(-clamp, clamp)
+        cost = math.inf if total is None else -(1 + fastemit_lambda) * total.item()
+        costs.append(cost + (gradient * _zero_with_gradient(x)).sum())
+    return arguments.reduce(torch.stack(costs), target_lengths, reduction).to(real_type(logits))
