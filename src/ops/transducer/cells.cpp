@@ -1,18 +1,20 @@
 #include "ops/transducer/cells.h"
 
-#include <map>
-
 namespace tilewright::ops::transducer {
 namespace {
 
-/// A value for each cell, as a column beside the cells' rows of logits.
-Tile beside(const Tile& x) { return x.rank() == 0 ? x : x(all, new_axis); }
+constexpr int kTokens = 0;
+constexpr int kDurations = 1;
+
+// The parts of a normaliser. They stay apart, since one number would lose digits to a large peak.
+constexpr int kPeak = 0;
+constexpr int kSum = 1;
 
 }  // namespace
 
-Indices Rows::at(const Index& row, const Index& column) const {
+Indices Rows::at(const Index& row, const Index& classes) const {
   Indices index = outer;
-  index.insert(index.end(), {row, column});
+  index.insert(index.end(), {row, classes});
   return index;
 }
 
@@ -22,24 +24,14 @@ Cells::Cells(Layer layer, Lattice lattice, Tile t, Span u, Rows logits)
       t_(std::move(t)),
       u_(std::move(u)),
       logits_(std::move(logits)),
-      arcs_(arcs_of(layer_.durations, layer_.big_blanks)) {}
+      topology_(topology_of(layer_.durations, layer_.big_blanks)) {}
 
-std::vector<Cells::Head> Cells::heads() const {
+std::vector<Span> Cells::heads() const {
   const Tile classes = logits_.tensor.shape(-1);
-  const Tile tokens = layer_.durations ? classes - specialize(layer_.durations->shape(0)) : classes;
-  Use label = {layer_.labels(lattice_.sample, u_), {}};
-  std::map<int, std::vector<int>> by_blank;
-  std::map<int, std::vector<int>> by_duration;
-  for (int i = 0; i < std::ssize(arcs_); ++i) {
-    (arcs_[i].labels > 0 ? label.arcs : by_blank[arcs_[i].below_blank]).push_back(i);
-    by_duration[arcs_[i].duration].push_back(i);
-  }
-  std::vector<Head> heads = {{Span(0, tokens), {label}}};
-  for (const auto& [below, arcs] : by_blank) heads[0].uses.push_back({layer_.blank - below, arcs});
-  if (!layer_.durations) return heads;
-  heads.push_back({Span(tokens, classes), {}});
-  for (const auto& [place, arcs] : by_duration) heads[1].uses.push_back({tokens + place, arcs});
-  return heads;
+  if (!layer_.durations) return {Span(0, classes)};
+  const Span durations(0, layer_.durations->shape(0));
+  const Tile tokens = classes - durations.size();
+  return {Span(0, tokens), durations + tokens};
 }
 
 Tile Cells::logits_at(const Index& row, const Index& classes) const {
@@ -48,59 +40,70 @@ Tile Cells::logits_at(const Index& row, const Index& classes) const {
 }
 
 void Cells::score(const Tile& sigma, const Tensor& weights) const {
-  std::vector<Tile> weight(arcs_.size(), -sigma);
-  size_t normalisers = 0;
-  for (const Head& head : heads()) {
-    // Kept apart, since their sum would lose digits beside a large peak.
+  // Normalises a head, and gives the function from its classes to their log-probabilities.
+  const auto log_softmax = [&](int head) {
     Tile peak = 0;
     Tile log_sum = 0;
     if (layer_.normalisers) {
-      const Tile x = logits_at(logits_.rows, head.classes);
+      const Tile x = logits_at(logits_.rows, heads()[head]);
       peak = max(x, 1);
-      const Tile total = sum(exp(x - beside(peak)), 1);
-      store(*layer_.normalisers, normaliser(normalisers++), peak);
-      store(*layer_.normalisers, normaliser(normalisers++), total);
+      const Tile total = sum(exp(x - column(peak)), 1);
+      store(*layer_.normalisers, normaliser(head, kPeak), peak);
+      store(*layer_.normalisers, normaliser(head, kSum), total);
       log_sum = log(total);
     }
-    for (const Use& use : head.uses) {
-      const Tile log_probability = logits_at(logits_.rows.index(), use.choice) - peak - log_sum;
-      for (const int arc : use.arcs) weight[arc] = weight[arc] + log_probability;
-    }
-  }
-  lattice_.store_arcs(weights, weight, t_, u_);
+    return [this, peak, log_sum](const Tile& classes) {
+      return logits_at(logits_.rows.index(), classes) - peak - log_sum;
+    };
+  };
+  const auto token = log_softmax(kTokens);
+  const Tile duration =
+      layer_.durations ? log_softmax(kDurations)(column(heads()[kDurations].index())) : 0;
+  const Arcs& blanks = topology_[0];
+  const Tile blank = token(layer_.big_blanks ? layer_.blank - column(blanks.slots) : layer_.blank);
+  const Tile label = token(layer_.labels(lattice_.sample, u_));
+  store(weights, lattice_.in_frame(blanks, t_, u_), blank + duration - sigma);
+  store(weights, lattice_.in_frame(topology_[1], t_, u_), label + duration - sigma);
 }
 
+Tile Cells::expected(int head, const Tile& occupancy) const {
+  if (!layer_.normalisers) return 0;
+  const Tile peak = load(*layer_.normalisers, normaliser(head, kPeak));
+  const Tile total = load(*layer_.normalisers, normaliser(head, kSum));
+  return exp(logits_at(logits_.rows, heads()[head]) - column(peak)) * column(occupancy / total);
+}
+
+// A logit's gradient is the flow that its softmax expects to choose it, less the flow that does.
 void Cells::differentiate(const Tensor& flows, const Tile& fastemit_lambda, const Tile& bound,
                           const Tile& scale, const Rows& out) const {
-  const std::vector<Tile> flow = lattice_.load_arcs(flows, arcs_.size(), t_, u_);
-  const std::vector<Head> all_heads = heads();
-  for (size_t h = 0; h < all_heads.size(); ++h) {
-    const Head& head = all_heads[h];
-    const bool of_tokens = h == 0;  // FastEmit and clamping leave the durations alone
-    const bool clamped = of_tokens && specialize(bound > 0);
-    const Tile classes = head.classes.index().to(DType::Int32)(new_axis, all);
-    Tile occupancy = 0;
-    Tile chosen = zeros({}, flows.dtype());
-    for (const Use& use : head.uses) {
-      Tile used = 0;
-      for (const int arc : use.arcs) used = used + flow[arc];
-      if (of_tokens && arcs_[use.arcs[0]].labels > 0) used = used * (1 + fastemit_lambda);
-      if (!clamped) used = used * scale;
-      occupancy = occupancy + used;
-      // The label comes first, as its class means nothing in the last column and may be a blank's.
-      chosen = where(classes == beside(use.choice.to(DType::Int32)), beside(used), chosen);
-    }
-    Tile expected = 0;
-    if (layer_.normalisers) {
-      const Tile peak = load(*layer_.normalisers, normaliser(2 * h));
-      const Tile total = load(*layer_.normalisers, normaliser(2 * h + 1));
-      expected =
-          exp(logits_at(logits_.rows, head.classes) - beside(peak)) * beside(occupancy / total);
-    }
-    const Tile slope = expected - chosen;
-    store(out.tensor, out.at(out.rows, head.classes),
-          clamped ? clamp(slope, -bound, bound) * scale : slope);
+  const Tile blanks = load(flows, lattice_.in_frame(topology_[0], t_, u_));
+  const Tile labels = load(flows, lattice_.in_frame(topology_[1], t_, u_));
+
+  // Unless the bound has to come first, scaling a cell's flows spares scaling all of its classes.
+  const bool clamped = specialize(bound > 0);
+  const Tile early = clamped ? 1 : scale;
+  const Tile blank = sum_of_arcs(blanks) * early;
+  const Tile label = sum_of_arcs(labels) * ((1 + fastemit_lambda) * early);
+  const Span tokens = heads()[kTokens];
+  Tile chosen = 0;
+  const auto choose = [&](const Tile& token, const Tile& flow) {
+    const Tile classes = tokens.index().to(DType::Int32);
+    chosen = where(classes == column(token.to(DType::Int32)), column(flow), chosen);
+  };
+  choose(layer_.labels(lattice_.sample, u_), label);  // first: in the last column it may be a blank
+  if (layer_.big_blanks) {
+    for (int i = 0; i <= specialize(layer_.big_blanks->shape(0)); ++i)
+      choose(layer_.blank - i, blanks(i) * early);
+  } else {
+    choose(layer_.blank, blank);
   }
+  const Tile slope = expected(kTokens, blank + label) - chosen;
+  store(out.tensor, out.at(out.rows, tokens), clamped ? clamp(slope, -bound, bound) * scale : slope);
+
+  if (!layer_.durations) return;
+  const Tile lasting = (blanks + labels) * scale;  // FastEmit and the bound leave these alone
+  store(out.tensor, out.at(out.rows, heads()[kDurations]),
+        expected(kDurations, sum(lasting, 0)) - lasting.T());
 }
 
 }  // namespace tilewright::ops::transducer

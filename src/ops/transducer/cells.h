@@ -2,6 +2,8 @@
 
 // Between logits and arcs, for a few cells of one frame. The losses and the joint share this.
 
+#include <vector>
+
 #include "ops/transducer/lattice.h"
 
 namespace tilewright::ops::transducer {
@@ -12,7 +14,7 @@ struct Rows {
   Indices outer;
   Span rows;
 
-  Indices at(const Index& row, const Index& column) const;
+  Indices at(const Index& row, const Index& classes) const;
 };
 
 /// The cells (t, u) of a lattice, and their logits. These have one softmax, or head, for the tokens,
@@ -39,27 +41,21 @@ class Cells {
                      const Tile& scale, const Rows& out) const;
 
  private:
-  /// Some arcs that use one class of a head: the same in all cells, or one for each.
-  struct Use {
-    Tile choice;
-    std::vector<int> arcs;
-  };
+  /// The classes of each softmax.
+  std::vector<Span> heads() const;
 
-  struct Head {
-    Span classes;
-    std::vector<Use> uses;
-  };
-
-  std::vector<Head> heads() const;
   Tile logits_at(const Index& row, const Index& classes) const;
-  Indices normaliser(size_t position) const { return {lattice_.sample, position, t_, u_}; }
+  Indices normaliser(int head, int part) const { return {lattice_.sample, 2 * head + part, t_, u_}; }
+
+  /// Each cell's `occupancy` spread over the classes of a head, by their probabilities.
+  Tile expected(int head, const Tile& occupancy) const;
 
   Layer layer_;
   Lattice lattice_;
   Tile t_;
   Span u_;
   Rows logits_;
-  std::vector<Arc> arcs_;
+  Topology topology_;
 };
 
 }  // namespace tilewright::ops::transducer

@@ -97,8 +97,8 @@ const Kernel& choose_runs() {
             if (scales) {
               const Span u = head(Span(0, flows.shape(3)), where((*scales)(sample) == 0, 0, stop));
               Tile occupancy = 0;
-              for (const Tile& flow : lattice.load_arcs(flows, arcs_of(durations, {}).size(), t, u))
-                occupancy = occupancy + flow;
+              for (const Arcs& arcs : topology_of(durations, {}))
+                occupancy = occupancy + sum_of_arcs(load(flows, lattice.in_frame(arcs, t, u)));
               const Tile negligible = occupancy < skip_below;  // a NaN is not
               stop = maximum(max(where(negligible, 0, u.index() + 1)), 0);
               first = minimum(min(where(negligible, stop, u.index())), stop);

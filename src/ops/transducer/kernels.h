@@ -6,12 +6,12 @@
 //   sizes        (B, 2) int32            each sample's T and U; both 0 if it is bad
 //   labels       (B, U + 1) int32        the label that leaves each column of the lattice
 //   normalisers  (B, 2 heads, T, U + 1)  each softmax's largest logit and its sum
-//   weights      (B, arcs, T + 1, U + 1) each arc's log-probability
-//   alpha, beta  (B, T + 1, U + 1)       float64 log-probabilities from the start, and to the end
+//   weights      (B, arcs, T + 1, U + 3) each arc's log-probability
+//   alpha, beta  (B, T + 1, U + 3)       float64 log-probabilities from the start, and to the end
 //   flows        as weights              the probability that the path takes each arc
 //   scales       (B)                     each cost's gradient; 0 if there is no path
 //
-// The tensors of T + 1 rows are stored by diagonals: see Lattice::row. `durations` (TDT) and
+// The tensors of T + 1 rows are stored by diagonals: see Lattice::at. `durations` (TDT) and
 // `big_blanks` (multi-blank) are integer vectors, or None.
 
 #include "tilewright/kernel.h"

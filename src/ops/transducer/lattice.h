@@ -3,9 +3,9 @@
 // The one graph behind RNN-T, TDT and multi-blank. In cell (t, u), t frames are used up and u labels
 // are emitted. A path leads from (0, 0) to (T, U); the losses differ only in their arcs.
 
+#include <array>
 #include <limits>
 #include <optional>
-#include <vector>
 
 #include "tilewright/tilewright.h"
 
@@ -15,18 +15,27 @@ using MaybeTensor = std::optional<Tensor>;
 
 inline constexpr double kImpossible = -std::numeric_limits<double>::infinity();
 
-/// One way to leave a cell.
-struct Arc {
-  Tile frames;
-  int labels;        ///< 1 if it emits the next label, and 0 if a blank.
-  int below_blank;   ///< For a blank, how far below the ordinary one its class is.
-  int duration = 0;  ///< In TDT, which duration logit it uses.
+/// Ways to leave a cell that all emit a blank, or all the next label. What is said of them is a
+/// scalar if there is only one, and otherwise has a first axis for the arcs: so the size of a
+/// kernel does not depend on their number.
+struct Arcs {
+  Tile slots;   ///< Where their weights are stored.
+  Tile frames;  ///< How far they advance.
+  int labels;   ///< 0 for blanks, or 1.
 
   Tile diagonals() const { return frames + labels; }
+  bool several() const { return slots.rank() > 0; }
 };
 
-/// Blanks come first.
-std::vector<Arc> arcs_of(const MaybeTensor& durations, const MaybeTensor& big_blanks);
+/// The blanks, and then the arcs that emit a label.
+using Topology = std::array<Arcs, 2>;
+Topology topology_of(const MaybeTensor& durations, const MaybeTensor& big_blanks);
+
+/// A vector as a column, which broadcasts along rows. A scalar already does.
+inline Tile column(const Tile& x) { return x.rank() == 0 ? x : x(all, new_axis); }
+
+/// The sum over arcs of a value for each arc and cell.
+inline Tile sum_of_arcs(const Tile& x) { return x.rank() == 1 ? x : sum(x, 0); }
 
 /// One sample's cells. Those of a diagonal, where t + u is the same, do not depend on each other.
 class Lattice {
@@ -34,17 +43,24 @@ class Lattice {
   /// `stored` is any of the tensors that are stored by diagonals.
   Lattice(const Tensor& sizes, const Tile& sample, const Tensor& stored);
 
-  /// Where a diagonal is stored; a cell keeps its column u. Diagonals that share a row never share
-  /// a column, so no room is wasted, however U compares with T.
+  /// Where a diagonal is stored. Those that share a row never share a column, so no room is wasted,
+  /// however U compares with T.
   Tile row(const Tile& diagonal) const { return diagonal % rows_; }
 
-  /// For the cells (t, u), one tile for each arc.
-  std::vector<Tile> load_arcs(const Tensor& from, size_t arcs, const Tile& t, const Span& u) const;
-  void store_arcs(const Tensor& to, const std::vector<Tile>& arcs, const Tile& t,
-                  const Span& u) const;
+  /// The index of the cells `u` of a diagonal, or of several. A row has a spare column at each end,
+  /// so that neighbours can be loaded without a mask.
+  Indices at(const Tile& diagonal, const Span& u) const { return {sample, row(diagonal), u + 1}; }
+  Indices at(const Arcs& arcs, const Tile& diagonal, const Span& u) const {
+    return {sample, arcs.slots, row(diagonal), u + 1};
+  }
+
+  /// The index of the arcs that leave the cells `u` of frame `t`.
+  Indices in_frame(const Arcs& arcs, const Tile& t, const Span& u) const {
+    return {sample, column(arcs.slots), row(t + u.index()), (u + 1).index()};
+  }
 
   /// The index of the end, (T, U).
-  Indices end() const { return {sample, row(last_diagonal()), labels}; }
+  Indices end() const { return {sample, row(last_diagonal()), labels + 1}; }
   Tile last_diagonal() const { return frames + labels; }
 
   /// How many cells frame `t` has.
@@ -53,8 +69,8 @@ class Lattice {
   /// The columns that a diagonal crosses.
   Span columns(const Tile& diagonal) const;
 
-  /// Whether `arc` leads from a cell to another, or is a blank that lands on the end.
-  Tile admits(const Arc& arc, const Tile& diagonal, const Tile& u) const;
+  /// Whether each arc leads from one of these cells to another, or is a blank that lands on the end.
+  Tile admits(const Arcs& arcs, const Tile& diagonal, const Span& u) const;
 
   const Tile sample;
   const Tile frames;

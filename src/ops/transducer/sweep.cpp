@@ -1,32 +1,27 @@
 // Sums and maxima over the paths of a lattice, a diagonal at a time. They are float64 throughout: a
 // long sample's log-probability is in the thousands, and its gradient needs six digits after that.
 
-#include <algorithm>
-
 #include "ops/transducer/kernels.h"
 #include "ops/transducer/lattice.h"
 
 namespace tilewright::ops::transducer {
 namespace {
 
-using Terms = std::vector<Tile>;  // one for each arc
+/// Log-probabilities by way of each blank, and by way of each arc that emits a label.
+using Terms = std::array<Tile, 2>;
 
 constexpr int kColumnsPerStep = 256;
 constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
 
-Tile largest(const Terms& terms) {
-  Tile best = terms[0];
-  for (size_t i = 1; i < terms.size(); ++i) best = maximum(best, terms[i]);
-  return best;
-}
+Tile best_of_arcs(const Tile& x) { return x.rank() == 1 ? x : max(x, 0); }
+
+Tile largest(const Terms& terms) { return maximum(best_of_arcs(terms[0]), best_of_arcs(terms[1])); }
 
 Tile log_sum(const Terms& terms) {
-  if (terms.size() == 2) return logaddexp(terms[0], terms[1]);
+  if (terms[0].rank() == 1 && terms[1].rank() == 1) return logaddexp(terms[0], terms[1]);
   const Tile best = largest(terms);
   const Tile shift = where(best == kImpossible, 0, best);
-  Tile total = 0;
-  for (const Tile& term : terms) total = total + exp(term - shift);
-  return shift + log(total);
+  return shift + log(sum_of_arcs(exp(terms[0] - shift)) + sum_of_arcs(exp(terms[1] - shift)));
 }
 
 /// exp(x), or 0 where its products would be subnormal, which some processors are very slow at.
@@ -38,42 +33,40 @@ Tile probability(const Tile& x) {
 /// One sample's weighted arcs.
 struct Paths {
   Lattice lattice;
-  std::vector<Arc> arcs;
+  Topology topology;
   Tensor weights;
 
-  /// For each arc, the log-probability of reaching these cells by it.
-  Terms arrivals(const Tensor& alpha, const Tile& diagonal, const Span& u) const {
-    Terms terms;
-    for (size_t i = 0; i < arcs.size(); ++i) {
-      const Tile source = diagonal - arcs[i].diagonals();
-      const Span from = u - arcs[i].labels;
-      const Tile open = lattice.admits(arcs[i], source, from.index());
-      const Tile row = lattice.row(source);
-      terms.push_back(load(alpha, {lattice.sample, row, from}, open, kImpossible) +
-                      load(weights, {lattice.sample, i, row, from}, open));
-    }
-    return terms;
+  /// `beyond` plus the weights of the arcs that leave these cells.
+  Tile by_way_of(const Arcs& arcs, const Tile& diagonal, const Span& u, const Tile& beyond) const {
+    const Tile weight = load(weights, lattice.at(arcs, diagonal, u));
+    return where(lattice.admits(arcs, diagonal, u), beyond + weight, kImpossible);
   }
 
-  /// For each arc, the log-probability of going from these cells to the end by it.
+  /// From the start to these cells.
+  Terms arrivals(const Tensor& alpha, const Tile& diagonal, const Span& u) const {
+    const auto arrive = [&](const Arcs& arcs) {
+      const Tile source = diagonal - arcs.diagonals();
+      const Span from = u - arcs.labels;
+      return by_way_of(arcs, source, from, load(alpha, lattice.at(source, from)));
+    };
+    return {arrive(topology[0]), arrive(topology[1])};
+  }
+
+  /// From these cells to the end.
   Terms departures(const Tensor& beta, const Tile& diagonal, const Span& u) const {
-    Terms terms;
-    for (size_t i = 0; i < arcs.size(); ++i) {
-      const Tile open = lattice.admits(arcs[i], diagonal, u.index());
-      const Tile row = lattice.row(diagonal + arcs[i].diagonals());
-      terms.push_back(load(beta, {lattice.sample, row, u + arcs[i].labels}, open, kImpossible) +
-                      load(weights, {lattice.sample, i, lattice.row(diagonal), u}, open));
-    }
-    return terms;
+    const auto depart = [&](const Arcs& arcs) {
+      const Indices target = lattice.at(diagonal + arcs.diagonals(), u + arcs.labels);
+      return by_way_of(arcs, diagonal, u, load(beta, target));
+    };
+    return {depart(topology[0]), depart(topology[1])};
   }
 
   /// Fills `alpha` and gives its value at the end, or NaN for a bad sample.
   Tile from_start(const Tensor& alpha, Tile (*combine)(const Terms&)) const {
-    alpha(lattice.sample, 0, 0) = 0;
+    store(alpha, lattice.at(0, Span(0, 1)), 0);
     range(1, lattice.last_diagonal() + 1, 1, [&](Tile diagonal) {
       steps({lattice.columns(diagonal), kColumnsPerStep}, [&](Span u) {
-        const Tile reached = combine(arrivals(alpha, diagonal, u));
-        alpha(lattice.sample, lattice.row(diagonal), u) = reached;
+        store(alpha, lattice.at(diagonal, u), combine(arrivals(alpha, diagonal, u)));
       });
     });
     return where(lattice.frames > 0, load(alpha, lattice.end()), kNotANumber);
@@ -85,41 +78,40 @@ struct Paths {
     store(beta, lattice.end(), 0);
     range(lattice.last_diagonal() - 1, -1, -1, [&](Tile diagonal) {
       steps({lattice.columns(diagonal), kColumnsPerStep}, [&](Span u) {
-        const Tile row = lattice.row(diagonal);
-        const Tile before = alpha(lattice.sample, row, u) - total;
+        const Tile before = load(alpha, lattice.at(diagonal, u)) - total;
         const Terms after = departures(beta, diagonal, u);
-        beta(lattice.sample, row, u) = log_sum(after);
-        for (size_t i = 0; i < arcs.size(); ++i)
-          flows(lattice.sample, i, row, u) = probability((before + after[i]).to(flows.dtype()));
+        for (size_t kind = 0; kind < after.size(); ++kind) {
+          store(flows, lattice.at(topology[kind], diagonal, u),
+                probability((before + after[kind]).to(flows.dtype())));
+        }
+        store(beta, lattice.at(diagonal, u), log_sum(after));
       });
     });
   }
 
   /// Walks the best path backwards. A tie goes to the blank, so labels come as early as they can.
   void trace_back(const Tensor& best, const Tensor& frames) const {
-    Variable diagonal(lattice.last_diagonal());
+    Variable t(lattice.frames);
     Variable u(lattice.labels);
-    repeat_while([&] { return u.get() > 0; },
-                 [&] {
-                   const Terms terms = arrivals(best, diagonal, Span(0, 1) + u.get());
-                   const Tile top = largest(terms)(0);
-                   Tile diagonals = 0;
-                   Tile labels = 0;
-                   for (size_t i = arcs.size(); i-- > 0;) {
-                     diagonals = where(terms[i](0) == top, arcs[i].diagonals(), diagonals);
-                     labels = where(terms[i](0) == top, arcs[i].labels, labels);
-                   }
-                   diagonal += -diagonals;
-                   u += -labels;
-                   store(frames, {lattice.sample, u.get()}, diagonal.get() - u.get(), labels > 0);
-                 });
+    const auto step_back = [&] {
+      const Terms terms = arrivals(best, t.get() + u.get(), Span(0, 1) + u.get());
+      const auto frames_of_best = [&](int kind) {
+        const Arcs& arcs = topology[kind];
+        return arcs.several() ? arcs.frames(argmax(terms[kind])) : arcs.frames;
+      };
+      const Tile emits = max(terms[1]) > max(terms[0]);
+      t += -where(emits, frames_of_best(1), frames_of_best(0));
+      u += where(emits, -1, 0);
+      store(frames, {lattice.sample, u.get()}, t.get(), emits);
+    };
+    repeat_while([&] { return u.get() > 0; }, step_back);
   }
 };
 
 void for_each_sample(const Tensor& weights, const Tensor& sizes, const MaybeTensor& durations,
                      const MaybeTensor& big_blanks, const std::function<void(const Paths&)>& body) {
   grid(weights.shape(0), [&](Tile sample) {
-    body({Lattice(sizes, sample, weights), arcs_of(durations, big_blanks), weights});
+    body({Lattice(sizes, sample, weights), topology_of(durations, big_blanks), weights});
   });
 }
 

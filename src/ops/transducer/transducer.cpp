@@ -61,8 +61,8 @@ class Scored {
     labels = allocate(DType::Int32, {samples, columns});
     if (options.fused_log_softmax)
       normalisers = allocate(real, {samples, tokens < classes ? 4 : 2, frames, columns});
-    weights = allocate(real, {samples, arcs, frames + 1, columns});
-    alpha = allocate(DType::Float64, {samples, frames + 1, columns});
+    weights = allocate(real, {samples, arcs, frames + 1, columns + 2});
+    alpha = allocate(DType::Float64, {samples, frames + 1, columns + 2});
     transducer::screen()(batch.targets, batch.logit_lengths, batch.target_lengths, frames, columns,
                          tokens, blank, big, sizes, labels);
     transducer::score()(batch.logits, sizes, labels, durations, big_blanks, blank, options.sigma,

@@ -100,8 +100,8 @@ def allocate(
         like.new_empty((samples, 2), dtype=torch.int32),
         like.new_empty((samples, columns), dtype=torch.int32),
         like.new_empty((samples, 2 * heads, frames, columns), dtype=dtype),
-        like.new_empty((samples, arcs, frames + 1, columns), dtype=dtype),
-        like.new_empty((samples, frames + 1, columns), dtype=torch.float64),
+        like.new_empty((samples, arcs, frames + 1, columns + 2), dtype=dtype),
+        like.new_empty((samples, frames + 1, columns + 2), dtype=torch.float64),
     ]
 
 

@@ -154,7 +154,7 @@ INLINE V select(M mask, V a, V b) {
   }
 }
 
-// Comparing first, first + 1, ... with one number needs no 64-bit lanes.
+// Comparing first, first + 1, ... with one number does not make a nest's lanes 64 bits wide.
 
 template <int N>
 INLINE Vec<i32, N> lanes_at(i64 first, i64 value) {
@@ -162,21 +162,27 @@ INLINE Vec<i32, N> lanes_at(i64 first, i64 value) {
   return iota<i32, N>() == i32(lane < N ? lane : N);
 }
 
+/// `test` of 64-bit lanes, a register at a time. It has no branch, since a kernel may hold hundreds
+/// of these, and GCC's time grows with the square of a function's branches.
+template <int N, class Test>
+INLINE Vec<i32, N> lanes_where(i64 first, Test test) {
+  if constexpr (N * sizeof(i64) <= VECTOR_BYTES) {
+    return convert<i32>(test(first + iota<i64, N>()));
+  } else {
+    const auto low = first + iota<i64, N / 2>();
+    return shuffle(as<Vec<i32, N>>(test(low)), as<Vec<i32, N>>(test(low + N / 2)),
+                   2 * iota<i32, N>());
+  }
+}
+
 template <int N>
 INLINE Vec<i32, N> lanes_below(i64 first, i64 limit) {
-  const auto leading = [](u64 count) __attribute__((always_inline)) {
-    return iota<i32, N>() < i32(count < N ? count : N);
-  };
-  const u64 distance = u64(limit) - first;
-  const auto below = leading(limit > first ? distance : 0);
-  if (__builtin_expect(first <= __INT64_MAX__ - N, true)) return below;
-  // Some lanes wrap round to the least integers.
-  return below | (~leading(__INT64_MAX__ - first + 1) & leading(limit < first ? distance : N));
+  return lanes_where<N>(first, [=](auto i) __attribute__((always_inline)) { return i < limit; });
 }
 
 template <int N>
 INLINE Vec<i32, N> lanes_above(i64 first, i64 limit) {
-  return limit == __INT64_MAX__ ? Vec<i32, N>{} : ~lanes_below<N>(first, limit + 1);
+  return lanes_where<N>(first, [=](auto i) __attribute__((always_inline)) { return i > limit; });
 }
 
 /// Combines the lanes pairwise, halving the vector each time.
