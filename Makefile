@@ -15,14 +15,14 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --di
 OTHER_TARGETS := $(BIN)/python -c 'from tilewright import _core; print(*_core.cpu_targets()[1:])'
 CPP_FILES = $(shell find include src python tests benchmarks -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-targets test-sanitized test-all bench lint format install cpp clean
+.PHONY: demo test test-targets test-sanitized test-all gpu-check bench lint format install cpp clean
 
 demo: install
 	$(BIN)/tilewright demo
 
 test: cpp $(BIN)/.test
 	$(BIN)/ctest --test-dir $(BUILD)/release --output-on-failure
-	$(PYTEST)
+	$(PYTEST) $(PYTEST_OPTIONS)
 
 # The tests of what kernels compute, on each narrower target that this processor runs.
 SAMPLE ?= 1
@@ -38,8 +38,13 @@ test-sanitized: $(BIN)/.build
 	$(BIN)/ctest --test-dir $(BUILD)/sanitized --output-on-failure
 
 PROGRAMS ?= 300
+test-all: PYTEST_OPTIONS = --slow --emulated=1
 test-all: test test-targets test-sanitized
 	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
+
+# For a machine with a GPU. It uses $(PYTHON) as it is, and no network. STEPS="tests" runs only some.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(STEPS)
 
 # BENCH="gelu matmul" runs only some.
 bench: cpp

@@ -2,5 +2,5 @@
 
 import os
 
-# Triton reads this once, and torch.compile imports it.
-os.environ["TRITON_INTERPRET"] = "1"
+# Triton reads this once, and torch.compile imports it. `make gpu-check` turns it off.
+os.environ.setdefault("TRITON_INTERPRET", "1")

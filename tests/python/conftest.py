@@ -2,6 +2,7 @@ import functools
 import os
 import random
 import tempfile
+import zlib
 
 import hypothesis
 import pytest
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
         default=0,
         help="the share of those tests that run on the emulated GPU too, chosen by a fixed seed",
     )
+    parser.addoption("--shard", default="0/1", help="I/N runs the I-th of N parts of the tests")
 
 
 def pytest_configure(config):
@@ -49,9 +51,13 @@ def is_sampled(item, share, seed=""):
 def pytest_collection_modifyitems(config, items):
     import torch
 
+    shard, shards = map(int, config.getoption("--shard").split("/"))
+
     def is_wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
         back_end = back_end_of(item)
+        if zlib.crc32(item.nodeid.encode()) % shards != shard:
+            return False
         if "slow" in marks and not config.getoption("--slow"):
             return False
         if "gpu" in marks and not torch.cuda.is_available():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import emulation
+import test_docs
 import tilewright as tw
 from emulation import compiler, nvrtc, on_gpu
 
@@ -290,3 +291,22 @@ def test_check_reports_an_earlier_fault():
     gather(*tensors)
     with pytest.raises(tw.ArgumentError, match="earlier call of gather"):
         triple.check(*on_gpu(vectors()))
+
+
+def test_the_runner_for_real_gpus_keeps_views_and_aliases(double, monkeypatch):
+    def allocate(size, dtype, device):
+        room = torch.zeros(size, dtype=dtype)
+        double.declare(room.data_ptr(), room.data_ptr() + size)
+        return room
+
+    monkeypatch.setattr(torch, "empty", allocate)
+    memory = np.arange(8, dtype=np.float32)
+    y = torch.from_numpy(memory)[1::2]
+    emulation.run_on_real_gpu(add_all, [memory[6::-2], y], y=y)
+    assert memory.tolist() == [0, 7, 2, 7, 4, 7, 6, 7]
+
+
+def test_the_manuals_example_runs(tmp_path, capsys, monkeypatch):
+    kernel = tw.kernel
+    monkeypatch.setattr(tw, "kernel", lambda f: lambda *args: kernel(f)(*on_gpu(args)))
+    test_docs.test_the_examples_run("cuda.md", tmp_path, capsys)

@@ -1,6 +1,5 @@
 """Finding the driver and NVRTC, and what is said without them. A process does that only once."""
 
-import ctypes
 import pathlib
 import subprocess
 
@@ -42,9 +41,7 @@ def lines(folder, source, **settings):
 def real_major(double):
     if nvrtc.library() is None:
         pytest.skip("needs NVRTC")
-    major = ctypes.c_int()
-    nvrtc.library().nvrtcVersion(ctypes.byref(major), ctypes.byref(ctypes.c_int()))
-    return major.value
+    return nvrtc.version()[0]
 
 
 def test_without_a_driver(tmp_path):

@@ -31,6 +31,12 @@ def library():
     return ctypes.CDLL(path)
 
 
+def version():
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
 @dataclass
 class Output:
     ptx: str
@@ -49,6 +55,8 @@ def compile(source, architecture=90):
         return text.value.decode()
 
     words = [f"--gpu-architecture=sm_{architecture}", *OPTIONS, "--ptxas-options=-v"]
+    if version() >= (12, 9):
+        words.append("--no-cache")  # what it finds in the driver's cache has no log
     options = (ctypes.c_char_p * len(words))(*map(str.encode, words))
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
