@@ -102,8 +102,11 @@ def double():
         pytest.skip("the double needs Linux without an NVIDIA driver")
     driver = emulation.double()
     yield driver
-    driver.reset()
-    driver.check()
+    try:
+        tw.synchronize()  # what the test left queued still uses its tensors
+    finally:
+        driver.reset()
+        driver.check()
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ class Double:
         self._library.double_complaint.restype = ctypes.c_char_p
         self._changed = {}
         self.current_stream = 0  # what the tensors of `on_gpu` call their library's stream
+        self.kept = []  # as by an allocator that frees in stream order
         compiler.install()
 
     def set(self, name, value):
@@ -57,7 +58,11 @@ class Double:
             name, value = self._changed.popitem()
             self._library.double_set(name.encode(), ctypes.c_long(value))
         self.current_stream = 0
+        self.forget_tensors()
+
+    def forget_tensors(self):
         self.declare(None, None)
+        self.kept.clear()
 
     def call(self, symbol, *arguments, card=0):
         """Calls the driver in a card's context. Integers are passed as 64 bits."""

@@ -141,6 +141,7 @@ def on_gpu(value, card=0):
     """The same memory as a tensor, or a list of them, on the emulated "cuda:`card`"."""
 
     def present(tensor):
+        double().kept.append(tensor)
         if _is_torch(tensor):
             return tensor.detach().as_subclass(_torch_type(card))
         return Foreign(tensor, card)
@@ -158,10 +159,10 @@ def _launch(kernel, args, kwargs, change):
 
 def run(kernel, /, *args, **kwargs):
     """Calls a kernel with its tensors on the emulated GPU, and waits for it."""
-    double().declare(None, None)
     try:
         _launch(kernel, args, kwargs, on_gpu)
     finally:
+        double().forget_tensors()
         double().check()
 
 
