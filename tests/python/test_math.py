@@ -84,6 +84,21 @@ def test_float64_keeps_its_precision(run):
         torch.testing.assert_close(row, getattr(torch, name)(x), rtol=2e-15, atol=0, msg=name)
 
 
+def test_float64_polynomials_are_within_2_ulp_everywhere():
+    patterns = torch.randint(-(2**63), 2**63 - 1, (50_000,)).view(torch.float64)
+    ranges = [(-760, 715), (-1, 3), (0, 1e-307)]
+    spread = [torch.linspace(*ends, 50_001, dtype=torch.float64) for ends in ranges]
+    x = torch.cat([patterns, *spread, torch.tensor(SPECIAL, dtype=torch.float64)])
+    y = torch.empty(len(FUNCTIONS), len(x), dtype=torch.float64)
+    apply_all(x, y)
+    for name in ("exp", "log", "log1p"):
+        found, expected = y[FUNCTIONS.index(name)], getattr(torch, name)(x)
+        finite = expected.isfinite()
+        assert_same(found[~finite], expected[~finite])
+        apart = found[finite].view(torch.int64) - expected[finite].view(torch.int64)
+        assert apart.abs().max() <= 2, name
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 def test_logaddexp_and_powers(run, dtype):
     def formulas(lib, a, b):

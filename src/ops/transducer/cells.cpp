@@ -98,7 +98,8 @@ void Cells::differentiate(const Tensor& flows, const Tile& fastemit_lambda, cons
     choose(layer_.blank, blank);
   }
   const Tile slope = expected(kTokens, blank + label) - chosen;
-  store(out.tensor, out.at(out.rows, tokens), clamped ? clamp(slope, -bound, bound) * scale : slope);
+  store(out.tensor, out.at(out.rows, tokens),
+        clamped ? clamp(slope, -bound, bound) * scale : slope);
 
   if (!layer_.durations) return;
   const Tile lasting = (blanks + labels) * scale;  // FastEmit and the bound leave these alone

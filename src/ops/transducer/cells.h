@@ -17,8 +17,8 @@ struct Rows {
   Indices at(const Index& row, const Index& classes) const;
 };
 
-/// The cells (t, u) of a lattice, and their logits. These have one softmax, or head, for the tokens,
-/// and in TDT a second for the durations. An arc uses one class of each.
+/// The cells (t, u) of a lattice, and their logits. These have one softmax, or head, for the
+/// tokens, and in TDT a second for the durations. An arc uses one class of each.
 class Cells {
  public:
   /// What is the same for all cells.
@@ -45,7 +45,9 @@ class Cells {
   std::vector<Span> heads() const;
 
   Tile logits_at(const Index& row, const Index& classes) const;
-  Indices normaliser(int head, int part) const { return {lattice_.sample, 2 * head + part, t_, u_}; }
+  Indices normaliser(int head, int part) const {
+    return {lattice_.sample, 2 * head + part, t_, u_};
+  }
 
   /// Each cell's `occupancy` spread over the classes of a head, by their probabilities.
   Tile expected(int head, const Tile& occupancy) const;

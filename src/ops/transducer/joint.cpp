@@ -64,7 +64,8 @@ struct Hidden {
 
   Values at(const Tile& sample, const Tile& t, const Span& u, const Span& units,
             DType dtype) const {
-    const Tile x = encoder(sample, t, new_axis, units).to(dtype) + predictor(sample, u, units).to(dtype);
+    const Tile x =
+        encoder(sample, t, new_axis, units).to(dtype) + predictor(sample, u, units).to(dtype);
     const Values active = activated(x);
     if (!specialize(dropout > 0)) return active;
     const Tile cell = (sample * encoder.shape(1) + t) * predictor.shape(1) + u.index();

@@ -21,7 +21,8 @@ Topology topology_of(const MaybeTensor& durations, const MaybeTensor& big_blanks
   }
   if (!big_blanks) return {{{0, 1, 0}, {1, 0, 1}}};
   const Tile slots = arange(big_blanks->shape(0) + 1);
-  const Tile frames = where(slots == 0, 1, entry(*big_blanks, {maximum(slots - 1, 0)}, kPastAnyEnd));
+  const Tile frames =
+      where(slots == 0, 1, entry(*big_blanks, {maximum(slots - 1, 0)}, kPastAnyEnd));
   return {{{slots, frames, 0}, {slots.shape(0), 0, 1}}};
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The one graph behind RNN-T, TDT and multi-blank. In cell (t, u), t frames are used up and u labels
-// are emitted. A path leads from (0, 0) to (T, U); the losses differ only in their arcs.
+// The one graph behind RNN-T, TDT and multi-blank. In cell (t, u), t frames are used up and u
+// labels are emitted. A path leads from (0, 0) to (T, U); the losses differ only in their arcs.
 
 #include <array>
 #include <limits>
@@ -69,7 +69,8 @@ class Lattice {
   /// The columns that a diagonal crosses.
   Span columns(const Tile& diagonal) const;
 
-  /// Whether each arc leads from one of these cells to another, or is a blank that lands on the end.
+  /// Whether each arc leads from one of these cells to another, or is a blank that lands on the
+  /// end.
   Tile admits(const Arcs& arcs, const Tile& diagonal, const Span& u) const;
 
   const Tile sample;

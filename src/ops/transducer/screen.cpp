@@ -59,7 +59,8 @@ struct Inputs {
                            " must be at least U + 1 = ", u + 1, ", but it is ", columns}),
         rule(padding | ((label >= 0) & (label < tokens)),
              {"label ", position, " is ", label, ", which is outside the ", tokens, " classes"}),
-        rule(padding | (label != blank), {"label ", position, " is ", label, ", which is the blank"}),
+        rule(padding | (label != blank),
+             {"label ", position, " is ", label, ", which is the blank"}),
         rule(padding | (label > blank) | (label < blank - big_blanks),
              {"label ", position, " is ", label, ", which is a big blank"}),
     };
@@ -90,7 +91,8 @@ int64_t checked_blank(const TransducerOptions& options, int64_t classes) {
                             options.durations.size() + 1, " to 2**31 - 1"));
   }
   if (options.blank < -tokens || options.blank >= tokens)
-    throw ArgumentError(cat("blank is ", options.blank, ", which is outside the ", tokens, " classes"));
+    throw ArgumentError(
+        cat("blank is ", options.blank, ", which is outside the ", tokens, " classes"));
   const int64_t blank = options.blank < 0 ? options.blank + tokens : options.blank;
   if (blank < std::ssize(options.big_blank_durations)) {
     throw ArgumentError(cat("blank is ", blank, ", but the ", options.big_blank_durations.size(),

@@ -22,7 +22,9 @@ Sizes shape_of(const TensorView& view) {
 
 void expect(const char* name, const TensorView& view, const Sizes& shape, bool floats) {
   const Sizes given = shape_of(view);
-  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAnySize || size == wanted; };
+  const auto fits = [](int64_t size, int64_t wanted) {
+    return wanted == kAnySize || size == wanted;
+  };
   if (std::equal(given.begin(), given.end(), shape.begin(), shape.end(), fits) &&
       (floats ? is_float(view.dtype) : is_integer(view.dtype))) {
     return;
@@ -44,8 +46,9 @@ class Scored {
   Scored(const TransducerBatch& batch, const TransducerOptions& options)
       : durations(table(options.durations)), big_blanks(table(options.big_blank_durations)) {
     expect("logits", batch.logits, Sizes(4, kAnySize), true);
-    const auto [samples, frames, columns, classes] = std::to_array(
-        {batch.logits.shape[0], batch.logits.shape[1], batch.logits.shape[2], batch.logits.shape[3]});
+    const auto [samples, frames, columns, classes] =
+        std::to_array({batch.logits.shape[0], batch.logits.shape[1], batch.logits.shape[2],
+                       batch.logits.shape[3]});
     expect("targets", batch.targets, {samples, kAnySize}, false);
     expect("logit_lengths", batch.logit_lengths, {samples}, false);
     expect("target_lengths", batch.target_lengths, {samples}, false);
@@ -99,9 +102,9 @@ void transducer_loss(const TransducerBatch& batch, const TensorView& costs,
   const TensorView beta = scored.allocate(DType::Float64, shape_of(scored.alpha));
   const TensorView flows = scored.allocate(scored.weights.dtype, shape_of(scored.weights));
   const TensorView scales = scored.allocate(scored.weights.dtype, {samples});
-  transducer::sweep_backward()(scored.weights, scored.sizes, scored.durations, scored.big_blanks,
-                               scored.alpha, TensorView::dense(ones.data(), DType::Float32, {samples}),
-                               beta, flows, scales);
+  transducer::sweep_backward()(
+      scored.weights, scored.sizes, scored.durations, scored.big_blanks, scored.alpha,
+      TensorView::dense(ones.data(), DType::Float32, {samples}), beta, flows, scales);
   transducer::gradient()(batch.logits, scored.sizes, scored.labels, scored.durations,
                          scored.big_blanks, scored.blank, scored.normalisers, flows, scales,
                          options.fastemit_lambda, options.clamp, *gradient);

@@ -68,7 +68,9 @@ def listed(name: str, durations: Iterable[int] | None) -> list[int]:
 def tdt_durations(durations: Iterable[int] | None) -> list[int]:
     frames = listed("durations", durations)
     if not frames:
-        raise ArgumentError(f"durations is {durations!r}, but no path can end without a positive one")
+        raise ArgumentError(
+            f"durations is {durations!r}, but no path can end without a positive one"
+        )
     return frames
 
 

@@ -57,7 +57,9 @@ def tdt_loss(
     arguments.check_reduction(reduction)
     frames, plain = arguments.tdt_durations(durations), arguments.draw_plain(omega)
     batch = (logits, targets, logit_lengths, target_lengths)
-    costs, _ = transducer_loss(*batch, True, plain, blank, frames, [], sigma, fastemit_lambda, clamp)
+    costs, _ = transducer_loss(
+        *batch, True, plain, blank, frames, [], sigma, fastemit_lambda, clamp
+    )
     return arguments.reduce(costs, target_lengths, reduction)
 
 

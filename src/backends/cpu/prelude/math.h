@@ -205,8 +205,8 @@ INLINE V log_plus(V x, V correction) {
   const V f = as<V>((bits & ((u64(1) << 52) - 1)) + kRootHalf) - 1.0;
   const V s = f / (f + 2.0);
   const V square = s * s;
-  const V small = fma(s, fma(square, series<atanh_term, 10>(square), -f),
-                      fma(n, all<V>(kLn2Low), correction));
+  const V small =
+      fma(s, fma(square, series<atanh_term, 10>(square), -f), fma(n, all<V>(kLn2Low), correction));
   const V y = fma(n, all<V>(kLn2High), f + small);
   const V special = x == 0 ? all<V>(-__builtin_inf()) : x < 0 ? all<V>(__builtin_nan("")) : x;
   return x > 0 ? (x < __builtin_inf() ? y : x) : special;
@@ -242,15 +242,15 @@ FROM_LIBRARY(cos)
 }  // namespace wide
 
 // A scalar goes through the vector code, so that a result does not depend on where it is computed.
-#define DEFINE(name, in_single)                    \
-  template <class V>                               \
-  INLINE V name(V x) {                             \
-    if constexpr (!is_vector<V>)                   \
-      return name(splat<16 / sizeof x>(x))[0];     \
-    else if constexpr (same<Lane<V>, f64>)         \
-      return wide::name(x);                        \
-    else                                           \
-      return single::in_single(x);                 \
+#define DEFINE(name, in_single)                \
+  template <class V>                           \
+  INLINE V name(V x) {                         \
+    if constexpr (!is_vector<V>)               \
+      return name(splat<16 / sizeof x>(x))[0]; \
+    else if constexpr (same<Lane<V>, f64>)     \
+      return wide::name(x);                    \
+    else                                       \
+      return single::in_single(x);             \
   }
 DEFINE(exp, exp)
 DEFINE(log, log)

@@ -177,12 +177,14 @@ INLINE Vec<i32, N> lanes_where(i64 first, Test test) {
 
 template <int N>
 INLINE Vec<i32, N> lanes_below(i64 first, i64 limit) {
-  return lanes_where<N>(first, [=](auto i) __attribute__((always_inline)) { return i < limit; });
+  return lanes_where<N>(
+      first, [=](auto i) __attribute__((always_inline)) { return i < limit; });
 }
 
 template <int N>
 INLINE Vec<i32, N> lanes_above(i64 first, i64 limit) {
-  return lanes_where<N>(first, [=](auto i) __attribute__((always_inline)) { return i > limit; });
+  return lanes_where<N>(
+      first, [=](auto i) __attribute__((always_inline)) { return i > limit; });
 }
 
 /// Combines the lanes pairwise, halving the vector each time.
