@@ -28,7 +28,7 @@ from tilewright.pipeline._runner.stage import (
     undisturbed,
 )
 from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.torch_private import some_process_group
+from tilewright.pipeline._runner.torch_private import counting_bytes, some_process_group
 
 _FEWEST_ROUNDS = 3
 _ROUND_TRIPS = 7
@@ -137,7 +137,7 @@ class _Trial:
         batch: Batch,
     ) -> None:
         self.stage = stage
-        self._new_passage = lambda: Passage(team, placement, stage, boundaries)
+        self._new_passage = functools.partial(Passage, team, placement, stage, boundaries)
         ways = boundaries[stage.index].separate(values if stage.index else [], stage.index - 1)
         self._inputs = [each.detach() for each in ways[True] + ways[False]]
         self._batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
@@ -151,7 +151,7 @@ class _Trial:
         with meter("backward_input" if split else "backward"):
             for receive in passage.receive_gradients():
                 receive.tensor.fill_(1e-3)
-            passage.backward_input() if split else passage.backward()
+            (Passage.backward_input if split else Passage.backward)(passage)
         if split:
             with meter("backward_weight"):
                 passage.backward_weight()
@@ -204,22 +204,12 @@ def _memory_growth(trial: _Trial, device: torch.device) -> _Figures:
 
     @contextlib.contextmanager
     def gauge(name: str) -> Iterator[None]:
-        before = torch.accelerator.memory_allocated(device)
-        yield
-        growth[name] = torch.accelerator.memory_allocated(device) - before
+        with counting_bytes(device) as changes:
+            yield
+        growth[name] = sum(changes)
 
-    if device.type != "cpu":
-        trial.run(gauge, split=True)
-        return growth
-    # The CPU's allocator keeps no count, but it does report to the profiler.
-    prefix = "tilewright::"
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        trial.run(lambda name: torch.profiler.record_function(prefix + name), split=True)
-    return {
-        event.name.removeprefix(prefix): event.cpu_memory_usage
-        for event in profiler.function_events
-        if event.name.startswith(prefix)
-    }
+    trial.run(gauge, split=True)
+    return growth
 
 
 def _transfer_times(

@@ -251,7 +251,7 @@ class Runner:
                 with self._hanging_up_on_failure():
                     self._replicas.add_up(total)
             shares = [each / (total.item() or 1.0) for each in counts]
-        scales = [float(share * loss_scale) for share in shares] or [None] * len(sizes)
+        scales = [float(share * loss_scale) for share in shares] if shares else [None] * len(sizes)
         return list(map(Microbatch, batch.divide(sizes), boundaries, scales)), shares
 
     def _counts(self, batch: Batch, call: Call) -> list[float]:

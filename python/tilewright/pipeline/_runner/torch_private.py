@@ -7,6 +7,7 @@ while the microbatch is in flight, and `step.py` takes the place of the schedule
 
 import contextlib
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -141,13 +142,36 @@ def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
 
 
 @contextlib.contextmanager
+def counting_bytes(device: torch.device) -> Iterator[list[int]]:
+    """Yields a list, which afterwards adds up to the bytes allocated less those freed."""
+    changes: list[int] = []
+    if device.type != "cpu":
+        changes.append(-torch.accelerator.memory_allocated(device))
+        yield changes
+        changes.append(torch.accelerator.memory_allocated(device))
+        return
+    # The CPU's allocator reports only to a profiler, and the newer one prints to standard error.
+    autograd: Any = torch.autograd
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        profiler = importlib.import_module("torch.autograd.profiler_legacy")
+        settings = profiler.profile(profile_memory=True).config()
+    autograd._enable_profiler_legacy(settings)
+    try:
+        yield changes
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    changes += (event.cpu_memory_usage() for events in threads for event in events)
+
+
+@contextlib.contextmanager
 def some_process_group() -> Iterator[None]:
     """`PipelineStage` needs a process group, even alone. This one opens no connection."""
     if dist.is_initialized():
         yield
         return
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
+    fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=1)
     try:
         yield
     finally:
