@@ -90,7 +90,7 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
 
 def _overhead() -> None:
     print_header("1f1b step", "Runner", "PyTorch's `Schedule1F1B`")
-    for width, length, rounds in ((64, 32, 101), (256, 128, 41), (512, 256, 15)):
+    for width, length, rounds in ((64, 32, 101), (256, 64, 61), (512, 128, 13)):
         _race_pytorch(width, length, rounds)
 
 
@@ -100,7 +100,7 @@ def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
     runner.step(x, target=y)
     predicted, measured = [], []
     for _ in range(3):
-        costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0.3)
+        costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0.2)
         predicted.append(pipeline.simulate(plan, costs).makespan)
         measured += [_seconds(lambda: runner.step(x, target=y)) for _ in range(3)]
     return statistics.median(predicted), statistics.median(measured)
@@ -108,7 +108,7 @@ def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
 
 def _prediction() -> None:
     print_header("Schedule", "Predicted", "Measured", "Error")
-    layers, x, y = _transformer(256, 256, 4)
+    layers, x, y = _transformer(256, 128, 4)
     plans = {name: pipeline.build(name, 2, MICROBATCHES) for name in pipeline.NAMES}
     costs = pipeline.profile(_stages(layers, 2), mse_loss, x[:1], target=y[:1])
     plans["search, memory=4"] = pipeline.search(2, MICROBATCHES, costs, memory=4)

@@ -8,11 +8,12 @@ import torch
 
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
-from tilewright.pipeline._runner.boundary import Boundary, trial_run
+from tilewright.pipeline._runner.boundary import trial_run
+from tilewright.pipeline._runner.passage import Route
 from tilewright.pipeline._runner.stage import Stage, undisturbed
 from tilewright.pipeline._runner.team import Team
 
-_REMEMBERED_LAYOUTS = 4096
+_REMEMBERED_LAYOUTS = 1024
 
 
 class Call(NamedTuple):
@@ -40,10 +41,10 @@ class Call(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """For each microbatch, its rows and the boundary before each stage."""
+    """For each microbatch, its rows and its route through each of this rank's stages."""
 
     sizes: list[int]
-    boundaries: list[list[Boundary]]
+    routes: list[dict[int, Route]]
 
 
 class Agreement:
@@ -73,13 +74,13 @@ class Agreement:
         sizes = microbatch_sizes(check_calls(self._team, self._stages, calls), self._microbatches)
         examples = dict(zip(sizes, batch.divide(sizes), strict=True))
         with undisturbed(self._stages.values(), self._team.device):
-            boundaries = {
-                size: [
-                    each for each, _ in trial_run(self._team, self._placement, self._stages, part)
-                ]
-                for size, part in examples.items()
-            }
-        return Layout(sizes, [boundaries[size] for size in sizes])
+            routes = {size: self._routes(part) for size, part in examples.items()}
+        return Layout(sizes, [routes[size] for size in sizes])
+
+    def _routes(self, batch: Batch) -> dict[int, Route]:
+        team, placement, stages = self._team, self._placement, self._stages
+        boundaries = [each for each, _ in trial_run(team, placement, stages, batch)]
+        return {index: Route(team, placement, stage, boundaries) for index, stage in stages.items()}
 
 
 def check_calls(team: Team, stages: Mapping[int, Stage], calls: list[Call]) -> int:

@@ -1,14 +1,14 @@
 """The arguments of a step, and how they divide into microbatches."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from tilewright._errors import ArgumentError
-from tilewright.pipeline._runner.torch_private import map_tensors, named_leaves
+from tilewright.pipeline._runner.torch_private import flatten, map_tensors, named_leaves
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,18 @@ class Batch:
         others = [each for each in inputs[1:] + target[1:] + keywords if each[1] != 1]
         return dict(inputs[:1] + target[:1] + others)
 
-    def map(self, function: Any) -> "Batch":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map_tensors(function, (self.inputs, self.target, self.keywords)))
 
     def divide(self, sizes: list[int]) -> list["Batch"]:
-        rows = sum(sizes)
-
-        def part(start: int, size: int, tensor: Tensor) -> Tensor:
-            return tensor.narrow(0, start, size) if tensor.shape[:1] == (rows,) else tensor
-
-        parts, start = [], 0
-        for size in sizes:
-            parts.append(self.map(functools.partial(part, start, size)))
-            start += size
-        return parts
+        leaves, build = flatten((self.inputs, self.target, self.keywords))
+        columns = [
+            leaf.split(sizes)
+            if isinstance(leaf, Tensor) and leaf.shape[:1] == (sum(sizes),)
+            else [leaf] * len(sizes)
+            for leaf in leaves
+        ]
+        return [Batch(*build(row)) for row in zip(*columns, strict=True)]
 
 
 def microbatch_sizes(rows: int, microbatches: int) -> list[int]:

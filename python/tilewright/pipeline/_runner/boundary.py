@@ -31,9 +31,21 @@ class Spec(NamedTuple):
         return f"{name}{list(self.shape)}{' with a gradient' if self.gradient else ''}"
 
 
+class Load(NamedTuple):
+    """Tensors with and without gradients travel apart, since PyTorch 2.10 cannot mix them."""
+
+    variables: tuple[Tensor, ...]
+    constants: tuple[Tensor, ...]
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> "Load":
+        variables = tuple(each for each in tensors if each.requires_grad)
+        return Load(variables, tuple(each for each in tensors if not each.requires_grad))
+
+
 @dataclass(frozen=True)
 class Boundary:
-    """The arguments of the next stage. Those with and those without gradients travel apart."""
+    """The arguments that one stage returns for the next."""
 
     specs: tuple[Spec | None, ...] = ()
 
@@ -45,13 +57,10 @@ class Boundary:
             )
         )
 
-    @functools.cached_property
-    def examples(self) -> dict[bool, tuple[Tensor, ...]]:
-        """Tensors without data, by whether they have gradients."""
-        tensors = [spec.empty("meta") for spec in self.specs if spec]
-        return {way: tuple(t for t in tensors if t.requires_grad == way) for way in (False, True)}
+    def examples(self) -> Load:
+        return Load.of([spec.empty("meta") for spec in self.specs if spec])
 
-    def separate(self, values: Values, stage: int) -> dict[bool, tuple[Tensor, ...]]:
+    def separate(self, values: Values, stage: int) -> Load:
         found = Boundary.of(values).specs
         if len(found) != len(self.specs) or not all(map(_fits, found, self.specs)):
             raise ArgumentError(
@@ -59,16 +68,16 @@ class Boundary:
                 "another microbatch of the same shapes; what passes between stages must not "
                 "depend on the data, so pad it to a size that does not"
             )
-        ways: dict[bool, list[Tensor]] = {False: [], True: []}
+        tensors = []
         for value, spec in zip(values, self.specs, strict=True):
             if value is not None and spec is not None:
                 if spec.gradient and not value.requires_grad:  # as when a layer is dropped
                     value = value.detach().requires_grad_()
-                ways[spec.gradient].append(alias(value.contiguous()))
-        return {way: tuple(tensors) for way, tensors in ways.items()}
+                tensors.append(alias(value.contiguous()))
+        return Load.of(tensors)
 
-    def merge(self, constants: Sequence[Tensor], variables: Sequence[Tensor]) -> Values:
-        ways = {False: iter(constants), True: map(alias, variables)}
+    def merge(self, load: Load) -> Values:
+        ways = {True: map(alias, load.variables), False: iter(load.constants)}
         return [None if spec is None else next(ways[spec.gradient]) for spec in self.specs]
 
 

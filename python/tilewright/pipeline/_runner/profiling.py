@@ -17,7 +17,7 @@ from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.agreement import Call, check_calls
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.boundary import Boundary, Values, trial_run
-from tilewright.pipeline._runner.passage import Passage
+from tilewright.pipeline._runner.passage import Passage, Route
 from tilewright.pipeline._runner.stage import (
     Loss,
     Modules,
@@ -90,7 +90,9 @@ def profile(
         check_calls(team, own, team.together(adopt))
         with undisturbed(own.values(), team.device), _setting_gradients_aside(list(own.values())):
             boundaries, values = zip(*trial_run(team, placement, own, batch), strict=True)
-            trials = [_Trial(team, placement, own[i], boundaries, values[i], batch) for i in own]
+            trials = [
+                _Trial(Route(team, placement, own[i], boundaries), values[i], batch) for i in own
+            ]
             measured = team.together(lambda: _measure(trials, team.device, seconds))
         transfers = _transfer_times(team, placement, boundaries)
 
@@ -127,24 +129,15 @@ def _setting_gradients_aside(stages: list[Stage]) -> Iterator[None]:
 class _Trial:
     """A stage with its real inputs, and no neighbours."""
 
-    def __init__(
-        self,
-        team: Team,
-        placement: Sequence[int],
-        stage: Stage,
-        boundaries: Sequence[Boundary],
-        values: Values,
-        batch: Batch,
-    ) -> None:
-        self.stage = stage
-        self._new_passage = functools.partial(Passage, team, placement, stage, boundaries)
-        ways = boundaries[stage.index].separate(values if stage.index else [], stage.index - 1)
-        self._inputs = [each.detach() for each in ways[True] + ways[False]]
+    def __init__(self, route: Route, values: Values, batch: Batch) -> None:
+        self.stage, self._route = route.stage, route
+        variables, constants = route.before.separate(values, route.stage.index - 1)
+        self._inputs = [each.detach() for each in variables + constants]
         self._batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
 
     def run(self, meter: _Meter, *, split: bool) -> None:
         with meter("forward"):
-            passage = self._new_passage()
+            passage = Passage(self._route)
             for receive, value in zip(passage.receive_inputs(), self._inputs, strict=True):
                 receive.tensor.detach().copy_(value)
             passage.forward(self._batch, 1.0)

@@ -217,10 +217,7 @@ class Runner:
         with self._hanging_up_on_failure():
             if training:
                 self._gradients.begin_step()
-            program = self._programs[training]
-            results = Step(
-                self._team, self._placement, self._stages, program, microbatches, self._offloader
-            ).run()
+            results = Step(self._programs[training], microbatches, self._offloader).run()
             if training:
                 self._gradients.end_step()
             return results if method == "predict" else self._total_loss(results, shares)
@@ -242,7 +239,7 @@ class Runner:
             return call
 
         with self._hanging_up_on_failure(unless=Error), self._with_replicas():
-            sizes, boundaries = self._agreement.reach(describe, batch)
+            sizes, routes = self._agreement.reach(describe, batch)
 
         shares = counts
         if counts and self._reduction == "mean":
@@ -252,7 +249,7 @@ class Runner:
                     self._replicas.add_up(total)
             shares = [each / (total.item() or 1.0) for each in counts]
         scales = [float(share * loss_scale) for share in shares] if shares else [None] * len(sizes)
-        return list(map(Microbatch, batch.divide(sizes), boundaries, scales)), shares
+        return list(map(Microbatch, batch.divide(sizes), routes, scales)), shares
 
     def _counts(self, batch: Batch, call: Call) -> list[float]:
         """How much each microbatch weighs."""

@@ -11,10 +11,7 @@ from torch.distributed import P2POp
 
 from tilewright._core.pipeline import Action
 from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.boundary import Boundary
-from tilewright.pipeline._runner.passage import Passage, deliver
-from tilewright.pipeline._runner.stage import Stage
-from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.passage import Passage, Route, deliver
 
 if TYPE_CHECKING:
     from tilewright.offload import Offloader
@@ -24,7 +21,7 @@ _Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
 
 class Microbatch(NamedTuple):
     batch: Batch
-    boundaries: Sequence[Boundary]
+    routes: Mapping[int, Route]  # through the stages of this rank
     scale: float | None  # of its loss; None asks for its output
 
 
@@ -79,15 +76,8 @@ class _Traffic:
 
 class Step:
     def __init__(
-        self,
-        team: Team,
-        placement: Sequence[int],
-        stages: Mapping[int, Stage],
-        program: Program,
-        microbatches: Sequence[Microbatch],
-        offloader: "Offloader | None",
+        self, program: Program, microbatches: Sequence[Microbatch], offloader: "Offloader | None"
     ) -> None:
-        self._team, self._placement, self._stages = team, placement, stages
         self._program, self._microbatches, self._offloader = program, microbatches, offloader
         self._traffic = _Traffic()
         self._passages: dict[tuple[int, int], Passage] = {}
@@ -105,9 +95,8 @@ class Step:
 
     def _passage(self, stage: int, microbatch: int) -> Passage:
         if (stage, microbatch) not in self._passages:
-            boundaries = self._microbatches[microbatch].boundaries
-            passage = Passage(self._team, self._placement, self._stages[stage], boundaries)
-            self._passages[stage, microbatch] = passage
+            route = self._microbatches[microbatch].routes[stage]
+            self._passages[stage, microbatch] = Passage(route)
         return self._passages[stage, microbatch]
 
     def _perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
@@ -132,7 +121,7 @@ class Step:
 
     def _forward(self, stage: int, microbatch: int) -> None:
         passage = self._passage(stage, microbatch)
-        batch, _, scale = self._microbatches[microbatch]
+        batch, routes, scale = self._microbatches[microbatch]
         needed_at = self._first_use(stage, microbatch)
         self._traffic.wait_for(("RECV_F", stage, microbatch))
         with self._offloading(stage, microbatch, needed_at):
@@ -140,9 +129,9 @@ class Step:
         if needed_at is None:
             del self._passages[stage, microbatch]
 
-        if stage + 1 in self._stages:
+        if stage + 1 in routes:
             deliver(sends, self._passage(stage + 1, microbatch).receive_inputs())
-        elif stage + 1 < len(self._placement):
+        elif not routes[stage].is_last:
             self._unsent["SEND_F", stage, microbatch] = sends
         else:
             self._results[microbatch] = passage.result
@@ -153,7 +142,7 @@ class Step:
             sends = self._passages.pop((stage, microbatch)).backward()
         else:
             sends = self._passages[stage, microbatch].backward_input()
-        if stage - 1 in self._stages:
+        if stage - 1 in self._microbatches[microbatch].routes:
             deliver(sends, self._passages[stage - 1, microbatch].receive_gradients())
         elif stage > 0:
             self._unsent["SEND_B", stage, microbatch] = sends
@@ -161,7 +150,7 @@ class Step:
     def _first_use(self, stage: int, microbatch: int) -> int | None:
         """The position of the action that first needs what a forward pass saves, if any does."""
         positions = self._program.positions
-        has_input_pass = self._microbatches[microbatch].boundaries[stage].examples[True]
+        has_input_pass = self._microbatches[microbatch].routes[stage].has_input_gradients
         split = positions.get(("I" if has_input_pass else "W", stage, microbatch))
         return positions.get(("B", stage, microbatch), split)
 

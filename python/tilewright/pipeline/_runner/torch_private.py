@@ -6,9 +6,11 @@ while the microbatch is in flight, and `step.py` takes the place of the schedule
 """
 
 import contextlib
+import copy
 import importlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,20 +23,24 @@ _Function = Callable[..., tuple[Tensor, ...]]
 
 
 class _Body(torch.nn.Module):
-    """What PyTorch takes for the module of a stage."""
+    """What PyTorch takes for the module of a stage. Whoever calls PyTorch says what it is."""
 
-    function: _Function
-    weights: Sequence[Tensor] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self.now: Any = SimpleNamespace(function=None, weights=())
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.function(*inputs)
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.now.function(*inputs)
 
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        return iter(self.weights)
+        return iter(self.now.weights)
 
 
 class Lane:
-    """A `PipelineStage` for one microbatch. Either all its tensors have gradients, or none."""
+    """A `PipelineStage` for one microbatch. Either all its tensors have gradients, or none.
+
+    A new lane is only a pattern for `open`, which costs much less than making it.
+    """
 
     def __init__(
         self,
@@ -47,9 +53,8 @@ class Lane:
         *,
         gradients: bool,
     ) -> None:
-        self._body = _Body()
         stage: Any = PipelineStage(
-            self._body,
+            _Body(),
             index,
             len(placement),
             device,
@@ -65,15 +70,24 @@ class Lane:
             stage._runtime_validate = False
         else:
             stage._validate_fwd_outputs = lambda outputs: None
-        stage._prepare_forward_infra(1, (), None)
         self._stage, self._inputs = stage, inputs
+        self._weights: Sequence[Tensor] = ()
+        self._containers = [k for k, v in vars(stage).items() if isinstance(v, dict | list)]
+
+    def open(self) -> "Lane":
+        lane, stage = copy.copy(self), copy.copy(self._stage)
+        for name in self._containers:
+            setattr(stage, name, getattr(stage, name).copy())
+        stage._prepare_forward_infra(1, (), None)
+        lane._stage = stage
+        return lane
 
     def receive_inputs(self) -> list[dist.P2POp]:
         return list(self._stage.get_fwd_recv_ops(0))
 
     def forward(self, function: _Function) -> list[dist.P2POp]:
         """Calls `function` on the inputs, and returns the sends of its results."""
-        self._body.function = function
+        self._stage.submod.now.function = function
         try:
             self._stage.forward_one_chunk(0, (), {}, save_forward_output=False)
         except RuntimeError as wrapper:
@@ -81,7 +95,7 @@ class Lane:
             error = wrapper.__cause__ or wrapper
             raise error from error.__cause__
         finally:
-            del self._body.function  # it refers to our owner, and a cycle would hold memory
+            self._stage.submod.now.function = None  # or it would keep the microbatch alive
         return list(self._stage.get_fwd_send_ops(0))
 
     def receive_gradients(self) -> list[dist.P2POp]:
@@ -94,11 +108,12 @@ class Lane:
         return self._send_gradients()
 
     def backward_input(self, loss: Tensor | None, weights: Sequence[Tensor]) -> list[dist.P2POp]:
-        self._body.weights = weights
+        self._stage.submod.now.weights = self._weights = weights
         self._stage.backward_one_chunk(0, loss=loss, full_backward=False)
         return self._send_gradients()
 
     def backward_weight(self) -> None:
+        self._stage.submod.now.weights = self._weights
         self._stage.backward_weight_one_chunk(0)
 
     def _send_gradients(self) -> list[dist.P2POp]:
@@ -130,6 +145,12 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Applies `function` to each tensor in nested tuples, lists and dicts."""
     return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves, and a function that builds the same tree around others."""
+    leaves, structure = _pytree.tree_flatten(tree)
+    return leaves, structure.unflatten
 
 
 def zip_leaves(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
