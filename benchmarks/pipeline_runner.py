@@ -90,7 +90,7 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
 
 def _overhead() -> None:
     print_header("1f1b step", "Runner", "PyTorch's `Schedule1F1B`")
-    for width, length, rounds in ((64, 32, 101), (256, 64, 61), (512, 128, 13)):
+    for width, length, rounds in ((64, 32, 101), (256, 64, 41), (512, 128, 11)):
         _race_pytorch(width, length, rounds)
 
 

@@ -1,4 +1,4 @@
-"""Measures real stages, with the code that the Runner would run them with."""
+"""Turns real stages into `Costs`."""
 
 import collections
 import contextlib
@@ -17,6 +17,7 @@ from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.agreement import Call, check_calls
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.boundary import Boundary, Values, trial_run
+from tilewright.pipeline._runner.measuring import Figures, memory, pass_times, transfer_times
 from tilewright.pipeline._runner.passage import Passage, Route
 from tilewright.pipeline._runner.stage import (
     Loss,
@@ -29,12 +30,6 @@ from tilewright.pipeline._runner.stage import (
 )
 from tilewright.pipeline._runner.team import Team
 from tilewright.pipeline._runner.torch_private import counting_bytes, some_process_group
-
-_FEWEST_ROUNDS = 3
-_ROUND_TRIPS = 7
-
-_Meter = Callable[[str], AbstractContextManager[Any]]  # measures a block, under a name
-_Figures = dict[str, float]
 
 
 def profile(
@@ -89,16 +84,10 @@ def profile(
 
         check_calls(team, own, team.together(adopt))
         with undisturbed(own.values(), team.device), _setting_gradients_aside(list(own.values())):
-            boundaries, values = zip(*trial_run(team, placement, own, batch), strict=True)
-            trials = [
-                _Trial(Route(team, placement, own[i], boundaries), values[i], batch) for i in own
-            ]
-            measured = team.together(lambda: _measure(trials, team.device, seconds))
-        transfers = _transfer_times(team, placement, boundaries)
+            figures = _measure(team, placement, own, batch, seconds)
 
-    figures = [measured[rank][index] for index, rank in enumerate(placement)]
     ranks = ranks or (team.size if team.size > 1 else len(placement))
-    return _costs(figures, transfers, None if in_bytes else len(placement) / ranks)
+    return _costs(figures, None if in_bytes else len(placement) / ranks)
 
 
 def _share_out(stages_by_rank: list[list[int]]) -> list[int]:
@@ -126,108 +115,32 @@ def _setting_gradients_aside(stages: list[Stage]) -> Iterator[None]:
             weight.grad = gradient
 
 
-class _Trial:
-    """A stage with its real inputs, and no neighbours."""
+def _measure(
+    team: Team, placement: list[int], stages: dict[int, Stage], batch: Batch, seconds: float
+) -> list[Figures]:
+    batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
+    boundaries, values = zip(*trial_run(team, placement, stages, batch), strict=True)
+    routes = {index: Route(team, placement, stage, boundaries) for index, stage in stages.items()}
 
-    def __init__(self, route: Route, values: Values, batch: Batch) -> None:
-        self.stage, self._route = route.stage, route
-        variables, constants = route.before.separate(values, route.stage.index - 1)
-        self._inputs = [each.detach() for each in variables + constants]
-        self._batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
+    def weigh(index: int) -> Figures:
+        weights = stages[index].owned.parameters()
+        resident = sum(weight.nbytes * (1 + weight.requires_grad) for weight in weights)
+        return memory(routes[index], values[index], batch) | {"resident": resident}
 
-    def run(self, meter: _Meter, *, split: bool) -> None:
-        with meter("forward"):
-            passage = Passage(self._route)
-            for receive, value in zip(passage.receive_inputs(), self._inputs, strict=True):
-                receive.tensor.detach().copy_(value)
-            passage.forward(self._batch, 1.0)
-        with meter("backward_input" if split else "backward"):
-            for receive in passage.receive_gradients():
-                receive.tensor.fill_(1e-3)
-            (Passage.backward_input if split else Passage.backward)(passage)
-        if split:
-            with meter("backward_weight"):
-                passage.backward_weight()
-                del passage
-
-
-def _measure(trials: list[_Trial], device: torch.device, seconds: float) -> dict[int, _Figures]:
-    for trial in trials:  # warms up, and allocates the gradients
-        trial.run(lambda name: contextlib.nullcontext(), split=True)
-    times = _times(trials, device, seconds)
-    figures = {}
-    for trial, own_times in zip(trials, times, strict=True):
-        growth = _memory_growth(trial, device)
-        weights = list(trial.stage.owned.parameters())
-        figures[trial.stage.index] = own_times | {
-            "activations": max(growth["forward"], 0),
-            "kept": max(growth["forward"] + growth["backward_input"], 0),
-            "resident": sum(weight.nbytes * (1 + weight.requires_grad) for weight in weights),
-        }
-    return figures
+    sizes = team.together(lambda: {index: weigh(index) for index in stages})
+    try:
+        times = team.gather(pass_times(team, placement, routes, batch, seconds))
+    except BaseException:
+        team.hang_up()
+        raise
+    transfers = transfer_times(team, placement, boundaries)
+    return [
+        sizes[rank][index] | times[rank][index] | {"transfer": transfers[index]}
+        for index, rank in enumerate(placement)
+    ]
 
 
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-def _times(trials: list[_Trial], device: torch.device, seconds: float) -> list[_Figures]:
-    samples: list[dict[str, list[float]]] = [collections.defaultdict(list) for _ in trials]
-
-    @contextlib.contextmanager
-    def stopwatch(own: dict[str, list[float]], name: str) -> Iterator[None]:
-        start = _now(device)
-        yield
-        own[name].append(_now(device) - start)
-
-    rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        for trial, own in zip(trials, samples, strict=True):
-            for split in (False, True):
-                trial.run(functools.partial(stopwatch, own), split=split)
-        rounds += 1
-    return [{name: statistics.median(each) for name, each in own.items()} for own in samples]
-
-
-def _memory_growth(trial: _Trial, device: torch.device) -> _Figures:
-    """The bytes that each pass allocates, less those that it frees."""
-    growth: _Figures = {}
-
-    @contextlib.contextmanager
-    def gauge(name: str) -> Iterator[None]:
-        with counting_bytes(device) as changes:
-            yield
-        growth[name] = sum(changes)
-
-    trial.run(gauge, split=True)
-    return growth
-
-
-def _transfer_times(
-    team: Team, placement: Sequence[int], boundaries: Sequence[Boundary]
-) -> list[float]:
-    """For each stage, half a round trip of what it sends forward, or the last one back."""
-    own = {}
-    for index, boundary in enumerate(boundaries[1:]):
-        pair = placement[index : index + 2]
-        if team.rank in pair and pair[0] != pair[1]:
-            peer = pair[pair[0] == team.rank]
-            load = [(peer, spec.empty(team.device).detach()) for spec in boundary.specs if spec]
-            trips = []
-            for _ in range(_ROUND_TRIPS):
-                start = _now(team.device)
-                for sender in pair:
-                    team.exchange(*((load, []) if sender == team.rank else ([], load)))
-                trips.append(_now(team.device) - start)
-            own[index] = statistics.median(trips) / 2
-    gathered = team.gather(own)
-    times = [gathered[rank].get(index, 0.0) for index, rank in enumerate(placement[:-1])]
-    return times + (times[-1:] or [0.0])
-
-
-def _costs(figures: list[_Figures], transfers: list[float], stages_a_rank: float | None) -> Costs:
+def _costs(figures: list[Figures], stages_a_rank: float | None) -> Costs:
     """Memory is in bytes if `stages_a_rank` is None."""
     column = {name: [each[name] for each in figures] for name in figures[0]}
     sizes = column["activations"]
@@ -236,7 +149,7 @@ def _costs(figures: list[_Figures], transfers: list[float], stages_a_rank: float
         column["forward"],
         column["backward_input"],
         column["backward_weight"],
-        transfers,
+        column["transfer"],
         [kept / size if size else 0.0 for kept, size in zip(column["kept"], sizes, strict=True)],
         backward=column["backward"],
         activations=[size / unit for size in sizes],

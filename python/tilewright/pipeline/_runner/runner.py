@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tilewright._core.pipeline import Schedule
 from tilewright._errors import ArgumentError, Error, ScheduleError
+from tilewright.offload import Offloader
 from tilewright.pipeline._runner import gradients
 from tilewright.pipeline._runner.agreement import Agreement, Call, check_ties
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
@@ -27,9 +28,6 @@ from tilewright.pipeline._runner.stage import (
 from tilewright.pipeline._runner.step import Microbatch, Program, Step
 from tilewright.pipeline._runner.team import Team
 from tilewright.pipeline._runner.torch_private import zip_leaves
-
-if TYPE_CHECKING:
-    from tilewright.offload import Offloader
 
 
 class Runner:
@@ -67,7 +65,7 @@ class Runner:
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
-        offloader: "Offloader | None" = None,
+        offloader: Offloader | None = None,
     ) -> None:
         if not dist.is_initialized():
             raise ArgumentError(
@@ -179,7 +177,7 @@ class Runner:
             )
         if schedule.offloads and self._offloader is None:
             raise ScheduleError("the schedule offloads activations, so it needs an offloader")
-        if self._offloader is not None and not hasattr(self._offloader, "_reach"):
+        if not isinstance(self._offloader, Offloader | None):
             raise ArgumentError(f"offloader is a {type(self._offloader).__name__}, no Offloader")
         if self._reduction not in ("mean", "sum"):
             raise ArgumentError(f'reduction must be "mean" or "sum", not {self._reduction!r}')

@@ -4,19 +4,20 @@ import collections
 import contextlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import P2POp
 
 from tilewright._core.pipeline import Action
+from tilewright.offload import Offloader
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.passage import Passage, Route, deliver
 
-if TYPE_CHECKING:
-    from tilewright.offload import Offloader
 
 _Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
+
+_AWAITED = {"F": "RECV_F", "B": "RECV_B", "I": "RECV_B"}
 
 
 class Microbatch(NamedTuple):
@@ -76,7 +77,7 @@ class _Traffic:
 
 class Step:
     def __init__(
-        self, program: Program, microbatches: Sequence[Microbatch], offloader: "Offloader | None"
+        self, program: Program, microbatches: Sequence[Microbatch], offloader: Offloader | None
     ) -> None:
         self._program, self._microbatches, self._offloader = program, microbatches, offloader
         self._traffic = _Traffic()
@@ -86,10 +87,15 @@ class Step:
 
     def run(self) -> list[Any]:
         """On the rank of the last stage, returns each microbatch's loss or output."""
-        for position, key in enumerate(self._program.actions):
+        for position, (kind, stage, microbatch) in enumerate(self._program.actions):
             # Whatever part of a proven order is left out on all ranks, the rest cannot deadlock.
-            if key[2] < len(self._microbatches):
-                self._perform(position, *key)
+            if microbatch >= len(self._microbatches):
+                continue
+            if self._offloader is not None and kind in ("F", "B", "I", "W", "RELOAD"):
+                self._offloader._reach(position)
+            if kind in _AWAITED:
+                self._traffic.wait_for((_AWAITED[kind], stage, microbatch))
+            self.perform(position, kind, stage, microbatch)
         self._traffic.finish()
         return [result for _, result in sorted(self._results.items())]
 
@@ -99,10 +105,9 @@ class Step:
             self._passages[stage, microbatch] = Passage(route)
         return self._passages[stage, microbatch]
 
-    def _perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
+    def perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
+        """An action whose inputs have arrived."""
         key = kind, stage, microbatch
-        if self._offloader is not None and kind in ("F", "B", "I", "W", "RELOAD"):
-            self._offloader._reach(position)
         match kind:
             case "RECV_F":
                 transfers = self._passage(stage, microbatch).receive_inputs()
@@ -123,7 +128,6 @@ class Step:
         passage = self._passage(stage, microbatch)
         batch, routes, scale = self._microbatches[microbatch]
         needed_at = self._first_use(stage, microbatch)
-        self._traffic.wait_for(("RECV_F", stage, microbatch))
         with self._offloading(stage, microbatch, needed_at):
             sends = passage.forward(batch, scale)
         if needed_at is None:
@@ -137,7 +141,6 @@ class Step:
             self._results[microbatch] = passage.result
 
     def _backward(self, stage: int, microbatch: int, *, whole: bool) -> None:
-        self._traffic.wait_for(("RECV_B", stage, microbatch))
         if whole:
             sends = self._passages.pop((stage, microbatch)).backward()
         else:
