@@ -24,6 +24,7 @@ inline constexpr int kMostRanks = 4096;
 inline constexpr int kMostStages = 32768;
 inline constexpr int kMostPasses = 1 << 23;          ///< Stages times microbatches.
 inline constexpr int kMostSearchedPasses = 1 << 20;  ///< The same, for `search`.
+inline constexpr int kMostSearchedChunks = 64;
 
 /// One cell of a schedule. Stages and microbatches count from 0.
 struct Action {

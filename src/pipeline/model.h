@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -17,6 +18,9 @@ struct StageCosts {
   double activations;
   double held;  ///< An amount of memory, not a share.
   double copy;  ///< The time to offload or reload; infinite without a bandwidth.
+
+  double quickest_input() const { return std::min(input, backward); }
+  double quickest_backward() const { return std::min(input + weight, backward); }
 };
 
 /// What an action does to its rank's memory.

@@ -1,0 +1,88 @@
+#include "pipeline/search/problem.h"
+
+#include <algorithm>
+#include <queue>
+#include <utility>
+
+#include "pipeline/tasks.h"
+
+namespace tilewright::pipeline {
+
+Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objective)
+    : model(std::move(of_costs)), stages_of(shape().stages_by_rank()), distance{0} {
+  for (int step = 0; step < steps(); ++step) {
+    const StageCosts& stage = model.stages[stage_at(step)];
+    const double time = step < shape().stages() ? stage.forward : stage.quickest_input();
+    distance.push_back(distance.back() + time + delay_after(step));
+  }
+  for (int rank = 0; rank < shape().ranks; ++rank) {
+    room.push_back(cap[rank] * (1 + 1e-12) - model.fixed_memory[rank]);
+    credit.push_back(objective == Objective::kSpan ? -distance[stages_of[rank].front()] : 0);
+  }
+  remainder.assign(steps() + 1, -std::numeric_limits<double>::infinity());
+  for (int step = steps(); step-- > 0;) {
+    remainder[step] = distance[step + 1] - distance[step] + remainder[step + 1];
+    if (step < shape().stages()) continue;
+    const double here = model.stages[stage_at(step)].quickest_backward() + credit[rank_at(step)];
+    remainder[step] = std::max(remainder[step], here);
+  }
+}
+
+bool Problem::may_fuse(int stage) const {
+  const StageCosts& costs = model.stages[stage];
+  return beats(costs.backward, costs.input + costs.weight) || costs.held > costs.activations;
+}
+
+double Problem::work(int rank) const {
+  double total = 0;
+  for (const int stage : stages_of[rank]) {
+    const StageCosts& costs = model.stages[stage];
+    total += costs.forward + costs.quickest_backward();
+  }
+  return total;
+}
+
+double Problem::interval() const {
+  double longest = 0;
+  for (int rank = 0; rank < shape().ranks; ++rank) longest = std::max(longest, work(rank));
+  return longest > 0 ? longest : 1;
+}
+
+double Problem::activations(int rank) const {
+  double total = 0;
+  for (const int stage : stages_of[rank]) total += model.stages[stage].activations;
+  return total;
+}
+
+bool Problem::fits(const Rows& rows) const {
+  for (int rank = 0; rank < shape().ranks; ++rank) {
+    if (!allows(rank, model.peak(rank, rows[rank]))) return false;
+  }
+  return true;
+}
+
+double Problem::score(const Rows& rows) const {
+  const Plan plan{.shape = shape(), .rows = rows};
+  const Tasks tasks(plan);
+  const timeline::Schedule times = timeline::simulate(tasks.lay_out(model));
+  if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
+  double worst = 0;
+  for (int rank = 0; rank < shape().ranks; ++rank) {
+    worst = std::max(worst, times.finish(tasks.task({rank, rows[rank].size() - 1})) + credit[rank]);
+  }
+  return worst;
+}
+
+void number_weight_gradients(Rows& rows, int stages) {
+  std::vector<std::queue<int>> waiting(stages);
+  for (Row& row : rows) {
+    for (Action& action : row) {
+      if (action.kind == Kind::kInput) waiting[action.stage].push(action.microbatch);
+      if (action.kind != Kind::kWeight) continue;
+      action.microbatch = waiting[action.stage].front();
+      waiting[action.stage].pop();
+    }
+  }
+}
+
+}  // namespace tilewright::pipeline

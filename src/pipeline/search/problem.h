@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "pipeline/model.h"
+
+namespace tilewright::pipeline {
+
+/// The search for one placement of the stages.
+///
+/// Microbatches are alike, so nothing is lost if every stage takes them in order, and all of the
+/// search does. Each follows one chain of *steps*: the forwards, and then the input gradients back.
+struct Problem {
+  Problem(Model model, const std::vector<double>& cap, Objective objective);
+
+  const Shape& shape() const { return model.shape; }
+  int steps() const { return 2 * shape().stages(); }
+  int backward_step(int stage) const { return steps() - 1 - stage; }
+  int step(Action action) const {
+    return action.kind == Kind::kForward ? action.stage : backward_step(action.stage);
+  }
+  int stage_at(int step) const { return step < shape().stages() ? step : steps() - 1 - step; }
+  int rank_at(int step) const { return shape().placement[stage_at(step)]; }
+
+  /// From the finish of a step to the earliest start of the next.
+  double delay_after(int step) const {
+    const StageCosts& stage = model.stages[stage_at(step)];
+    return step < shape().stages() ? stage.send_forward : stage.send_backward;
+  }
+
+  /// Whether one backward can be better than its two halves. If not, the search leaves it out.
+  bool may_fuse(int stage) const;
+
+  /// The least time that a microbatch takes on the rank.
+  double work(int rank) const;
+
+  /// The time between microbatches at full speed, or 1 if nothing takes any.
+  double interval() const;
+
+  /// The memory that a microbatch takes on the rank.
+  double activations(int rank) const;
+
+  /// The number of actions, by which the search measures its effort.
+  int64_t size() const { return 3 * static_cast<int64_t>(shape().passes()); }
+
+  bool allows(int rank, double peak) const { return peak <= model.fixed_memory[rank] + room[rank]; }
+  bool fits(const Rows& rows) const;
+
+  /// The objective of any schedule, from the timeline.
+  double score(const Rows& rows) const;
+
+  Model model;
+  std::vector<std::vector<int>> stages_of;
+  std::vector<double> room;  ///< For activations on each rank, and a hair more for rounding.
+
+  /// The soonest after the start of its chain that each step can start, and then the chain's end.
+  std::vector<double> distance;
+
+  /// The objective is the largest sum of a rank's last finish and its credit. For the span that is
+  /// minus its first start, which is the same in every schedule.
+  std::vector<double> credit;
+
+  /// For each step, the least by which the score exceeds its start.
+  std::vector<double> remainder;
+
+  /// No schedule scores less, so the methods stop when they get there.
+  double bound = 0;
+};
+
+/// Where a microbatch is: its next step, and when that step's input arrives.
+struct Chain {
+  int step = 0;
+  double ready = 0;
+};
+
+struct Solution {
+  Rows rows;
+  double score = std::numeric_limits<double>::infinity();
+};
+
+/// Whether `score` is below `other` by more than rounding.
+inline bool beats(double score, double other) { return score < other * (1 - 1e-11); }
+
+/// SplitMix64. The standard library's distributions differ between compilers, and results must not.
+class Random {
+ public:
+  /// From 0 up to 1.
+  double uniform() {
+    uint64_t bits = state_ += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53;
+  }
+  double between(double low, double high) { return low + (high - low) * uniform(); }
+  int below(int count) { return static_cast<int>(uniform() * count); }
+  bool chance(double probability) { return uniform() < probability; }
+
+ private:
+  uint64_t state_ = 0;
+};
+
+/// Gives each weight gradient the microbatch that has waited longest for one.
+void number_weight_gradients(Rows& rows, int stages);
+
+}  // namespace tilewright::pipeline
