@@ -133,16 +133,21 @@ Engine::Saved Engine::save(std::shared_ptr<Storage> storage, std::string name, S
   begin_step();
   Moment time = store_->now(stream);
   Entry* entry = residency_.find(*storage);
-  const bool is_new = !entry;
+  if (entry) residency_.recall(*entry);
+  // What an older graph keeps alive is new to this step, which must look like the one before.
+  const bool is_new = !entry || record_.index(entry->serial) < 0;
   if (is_new) {
-    entry = &residency_.add(storages_, std::move(storage));
+    if (entry) {
+      residency_.renumber(*entry, storages_);
+    } else {
+      entry = &residency_.add(storages_, std::move(storage));
+    }
     record_.add_storage(std::move(name), entry->bytes);
     ++storages_;
   }
   Saved saved(shared_from_this(), order_.issue(*entry));
   note(Act::kSave, *entry, std::move(time));
-  if (!is_new) residency_.recall(*entry);
-  residency_.poll();
+  residency_.poll(false, entry);
   if (is_new) residency_.admit(*entry);
   look_ahead();
   return saved;

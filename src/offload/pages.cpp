@@ -51,7 +51,8 @@ void HeapWarden::patrol() {
 #ifdef __GLIBC__
   if (resident_bytes() <= ceiling_) return;
   malloc_trim(0);
-  ceiling_ = std::max(ceiling_, resident_bytes() + kSlack);
+  needed_ = std::max(needed_, resident_bytes() + kSlack);
+  ceiling_ = std::max(ceiling_, needed_);
 #endif
 }
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 namespace tilewright::offload {
 
@@ -21,11 +22,12 @@ class HeapWarden {
  public:
   void patrol();
 
-  /// Forgets the peak.
-  void reset() { ceiling_ = 0; }
+  /// The next step may reach this one's peak, and forgets those before.
+  void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
   int64_t ceiling_ = 0;
+  int64_t needed_ = 0;  ///< The most that has been resident in this step without any holes.
 };
 
 }  // namespace tilewright::offload

@@ -185,7 +185,7 @@ std::shared_ptr<const timeline::Schedule> Record::as_measured() const {
   for (const auto& [act, storage, bytes, interval] : transfers_) {
     const bool out = act == Act::kSave;
     spans.push_back({interval.start(), length(interval), out ? writer : reader,
-                     out ? "write" : "read", std::max<int64_t>(storage, timeline::kUnnumbered)});
+                     out ? "write" : "read", storage});
   }
   std::ranges::stable_sort(spans, {}, &Span::start);
   for (const Span& span : spans) {

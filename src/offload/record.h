@@ -51,8 +51,8 @@ class Record {
   bool has_written() const { return bytes_written_ > 0; }
   size_t size() const { return events_.size(); }
 
-  /// Its place among this step's storages; negative if it is an earlier step's.
-  int64_t index(Serial storage) const { return storage - first_; }
+  /// Its place among this step's storages; -1 if it is an earlier step's.
+  int64_t index(Serial storage) const { return storage < first_ ? -1 : storage - first_; }
 
   /// The storage's idle spells so far.
   int spells(Serial storage) const { return storages_[index(storage)].spells; }

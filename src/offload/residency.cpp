@@ -106,27 +106,36 @@ void Residency::poll(bool thorough, const Entry* wanted) {
   const size_t others = thorough ? 0 : size - std::min(size, kNewestPolled);
   const size_t in_turn = std::min(others, kOthersPolled);
   std::rotate(in_use_.begin(), in_use_.begin() + in_turn, in_use_.begin() + others);
+  std::vector<Entry*> returning;  // they come last, when all that could make room for them is known
   for (Entry* const entry : std::vector(in_use_.begin() + (others - in_turn), in_use_.end())) {
-    if (entry != wanted && !entry->storage->shared()) {
+    if (entry == wanted || entry->storage->shared()) {
+      if (!entry->lent && ++entry->age >= kLongHeld) set_aside(*entry);
+    } else if (entry->counted && entry->bytes == std::ssize(entry->storage->bytes())) {
       become_idle(*entry);
-    } else if (!entry->lent && ++entry->age >= kLongHeld) {
-      set_aside(*entry);
+    } else {
+      returning.push_back(entry);
     }
+  }
+  for (Entry* const entry : returning) {
+    recount(*entry);
+    become_idle(*entry);
   }
   make_room(0);
   record_.level(resident_);
 }
 
+/// For a storage that the program had kept for itself, or has resized.
+void Residency::recount(Entry& entry) {
+  set_aside(entry);
+  const int64_t bytes = std::ssize(entry.storage->bytes());
+  if (std::exchange(entry.bytes, bytes) != bytes) entry.copy.reset();
+  make_room(bytes);
+  if (!fits(bytes)) set_aside_shared(false);
+  count(entry, true);
+  record_.count(entry.serial);
+}
+
 void Residency::become_idle(Entry& entry) {
-  const bool was_counted = entry.counted;
-  if (const int64_t bytes = std::ssize(entry.storage->bytes());
-      !was_counted || bytes != entry.bytes) {
-    count(entry, false);
-    if (std::exchange(entry.bytes, bytes) != bytes) entry.copy.reset();
-    make_room(bytes);
-    count(entry, true);
-    if (!was_counted) record_.count(entry.serial);
-  }
   largest_ = std::max(largest_, entry.bytes);
   record_.idle(entry.serial);
   entry.lent = false;
@@ -150,6 +159,13 @@ void Residency::admit(Entry& entry) {
   record_.count(entry.serial);
 }
 
+void Residency::renumber(Entry& entry, Serial serial) {
+  count(entry, false);
+  auto node = entries_.extract(entry.serial);
+  node.key() = entry.serial = serial;
+  entries_.insert(std::move(node));
+}
+
 void Residency::recall(Entry& entry) {
   entry.age = 0;
   entry.lent = false;
@@ -162,9 +178,9 @@ void Residency::set_aside(Entry& entry) {
   count(entry, false);
 }
 
-void Residency::set_aside_shared() {
+void Residency::set_aside_shared(bool even_lent) {
   for (auto entry = in_use_.rbegin(); entry != in_use_.rend() && resident_ > 0; ++entry) {
-    set_aside(**entry);
+    if (even_lent || !(*entry)->lent) set_aside(**entry);
   }
 }
 

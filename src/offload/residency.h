@@ -54,8 +54,11 @@ class Residency {
   /// For a storage that is saved again.
   void recall(Entry& entry);
 
+  /// Makes a storage that has been recalled as good as one just added.
+  void renumber(Entry& entry, Serial serial);
+
   /// Stops counting what the program still refers to, since moving that would free nothing.
-  void set_aside_shared();
+  void set_aside_shared(bool even_lent = true);
 
   /// The steps of a load: keep the storage from leaving, start its read if it has, and wait.
   void lend(Entry& entry);
@@ -86,6 +89,7 @@ class Residency {
   void unplace(Entry& entry);
   void count(Entry& entry, bool counted);
   void set_aside(Entry& entry);
+  void recount(Entry& entry);
   void become_idle(Entry& entry);
   void follow_advice(Entry& entry);
 

@@ -90,13 +90,18 @@ def test_another_librarys_forward_is_kept(offloader):
 
 
 def test_a_model_that_is_compiled_afterwards(offloader):
-    model, x = chain(2), batch()
-    expected = gradients(lambda: model(x).sum(), model.parameters())
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x)).sum()
+
+    model, x = Model(chain(1), chain(1)), batch()
+    expected = gradients(lambda: model(x), model.parameters())
     offloader.attach(model)
     compiled = torch.compile(model, backend="aot_eager")
     for _ in range(2):
-        assert_identical(gradients(lambda: compiled(x).sum(), model.parameters()), expected)
+        assert_identical(gradients(lambda: compiled(x), model.parameters()), expected)
         assert offloader.report().bytes_read == 2 * UNIT
+    assert compiled(x).grad_fn.name() == "CompiledFunctionBackward"
 
 
 def test_a_copy_of_an_offloader_has_its_settings(tmp_path):

@@ -15,7 +15,8 @@ def size_in_bytes(size: Size, name: str) -> int:
     # Any other object is refused by its text, so that there is one rule and one message.
     is_text = isinstance(size, str | numbers.Real)
     text = str(size) if is_text else f"<{type(size).__name__}>"
-    return _core.offload.parse_size(text.encode(errors="replace").decode(), name)
+    text = " ".join(text.split())
+    return _core.offload.parse_size(text if text.isprintable() else ascii(text), name)
 
 
 def usable_folder(to: str | os.PathLike[str]) -> Path:
