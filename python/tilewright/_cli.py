@@ -3,6 +3,8 @@
 import argparse
 import importlib.metadata
 import importlib.util
+import os
+import sys
 from collections.abc import Callable, Sequence
 
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.text import Text
 import tilewright
 from tilewright import _core, _demo
 from tilewright._errors import Error
+from tilewright.pipeline import _command as _pipeline
 
 
 def _target() -> str:
@@ -37,7 +40,7 @@ def _info(console: Console) -> int:
         "compiler": _core.compiler,
         "threads": _core.thread_count,
         "cache": _cache,
-        "GPU": lambda: "none: there is no GPU back end yet, so kernels run on the CPU",
+        "GPU": _core.gpus,
         "PyTorch": _pytorch,
     }
     for name, find in facts.items():
@@ -57,14 +60,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("info", _info, "show the target, compiler, threads, cache and GPU"),
         ("demo", _demo.run, "compile some kernels, check and time them, and train with one"),
     ):
-        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=lambda _options, console, run=run: run(console))
+    summary = "show, compare, search and check pipeline schedules"
+    _pipeline.add_subcommands(commands.add_parser("pipeline", help=summary, description=summary))
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()
         return 2
     try:
-        status: int = options.run(Console(markup=False, highlight=False, emoji=False))
-    except (Error, ImportError) as error:
+        status: int = options.run(options, Console(markup=False, highlight=False, emoji=False))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, ImportError, OSError) as error:
         parser.exit(1, f"tilewright: {error}\n")
     except KeyboardInterrupt:
         return 130

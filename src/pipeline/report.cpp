@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -51,16 +52,17 @@ timeline::RenderOptions picture_options(const Plan& plan) {
       .title = cat(plan.name, ": ", counted(shape.ranks, "rank"), ", ",
                    shape.stages() > shape.ranks ? counted(shape.stages(), "stage") + ", " : "",
                    counted(shape.microbatches, "microbatch", "es")),
-      .styles = {{"F", "F forward", "#7db7e8"},
-                 {"f", "f next stage's", "#c9e2f7"},
-                 {"I", "I input gradient", "#f2a950"},
-                 {"i", "i next stage's", "#fadcb4"},
-                 {"W", "W weight gradient", "#74c69d"},
-                 {"w", "w next stage's", "#c5ead6"},
-                 {"B", "B backward", "#c795cc"},
-                 {"b", "b next stage's", "#e9d3eb"},
+      .styles = {{"F", "forward", "#7db7e8"},
+                 {"f", "", "#c9e2f7"},
+                 {"I", "input gradient", "#f2a950"},
+                 {"i", "", "#fadcb4"},
+                 {"W", "weight gradient", "#74c69d"},
+                 {"w", "", "#c5ead6"},
+                 {"B", "backward", "#c795cc"},
+                 {"b", "", "#e9d3eb"},
                  {"offload", "offload", "#f09c96"},
                  {"reload", "reload", "#f0e178"}},
+      .note = shape.stages() > shape.ranks ? "lower case: a rank's every second stage" : "",
   };
 }
 

@@ -23,6 +23,22 @@ Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const T
   return rows;
 }
 
+const KindStyle* style_of(const Kind& kind, const RenderOptions& options) {
+  const auto found = std::ranges::find(options.styles, kind.name, &KindStyle::kind);
+  return found == options.styles.end() ? nullptr : &*found;
+}
+
+std::vector<KindId> legend_order(const Table<Kind>& kinds, const RenderOptions& options) {
+  std::vector<KindId> order;
+  kinds.for_each([&](KindId id, const Kind&) { order.push_back(id); });
+  std::stable_sort(order.begin(), order.end(), [&](KindId a, KindId b) {
+    const KindStyle* first = style_of(kinds[a], options);
+    const KindStyle* second = style_of(kinds[b], options);
+    return first && (!second || first < second);
+  });
+  return order;
+}
+
 int widest_resource_label(const Timeline& timeline) {
   int widest = 0;
   timeline.resources().for_each([&](ResourceId resource, const Resource&) {

@@ -31,6 +31,12 @@ struct Bar {
 /// time have no bar.
 Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis);
 
+/// The style that `options` give `kind`, if any.
+const KindStyle* style_of(const Kind& kind, const RenderOptions& options);
+
+/// Every kind: those that have a style in the order of the styles, and then the rest.
+std::vector<KindId> legend_order(const Table<Kind>& kinds, const RenderOptions& options);
+
 int widest_resource_label(const Timeline& timeline);
 
 /// "makespan 12 ms"

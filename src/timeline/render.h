@@ -13,7 +13,7 @@ namespace tilewright::timeline {
 /// How to show one kind of task.
 struct KindStyle {
   std::string kind;
-  std::string legend;
+  std::string meaning;  ///< For the legend, which leaves the kind out if this is empty.
   std::string colour;
 };
 
@@ -25,8 +25,8 @@ struct RenderOptions {
   bool memory = true;                ///< Whether to show the pools.
   double microseconds_per_unit = 1;  ///< Trace viewers know only real time, to the nanosecond.
 
-  /// In the legend's order. If there are any, every kind must have one.
-  std::vector<KindStyle> styles = {};
+  std::vector<KindStyle> styles = {};  ///< In the legend's order. Other kinds follow.
+  std::string note = {};               ///< Ends the legend.
   bool compact_memory = false;  ///< For many alike pools: low curves, all on one scale.
 };
 

@@ -21,6 +21,7 @@ constexpr int kLineHeight = 20;
 constexpr int kBaseline = 14;  // from the top of a line
 constexpr int kRowPitch = kLineHeight + 4;
 constexpr int kCurveHeight = 48;
+constexpr int kLowCurveHeight = 32;
 constexpr int kSwatch = 12;
 constexpr int kCharacterWidth = 7;  // a generous guess: the viewer chooses the font
 
@@ -31,11 +32,6 @@ constexpr std::string_view kInk = "#1f2933";
 constexpr std::string_view kFaint = "#d9dee4";
 constexpr std::string_view kIdle = "#f3f5f7";
 constexpr std::string_view kAlarm = "#c0392b";
-
-/// Kinds past the palette share its last colour.
-std::string_view colour_of(KindId kind) {
-  return kKindColours[std::min<size_t>(kind.index, std::size(kKindColours) - 1)];
-}
 
 int text_width(std::string_view text) { return display_width(text) * kCharacterWidth; }
 
@@ -84,7 +80,7 @@ class Painter {
         timeline_(schedule.timeline),
         options_(options),
         axis_{schedule.makespan, kPlotWidth},
-        left_(kPadding + widest_resource_label(timeline_) * kCharacterWidth + kGap),
+        left_(kPadding + widest_label() * kCharacterWidth + kGap),
         right_(left_ + kPlotWidth) {}
 
   std::string paint() {
@@ -92,11 +88,13 @@ class Painter {
     draw_legend();
     draw_rows();
     draw_axis();
-    if (options_.memory) {
+    if (options_.memory && options_.compact_memory) {
+      draw_pools_compactly();
+    } else if (options_.memory) {
       timeline_.pools().for_each([&](PoolId pool, const Pool&) { draw_pool(pool); });
     }
 
-    const int width = right_ + kGap + text_width("100% busy") + kPadding;
+    const int width = right_ + kGap + right_margin_ + kPadding;
     const int height = y_ + kPadding;
     return cat("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height,
                "' viewBox='0 0 ", width, " ", height,
@@ -106,6 +104,22 @@ class Painter {
   }
 
  private:
+  int widest_label() const {
+    int widest = widest_resource_label(timeline_);
+    for (const Pool& pool : timeline_.pools()) {
+      if (options_.compact_memory) widest = std::max(widest, display_width(pool.name));
+    }
+    return widest;
+  }
+
+  /// Kinds past the palette share its last colour.
+  std::string colour_of(KindId kind) const {
+    if (const KindStyle* style = style_of(timeline_.kinds()[kind], options_)) {
+      return xml_text(style->colour);
+    }
+    return std::string(kKindColours[std::min<size_t>(kind.index, std::size(kKindColours) - 1)]);
+  }
+
   void draw_heading() {
     if (!options_.title.empty()) {
       text(left_, options_.title, " font-size='16' font-weight='bold'");
@@ -131,11 +145,18 @@ class Painter {
 
     const Table<Kind>& kinds = timeline_.kinds();
     const size_t colours = std::size(kKindColours);
-    kinds.for_each([&](KindId id, const Kind& kind) {
-      const bool shared = id.index == colours - 1 && kinds.size() > colours;
-      if (id.index < colours) entry(shared ? "others" : kind.name, colour_of(id), kSwatch);
-    });
+    for (const KindId id : legend_order(kinds, options_)) {
+      const std::string& name = kinds[id].name;
+      if (const KindStyle* style = style_of(kinds[id], options_)) {
+        if (style->meaning.empty()) continue;
+        entry(name == style->meaning ? name : cat(name, " ", style->meaning), colour_of(id), kSwatch);
+      } else if (id.index < colours) {
+        const bool shared = id.index == colours - 1 && kinds.size() > colours;
+        entry(shared ? "others" : name, colour_of(id), kSwatch);
+      }
+    }
     entry("critical path", kInk, 2);
+    if (!options_.note.empty()) entry(options_.note, "none", 0);
     y_ += kLineHeight + kGap;
   }
 
@@ -195,16 +216,39 @@ class Painter {
     y_ += kGap;
     text(left_, peak_text(schedule_, pool));
     y_ += kLineHeight;
-    box(left_, y_, kPlotWidth, kCurveHeight, kIdle);
 
     // A capacity far above the peak would flatten the curve; the caption gives it anyway.
     const PoolUse& use = schedule_.pools[pool];
     const double capacity = timeline_.pools()[pool].capacity;
     const bool show_capacity = capacity / 4 < use.peak;
-    const double top = show_capacity ? capacity : use.peak;
-    const int floor = y_ + kCurveHeight;
+    draw_curve(use, show_capacity ? capacity : use.peak, kCurveHeight);
+    if (show_capacity) {
+      body_ += cat("<path d='M", left_, " ", y_, "H", right_, "' stroke='", kAlarm,
+                   "' stroke-dasharray='4 3'/>\n");
+    }
+    y_ += kCurveHeight;
+  }
+
+  void draw_pools_compactly() {
+    double top = 0;
+    for (const PoolUse& use : schedule_.pools) top = std::max(top, use.peak);
+    schedule_.pools.for_each([&](PoolId pool, const PoolUse& use) {
+      y_ += kGap;
+      draw_curve(use, top, kLowCurveHeight);
+      y_ += kLowCurveHeight - kLineHeight;
+      const std::string peak = cat("peak ", number_text(use.peak));
+      text(left_ - kGap, timeline_.pools()[pool].name, " text-anchor='end'");
+      text(right_ + kGap, peak);
+      right_margin_ = std::max(right_margin_, text_width(peak));
+      y_ += kLineHeight;
+    });
+  }
+
+  void draw_curve(const PoolUse& use, double top, int height) {
+    box(left_, y_, kPlotWidth, height, kIdle);
+    const int floor = y_ + height;
     const auto height_of = [&](double level) {
-      return number_text(floor - (top > 0 ? level / top * kCurveHeight : 0));
+      return number_text(floor - (top > 0 ? level / top * height : 0));
     };
 
     std::string path = cat("M", left_, " ", floor);
@@ -215,11 +259,6 @@ class Painter {
     }
     body_ +=
         cat("<path d='", path, "H", right_, "V", floor, "' fill='#c9d6e3' stroke='#52708f'/>\n");
-    if (show_capacity) {
-      body_ += cat("<path d='M", left_, " ", y_, "H", right_, "' stroke='", kAlarm,
-                   "' stroke-dasharray='4 3'/>\n");
-    }
-    y_ = floor;
   }
 
   void box(int x, int y, double width, int height, std::string_view colour) {
@@ -239,6 +278,7 @@ class Painter {
   const TimeAxis axis_;
   const int left_;
   const int right_;
+  int right_margin_ = text_width("100% busy");
   int y_ = kPadding;
   std::string body_;
 };

@@ -68,15 +68,20 @@ std::string draw_axis(const TimeAxis& axis) {
   return cat("0", spaces(std::max(axis.columns - 1 - display_width(end), 1)), end);
 }
 
-std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& letters) {
+std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& letters,
+                        const RenderOptions& options) {
   std::vector<std::string> entries;
-  kinds.for_each([&](KindId id, const Kind& kind) {
-    if (letters[id] == kOutOfLetters || kind.name == std::string(1, letters[id])) return;
-    entries.push_back(cat(letters[id], " ", printable(kind.name)));
-  });
+  for (const KindId id : legend_order(kinds, options)) {
+    const KindStyle* style = style_of(kinds[id], options);
+    const std::string& meaning = style ? style->meaning : kinds[id].name;
+    const bool needless = style ? meaning.empty() : meaning == std::string(1, letters[id]);
+    if (letters[id] == kOutOfLetters || needless) continue;
+    entries.push_back(cat(letters[id], " ", printable(meaning)));
+  }
   if (std::find(letters.begin(), letters.end(), kOutOfLetters) != letters.end()) {
     entries.push_back(cat(kOutOfLetters, " others"));
   }
+  if (!options.note.empty()) entries.push_back(printable(options.note));
   return join(entries, ", ");
 }
 
@@ -106,7 +111,7 @@ std::string render_text(const Schedule& schedule, const RenderOptions& options) 
                  spaces(display_width("  100% busy") - display_width(busy)), busy));
   });
   if (schedule.makespan > 0) add_line(spaces(margin) + draw_axis(axis));
-  add_line(draw_legend(timeline.kinds(), letters));
+  add_line(draw_legend(timeline.kinds(), letters, options));
   add_line(printable(makespan_text(schedule, options)));
   if (options.memory) {
     timeline.pools().for_each(

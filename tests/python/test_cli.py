@@ -70,7 +70,7 @@ def test_info(python, tmp_path):
     assert (facts["version"], facts["cache"], facts["threads"]) == (tw.__version__, cache, "1")
     assert facts["target"].startswith(_core.cpu_target())
     assert facts["compiler"] == _core.compiler()
-    assert "no GPU back end" in facts["GPU"]
+    assert facts["GPU"].startswith(("none: ", "cuda:0 ("))
 
 
 def test_info_says_what_is_missing(python):

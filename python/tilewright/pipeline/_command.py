@@ -1,0 +1,218 @@
+"""`tilewright pipeline`: its arguments, and what each subcommand does with them."""
+
+import argparse
+import functools
+import json
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+
+from tilewright._core.pipeline import NAMES, Costs, Schedule, build, read_csv, search, simulate
+from tilewright._errors import ScheduleError
+from tilewright.pipeline import _output
+from tilewright.pipeline._output import Result
+
+_COSTS = {
+    "forward": "time of a forward (default 1)",
+    "backward_input": "time of an input gradient (default 0.5)",
+    "backward_weight": "time of a weight gradient (default 0.5)",
+    "backward": "time of both gradients in one pass (default: their sum)",
+    "transfer": "time from a sender's finish to the receiver's start (default 0)",
+    "held": "share of the activations that stays between the two gradients (default 1)",
+    "activations": "memory of one microbatch (default 1)",
+    "resident": "memory that is always in use (default 0)",
+    "buffers": "memory in use all through the step for each microbatch (default 0)",
+    "offload_bandwidth": "memory that can be copied in a unit of time (default: no offloading)",
+}
+
+
+def _figure(text: str) -> float | list[float]:
+    try:
+        numbers = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a number nor a list such as 1,1.5,1"
+        ) from None
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _costs(options: argparse.Namespace) -> Costs:
+    costs = Costs() if options.costs is None else _read_costs(options.costs)
+    given = {name: getattr(options, name) for name in _COSTS}
+    return costs.replace(**{name: value for name, value in given.items() if value is not None})
+
+
+def _read_costs(path: str) -> Costs:
+    try:
+        fields = json.loads(pathlib.Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ScheduleError(f"{path!r} is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ScheduleError(f'{path!r} must hold an object, such as {{"forward": 2}}')
+    costs = Costs()
+    for name, value in fields.items():
+        if name not in costs.to_dict():
+            raise ScheduleError(f"{path!r} has {name!r}; the costs are {', '.join(_COSTS)}")
+        try:
+            costs = costs.replace(**{name: value})
+        except TypeError:
+            needed = "a number or a list of numbers" if name in _COSTS else "true or false"
+            raise ScheduleError(f"{path!r}: {name} is {value!r}; it must be {needed}") from None
+    return costs
+
+
+def _is_file(source: str) -> bool:
+    return source not in NAMES and (os.path.isfile(source) or "." in source or os.sep in source)
+
+
+def _counts(options: argparse.Namespace) -> tuple[int, int]:
+    if options.ranks is None or options.microbatches is None:
+        raise ScheduleError("give --ranks and --microbatches")
+    return options.ranks, options.microbatches
+
+
+def _read(path: str, options: argparse.Namespace) -> Schedule:
+    """The file's schedule, which must be of the size that the options give, if they do."""
+    schedule = read_csv(path)
+    for name in ("ranks", "microbatches"):
+        actual, wanted = getattr(schedule, name), getattr(options, name)
+        if wanted not in (None, actual):
+            raise ScheduleError(f"--{name} is {wanted}, but {path!r} has {actual}")
+    return schedule
+
+
+def _load(source: str, options: argparse.Namespace, costs: Costs, chunks: int | None) -> Result:
+    if _is_file(source):
+        schedule = _read(source, options)
+        return Result(source, schedule, simulate(schedule, costs))
+    build(source, 1, 1)  # a wrong name is worth more to hear of than missing counts
+    schedule = build(source, *_counts(options), chunks=chunks)
+    return Result(schedule.name, schedule, simulate(schedule, costs))
+
+
+def _searched(options: argparse.Namespace, costs: Costs, chunks: int) -> Result:
+    schedule = search(*_counts(options), costs, options.memory, chunks, options.objective)
+    return Result("search", schedule, simulate(schedule, costs), options.objective)
+
+
+def _caps(options: argparse.Namespace, ranks: int) -> list[float]:
+    memory = float("inf") if options.memory is None else options.memory
+    caps = memory if isinstance(memory, list) else [memory] * ranks
+    if len(caps) != ranks or not all(cap >= 0 for cap in caps):
+        raise ScheduleError(f"memory is {memory}; give a number from 0 up, or {ranks} of them")
+    return caps
+
+
+def _excess(result: Result, options: argparse.Namespace) -> str | None:
+    caps = _caps(options, result.schedule.ranks)
+    for rank, (peak, cap) in enumerate(zip(result.report.peak_memory, caps, strict=True)):
+        if peak > cap * (1 + 1e-12):
+            return f"rank {rank} peaks at {peak:.12g}, above the cap of {cap:.12g}"
+    return None
+
+
+def _only_source(options: argparse.Namespace) -> str:
+    if len(options.sources) != 1:
+        raise ScheduleError(f"give one schedule, not {len(options.sources)}")
+    return str(options.sources[0])
+
+
+def _show(options: argparse.Namespace, console: Console) -> None:
+    result = _load(_only_source(options), options, _costs(options), options.chunks)
+    _output.present(result, options, console)
+
+
+def _search(options: argparse.Namespace, console: Console) -> None:
+    chunks = 1 if options.chunks is None else options.chunks
+    _output.present(_searched(options, _costs(options), chunks), options, console)
+
+
+def _compare(options: argparse.Namespace, console: Console) -> None:
+    costs = _costs(options)
+    results = [
+        _load(source, options, costs, options.chunks if source == "interleaved" else None)
+        for source in options.sources or NAMES
+    ]
+    fits = [_excess(result, options) is None for result in results]
+    if options.memory is not None and not options.sources:
+        for chunks in sorted({1, options.chunks or 2}):
+            results.append(_searched(options, costs, chunks))
+            fits.append(True)
+    _output.present_comparison(list(zip(results, fits, strict=True)), options, console)
+
+
+def _check(options: argparse.Namespace, console: Console) -> None:
+    path, costs = _only_source(options), _costs(options)
+    try:
+        schedule = _read(path, options)
+        if costs.offload_bandwidth is None:  # neither the verdict nor the peak depends on it
+            costs = costs.replace(offload_bandwidth=1e100)
+        result = Result(path, schedule, simulate(schedule, costs))
+        if excess := _excess(result, options):
+            raise ScheduleError(excess)
+    except ScheduleError as error:
+        _output.write([(options.json, lambda: _output.as_json({"ok": False, "error": str(error)}))])
+        raise
+    _output.present_verdict(result, options, console)
+
+
+def _run(
+    command: Callable[[argparse.Namespace, Console], None],
+    options: argparse.Namespace,
+    console: Console,
+) -> int:
+    # In `check --json plan.csv` the file is the input, and must not be overwritten.
+    if options.json and (options.json in NAMES or options.json.lower().endswith(".csv")):
+        if "sources" not in options:
+            raise ScheduleError(f"--json would write {options.json!r}; did you mean --csv?")
+        options.sources, options.json = [options.json, *options.sources], "-"
+    command(options, console)
+    return 0
+
+
+def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument("-p", "--ranks", type=int, metavar="N")
+    parser.add_argument("-m", "--microbatches", type=int, metavar="N")
+    if name != "check":
+        parser.add_argument("--chunks", type=int, metavar="N", help="stages on each rank")
+    if name != "show":
+        parser.add_argument("--memory", type=_figure, metavar="X", help="cap on each rank's peak")
+    if name in ("search", "compare"):
+        parser.add_argument("--objective", choices=("makespan", "span"), default="makespan")
+
+    costs = parser.add_argument_group(
+        "costs", "For one microbatch on one rank: a number, or one for each rank, as in 1,1.5,1."
+    )
+    costs.add_argument("--costs", metavar="FILE", help="JSON with any of those below")
+    for cost, meaning in _COSTS.items():
+        costs.add_argument(f"--{cost.replace('_', '-')}", type=_figure, metavar="X", help=meaning)
+
+    outputs = parser.add_argument_group("output", "To the file, or without one to standard output.")
+    best = " of the best that fits" if name == "compare" else ""
+    optional_file: dict[str, Any] = {"nargs": "?", "const": "-", "metavar": "FILE"}
+    for option, meaning in (
+        ("--json", "the figures"),
+        ("--csv", "the table" if name == "compare" else "the schedule, in PyTorch's grammar"),
+        ("--svg", f"a picture{best}, with the memory curves"),
+        ("--trace", f"a trace{best}, for Perfetto"),
+    ):
+        outputs.add_argument(option, help=meaning, **optional_file)
+
+
+def add_subcommands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    sources = f"a CSV file, or one of {', '.join(NAMES)}"
+    for name, command, summary, source in (
+        ("show", _show, "draw a schedule, with its times and its memory", sources),
+        ("compare", _compare, "tabulate schedules, by default all that have names", sources),
+        ("search", _search, "find the best schedule under a memory cap", None),
+        ("check", _check, "prove a schedule right and free of deadlock", "a CSV file"),
+    ):
+        child = commands.add_parser(name, help=summary, description=summary)
+        child.set_defaults(run=functools.partial(_run, command))
+        if source:
+            child.add_argument("sources", nargs="*", metavar="SCHEDULE", help=source)
+        _add_options(child, name)
