@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from processes import PATIENCE
-from ranks import LOOPBACK, on_ranks
+from ranks import LOOPBACK
 from test_docs import DOCS, EXAMPLE
 
 
@@ -46,11 +47,17 @@ def pretrained():
 
 
 @pytest.mark.usefixtures("pretrained")
-@on_ranks(2, breaks_group=True)  # which frees its memory
-def test_gpt2_matches_the_unsplit_model():
-    import pipeline_gpt2
+def test_the_stages_of_gpt2_compute_the_stock_model_s_logits():
+    import pipeline_gpt2 as example
 
-    pipeline_gpt2.train(steps=2, rows=3, microbatches=2)
+    tokenizer, model = example.load()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokens, mask, _ = example.batch_of(["A short line.", "A line of a few more words."], tokenizer)
+    with torch.no_grad():
+        logits = example.Back(model)(example.Front(model)(tokens, mask), mask)
+        for row, (line, kept) in enumerate(zip(tokens, mask, strict=True)):
+            expected = model(line[None, kept]).logits[0]
+            torch.testing.assert_close(logits[row, kept], expected, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.slow

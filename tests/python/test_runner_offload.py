@@ -51,7 +51,7 @@ def test_planned_offloads_leave_whatever_the_budget():
     costs = pipeline.Costs(transfer=3.0, offload_bandwidth=4.0)
     plan = pipeline.search(2, MICROBATCHES, costs, memory=2)
     planned = sum(action.kind == "OFFLOAD" for action in plan.program(dist.get_rank()))
-    assert planned or dist.get_rank()
+    assert plan.offloads
     for report in train(plan, "1GiB"):
         assert report.bytes_written == report.bytes_read == planned * LAYERS * TENSOR
         assert report.misses == 0

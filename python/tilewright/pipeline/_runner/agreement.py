@@ -79,7 +79,7 @@ class Agreement:
 
     def _routes(self, batch: Batch) -> dict[int, Route]:
         team, placement, stages = self._team, self._placement, self._stages
-        boundaries = [each for each, _ in trial_run(team, placement, stages, batch)]
+        boundaries, _ = trial_run(team, placement, stages, batch)
         return {index: Route(team, placement, stage, boundaries) for index, stage in stages.items()}
 
 

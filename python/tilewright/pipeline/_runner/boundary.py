@@ -1,8 +1,7 @@
 """What passes from one stage to the next, and how the ranks find that out."""
 
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,37 +102,43 @@ def values_of(output: Any, stage: int, device: torch.device) -> Values:
 
 def trial_run(
     team: Team, placement: Sequence[int], stages: Mapping[int, Stage], batch: Batch
-) -> Iterator[tuple[Boundary, Values]]:
+) -> tuple[dict[int, Boundary], dict[int, Values]]:
     """Passes `batch` through all stages but the last, since receivers must know shapes in advance.
 
-    Yields the boundary before each stage, and on that stage's rank the values there. They are real
-    values: a stage need not survive the zeros that PyTorch would try, least of all as lengths.
+    Returns the boundary before each of this rank's stages and before their successors, and the
+    values there. They are real: a stage need not survive made-up ones, least of all as lengths.
     """
-    values: Values = []
+    values: dict[int, Values] = {0: []}
+    failures: list[Exception] = []
 
-    def advance(index: int) -> Boundary | None:
-        nonlocal values
-        if index not in stages:
-            return None
+    def advance(index: int) -> None:
         # Copies, since a stage may change its arguments in place.
-        output = stages[index](
-            [v if v is None else v.clone() for v in values], batch.map(torch.clone)
-        )
-        values = values_of(output, index, team.device)
-        boundary = Boundary.of(values)
-        values = [v if v is None else _leaf(v) for v in values]
-        return boundary
+        arguments = [each if each is None else each.clone() for each in values[index]]
+        results = values_of(stages[index](arguments, batch.map(torch.clone)), index, team.device)
+        values[index + 1] = [each if each is None else _leaf(each) for each in results]
 
-    yield Boundary(), values
+    def tensors(index: int, peer: int) -> list[tuple[int, Tensor]]:
+        return [(peer, each.detach()) for each in values.get(index, ()) if each is not None]
+
     for index, (source, destination) in enumerate(itertools.pairwise(placement)):
-        boundary = team.together(functools.partial(advance, index))[source]
-        assert boundary is not None
-        if team.rank == destination != source:
-            values = [spec and spec.empty(team.device) for spec in boundary.specs]
-            team.exchange([], [(source, v.detach()) for v in values if v is not None])
-        elif team.rank == source != destination:
-            team.exchange([(destination, v.detach()) for v in values if v is not None], [])
-        yield boundary, values
+        if team.rank == source and index in values:
+            try:
+                advance(index)
+            except Exception as error:
+                failures.append(error)
+        if team.rank == source != destination:
+            team.tell(destination, Boundary.of(values[index + 1]) if index + 1 in values else None)
+            team.exchange(tensors(index + 1, destination), [])
+        elif team.rank == destination != source and (boundary := team.hear(source)):
+            values[index + 1] = [spec and spec.empty(team.device) for spec in boundary.specs]
+            team.exchange([], tensors(index + 1, source))
+
+    def report() -> None:
+        if failures:
+            raise failures[0]
+
+    team.together(report)
+    return {index: Boundary.of(each) for index, each in values.items()}, values
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The time and memory of each pass, taken from the code that the Runner runs."""
 
 import collections
+import itertools
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -113,15 +114,15 @@ def pass_times(
 
 
 def transfer_times(
-    team: Team, placement: Sequence[int], boundaries: Sequence[Boundary]
+    team: Team, placement: Sequence[int], boundaries: Mapping[int, Boundary]
 ) -> list[float]:
     """For each stage, half a round trip of what it sends forward, or the last one back."""
     own = {}
-    for index, boundary in enumerate(boundaries[1:]):
-        pair = placement[index : index + 2]
+    for index, pair in enumerate(itertools.pairwise(placement)):
         if team.rank in pair and pair[0] != pair[1]:
             peer = pair[pair[0] == team.rank]
-            load = [(peer, spec.empty(team.device).detach()) for spec in boundary.specs if spec]
+            specs = boundaries[index + 1].specs
+            load = [(peer, spec.empty(team.device).detach()) for spec in specs if spec]
             trips = []
             for _ in range(_ROUND_TRIPS):
                 start = _now(team.device)
@@ -132,5 +133,3 @@ def transfer_times(
     gathered = team.gather(own)
     times = [gathered[rank].get(index, 0.0) for index, rank in enumerate(placement[:-1])]
     return times + (times[-1:] or [0.0])
-
-

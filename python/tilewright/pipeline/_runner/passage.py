@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,7 +22,7 @@ class Route:
     """What all the microbatches of one shape have in common, in one stage."""
 
     def __init__(
-        self, team: Team, placement: Sequence[int], stage: Stage, boundaries: Sequence[Boundary]
+        self, team: Team, placement: Sequence[int], stage: Stage, boundaries: Mapping[int, Boundary]
     ) -> None:
         self.stage, self.device = stage, team.device
         self.is_last = stage.index == len(placement) - 1

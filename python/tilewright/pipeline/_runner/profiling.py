@@ -1,12 +1,7 @@
 """Turns real stages into `Costs`."""
 
-import collections
 import contextlib
-import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +11,9 @@ from tilewright._core.pipeline import Costs
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.agreement import Call, check_calls
 from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.boundary import Boundary, Values, trial_run
+from tilewright.pipeline._runner.boundary import trial_run
 from tilewright.pipeline._runner.measuring import Figures, memory, pass_times, transfer_times
-from tilewright.pipeline._runner.passage import Passage, Route
+from tilewright.pipeline._runner.passage import Route
 from tilewright.pipeline._runner.stage import (
     Loss,
     Modules,
@@ -29,7 +24,7 @@ from tilewright.pipeline._runner.stage import (
     undisturbed,
 )
 from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.torch_private import counting_bytes, some_process_group
+from tilewright.pipeline._runner.torch_private import some_process_group
 
 
 def profile(
@@ -119,7 +114,7 @@ def _measure(
     team: Team, placement: list[int], stages: dict[int, Stage], batch: Batch, seconds: float
 ) -> list[Figures]:
     batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
-    boundaries, values = zip(*trial_run(team, placement, stages, batch), strict=True)
+    boundaries, values = trial_run(team, placement, stages, batch)
     routes = {index: Route(team, placement, stage, boundaries) for index, stage in stages.items()}
 
     def weigh(index: int) -> Figures:

@@ -14,7 +14,6 @@ from tilewright.offload import Offloader
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.passage import Passage, Route, deliver
 
-
 _Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
 
 _AWAITED = {"F": "RECV_F", "B": "RECV_B", "I": "RECV_B"}

@@ -37,6 +37,18 @@ class Team:
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def tell(self, peer: int, value: object) -> None:
+        dist.send_object_list(
+            [value], group=self.group, device=self.device, group_dst=peer, use_batch=True
+        )
+
+    def hear(self, peer: int) -> Any:
+        values = [None]
+        dist.recv_object_list(
+            values, group=self.group, device=self.device, group_src=peer, use_batch=True
+        )
+        return values[0]
+
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, along a new first axis."""
         if self.size == 1:
