@@ -23,6 +23,9 @@ _SPECIAL_KEYS = ~(
     .add(_C.DispatchKey.ADInplaceOrView)
     .add(_C.DispatchKey.AutogradCPU)
     .add(_C.DispatchKey.AutocastCPU)
+    .add(_C.DispatchKey.CUDA)
+    .add(_C.DispatchKey.AutogradCUDA)
+    .add(_C.DispatchKey.AutocastCUDA)
     .raw_repr()
 )
 
