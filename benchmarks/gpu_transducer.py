@@ -1,6 +1,7 @@
 """The transducer loss and the fused joint on a GPU, forward plus backward."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -9,7 +10,7 @@ from benchmarks.harness import Call, print_header, print_row, race
 from tilewright import ops
 from tilewright._timing import median_times
 
-# The "medium" batch of Flash RNN-T (arXiv:2610.23409), and its best speed and best memory on an H100.
+# The "medium" batch of Flash RNN-T (arXiv:2610.23409), and its best speed and memory on an H100.
 SAMPLES, UNITS, CLASSES, DROPOUT = 128, 640, 1024, 0.1
 FRAMES, LABELS = (227, 244), (40, 96)
 PUBLISHED_RATE, PUBLISHED_GIB, PUBLISHED_CELLS = 4230, 1.84, 2_300_131
@@ -20,11 +21,17 @@ def _waited(call: Call) -> Call:
 
 
 def loss() -> None:
-    print_header("RNN-T loss, (B, T, U, V)", "`ops.rnnt_loss`", "torchaudio", "`logits.clone()`")
+    losses = {"`ops.rnnt_loss`": ops.rnnt_loss}
+    if find_spec("torchaudio"):
+        losses["torchaudio"] = transducer.peer()
+    else:
+        print("torchaudio is not installed, so it is left out.\n")
+    print_header("RNN-T loss, (B, T, U, V)", *losses, "`logits.clone()`")
     for shape in [*transducer.LOSS_SHAPES, (32, 188, 90, 1024)]:
         floats, integers = transducer.loss_inputs(shape, "cuda")
-        steps = [transducer.step(f, floats, integers) for f in (ops.rnnt_loss, transducer.peer())]
-        transducer.check(*steps)
+        steps = [transducer.step(each, floats, integers) for each in losses.values()]
+        on_cpu = transducer.step(ops.rnnt_loss, [floats[0].cpu()], [x.cpu() for x in integers])
+        transducer.check(steps[0], on_cpu)
         race(str(shape), *map(_waited, [*steps, floats[0].detach().clone]))
 
 

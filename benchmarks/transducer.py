@@ -72,7 +72,7 @@ def unfused_joint(
 def check(ours: Call, theirs: Call) -> None:
     # torchaudio's float32 lattice is this far off on the longest samples.
     for a, b in zip(ours(), theirs(), strict=True):
-        assert (a.float() - b).norm() <= 1e-2 * b.float().norm()
+        assert (a.to(b.device).float() - b).norm() <= 1e-2 * b.float().norm()
 
 
 def _slow_times(calls: Sequence[Call], rounds: int = 3) -> list[float]:

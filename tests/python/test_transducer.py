@@ -485,3 +485,12 @@ def test_a_gpu_agrees_and_is_not_waited_for(name, lengths_on):
         loss(inputs[0].requires_grad_(), *inputs[1:], **options).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_gpu_reports_a_bad_sample_later():
+    inputs = {**GOOD, "logit_lengths": torch.tensor([3, 4])}
+    costs = ops.rnnt_loss(*(x.cuda() for x in inputs.values()), reduction="none")
+    assert costs.isnan().tolist() == [False, True]
+    with pytest.raises(tw.ArgumentError, match="sample 1: logit_lengths is 4"):
+        tw.synchronize()

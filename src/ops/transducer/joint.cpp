@@ -6,8 +6,6 @@
 namespace tilewright::ops::transducer {
 namespace {
 
-constexpr int kCellsPerSum = 32;
-
 /// Some cells of one frame, and their rows in a block.
 struct Run {
   Tile sample;
@@ -26,12 +24,17 @@ struct Block {
   Tile stop_frame;
   Tensor matrix;
 
-  /// The columns of a frame that are in this block, and the number to add to one for its row.
-  std::pair<Span, Tile> run_of(const Tile& frame) const {
-    const Tile first = firsts(frame);
-    const Tile row = offsets(frame) - first_row;
-    const Span rows(maximum(row, 0), minimum(offsets(frame + 1) - first_row, matrix.shape(0)));
-    return {rows + (first - row), row - first};
+  /// Where the runs of one frame or of several lie in this block.
+  struct Placement {
+    Tile start;  ///< The first row.
+    Tile stop;
+    Tile shift;  ///< A cell's row less its column.
+  };
+
+  Placement place(const Index& frame, const Index& next) const {
+    const Tile row = load(offsets, {frame}) - first_row;
+    const Tile stop = minimum(load(offsets, {next}) - first_row, matrix.shape(0));
+    return {maximum(row, 0), stop, row - load(firsts, {frame})};
   }
 
   /// A parallel loop over the block, for a batch padded to `frames` by `columns` cells.
@@ -40,10 +43,38 @@ struct Block {
     grid(stop_frame - first_frame, [&](Tile i) {
       tiles({columns, cells_per_tile(matrix.shape(1))}, [&](Span part) {
         const Tile frame = first_frame + i;
-        const auto [run, shift] = run_of(frame);
-        when(part.start() >= run.size(), continue_loop);
-        const Span u = head(part, run.size() - part.start()) + run.start();
-        body({floor_divide(frame, frames), frame % frames, u, u + shift});
+        const Placement run = place(frame, frame + 1);
+        const Tile left = run.stop - run.start - part.start();
+        when(left <= 0, continue_loop);
+        const Span rows = head(part, left) + run.start;
+        body({floor_divide(frame, frames), frame % frames, rows - run.shift, rows});
+      });
+    });
+  }
+
+  /// Adds each row to that of its frame in `sums`, which is (B, T, width).
+  void add_by_frame(const Tensor& sums) const {
+    grid(stop_frame - first_frame, [&](Tile i) {
+      const Tile frame = first_frame + i;
+      const Placement run = place(frame, frame + 1);
+      const Indices to = {floor_divide(frame, sums.shape(1)), frame % sums.shape(1)};
+      store(sums, to, load(sums, to) + sum(matrix(Span(run.start, run.stop), all), 0));
+    });
+  }
+
+  /// Adds each row to that of its column in `sums`, which is (B, U + 1, width).
+  void add_by_column(const Tensor& sums, const Tile& frames) const {
+    const Tile first_sample = floor_divide(first_frame, frames);
+    grid(cdiv(stop_frame, frames) - first_sample, [&](Tile i) {
+      grid(sums.shape(1), [&](Tile u) {
+        const Tile sample = first_sample + i;
+        const Span own(maximum(sample * frames, first_frame),
+                       minimum((sample + 1) * frames, stop_frame));
+        const Span within = head(own, frames);  // which bounds its size by a shape
+        const Placement runs = place(within, within + 1);
+        const Tile rows = u + runs.shift;
+        const Tile present = (rows >= runs.start) & (rows < runs.stop);
+        sums(sample, u) = sums(sample, u) + sum(load(matrix, {rows, all}, column(present)), 0);
       });
     });
   }
@@ -62,14 +93,13 @@ struct Hidden {
     Tile slope;  ///< The compiler drops whichever a kernel does not use.
   };
 
-  Values at(const Tile& sample, const Tile& t, const Span& u, const Span& units,
-            DType dtype) const {
+  Values at(const Run& run, DType dtype) const {
     const Tile x =
-        encoder(sample, t, new_axis, units).to(dtype) + predictor(sample, u, units).to(dtype);
+        encoder(run.sample, run.t, all).to(dtype) + predictor(run.sample, run.u, all).to(dtype);
     const Values active = activated(x);
     if (!specialize(dropout > 0)) return active;
-    const Tile cell = (sample * encoder.shape(1) + t) * predictor.shape(1) + u.index();
-    const Tile index = cell(all, new_axis) * encoder.shape(2) + units.index()(new_axis, all);
+    const Tile cell = (run.sample * encoder.shape(1) + run.t) * predictor.shape(1) + run.u.index();
+    const Tile index = column(cell) * encoder.shape(2) + arange(encoder.shape(2));
     const Tile gain = where(random(seed, index) < dropout, 0, (1 / (1 - dropout)).to(dtype));
     return {active.value * gain, active.slope * gain};
   }
@@ -122,10 +152,8 @@ const Kernel& activate() {
          Tensor out) {
         const Block block = {firsts, offsets, first_row, first_frame, stop_frame, out};
         const Hidden hidden = {encoder, predictor, activation, dropout, seed};
-        const Span units(0, encoder.shape(2));
         block.for_each_run(encoder.shape(1), predictor.shape(1), [&](const Run& run) {
-          const DType dtype = arithmetic_type(out.dtype());
-          store(out, {run.rows, units}, hidden.at(run.sample, run.t, run.u, units, dtype).value);
+          out(run.rows, all) = hidden.at(run, arithmetic_type(out.dtype())).value;
         });
       });
   return kernel;
@@ -169,38 +197,22 @@ const Kernel& gradient_block() {
   return kernel;
 }
 
-// An iteration owns some hidden units of one sample, so both sums have a fixed order.
 const Kernel& activate_backward() {
   static const Kernel kernel(
       "joint_activate_backward",
       {"firsts", "offsets", "first_row", "first_frame", "stop_frame", "encoder", "predictor",
-       "activation", "dropout", "seed", "grad_hidden", "units_per_tile", "grad_encoder",
-       "grad_predictor"},
+       "activation", "dropout", "seed", "grad_hidden", "grad_encoder", "grad_predictor"},
       [](Tensor firsts, Tensor offsets, Tile first_row, Tile first_frame, Tile stop_frame,
          Tensor encoder, Tensor predictor, Activation activation, Tile dropout, Tile seed,
-         Tensor grad_hidden, Tile units_per_tile, Tensor grad_encoder, Tensor grad_predictor) {
+         Tensor grad_hidden, Tensor grad_encoder, Tensor grad_predictor) {
         const Block block = {firsts, offsets, first_row, first_frame, stop_frame, grad_hidden};
         const Hidden hidden = {encoder, predictor, activation, dropout, seed};
-        const Tile frames = encoder.shape(1);
-        const Tile first_sample = floor_divide(first_frame, frames);
-        const auto add_frame = [&](const Tile& sample, const Tile& t, const Span& units) {
-          const std::pair<Span, Tile> run = block.run_of(sample * frames + t);
-          steps({run.first, kCellsPerSum}, [&](Span u) {
-            const Tile slope = hidden.at(sample, t, u, units, grad_encoder.dtype()).slope;
-            const Tile term = grad_hidden(u + run.second, units) * slope;
-            const Tile total = sum(term, 0);
-            grad_predictor(sample, u, units) = grad_predictor(sample, u, units) + term;
-            grad_encoder(sample, t, units) = grad_encoder(sample, t, units) + total;
-          });
-        };
-        grid(cdiv(stop_frame, frames) - first_sample, [&](Tile i) {
-          tiles({encoder.shape(2), units_per_tile}, [&](Span units) {
-            const Tile sample = first_sample + i;
-            range(maximum(first_frame - sample * frames, 0),
-                  minimum(stop_frame - sample * frames, frames), 1,
-                  [&](Tile t) { add_frame(sample, t, units); });
-          });
+        block.for_each_run(encoder.shape(1), predictor.shape(1), [&](const Run& run) {
+          const Tile slope = hidden.at(run, grad_encoder.dtype()).slope;
+          grad_hidden(run.rows, all) = grad_hidden(run.rows, all) * slope;
         });
+        block.add_by_frame(grad_encoder);
+        block.add_by_column(grad_predictor, encoder.shape(1));
       });
   return kernel;
 }

@@ -68,7 +68,7 @@ const Kernel& score_block();
 /// As `gradient`, in place.
 const Kernel& gradient_block();
 
-/// Adds to the gradients of the encoder and the predictor, given that of `activate`'s result.
+/// Adds to the encoder's and the predictor's gradients, from `activate`'s, which it overwrites.
 const Kernel& activate_backward();
 
 }  // namespace tilewright::ops::transducer

@@ -1,6 +1,7 @@
 """What the public functions check, draw and reduce. torch.compile traces all of this."""
 
 from collections.abc import Collection, Iterable
+from numbers import Real
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
@@ -20,7 +21,7 @@ def check_reduction(reduction: str) -> None:
 
 
 def check_probability(name: str, value: float) -> None:
-    if not isinstance(value, (int, float)) or not 0 <= value <= 1:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ArgumentError(f"{name} is {value!r}, but must be a number from 0 to 1")
 
 

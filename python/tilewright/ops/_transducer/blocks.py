@@ -101,7 +101,7 @@ class Joint:
             if states:
                 grad_hidden = torch.mm(block.logits, self._weight, out=block.hidden)
                 _core.transducer.activate_backward(
-                    *block.place, *self._hidden, grad_hidden, self._units_per_tile(), *states
+                    *block.place, *self._hidden, grad_hidden, *states
                 )
 
     def _described(self, block: _Block) -> tuple[object, ...]:
@@ -140,9 +140,3 @@ class Joint:
         if whole_number("workspace", workspace) < cell:
             raise ArgumentError(f"workspace is {workspace} bytes, but one cell needs {cell}")
         return workspace // cell
-
-    def _units_per_tile(self) -> int:
-        """A block may hold only one sample, whose hidden units must then occupy every thread."""
-        if not self._weight.is_cpu:
-            return 64
-        return 16 * (max(self._weight.shape[1] - 1, 0) // (16 * torch.get_num_threads()) + 1)
