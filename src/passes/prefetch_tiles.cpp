@@ -2,6 +2,7 @@
 // Left so, memory idles while the core computes. Here the computing nests fetch what comes next.
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "passes/bounds.h"
@@ -25,12 +26,11 @@ bool is_stream(const Node* access, const Node* nest) {
   return step && is_constant(step, 1);
 }
 
-void add_prefetch(Node* nest, Node* memory, Node* offset) {
-  Block& sinks = nest->blocks[0];
-  Graph& graph = *nest->graph;
-  sinks.nodes.push_back(
-      graph.add({.op = Op::Prefetch, .args = {memory, graph.boolean(true), offset}}, sinks.scope));
-}
+struct Fetch {
+  Node* nest;
+  Node* memory;
+  Node* offset;
+};
 
 /// Whether one nest's addresses make sense in the other. Through a queue, equal lengths do not look
 /// equal, and a wrong guess costs little.
@@ -52,6 +52,11 @@ Node* place_of(const Node* access) {
 
 class Prefetcher {
  public:
+  explicit Prefetcher(const Block& body) { visit(body); }
+
+  const std::vector<Fetch>& fetches() const { return fetches_; }
+
+ private:
   void visit(const Block& block) {
     for (Node* node : block.nodes) {
       const bool counts = node->op == Op::Parallel || node->op == Op::For;
@@ -64,7 +69,6 @@ class Prefetcher {
     }
   }
 
- private:
   struct Stream {
     const Node* access;
     size_t nest;  ///< The first that touches it.
@@ -95,7 +99,7 @@ class Prefetcher {
     return varies_with(access->memory(), loops_.back()) ? loops_.back() : nullptr;
   }
 
-  std::vector<Stream> new_streams(const Nodes& nests) {
+  std::vector<Stream> streams_in(const Nodes& nests) const {
     std::vector<Stream> streams;
     std::set<std::pair<Node*, Node*>> seen;
     for (size_t i = 0; i < nests.size(); ++i) {
@@ -103,10 +107,7 @@ class Prefetcher {
         if ((access->op != Op::Read && access->op != Op::Write) || !is_stream(access, nests[i]))
           return;
         Node* index = mover_of(access);
-        if (!index || !seen.emplace(access->memory(), access->offset()).second) return;
-        // A later loop over the same list finds it in the cache.
-        if (index == loops_.back() ||
-            hops_.emplace(access->memory()->number, place_of(access)).second)
+        if (index && seen.emplace(access->memory(), access->offset()).second)
           streams.push_back({access, i, index});
       };
       for (Node* sink : nests[i]->blocks[0].nodes) {
@@ -130,27 +131,47 @@ class Prefetcher {
     const bool hardware_suffices = nests.size() == 1 && cost_per_point(busiest) < kHidesLatency;
     Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
 
-    for (const auto& [access, nest, index] : new_streams(nests)) {
+    for (const auto& [access, nest, index] : streams_in(nests)) {
       const bool hops = index != loops_.back();
       if (hardware_suffices && !hops) continue;
       if (access->op == Op::Write && nest > 0 && !hops) {
-        add_prefetch(nests[nest - 1], access->memory(), access->offset());
+        fetches_.push_back({nests[nest - 1], access->memory(), access->offset()});
         continue;
       }
       Substitution next;
       next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
       next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
-      add_prefetch(busiest, next(access->memory()), next(access->offset()));
+      const Fetch fetch = {busiest, next(access->memory()), next(access->offset())};
+      hops ? offer(fetch, place_of(access)) : fetches_.push_back(fetch);
     }
   }
 
+  /// Of several loops over the same rows of a list, the one that computes most fetches the next.
+  void offer(const Fetch& fetch, Node* place) {
+    Node* member = fetch.memory->args[0];
+    Node* first = member->op == Op::Index ? member->start() : member;
+    const auto [entry, is_new] =
+        hops_.try_emplace({fetch.memory->number, first, place}, fetches_.size());
+    if (is_new) return fetches_.push_back(fetch);
+    Fetch& chosen = fetches_[entry->second];
+    if (cost_per_point(fetch.nest) > cost_per_point(chosen.nest)) chosen = fetch;
+  }
+
   Nodes loops_;  ///< The indices of those that are open, outermost first.
-  std::set<std::pair<int64_t, Node*>>
-      hops_;  ///< Each list, and place in it, that is being fetched.
+  std::vector<Fetch> fetches_;
+  std::map<std::tuple<int64_t, Node*, Node*>, size_t> hops_;  ///< Places in fetches_.
 };
 
 }  // namespace
 
-void prefetch_tiles(Graph& graph) { Prefetcher().visit(graph.body); }
+void prefetch_tiles(Graph& graph) {
+  const Prefetcher prefetcher(graph.body);
+  for (const Fetch& fetch : prefetcher.fetches()) {
+    Block& sinks = fetch.nest->blocks[0];
+    sinks.nodes.push_back(
+        graph.add({.op = Op::Prefetch, .args = {fetch.memory, graph.boolean(true), fetch.offset}},
+                  sinks.scope));
+  }
+}
 
 }  // namespace tilewright::passes

@@ -14,7 +14,7 @@ struct Sizes {
   int64_t budget_elements;
   int64_t elements_per_sum;
 };
-constexpr Sizes kForCpu = {64, 1 << 22, 4096};
+constexpr Sizes kForCpu = {64, 1 << 22, 1024};
 constexpr Sizes kForGpu = {1024, 1 << 23, 128};
 constexpr int64_t kFewestGroups = 2;
 
@@ -54,7 +54,16 @@ void add_partial_sums(const Tensor& partial, const Tensor& target, const Sizes& 
   tiles(
       {target.shape(0),
        clamp(floor_divide(sizes.elements_per_sum, row), 1, sizes.elements_per_sum)},
-      [&](const Span& rows) { add_part({rows}); }, builder().where);
+      [&](const Span& rows) {
+        if (target.rank() == 1) return add_part({rows});
+        tiles(
+            {target.shape(-1), sizes.elements_per_sum},
+            [&](const Span& columns) {
+              add_part({rows, ellipsis, columns});
+            },
+            builder().where);
+      },
+      builder().where);
 }
 
 void privatise(Node* loop, Block& body, const Sizes& sizes) {

@@ -29,10 +29,14 @@ static_assert(sizeof(abi::View) == sizeof(TensorView) &&
 constexpr double kWorthSharing = 100e3;
 constexpr double kWorkPerChunk = 400e3;
 
+// Bytes. A fixed size, since virtual machines misreport their share of the last cache.
+constexpr double kBeyondTheCache = 48 << 20;
+
 /// What the threads of one launch share.
 class Run {
  public:
-  Run(const cpu::Code& code, Host& host) : code(code), host_(host) {}
+  Run(const cpu::Code& code, bool streams, Host& host)
+      : code(code), streams(streams), host_(host) {}
 
   bool going() const { return !stopped_.load(std::memory_order_relaxed); }
 
@@ -64,6 +68,7 @@ class Run {
   }
 
   const cpu::Code& code;
+  const bool streams;
   std::optional<std::string> failure;
 
  private:
@@ -78,7 +83,7 @@ class Run {
 class Worker : public abi::Worker {
  public:
   Worker(Run& run, bool launching)
-      : abi::Worker{nullptr, on_grow, on_poll, on_parallel, on_report, on_print},
+      : abi::Worker{nullptr, on_grow, on_poll, on_parallel, on_report, on_print, run.streams},
         run_(run),
         memory_(run.code.scratch_slots),
         launching_(launching) {
@@ -206,12 +211,15 @@ void Host::print(const std::string& text) noexcept {
 std::optional<std::string> launch(abi::Entry entry, const cpu::Code& code, Arguments arguments,
                                   Host& host) {
   std::vector<abi::Argument> packed(arguments.size());
+  double bytes = 0;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto tensors = ir::tensors_of(arguments[i]);
+    for (const TensorView& view : tensors)
+      bytes += 1.0 * size_of(view.dtype) * static_cast<double>(view.size());
     packed[i] = {reinterpret_cast<const abi::View*>(tensors.data()),
                  tensors.empty() ? ir::scalar_of(arguments[i]).integer : std::ssize(tensors)};
   }
-  Run run(code, host);
+  Run run(code, bytes >= kBeyondTheCache, host);
   Worker worker(run, true);
   host.started = true;
   entry(&worker, packed.data());

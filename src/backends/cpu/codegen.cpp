@@ -32,7 +32,8 @@ std::string prelude(const ir::Graph& graph, const Target& target) {
 
 class KernelWriter {
  public:
-  explicit KernelWriter(const Target& target) : target_(target) {}
+  KernelWriter(const Target& target, const Streamable& streamable)
+      : target_(target), streamable_(streamable) {}
 
   Code run(ir::Graph& graph) {
     const std::string body = out_.braced([&] {
@@ -56,7 +57,7 @@ class KernelWriter {
   void write(Node* node) {
     switch (node->op) {
       case Op::Buffer: return write_buffer(node);
-      case Op::Nest: return write_nest(out_, node, target_);
+      case Op::Nest: return write_nest(out_, node, target_, streamable_);
       case Op::Let: return out_.let(node);
       case Op::MatMul: return write_matmul(node);
       case Op::Print: return write_print(node);
@@ -148,12 +149,15 @@ class KernelWriter {
   }
 
   const Target& target_;
+  const Streamable& streamable_;
   Writer out_;
   int slots_ = 0;
 };
 
 }  // namespace
 
-Code generate(ir::Graph& graph, const Target& target) { return KernelWriter(target).run(graph); }
+Code generate(ir::Graph& graph, const Target& target) {
+  return KernelWriter(target, Streamable(graph)).run(graph);
+}
 
 }  // namespace tilewright::cpu

@@ -20,6 +20,7 @@ constexpr int kCheapBody = 16;
 constexpr int kLongestInterleaved = 48;
 // A lane adds at most this many floats before the sum moves to float64, which bounds its error.
 constexpr int kVectorsPerBlock = 256;
+constexpr int kCacheLine = 64;
 
 std::string combine(const Node* fold, const std::string& a, const std::string& b) {
   return spell(fold->combiner, fold->dtype, fold->dtype, {a, b});
@@ -31,8 +32,8 @@ std::string identity_of(const Node* fold) {
 
 class NestWriter {
  public:
-  NestWriter(Writer& out, const Node* nest, const Target& target)
-      : out_(out), nest_(nest), sinks_(nest->blocks[0].nodes) {
+  NestWriter(Writer& out, const Node* nest, const Target& target, const Streamable& streamable)
+      : out_(out), nest_(nest), sinks_(nest->blocks[0].nodes), streamable_(streamable) {
     for (int i = 0; i < nest->rank(); ++i) {
       axes_.push_back(ir::nest_axis(*nest->graph, i));
     }
@@ -45,7 +46,12 @@ class NestWriter {
     const bool waits = reductions_.empty() ? target.registers >= 32 && cost > kCheapBody &&
                                                  cost <= kLongestInterleaved
                                            : cost <= kCheapBody;
-    if (waits && nest->shape.back()->range.high >= kCopies * lanes_) copies_ = kCopies;
+    // Where no tail is left over, unrolling a cheap body costs the C++ compiler little.
+    const bool divides =
+        ir::constant_value(nest->shape.back()).value_or(1) % (kCopies * lanes_) == 0;
+    if ((waits || (divides && cost <= kCheapBody)) &&
+        nest->shape.back()->range.high >= kCopies * lanes_)
+      copies_ = kCopies;
   }
 
   void write() {
@@ -161,6 +167,11 @@ class NestWriter {
 
   void write_innermost(const std::string& i, const std::string& extent) {
     out_.line(cat("i64 ", i, " = 0;"));
+    const auto may_stream = [&](const Node* sink) {
+      return sink->op != Op::Check && streamable_.contains(sink->memory());
+    };
+    if (std::any_of(sinks_.begin(), sinks_.end(), may_stream))
+      streams_ = out_.declare("Streams", "streams", cat("{worker, ", extent, "}"));
     const int64_t block = int64_t{kVectorsPerBlock} * copies_ * lanes_;
     if (nest_->shape.back()->range.high <= block ||
         std::none_of(reductions_.begin(), reductions_.end(), is_float_sum)) {
@@ -209,7 +220,7 @@ class NestWriter {
     out_.bind(axis, first);
     std::vector<ir::Substitution> shifts(copies);
     for (int copy = 0; copy < copies; ++copy) shifts[copy].bind(axis, ir::add(axis, copy * lanes_));
-    VectorBody body(out_, axis, lanes_, count);
+    VectorBody body(out_, axis, lanes_, count, {streamable_, streams_});
     std::vector<Node*> shifted;
     for (const Node* sink : sinks_) {
       body.interleave(sink, shifts);
@@ -224,6 +235,9 @@ class NestWriter {
       const size_t copy = i / sinks_.size();
       const size_t position = i % sinks_.size();
       const Node* sink = shifted[position * copies + copy];
+      if (sink->op == Op::Prefetch &&
+          copy * lanes_ * size_of(sink->memory()->dtype) % kCacheLine != 0)
+        continue;
       const Reduction* reduction = reduction_of(sinks_[position]);
       reduction ? body.accumulate(sink, reduction->accumulators[copy]) : body.perform(sink);
     }
@@ -232,16 +246,18 @@ class NestWriter {
   Writer& out_;
   const Node* nest_;
   const ir::Nodes& sinks_;
+  const Streamable& streamable_;
   ir::Nodes axes_;
   std::vector<Reduction> reductions_;
+  std::string streams_;
   int lanes_ = 1;
   int copies_ = 1;
 };
 
 }  // namespace
 
-void write_nest(Writer& out, const Node* nest, const Target& target) {
-  NestWriter(out, nest, target).write();
+void write_nest(Writer& out, const Node* nest, const Target& target, const Streamable& streamable) {
+  NestWriter(out, nest, target, streamable).write();
 }
 
 }  // namespace tilewright::cpu

@@ -70,8 +70,14 @@ bool needs_wide_lanes(const Node* nest, Node* axis) {
   return false;
 }
 
-VectorBody::VectorBody(Writer& out, Node* axis, int lanes, const std::string& count)
-    : out_(out), axis_(axis), lanes_(lanes), count_(count), inside_(cat("kAllLanes<", lanes, ">")) {
+VectorBody::VectorBody(Writer& out, Node* axis, int lanes, const std::string& count,
+                       Streaming streaming)
+    : out_(out),
+      axis_(axis),
+      lanes_(lanes),
+      count_(count),
+      inside_(cat("kAllLanes<", lanes, ">")),
+      streaming_(std::move(streaming)) {
   if (!count.empty()) inside_ = out.declare("u32", "live", cat("(1u << ", count, ") - 1"));
 }
 
@@ -175,6 +181,8 @@ void VectorBody::write(const Node* sink) {
     out_.line(cat("for_lanes(", lanes, ", [&](int lane) { ",
                   sink->update == ir::Update::Add ? "" : "atomic_", "add_to(",
                   out_.scalar(sink->memory()), " + ", offset, ", ", value, "[lane]); });"));
+  } else if (contiguous && mask.empty() && streaming_.outputs.contains(sink->memory())) {
+    out_.line(cat(streaming_.name, ".put(", to, ", ", value, ");"));
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
   } else if (step && is_shuffled(step)) {
@@ -201,7 +209,12 @@ void VectorBody::perform(const Node* sink) {
   if (sink->op == Op::Write) return write(sink);
   if (sink->op == Op::Check) return check(sink);
   const std::string to = address(sink);
-  if (sink->op == Op::Prefetch) return out_.line(cat("__builtin_prefetch(", to, ");"));
+  if (sink->op == Op::Prefetch) {
+    const bool may_stream = streaming_.outputs.contains(sink->memory());
+    return out_.line(
+        cat(may_stream ? cat(streaming_.name, ".prepare<", lanes_, ">") : "__builtin_prefetch", "(",
+            to, ");"));
+  }
   const std::string mask = count_.empty() ? "" : ", " + inside_;
   const std::string old = cat("load<", lanes_, ">(", to, mask, ")");
   out_.line(

@@ -3,6 +3,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "backends/cpu/streaming.h"
 #include "backends/cpu/writer.h"
 #include "ir/arith.h"
 
@@ -15,8 +16,14 @@ bool needs_wide_lanes(const ir::Node* nest, ir::Node* axis);
 /// Writes the body of a nest for one vector of points, which starts where `axis` is now bound.
 class VectorBody {
  public:
+  /// Which tensors may be streamed, and the name of the nest's `Streams`, which decides.
+  struct Streaming {
+    const Streamable& outputs;
+    std::string name;
+  };
+
   /// `count` is how many lanes are inside the nest; empty means all.
-  VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count);
+  VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count, Streaming streaming);
 
   /// Computes the operands of `node` for several vectors, one operation of each in turn. A shift
   /// turns an expression for the first vector into that for another.
@@ -52,6 +59,7 @@ class VectorBody {
   int lanes_;
   std::string count_;
   std::string inside_;
+  Streaming streaming_;
   std::unordered_map<const ir::Node*, std::string> vectors_;
 };
 

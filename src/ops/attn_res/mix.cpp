@@ -4,74 +4,13 @@
 #include <limits>
 
 #include "norm.h"
+#include "operands.h"
 #include "tilewright/attn_res.h"
 
 namespace tilewright::ops {
 namespace {
 
 using namespace depth;
-
-/// Two lists as one. A list has a single element type, and autocast makes sources of two.
-class Sources {
- public:
-  Sources(const TensorList& first, const std::optional<TensorList>& second) : lists_{first} {
-    if (second) lists_.push_back(*second);
-  }
-
-  Tile count() const {
-    return lists_.size() == 1 ? lists_[0].size() : lists_[0].size() + lists_[1].size();
-  }
-
-  void expect_rows(const std::string& prefix, const Tokens& tokens, const Sources& model) const {
-    expect_together("others and dothers", lists_.size() > 1, model.lists_.size() > 1);
-    for (size_t i = 0; i < lists_.size(); ++i)
-      tokens.expect_rows(prefix + (i == 0 ? "sources" : "others"), lists_[i],
-                         model.lists_[i].size());
-  }
-
-  /// Where a source is, among all and in its list.
-  struct Place {
-    Tile number;
-    size_t list;
-    Tile member;
-  };
-
-  Tensor operator[](const Place& place) const { return lists_[place.list][place.member]; }
-
-  /// Runs `body` on each source's vector for one token, in order.
-  void for_each(const Token& token, const std::function<void(const Place&, Tile)>& body) const {
-    for (size_t list = 0; list < lists_.size(); ++list) {
-      range(lists_[list].size(), [&](const Tile& member) {
-        const Place place = {list == 0 ? member : lists_[0].size() + member, list, member};
-        body(place, load((*this)[place], token.row()));
-      });
-    }
-  }
-
- private:
-  std::vector<TensorList> lists_;
-};
-
-/// The rows of an (s, d) tensor. One query is the common case, and gets code without a loop.
-class Queries {
- public:
-  Queries(const Tensor& rows, const Tokens& tokens, bool normed)
-      : rows_(rows), columns_(tokens.columns()), single_(specialize(rows.shape(0) == 1)) {
-    expect_shape("queries", rows, {count(), tokens.width()});
-    if (normed && !single_) throw ArgumentError("a gain needs exactly one query");
-  }
-
-  Tile count() const { return single_ ? Tile(1) : rows_.shape(0); }
-  Tile operator[](const Tile& number) const { return rows_(number, columns_); }
-  void for_each(const std::function<void(Tile)>& body) const {
-    single_ ? body(0) : range(count(), body);
-  }
-
- private:
-  Tensor rows_;
-  Span columns_;
-  bool single_;
-};
 
 /// A softmax-weighted sum that takes its terms one at a time.
 class RunningMix {
@@ -118,23 +57,48 @@ void forward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& 
   tokens.expect("weights", weights, {queries.count(), sources.count()});
   tokens.expect("scores", scores, {queries.count(), sources.count()});
   tokens.expect("scales", scales, {sources.count()});
+  const DType real = rows.dtype();
 
-  tokens.for_each([&](const Token& token) {
-    queries.for_each([&](const Tile& q) {
-      RunningMix running(tokens.width(), rows.dtype());
-      sources.for_each(token, [&](const Sources::Place& i, const Tile& stored) {
-        const Tile source = stored.to(rows.dtype());
-        const Tile scale = inverse_rms(source, eps);
-        const Tile score = scale * sum(queries[q] * source);
-        running.add(score, source);
-        store(scales, token.at({i.number}), scale);
-        store(scores, token.at({q, i.number}), score);
-      });
-      store(mixes[q], token.row(), norm(running.mix()));
-      store(log_sums, token.at({q}), running.log_sum());
-      store(weights, token.at({q}), running.weight_of(load(scores, token.at({q}))));
+  // With a running softmax a source is used at once, while a GPU still has it in registers.
+  const auto mix_for_one = [&](const Token& token) {
+    RunningMix running(tokens.width(), real);
+    sources.for_each(token, [&](const Sources::Place& i, const Tile& stored) {
+      const Tile source = stored.to(real);
+      const Tile scale = inverse_rms(source, eps);
+      const Tile score = scale * sum(queries[0] * source);
+      running.add(score, source);
+      store(scales, token.at({i.number}), scale);
+      store(scores, token.at({0, i.number}), score);
     });
-  });
+    store(mixes[0], token.row(), norm(running.mix()));
+    store(log_sums, token.at({0}), running.log_sum());
+    store(weights, token.at({0}), running.weight_of(load(scores, token.at({0}))));
+  };
+
+  // Several queries go back to each source anyway, so they take all the scores first.
+  const auto mix_for_several = [&](const Token& token) {
+    const Variable squares(zeros({sources.count()}, real));
+    const Variable products(zeros({queries.count(), sources.count()}, real));
+    sources.for_each(token, [&](const Sources::Place& i, const Tile& stored) {
+      const Tile source = stored.to(real);
+      squares(i.number) = mean(source * source);
+      queries.for_each([&](const Tile& q) { products(q, i.number) = sum(queries[q] * source); });
+    });
+    const Tile scale = rsqrt(squares + eps);
+    const Tile score = products * scale;
+    const Tile peak = max(score, 1, keepdims);
+    const Tile term = exp(score - peak);
+    const Tile mass = sum(term, 1, keepdims);
+    const Variable weight(term / mass);
+    store(scales, token.at(), scale);
+    store(scores, token.at(), score);
+    store(weights, token.at(), weight);
+    store(log_sums, token.at({all, new_axis}), peak + log(mass));
+    queries.for_each(
+        [&](const Tile& q) { store(mixes[q], token.row(), sources.mix(token, weight(q))); });
+  };
+
+  tokens.for_each(queries.single() ? TokenBody(mix_for_one) : mix_for_several);
 }
 
 void backward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& eps,
@@ -173,10 +137,7 @@ void backward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile&
       // The norm's gradient needs the mix, which is cheaper to make again than to keep.
       std::optional<Variable> before_norm;
       if (gain) {
-        Variable mix(zeros({tokens.width()}, real));
-        sources.for_each(token, [&](const Sources::Place& i, const Tile& source) {
-          mix += weight(0, i.number) * source;
-        });
+        const Tile mix = sources.mix(token, weight(0));
         before_norm.emplace(norm.backward(mix, load(dmixes[0], token.row()), run_dgain));
       }
       const auto dmix = [&](const Tile& q) {

@@ -35,6 +35,7 @@ struct Worker {
   bool (*parallel)(Worker*, i64 count, double work, LoopBody body, const void* closure);
   void (*report)(Worker*, int site, const i64* values);
   void (*print)(Worker*, int site, const View* values);
+  bool streams;  ///< The launch moves more than the caches hold.
 };
 
 using Entry = void (*)(Worker*, const Argument*);

@@ -16,11 +16,53 @@ INLINE S* scratch(Worker* worker, int slot, Extents... extents) {
   return static_cast<S*>(worker->scratch[slot].data);
 }
 
+/// Stores that go round the cache, for the rows of one nest. Where they cannot, they are ordinary.
+class Streams {
+ public:
+  /// In short rows, too many lines would be shared with ordinary stores.
+  INLINE Streams(const Worker* worker, i64 row) : veto_(!worker->streams || row < 256) {}
+
+  template <class S, class V>
+  INLINE void put(S* p, V x) const {
+    using R = Raw<S, lanes<V>>;
+    const R raw = narrow<S>(x);
+    if constexpr (native<R>) {
+      if (takes<R>(p)) {
+        asm("vmovntdq %1, %0" : "=m"(*reinterpret_cast<R*>(p)) : "v"(raw));
+        return;
+      }
+    }
+    __builtin_memcpy(p, &raw, sizeof raw);
+  }
+
+  /// Fetches the line that `put` will write, if it needs it.
+  template <int N, class S>
+  INLINE void prepare(const S* p) const {
+    if (!takes<Raw<S, N>>(p)) __builtin_prefetch(p);
+  }
+
+  /// Other threads see streamed stores only after this.
+  static INLINE void finish(const Worker* worker) {
+#if AVX2
+    if (worker->streams) asm volatile("sfence" ::: "memory");
+#endif
+  }
+
+ private:
+  template <class R>
+  INLINE bool takes(const void* p) const {
+    return native<R> && (reinterpret_cast<u64>(p) | veto_) % sizeof(R) == 0;
+  }
+
+  u64 veto_;
+};
+
 template <class Body>
 INLINE bool parallel(Worker* worker, i64 count, f64 work, const Body& body) {
   const abi::LoopBody run = [](const void* closure, Worker* own, i64 begin, i64 end) {
     const Body copy = *static_cast<const Body*>(closure);  // no store can alias a copy
     copy(own, begin, end);
+    Streams::finish(own);
   };
   return worker->parallel(worker, count, work, run, &body);
 }

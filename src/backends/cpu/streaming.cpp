@@ -1,0 +1,39 @@
+#include "backends/cpu/streaming.h"
+
+#include "passes/cost.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using ir::Node;
+using ir::Op;
+
+constexpr int kBoundByMemory = 28;  // the most that such a nest costs a point
+
+}  // namespace
+
+Streamable::Streamable(const ir::Graph& graph) {
+  for (Node* statement : graph.body.nodes) {
+    ir::walk({{statement}}, [&](const Node* node) {
+      for (Node* operand : node->args) {
+        if (node->op == Op::MatMul) refuse(operand);
+        ir::walk_expression(operand, [&](const Node* value) {
+          if (value->op == Op::Read) refuse(value->memory());
+        });
+      }
+      if (node->op != Op::Nest) return;
+      const bool pays =
+          statement->op == Op::Parallel && passes::cost_per_point(node) <= kBoundByMemory;
+      for (const Node* sink : node->blocks[0].nodes) {
+        if (sink->op == Op::Write && (!pays || sink->update != ir::Update::Assign))
+          refuse(sink->memory());
+      }
+    });
+  }
+}
+
+void Streamable::refuse(const Node* memory) {
+  if (memory->op == Op::Tensor) refused_.insert(memory->number);
+}
+
+}  // namespace tilewright::cpu
