@@ -131,6 +131,26 @@ TEST(Passes, ALaunchIsRefusedExactlyWhenAnAccessWouldStray) {
   }
 }
 
+TEST(Passes, AComparisonThatALoopMakesHardestAtOneEndLeavesTheKernelWithItsLoop) {
+  Subject subject([](Tensor x, Tensor y) {
+    range(x.shape(0), [&](Tile i) { require(2 * i < y.shape(0), {"too short"}); });
+  });
+  EXPECT_EQ(subject.lower().count(Op::For), 0) << subject.text();
+  EXPECT_TRUE(subject.launches({4, 1}, {7, 1}));
+  EXPECT_FALSE(subject.launches({4, 1}, {6, 1}));
+  EXPECT_TRUE(subject.launches({0, 1}, {0, 1}));
+}
+
+TEST(Passes, AScalarLoadDoesNotKeepTwoNestsApart) {
+  Subject subject([](Tensor x, Tensor y) {
+    Variable total(x(0, 0) * x(all, all));
+    total += x(1, 1) * x(all, all);
+    y(all, all) = total;
+  });
+  EXPECT_EQ(subject.lower().tiles(Op::Nest), 1) << subject.text();
+  EXPECT_EQ(subject.tiles(Op::Buffer), 0);
+}
+
 TEST(Passes, AnIndexFromDataIsCheckedInTheKernel) {
   const Subject subject([](Tensor x, Tensor y) { y(0, x(0, all).to(DType::Int64)) = 1; });
   EXPECT_EQ(subject.count([](const Node* node) { return node->op == Op::Check && !node->fatal; }),

@@ -92,7 +92,7 @@ class Kernel(_core.Launcher):
         )
 
     def source(self, /, *args: object, target: str = "cpu", **kwargs: object) -> str:
-        """The code for these arguments: C++ for "cpu", or the kernel's "ir". Runs nothing."""
+        """The code for these arguments: C++ for "cpu" or "cuda", or the "ir". Runs nothing."""
         return self._source(args, kwargs, target)
 
     def __repr__(self) -> str:

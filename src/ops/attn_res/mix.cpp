@@ -59,7 +59,7 @@ void forward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& 
   tokens.expect("scales", scales, {sources.count()});
   const DType real = rows.dtype();
 
-  // With a running softmax a source is used at once, while a GPU still has it in registers.
+  // With a running softmax a source is used up at once, while even a small cache still holds it.
   const auto mix_for_one = [&](const Token& token) {
     RunningMix running(tokens.width(), real);
     sources.for_each(token, [&](const Sources::Place& i, const Tile& stored) {
