@@ -25,9 +25,7 @@ using namespace std::chrono_literals;
 static_assert(sizeof(abi::View) == sizeof(TensorView) &&
               offsetof(abi::View, strides) == offsetof(TensorView, strides));
 
-// In the units of estimate_work, of which a core does some 30,000 in a microsecond.
-constexpr double kWorthSharing = 100e3;
-constexpr double kWorkPerChunk = 400e3;
+constexpr double kWorkPerChunk = 4 * abi::kWorthSharing;
 
 // Bytes. A fixed size, since virtual machines misreport their share of the last cache.
 constexpr double kBeyondTheCache = 48 << 20;
@@ -135,7 +133,7 @@ class Worker : public abi::Worker {
 
   static bool on_parallel(abi::Worker* worker, int64_t count, double work, abi::LoopBody body,
                           const void* closure) {
-    const int threads = work < kWorthSharing || count < 2 ? 1 : thread_count();
+    const int threads = work < abi::kWorthSharing || count < 2 ? 1 : thread_count();
     if (threads > 1) {
       self(worker).share(count, work, threads, body, closure);
     } else if (count > 0) {

@@ -14,10 +14,7 @@ namespace {
 
 // The language's integers wrap, its tensors may alias, and its products are rounded before they
 // are added. The code is vectorised already, so the compiler need not spend time on that.
-// -fno-trapping-math is no option: with it GCC 12 turns float(int(-0.5)) into -0.0.
-constexpr std::string_view kFlags =
-    "-std=c++20 -O2 -fPIC -shared -pipe -w -fwrapv -fno-strict-aliasing -ffp-contract=off "
-    "-fno-math-errno -fno-exceptions -fno-rtti -fno-tree-vectorize";
+constexpr std::string_view kLibraryFlags = "-fPIC -shared -pipe";
 
 #ifdef __linux__
 // Searching the C++ library would take longer than the rest of the link.
@@ -85,7 +82,7 @@ Library::Library(const std::string& source, const cpu::Target& target) {
   const Compiler compiler;
   const Cache cache;
   const std::vector<fs::path> places = temporary_places(cache);
-  const std::string flags = cat(kFlags, " ", target.flags, " ", kLibraries);
+  const std::string flags = cat(cpu::kLanguageFlags, " ", kLibraryFlags, " ", target.flags, " ", kLibraries);
   const std::string key = cat(compiler.identity(), "\n", flags, "\n", source);
 
   std::string problems;

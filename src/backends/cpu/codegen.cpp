@@ -17,35 +17,17 @@ using ir::Op;
 
 constexpr int64_t kMostOnStack = 256;  // elements of one buffer
 
-std::string prelude(const ir::Graph& graph, const Target& target) {
-  const std::map<std::string_view, std::string_view> files = {
-#include "cpu_prelude.inc"
-  };
-  std::string text =
-      cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
-  for (const char* name : {"abi", "vector", "arithmetic", "memory", "launch", "math"})
-    text += cat(files.at(name), "\n");
-  if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
-    text += cat(files.at("matmul"), "\n");
-  return text;
-}
-
 class KernelWriter {
  public:
   KernelWriter(const Target& target, const Streamable& streamable)
       : target_(target), streamable_(streamable) {}
 
-  Code run(ir::Graph& graph) {
+  Code run(ir::Graph& graph, std::string_view name) {
     const std::string body = out_.braced([&] {
       out_.line("int fuel = 1024;");
       write(graph.body);
     });
-    return {cat(prelude(graph, target_),
-                "INLINE void kernel(Worker* worker, const abi::Argument* arguments) ", body,
-                "\n\n}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
-                "(void* worker, const void* arguments) {\n"
-                "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "
-                "tw::abi::Argument*>(arguments));\n}\n"),
+    return {cat("INLINE void ", name, "(Worker* worker, const abi::Argument* arguments) ", body, "\n\n"),
             out_.sites, slots_};
   }
 
@@ -156,8 +138,34 @@ class KernelWriter {
 
 }  // namespace
 
+std::string_view prelude_file(std::string_view name) {
+  static const std::map<std::string_view, std::string_view> files = {
+#include "cpu_prelude.inc"
+  };
+  return files.at(name);
+}
+
+std::string prelude(const ir::Graph& graph, const Target& target) {
+  std::string text =
+      cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
+  for (const char* name : {"abi", "vector", "arithmetic", "memory", "launch", "math"})
+    text += cat(prelude_file(name), "\n");
+  if (contains(graph.body, [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))
+    text += cat(prelude_file("matmul"), "\n");
+  return text;
+}
+
+Code generate_function(ir::Graph& graph, const Target& target, std::string_view name) {
+  return KernelWriter(target, Streamable(graph)).run(graph, name);
+}
+
 Code generate(ir::Graph& graph, const Target& target) {
-  return KernelWriter(target, Streamable(graph)).run(graph);
+  Code code = generate_function(graph, target, "kernel");
+  code.source = cat(prelude(graph, target), code.source, "}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
+                "(void* worker, const void* arguments) {\n"
+                "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "
+                "tw::abi::Argument*>(arguments));\n}\n");
+  return code;
 }
 
 }  // namespace tilewright::cpu

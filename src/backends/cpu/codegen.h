@@ -23,4 +23,15 @@ struct Code {
 /// Needs a lowered kernel.
 Code generate(ir::Graph& graph, const Target& target);
 
+// The parts of such a file, for one that holds several kernels.
+
+/// One of the files in prelude/.
+std::string_view prelude_file(std::string_view name);
+
+/// All that a kernel needs before it. It leaves `tw` open, inside an unnamed namespace.
+std::string prelude(const ir::Graph& graph, const Target& target);
+
+/// `name(Worker*, const abi::Argument*)`
+Code generate_function(ir::Graph& graph, const Target& target, std::string_view name);
+
 }  // namespace tilewright::cpu

@@ -24,9 +24,9 @@ bool has_avx512() { return false; }
 constexpr Target kTargets[] = {
     {"avx512", 64, 32,
      "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512",
-     has_avx512},
-    {"avx2", 32, 16, "-mavx2 -mfma -mf16c", has_avx2},
-    {"baseline", 16, 16, "", [] { return true; }},
+     "__AVX512BW__", has_avx512},
+    {"avx2", 32, 16, "-mavx2 -mfma -mf16c", "__AVX2__", has_avx2},
+    {"baseline", 16, 16, "", "", [] { return true; }},
 };
 
 }  // namespace

@@ -11,8 +11,15 @@ struct Target {
   int vector_bytes;
   int registers;
   std::string_view flags;  ///< For the compiler, separated by spaces.
+  std::string_view macro;  ///< One that the compiler defines only with those flags.
   bool (*is_available)();
 };
+
+/// What generated code needs of the compiler on every target. -fno-trapping-math is no option: with
+/// it GCC 12 turns float(int(-0.5)) into -0.0.
+inline constexpr std::string_view kLanguageFlags =
+    "-std=c++20 -O2 -w -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno "
+    "-fno-exceptions -fno-rtti -fno-tree-vectorize";
 
 /// From the widest to the baseline.
 std::span<const Target> targets();

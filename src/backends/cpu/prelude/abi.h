@@ -24,6 +24,10 @@ struct Scratch {
   i64 bytes;
 };
 
+/// The least work of a loop that is shared among threads, in units of which a core does some 30,000
+/// in a microsecond.
+constexpr double kWorthSharing = 100e3;
+
 struct Worker;
 using LoopBody = void (*)(const void* closure, Worker* worker, i64 begin, i64 end);
 

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/cpu/target.h"
+#include "passes/passes.h"
+
+namespace tilewright::cpu {
+
+/// A kernel that has been made safe, and what the runtime would check before launching it.
+struct Exported {
+  std::string name;  ///< Of the function, and of the two files.
+  const ir::Graph& safe;
+  std::vector<passes::Precondition> preconditions;
+  std::vector<bool> written;
+  passes::Layout layout;
+  const Target& target;
+};
+
+/// Throws ArgumentError if the name cannot be a C function's.
+std::string c_header(const Exported& kernel);
+
+/// C++20 that includes the header, and otherwise only the standard library's.
+std::string standalone_source(const Exported& kernel);
+
+}  // namespace tilewright::cpu
