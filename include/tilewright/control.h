@@ -30,8 +30,15 @@ struct Tiling {
 void tiles(const Tiling& tiling, const std::function<void(Span)>& body,
            const Location& where = Location::here());
 
+/// A parallel loop over blocks of a matrix.
+void tiles(const Tiling& rows, const Tiling& columns, const std::function<void(Span, Span)>& body,
+           const Location& where = Location::here());
+
 /// A parallel loop over the integers below `length`.
 void grid(const Tile& length, const std::function<void(Tile)>& body,
+          const Location& where = Location::here());
+
+void grid(const Tile& rows, const Tile& columns, const std::function<void(Tile, Tile)>& body,
           const Location& where = Location::here());
 
 /// A sequential loop over spans.

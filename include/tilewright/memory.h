@@ -48,6 +48,12 @@ class Part : public Tile {
   void operator=(const Part& value) &&;
   // NOLINTEND(misc-unconventional-assign-operator)
 
+  // A load and a store. To add across parallel iterations, use `accumulate`.
+  void operator+=(const Tile& value) &&;
+  void operator-=(const Tile& value) &&;
+  void operator*=(const Tile& value) &&;
+  void operator/=(const Tile& value) &&;
+
  private:
   Tensor tensor_;
   Indices index_;
@@ -71,7 +77,9 @@ class Variable : public Tensor {
   Variable& operator=(const Tile& value);
   Variable& operator=(const Variable& other) { return *this = other.get(); }
   Variable& operator+=(const Tile& value);
+  Variable& operator-=(const Tile& value);
   Variable& operator*=(const Tile& value);
+  Variable& operator/=(const Tile& value);
 };
 
 /// A snapshot of `tensor[index]`. Lanes where `where` is false are not touched and give `other`.

@@ -13,3 +13,4 @@
 #include "tilewright/ops.h"
 #include "tilewright/staging.h"
 #include "tilewright/tile.h"
+#include "tilewright/tune.h"

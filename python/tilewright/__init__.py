@@ -67,6 +67,7 @@ from tilewright._errors import (
 from tilewright._frontend.kernel import Kernel, kernel
 from tilewright._frontend.loops import grid, split, steps, tiles
 from tilewright._frontend.parameters import Const
+from tilewright._frontend.tuning import Tuning
 from tilewright._gpu import synchronize
 
 __version__ = "0.1.0"
@@ -115,6 +116,7 @@ __all__ = [
     "StaleTensorError",
     "Tensor",
     "Tile",
+    "Tuning",
     "abs",
     "accumulate",
     "arange",

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/range.h"
 #include "passes/bounds.h"
 #include "passes/passes.h"
 
@@ -62,20 +63,45 @@ Node* choose(const Node* loop, Node* index) {
   return max(mul(floordiv(size, graph.integer(multiple)), multiple), multiple);
 }
 
+Node* scaled(Node* size, int scale) {
+  if (scale == 0) return size;
+  Node* factor = size->graph->integer(int64_t{1} << std::min(std::abs(scale), 16));
+  return min(max(scale > 0 ? mul(size, factor) : floordiv(size, factor), 1), kMaxChosenTileSize);
+}
+
 // Inner axes are served first, and outer ones get what is left of the budget.
-void choose_within(const Block& block) {
+void choose_within(const Block& block, const std::map<const Node*, int>& scales) {
   for (const Node* node : block.nodes) {
-    for (const Block& inner : node->blocks) choose_within(inner);
+    for (const Block& inner : node->blocks) choose_within(inner, scales);
     if (!is_loop(node->op)) continue;
     const auto indices = node->indices();
     for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
-      if ((*index)->step()->op == Op::TileSize) (*index)->step()->args = {choose(node, *index)};
+      Node* size = (*index)->step();
+      if (size->op == Op::TileSize) size->args = {scaled(choose(node, *index), scales.at(size))};
     }
   }
 }
 
 }  // namespace
 
-void choose_tile_sizes(Graph& graph) { choose_within(graph.body); }
+Nodes open_tile_sizes(const Graph& graph) {
+  Nodes sizes;
+  walk(graph.body, [&](const Node* node) {
+    if (!is_loop(node->op)) return;
+    for (const Node* index : node->indices()) {
+      if (index->step()->op == Op::TileSize) sizes.push_back(index->step());
+    }
+  });
+  return sizes;
+}
+
+void choose_tile_sizes(Graph& graph, const TileScales& scales) {
+  std::map<const Node*, int> scale_of;
+  for (const Node* size : open_tile_sizes(graph)) {
+    const size_t position = scale_of.size();
+    scale_of[size] = position < scales.size() ? scales[position] : 0;
+  }
+  choose_within(graph.body, scale_of);
+}
 
 }  // namespace tilewright::passes

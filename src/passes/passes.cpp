@@ -25,13 +25,13 @@ bool Layout::may_alias(const ir::Node* a, const ir::Node* b) const {
   return parameters[a->number].memory == parameters[b->number].memory;
 }
 
-std::vector<Precondition> make_safe(ir::Graph& graph) {
+std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales) {
   std::vector<Precondition> preconditions;
   run_in_order(graph,
                {
                    {"expand_staging", expand_staging},
                    {"remove_dead_code", remove_dead_code},
-                   {"choose_tile_sizes", choose_tile_sizes},
+                   {"choose_tile_sizes", [&](ir::Graph& g) { choose_tile_sizes(g, scales); }},
                    {"guard_accesses", [&](ir::Graph& g) { preconditions = guard_accesses(g); }},
                });
   return preconditions;

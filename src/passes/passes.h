@@ -31,9 +31,13 @@ struct Layout {
 
 enum class Processor : uint8_t { Cpu, Gpu };
 
+/// For each loop that leaves its tile size open, in the kernel's order, a power of two to multiply the
+/// compiler's choice by.
+using TileScales = std::vector<int>;
+
 /// Runs the passes that depend only on the argument types. Afterwards no access can stray,
 /// provided that the preconditions hold.
-std::vector<Precondition> make_safe(ir::Graph& graph);
+std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales = {});
 
 /// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
 void lower(ir::Graph& graph, const Layout& layout, Processor processor = Processor::Cpu);
@@ -50,7 +54,10 @@ void drop_waits(ir::Graph& graph);
 void remove_dead_code(ir::Graph& graph);
 
 /// Gives each TileSize a value that follows from the shapes alone, never from the thread count.
-void choose_tile_sizes(ir::Graph& graph);
+void choose_tile_sizes(ir::Graph& graph, const TileScales& scales);
+
+/// Each TileSize, in the kernel's order.
+ir::Nodes open_tile_sizes(const ir::Graph& graph);
 
 /// Moves to the launch each check and each access's bounds that follow from the arguments. Masks
 /// the other accesses, and has them report lanes that are out of range.

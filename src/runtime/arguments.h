@@ -17,6 +17,9 @@ using Arguments = std::span<const Argument>;
 /// The type and shape of each tensor, and the value of each scalar.
 std::string summary(const ir::Graph& graph, Arguments arguments);
 
+/// The devices, types and sizes of the tensors, with each size rounded up to a power of two.
+std::vector<int> size_class(Arguments arguments);
+
 /// Checks that each view can be addressed, and that a list's tensors are of one type and rank.
 void check_views(const ir::Parameter& parameter, const Argument& argument);
 

@@ -6,11 +6,13 @@
 
 #include "backends/check/interpreter.h"
 #include "backends/cuda/codegen.h"
+#include "backends/cpu/export.h"
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
 #include "runtime/cuda/mirror.h"
 #include "runtime/overlap.h"
+#include "support/replace_files.h"
 
 namespace tilewright::runtime {
 namespace {
@@ -25,13 +27,7 @@ std::shared_ptr<ir::Graph> lowered_copy(const ir::Graph& safe, const passes::Lay
 
 std::map<int, int64_t> chosen_tile_sizes(const ir::Graph& safe, Arguments arguments) {
   std::map<int, int64_t> sizes;
-  ir::walk(safe.body, [&](const ir::Node* node) {
-    if (!is_loop(node->op)) return;
-    for (const ir::Node* index : node->indices()) {
-      const ir::Node* size = index->step();
-      if (size->op == Op::TileSize) sizes[size->id] = ir::launch_value(size, arguments).integer;
-    }
-  });
+  for (const ir::Node* size : passes::open_tile_sizes(safe)) sizes[size->id] = ir::launch_value(size, arguments).integer;
   return sizes;
 }
 
@@ -100,14 +96,24 @@ Specialisation::Specialisation(const std::string& name, std::vector<ir::Paramete
     const ir::Builder builder(*written_as_, written_as_->body, example);
     record();
     for (const ir::Assumption& assumption : builder.assumptions) {
+      assumptions_.emplace_back(assumption.node, assumption.value);
       static_sizes_.expected.emplace_back(static_sizes_.values.add(assumption.node),
                                           assumption.value);
     }
   }
   ir::verify(*written_as_, "the builder");
 
+  make_safe({});
+}
+
+Specialisation::Specialisation(const Specialisation& untuned, const passes::TileScales& scales)
+    : written_as_(untuned.written_as_), assumptions_(untuned.assumptions_), read_(untuned.read_), written_(untuned.written_), untuned_(untuned.untuned_) {
+  make_safe(scales);
+}
+
+void Specialisation::make_safe(const passes::TileScales& scales) {
   safe_ = written_as_->clone();
-  preconditions_ = passes::make_safe(*safe_);
+  preconditions_ = passes::make_safe(*safe_, scales);
   for (const passes::Precondition& precondition : preconditions_) {
     launch_checks_.expected.emplace_back(launch_checks_.values.add(precondition.holds), true);
   }
@@ -151,10 +157,14 @@ void Specialisation::check_preconditions(Arguments arguments) const {
   }
 }
 
-void Specialisation::launch(Arguments arguments, Host& host, void* stream) {
+Specialisation::Placement Specialisation::check_call(Arguments arguments) const {
   const int device = device_of(*safe_, arguments);
   check_preconditions(arguments);
-  const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  return {device, layout_of(*safe_, written_, arguments)};
+}
+
+void Specialisation::launch(Arguments arguments, Host& host, void* stream) {
+  const auto [device, layout] = check_call(arguments);
   if (device == kCpu) return launch_on_cpu(arguments, layout, host);
   executable_for(layout, device).launch(arguments, host, stream);
 }
@@ -230,6 +240,34 @@ std::string Specialisation::source(Arguments arguments, std::string_view target)
   const passes::Layout layout = layout_of(*safe_, written_, arguments);
   if (target == "cuda") return cuda::generate(*safe_, layout).source;
   return cpu::generate(*lowered_copy(*safe_, layout), cpu::chosen_target()).source;
+}
+
+void Specialisation::export_to(const std::filesystem::path& path, Arguments arguments, std::string_view target) const {
+  const passes::Layout layout = check_call(arguments).layout;
+  check_sharing(*safe_, layout);
+  const cpu::Exported kernel = {path.filename(), *safe_, assumptions_, preconditions_, written_, layout,
+                                target.empty() ? cpu::chosen_target() : cpu::target_named(target)};
+  const std::string header = cpu::c_header(kernel);
+  replace_files({{path.string() + ".h", header}, {path.string() + ".cpp", cpu::standalone_source(kernel)}});
+}
+
+std::vector<int64_t> Specialisation::open_tile_sizes(Arguments arguments) const {
+  std::vector<int64_t> sizes;
+  for (const ir::Node* size : passes::open_tile_sizes(*safe_)) sizes.push_back(ir::launch_value(size, arguments).integer);
+  return sizes;
+}
+
+std::shared_ptr<Specialisation> Specialisation::rescaled(const passes::TileScales& scales) const {
+  return std::shared_ptr<Specialisation>(new Specialisation(*this, scales));
+}
+
+void Specialisation::prefer(std::shared_ptr<Specialisation> tuned, Arguments arguments) {
+  untuned_->preferences_.emplace(Preference{size_class(arguments), std::move(tuned)});
+}
+
+Specialisation& Specialisation::tuned_for(Arguments arguments) {
+  const Preference* latest = preferences_.find([&](const Preference& p) { return p.sizes == size_class(arguments); });
+  return latest ? *latest->kernel : *this;
 }
 
 }  // namespace tilewright::runtime

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 
@@ -21,7 +22,16 @@ class Specialisation {
                  const std::function<void()>& record);
 
   bool accepts(Arguments arguments) const;
+  bool reads(size_t parameter) const { return read_[parameter]; }
   bool writes(size_t parameter) const { return written_[parameter]; }
+
+  struct Placement {
+    int device;
+    passes::Layout layout;
+  };
+
+  /// Makes every check that precedes a launch.
+  Placement check_call(Arguments arguments) const;
 
   /// `stream` matters only if the tensors are on a GPU.
   void launch(Arguments arguments, Host& host, void* stream = nullptr);
@@ -32,7 +42,29 @@ class Specialisation {
 
   std::string source(Arguments arguments, std::string_view target) const;
 
+ /// Writes `path` with the extensions .h and .cpp.
+  void export_to(const std::filesystem::path& path, Arguments arguments, std::string_view target) const;
+
+  // Tuning.
+
+  std::vector<int64_t> open_tile_sizes(Arguments arguments) const;
+
+  /// The same kernel with other tile sizes.
+  std::shared_ptr<Specialisation> rescaled(const passes::TileScales& scales) const;
+
+  /// From now on `tuned_for` gives `tuned` for arguments of about these sizes.
+  void prefer(std::shared_ptr<Specialisation> tuned, Arguments arguments);
+  Specialisation& tuned_for(Arguments arguments);
+
  private:
+  struct Preference {
+    std::vector<int> sizes;
+    std::shared_ptr<Specialisation> kernel;
+  };
+
+  Specialisation(const Specialisation& untuned, const passes::TileScales& scales);
+  void make_safe(const passes::TileScales& scales);
+
   struct Variant {
     Variant(const ir::Graph& safe, const passes::Layout& layout, const cpu::Target& target);
 
@@ -69,13 +101,16 @@ class Specialisation {
   std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;
-  Expectations static_sizes_;
+  std::vector<std::pair<const ir::Node*, int64_t>> assumptions_;
+  Expectations static_sizes_;  ///< The same, ready to evaluate.
   std::vector<passes::Precondition> preconditions_;
   Expectations launch_checks_;
   std::vector<bool> read_;
   std::vector<bool> written_;
   AppendOnlyList<Variant> variants_;
   AppendOnlyList<GpuVariant> gpu_variants_;
+  Specialisation* untuned_ = this;
+  AppendOnlyList<Preference> preferences_;
 };
 
 }  // namespace tilewright::runtime

@@ -409,6 +409,20 @@ class Launcher:
         device: Device,
         /,
     ) -> CheckReport: ...
+    def _tune(
+        self,
+        args: tuple[object, ...],
+        choices: int,
+        keywords_for: Callable[[int], dict[str, object]],
+        identity: str,
+        seconds: float,
+        again: bool,
+        progress: Callable[[float], object],
+        /,
+    ) -> tuple[int, list[int], float, float, int]: ...
+    def _export(
+        self, args: tuple[object, ...], kwargs: dict[str, object], path: str, target: str, /
+    ) -> None: ...
     def _source(
         self, args: tuple[object, ...], kwargs: dict[str, object], target: str, /
     ) -> str: ...
@@ -417,6 +431,7 @@ gelu: Launcher
 gelu_backward: Launcher
 gelu_double_backward: Launcher
 
+def size_class(arguments: dict[str, object], /) -> list[int]: ...
 def cpu_target() -> str: ...
 def cpu_targets() -> list[str]: ...
 def compiler() -> str: ...

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from types import FunctionType
 from typing import Any
@@ -16,6 +17,7 @@ from tilewright._frontend.captures import Captures, Guard
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.parameters import Parameter
 from tilewright._frontend.source import source_of
+from tilewright._frontend.tuning import Choices, Tuning, progress_bar
 
 
 def _identity(value: Any) -> object:
@@ -53,6 +55,7 @@ class Kernel(_core.Launcher):
         self._parameters = [Parameter.of(parameter, function) for parameter in declared]
         self._guards: list[Guard] = []
         self._tokens: dict[object, int] = {}
+        self._winners: dict[object, dict[str, object]] = {}
         super().__init__(
             function.__name__,
             [parameter.name for parameter in self._parameters],
@@ -95,6 +98,46 @@ class Kernel(_core.Launcher):
         """The code for these arguments: C++ for "cpu" or "cuda", or the "ir". Runs nothing."""
         return self._source(args, kwargs, target)
 
+    def export(
+        self, path: str | os.PathLike[str], /, *args: object, target: str | None = None, **kwargs: object
+    ) -> None:
+        """Writes `path`.h and `path`.cpp: a C function, named as they are, that needs no Tilewright.
+
+        It takes arguments of the types of these, and has their constants compiled in. `target` is
+        "avx512", "avx2" or "baseline", and by default this processor's. Runs nothing.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError('export takes a path first, as in export("out/softmax", x, y)')
+        self._export(args, kwargs, os.fspath(path), "" if target is None else str(target))
+
+    def tune(
+        self,
+        /,
+        *args: object,
+        choices: Mapping[str, Iterable[object]] | None = None,
+        seconds: float = 10.0,
+        again: bool = False,
+        progress: bool = True,
+        **kwargs: object,
+    ) -> Tuning:
+        """Finds the fastest tile sizes, and values among `choices` for the Const parameters it names.
+
+        It writes only to copies of the outputs, and starts no trial after `seconds`. Later calls of
+        about these sizes use the winner, and may leave those parameters out. The cache remembers it,
+        so the same call in another process returns at once, unless `again` is set.
+        """
+        if not isinstance(seconds, Real):
+            raise ArgumentError(f"seconds is {seconds!r}, but must be a number")
+        given = self._given(args, kwargs)
+        grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
+        with progress_bar(f"tuning {self._function.__name__}", progress) as advance:
+            best, sizes, *measured = self._tune(
+                args, grid.count, lambda i: kwargs | grid[i], repr(grid), seconds, bool(again), advance
+            )
+        if winner := grid[best]:
+            self._winners[self._call_class(given)] = winner
+        return Tuning(dict(winner), tuple(sizes), measured[0], measured[1], int(measured[2]))
+
     def __repr__(self) -> str:
         return f"<kernel {self._function.__qualname__}>"
 
@@ -102,14 +145,34 @@ class Kernel(_core.Launcher):
         """Pickles and copies by name, as a function does."""
         return self._function.__qualname__
 
-    # The rest is called by the launcher.
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _match(
+        self, bind: Callable[..., inspect.BoundArguments], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> inspect.BoundArguments:
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            return bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self._signature.parameters)
             raise ArgumentError(f"{self._function.__name__}({names}): {error}") from None
+
+    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return self._match(self._signature.bind_partial, args, kwargs).arguments
+
+    def _call_class(self, given: dict[str, Any]) -> object:
+        """What the calls that share a winner have in common."""
+        constants = {
+            p.name: self._token(i, given[p.name])
+            for i, p in enumerate(self._parameters)
+            if p.constant and p.name in given
+        }
+        others = {name: value for name, value in given.items() if name not in constants}
+        return *constants.items(), *_core.size_class(others)
+
+    # The rest is called by the launcher.
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if self._winners:
+            kwargs = self._winners.get(self._call_class(self._given(args, kwargs)), {}) | kwargs
+        bound = self._match(self._signature.bind, args, kwargs)
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 

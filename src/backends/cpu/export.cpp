@@ -5,6 +5,7 @@
 #include "backends/cpu/codegen.h"
 #include "ir/arith.h"
 #include "ir/launch_values.h"
+#include "ir/printer.h"
 #include "support/text.h"
 
 namespace tilewright::cpu {
@@ -86,6 +87,13 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
   const int scope = graph->new_scope();
   Node* position = graph->add({.op = Op::Index, .dtype = DType::Int64, .args = {graph->integer(0), positions, graph->integer(1)}}, scope);
   ir::Block checks = {{}, scope};
+  for (const auto& [original, value] : kernel.static_sizes) {
+    Node* size = imported(*graph, original, position);
+    checks.nodes.push_back(graph->add({.op = Op::Check,
+                                       .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
+                                       .fatal = true,
+                                       .text = {ir::describe(size) + " is ", cat(", but the kernel was exported for ", value)}}, scope));
+  }
   for (const passes::Precondition& precondition : kernel.preconditions) {
     Node check = *precondition.check;
     check.args[0] = precondition.holds;

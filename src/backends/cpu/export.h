@@ -12,6 +12,7 @@ namespace tilewright::cpu {
 struct Exported {
   std::string name;  ///< Of the function, and of the two files.
   const ir::Graph& safe;
+  std::vector<std::pair<const ir::Node*, int64_t>> static_sizes;
   std::vector<passes::Precondition> preconditions;
   std::vector<bool> written;
   passes::Layout layout;

@@ -33,6 +33,13 @@ constexpr Target kTargets[] = {
 
 std::span<const Target> targets() { return kTargets; }
 
+const Target& target_named(std::string_view name) {
+  for (const Target& target : kTargets) {
+    if (target.name == name) return target;
+  }
+  throw ArgumentError(cat("target is '", name, "', but must be one of ", join(kTargets, ", ", [](const Target& target) { return target.name; })));
+}
+
 const Target& chosen_target() {
   const char* setting = std::getenv("TILEWRIGHT_CPU");
   const std::string_view wanted = setting ? setting : "";

@@ -27,4 +27,7 @@ std::span<const Target> targets();
 /// The one that TILEWRIGHT_CPU names, or else the host's best.
 const Target& chosen_target();
 
+/// Whether this processor runs it or not.
+const Target& target_named(std::string_view name);
+
 }  // namespace tilewright::cpu

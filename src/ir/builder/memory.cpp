@@ -119,6 +119,12 @@ void Part::operator=(const Tile& value) && {
 void Part::operator=(const Part& value) && { std::move(*this) = static_cast<const Tile&>(value); }
 // NOLINTEND(misc-unconventional-assign-operator)
 
+void Part::operator+=(const Tile& value) && { store(tensor_, index_, *this + value); }
+void Part::operator-=(const Tile& value) && { store(tensor_, index_, *this - value); }
+void Part::operator*=(const Tile& value) && { store(tensor_, index_, *this * value); }
+void Part::operator/=(const Tile& value) && { store(tensor_, index_, *this / value); }
+
+
 Variable::Variable(const Tile& initial) : Tensor(buffer_like(initial)) { *this = initial; }
 
 Tile Variable::get() const { return ir::Access::wrap<Tile>(node_of(load(*this, {})), weak_); }
@@ -133,7 +139,9 @@ Variable& Variable::operator=(const Tile& value) {
 }
 
 Variable& Variable::operator+=(const Tile& value) { return *this = get() + value; }
+Variable& Variable::operator-=(const Tile& value) { return *this = get() - value; }
 Variable& Variable::operator*=(const Tile& value) { return *this = get() * value; }
+Variable& Variable::operator/=(const Tile& value) { return *this = get() / value; }
 
 Tile load(const Tensor& tensor, const Indices& index, const std::optional<Tile>& where,
           const std::optional<Tile>& other) {

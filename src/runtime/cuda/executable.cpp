@@ -4,40 +4,9 @@
 
 #include "backends/cuda/codegen.h"
 #include "runtime/cuda/compile.h"
-#include "runtime/cuda/session.h"
-#include "support/text.h"
+#include "runtime/cuda/workspace.h"
 
 namespace tilewright::cuda {
-namespace {
-
-/// Device memory that is taken and given back in stream order, so the host need not wait for it.
-class Workspace {
- public:
-  Workspace(int64_t bytes, Session& session, Stream stream) : stream_(stream) {
-    if (bytes == 0) return;
-    const Status status = driver().allocate.unchecked(&address, bytes, session.pool(), stream);
-    if (status == kOutOfMemory) {
-      throw Error(cat("there is not enough memory on cuda:", session.gpu.index, " for ", bytes,
-                      " bytes of workspace; free some, as torch.cuda.empty_cache() does, or work "
-                      "through large tiles with tw.steps"));
-    }
-    driver().allocate.check(status);
-  }
-
-  ~Workspace() {
-    if (address) driver().free.unchecked(address, stream_);
-  }
-
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
-
-  Address address = 0;
-
- private:
-  Stream stream_;
-};
-
-}  // namespace
 
 struct Executable::Loaded {
   Session& session;

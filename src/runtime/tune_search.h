@@ -1,0 +1,37 @@
+#pragma once
+
+// The order in which tuning tries things. It knows nothing of kernels or clocks.
+
+#include <functional>
+#include <optional>
+
+#include "passes/passes.h"
+
+namespace tilewright::runtime {
+
+struct Setting {
+  size_t choice = 0;
+  passes::TileScales scales;
+};
+
+struct SearchSpace {
+  size_t choices = 0;
+  std::function<int(size_t choice)> open_sizes;
+  /// The time of a call, or nothing if the setting cannot run or is no different from an earlier one.
+  std::function<std::optional<double>(const Setting&)> measure;
+  /// The share of the time limit that has gone.
+  std::function<double()> spent;
+  std::function<void(double)> progress;
+};
+
+struct Winner {
+  Setting setting;
+  double seconds = 0;
+  double untuned_seconds = 0;
+};
+
+/// Tries the choices in order, and then doubles or halves each tile size of the best for as long as
+/// that helps. Gives nothing if no choice runs.
+std::optional<Winner> search(const SearchSpace& space);
+
+}  // namespace tilewright::runtime
