@@ -95,15 +95,17 @@ class Kernel {
   /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir".
   std::string source(std::span<const Argument> arguments, std::string_view target = "cpu") const;
 
- /// Writes `path` with the extensions .h and .cpp: a C function, named as the files are, for
+  /// Writes `path` with the extensions .h and .cpp: a C function, named as the files are, for
   /// arguments of these types and these constants. `target` is "avx512", "avx2", "baseline", or by
   /// default this processor's. Failing to write is a `std::filesystem::filesystem_error`.
-  void export_to(const std::string& path, std::span<const Argument> arguments, std::string_view target = {}) const;
+  void export_to(const std::string& path, std::span<const Argument> arguments,
+                 std::string_view target = {}) const;
 
   /// Times each of `calls`, which differ in their constants, and then other tile sizes for the
   /// fastest. It writes only to copies of their outputs. Later calls of about that one's sizes use
   /// its tile sizes.
-  Tuning tune(const std::vector<std::vector<Argument>>& calls, const TuneOptions& options = {}) const;
+  Tuning tune(const std::vector<std::vector<Argument>>& calls,
+              const TuneOptions& options = {}) const;
 
  private:
   friend class runtime::Dispatcher;

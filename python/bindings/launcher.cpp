@@ -188,7 +188,7 @@ class Launcher {
                call);
   }
 
- /// What keeps the specialisations alive, should a guard fail meanwhile.
+  /// What keeps the specialisations alive, should a guard fail meanwhile.
   const std::shared_ptr<Dispatcher>& dispatcher() const { return dispatcher_; }
 
  private:
@@ -254,23 +254,29 @@ CheckReport check(const runtime::Specialisation& kernel, const Call& call, const
 }
 
 /// `keywords_for(i)` gives the keyword arguments of choice i.
-nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, size_t choices, const nb::callable& keywords_for,
-               const std::string& identity, double seconds, bool again, const nb::callable& progress) {
+nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, size_t choices,
+               const nb::callable& keywords_for, const std::string& identity, double seconds,
+               bool again, const nb::callable& progress) {
   std::deque<Call> calls;
   std::vector<std::shared_ptr<Dispatcher>> owners;
   const auto candidate = [&](size_t choice) {
-    return self.p->with_call(self.h, args, keywords_for(choice), [&](runtime::Specialisation& kernel, Call& call) {
-      owners.push_back(self.p->dispatcher());
-      void* stream = call.stream();
-      return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
-    });
+    return self.p->with_call(
+        self.h, args, keywords_for(choice), [&](runtime::Specialisation& kernel, Call& call) {
+          owners.push_back(self.p->dispatcher());
+          void* stream = call.stream();
+          return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
+        });
   };
   const auto with_host = [](const std::function<void(runtime::Host&)>& work) {
     PythonHost host;
     host.raise(host.run(work));
   };
-  const Tuning best = runtime::tune({choices, candidate, identity, with_host, {seconds, again, [&](double done) { progress(done); }}});
-  return nb::make_tuple(best.choice, best.tile_sizes, best.seconds, best.untuned_seconds, best.trials);
+  const Tuning best =
+      runtime::tune({choices, candidate, identity, with_host, {seconds, again, [&](double done) {
+                                                                 progress(done);
+                                                               }}});
+  return nb::make_tuple(best.choice, best.tile_sizes, best.seconds, best.untuned_seconds,
+                        best.trials);
 }
 
 std::vector<int> size_class(const nb::dict& arguments) {
@@ -303,11 +309,14 @@ void bind_launcher(nb::module_& module) {
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
       .def("_tune", tune)
-      .def("_export", [](Self self, const nb::tuple& args, const nb::dict& keywords, const std::filesystem::path& path, const std::string& target) {
-        self.p->with_call(self.h, args, keywords, [&](const runtime::Specialisation& kernel, const Call& call) {
-          kernel.export_to(path, call.arguments, target);
-        });
-      })
+      .def("_export",
+           [](Self self, const nb::tuple& args, const nb::dict& keywords,
+              const std::filesystem::path& path, const std::string& target) {
+             self.p->with_call(self.h, args, keywords,
+                               [&](const runtime::Specialisation& kernel, const Call& call) {
+                                 kernel.export_to(path, call.arguments, target);
+                               });
+           })
       .def("_source", [](Self self, const nb::tuple& args, const nb::dict& keywords,
                          const std::string& target) {
         return self.p->with_call(self.h, args, keywords,

@@ -31,8 +31,8 @@ struct Layout {
 
 enum class Processor : uint8_t { Cpu, Gpu };
 
-/// For each loop that leaves its tile size open, in the kernel's order, a power of two to multiply the
-/// compiler's choice by.
+/// For each loop that leaves its tile size open, in the kernel's order, a power of two to multiply
+/// the compiler's choice by.
 using TileScales = std::vector<int>;
 
 /// Runs the passes that depend only on the argument types. Afterwards no access can stray,

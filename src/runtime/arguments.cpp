@@ -132,12 +132,15 @@ std::string summary(const ir::Graph& graph, Arguments arguments) {
 
 std::vector<int> size_class(Arguments arguments) {
   std::vector<int> facts;
-  const auto note = [&](uint64_t size) { facts.push_back(size ? static_cast<int>(std::bit_width(size - 1)) : -1); };
+  const auto note = [&](uint64_t size) {
+    facts.push_back(size ? static_cast<int>(std::bit_width(size - 1)) : -1);
+  };
   for (const Argument& argument : arguments) {
     const auto tensors = tensors_of(argument);
     note(tensors.size());
     if (tensors.empty()) continue;
-    facts.insert(facts.end(), {tensors[0].device, static_cast<int>(tensors[0].dtype), tensors[0].rank});
+    facts.insert(facts.end(),
+                 {tensors[0].device, static_cast<int>(tensors[0].dtype), tensors[0].rank});
     for (const int64_t extent : shape_of(tensors[0])) note(extent);
   }
   return facts;

@@ -12,7 +12,8 @@ Specialisation& Dispatcher::specialise(Arguments arguments, const std::function<
   for (size_t i = 0; i < arguments.size(); ++i) check_views(parameters[i], arguments[i]);
   Specialisation* known =
       specialisations_.find([&](const Specialisation& s) { return s.accepts(arguments); });
-  return known ? known->tuned_for(arguments) : specialisations_.emplace(name, parameters, arguments, record);
+  return known ? known->tuned_for(arguments)
+               : specialisations_.emplace(name, parameters, arguments, record);
 }
 
 }  // namespace tilewright::runtime

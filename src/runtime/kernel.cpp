@@ -98,20 +98,27 @@ std::string Kernel::source(std::span<const Argument> arguments, std::string_view
   return dispatcher_->specialise(arguments, record_).source(arguments, target);
 }
 
-void Kernel::export_to(const std::string& path, std::span<const Argument> arguments, std::string_view target) const {
+void Kernel::export_to(const std::string& path, std::span<const Argument> arguments,
+                       std::string_view target) const {
   dispatcher_->specialise(arguments, record_).export_to(path, arguments, target);
 }
 
-Tuning Kernel::tune(const std::vector<std::vector<Argument>>& calls, const TuneOptions& options) const {
+Tuning Kernel::tune(const std::vector<std::vector<Argument>>& calls,
+                    const TuneOptions& options) const {
   runtime::Host host;
   const auto scalars_of = [](const std::vector<Argument>& call) {
-    return join(call, " ", [](const Argument& argument) { return ir::scalar_of(argument).integer; });
+    return join(call, " ",
+                [](const Argument& argument) { return ir::scalar_of(argument).integer; });
   };
-  return runtime::tune({.choices = calls.size(),
-                        .candidate = [&](size_t i) { return runtime::Candidate{&dispatcher_->specialise(calls[i], record_), calls[i]}; },
-                        .identity = join(calls, "\n", scalars_of),
-                        .with_host = [&](const auto& work) { work(host); },
-                        .options = options});
+  return runtime::tune(
+      {.choices = calls.size(),
+       .candidate =
+           [&](size_t i) {
+             return runtime::Candidate{&dispatcher_->specialise(calls[i], record_), calls[i]};
+           },
+       .identity = join(calls, "\n", scalars_of),
+       .with_host = [&](const auto& work) { work(host); },
+       .options = options});
 }
 
 void synchronize() {

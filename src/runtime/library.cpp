@@ -82,7 +82,8 @@ Library::Library(const std::string& source, const cpu::Target& target) {
   const Compiler compiler;
   const Cache cache;
   const std::vector<fs::path> places = temporary_places(cache);
-  const std::string flags = cat(cpu::kLanguageFlags, " ", kLibraryFlags, " ", target.flags, " ", kLibraries);
+  const std::string flags =
+      cat(cpu::kLanguageFlags, " ", kLibraryFlags, " ", target.flags, " ", kLibraries);
   const std::string key = cat(compiler.identity(), "\n", flags, "\n", source);
 
   std::string problems;

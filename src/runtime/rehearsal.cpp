@@ -33,7 +33,8 @@ class Rehearsal::Copy {
  public:
   Copy(const TensorView& view, void* stream) : stream_(static_cast<cuda::Stream>(stream)) {
     const Bytes bytes(view);
-    original_ = TensorView::dense(reinterpret_cast<void*>(bytes.begin), DType::UInt8, {bytes.size()});
+    original_ =
+        TensorView::dense(reinterpret_cast<void*>(bytes.begin), DType::UInt8, {bytes.size()});
     original_.device = view.device;
     const int64_t size = bytes.size() + kAlignment;
     if (view.device == kCpu) {
@@ -41,20 +42,22 @@ class Rehearsal::Copy {
     } else {
       on_gpu_.emplace(size, cuda::Session::on(view.device), stream_);
     }
-    const int64_t memory = on_cpu_ ? reinterpret_cast<int64_t>(on_cpu_.get()) : static_cast<int64_t>(on_gpu_->address);
+    const int64_t memory =
+        on_cpu_ ? reinterpret_cast<int64_t>(on_cpu_.get()) : static_cast<int64_t>(on_gpu_->address);
     copy_ = original_;
     copy_.data = reinterpret_cast<void*>(memory + ((bytes.begin - memory) & (kAlignment - 1)));
   }
 
-  
-
   void redirect(TensorView& view) const {
-    view.data = static_cast<char*>(copy_.data) + (static_cast<char*>(view.data) - static_cast<char*>(original_.data));
+    view.data = static_cast<char*>(copy_.data) +
+                (static_cast<char*>(view.data) - static_cast<char*>(original_.data));
   }
 
   void restore(Host& host) const {
     const Argument arguments[] = {original_, copy_};
-    Dispatcher::of(copy_bytes())->specialise(arguments, Dispatcher::definition_of(copy_bytes())).launch(arguments, host, stream_);
+    Dispatcher::of(copy_bytes())
+        ->specialise(arguments, Dispatcher::definition_of(copy_bytes()))
+        .launch(arguments, host, stream_);
   }
 
  private:
@@ -66,7 +69,9 @@ class Rehearsal::Copy {
 };
 
 Rehearsal::Rehearsal(const Specialisation& kernel, Arguments arguments, void* stream)
-    : arguments_(arguments.begin(), arguments.end()), stream_(stream), device_(kernel.check_call(arguments).device) {
+    : arguments_(arguments.begin(), arguments.end()),
+      stream_(stream),
+      device_(kernel.check_call(arguments).device) {
   if (device_ != kCpu) on_gpu_.emplace(cuda::Gpu::at(device_));
   // Whatever overlaps an output is the very same view, which the call has been checked for.
   std::multimap<void*, std::pair<TensorView, const Copy*>> outputs;
@@ -115,8 +120,10 @@ double Rehearsal::time(Specialisation& kernel, Host& host) {
   const Clock::time_point start = Clock::now();
   Seconds best = run(1);
   // Short calls are timed in batches, unless each needs its outputs put back first.
-  const int calls = reads_outputs_ ? 1 : static_cast<int>(kShortestBatch / std::max(best, Seconds(1e-6))) + 1;
-  while (Clock::now() - start < kTimePerTrial && !host.interrupted()) best = std::min(best, run(calls) / calls);
+  const int calls =
+      reads_outputs_ ? 1 : static_cast<int>(kShortestBatch / std::max(best, Seconds(1e-6))) + 1;
+  while (Clock::now() - start < kTimePerTrial && !host.interrupted())
+    best = std::min(best, run(calls) / calls);
   return best.count();
 }
 

@@ -5,8 +5,8 @@
 #include <chrono>
 
 #include "backends/check/interpreter.h"
-#include "backends/cuda/codegen.h"
 #include "backends/cpu/export.h"
+#include "backends/cuda/codegen.h"
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -27,7 +27,8 @@ std::shared_ptr<ir::Graph> lowered_copy(const ir::Graph& safe, const passes::Lay
 
 std::map<int, int64_t> chosen_tile_sizes(const ir::Graph& safe, Arguments arguments) {
   std::map<int, int64_t> sizes;
-  for (const ir::Node* size : passes::open_tile_sizes(safe)) sizes[size->id] = ir::launch_value(size, arguments).integer;
+  for (const ir::Node* size : passes::open_tile_sizes(safe))
+    sizes[size->id] = ir::launch_value(size, arguments).integer;
   return sizes;
 }
 
@@ -107,7 +108,11 @@ Specialisation::Specialisation(const std::string& name, std::vector<ir::Paramete
 }
 
 Specialisation::Specialisation(const Specialisation& untuned, const passes::TileScales& scales)
-    : written_as_(untuned.written_as_), assumptions_(untuned.assumptions_), read_(untuned.read_), written_(untuned.written_), untuned_(untuned.untuned_) {
+    : written_as_(untuned.written_as_),
+      assumptions_(untuned.assumptions_),
+      read_(untuned.read_),
+      written_(untuned.written_),
+      untuned_(untuned.untuned_) {
   make_safe(scales);
 }
 
@@ -242,18 +247,26 @@ std::string Specialisation::source(Arguments arguments, std::string_view target)
   return cpu::generate(*lowered_copy(*safe_, layout), cpu::chosen_target()).source;
 }
 
-void Specialisation::export_to(const std::filesystem::path& path, Arguments arguments, std::string_view target) const {
+void Specialisation::export_to(const std::filesystem::path& path, Arguments arguments,
+                               std::string_view target) const {
   const passes::Layout layout = check_call(arguments).layout;
   check_sharing(*safe_, layout);
-  const cpu::Exported kernel = {path.filename(), *safe_, assumptions_, preconditions_, written_, layout,
+  const cpu::Exported kernel = {path.filename(),
+                                *safe_,
+                                assumptions_,
+                                preconditions_,
+                                written_,
+                                layout,
                                 target.empty() ? cpu::chosen_target() : cpu::target_named(target)};
   const std::string header = cpu::c_header(kernel);
-  replace_files({{path.string() + ".h", header}, {path.string() + ".cpp", cpu::standalone_source(kernel)}});
+  replace_files(
+      {{path.string() + ".h", header}, {path.string() + ".cpp", cpu::standalone_source(kernel)}});
 }
 
 std::vector<int64_t> Specialisation::open_tile_sizes(Arguments arguments) const {
   std::vector<int64_t> sizes;
-  for (const ir::Node* size : passes::open_tile_sizes(*safe_)) sizes.push_back(ir::launch_value(size, arguments).integer);
+  for (const ir::Node* size : passes::open_tile_sizes(*safe_))
+    sizes.push_back(ir::launch_value(size, arguments).integer);
   return sizes;
 }
 
@@ -266,7 +279,8 @@ void Specialisation::prefer(std::shared_ptr<Specialisation> tuned, Arguments arg
 }
 
 Specialisation& Specialisation::tuned_for(Arguments arguments) {
-  const Preference* latest = preferences_.find([&](const Preference& p) { return p.sizes == size_class(arguments); });
+  const Preference* latest =
+      preferences_.find([&](const Preference& p) { return p.sizes == size_class(arguments); });
   return latest ? *latest->kernel : *this;
 }
 

@@ -42,8 +42,9 @@ class Specialisation {
 
   std::string source(Arguments arguments, std::string_view target) const;
 
- /// Writes `path` with the extensions .h and .cpp.
-  void export_to(const std::filesystem::path& path, Arguments arguments, std::string_view target) const;
+  /// Writes `path` with the extensions .h and .cpp.
+  void export_to(const std::filesystem::path& path, Arguments arguments,
+                 std::string_view target) const;
 
   // Tuning.
 

@@ -23,8 +23,10 @@ std::optional<Winner> search(const SearchSpace& space) {
   };
 
   for (size_t choice = 0; choice < space.choices; ++choice) {
-    if (best && space.spent() >= (space.open_sizes(best->setting.choice) ? kShareForChoices : 1)) break;
-    wins({choice, {}}, kShareForChoices * static_cast<double>(choice + 1) / static_cast<double>(space.choices));
+    if (best && space.spent() >= (space.open_sizes(best->setting.choice) ? kShareForChoices : 1))
+      break;
+    wins({choice, {}},
+         kShareForChoices * static_cast<double>(choice + 1) / static_cast<double>(space.choices));
   }
   if (!best) return best;
 
@@ -36,7 +38,9 @@ std::optional<Winner> search(const SearchSpace& space) {
     int& scale = trial.scales[size];
     for (const int step : {1, -1}) {
       scale = step;
-      for (int misses = 0; misses < kPatience && std::abs(scale) <= kFurthestScale && space.spent() < 1; scale += step)
+      for (int misses = 0;
+           misses < kPatience && std::abs(scale) <= kFurthestScale && space.spent() < 1;
+           scale += step)
         misses = wins(trial, done) ? 0 : misses + 1;
     }
   }

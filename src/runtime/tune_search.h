@@ -17,7 +17,8 @@ struct Setting {
 struct SearchSpace {
   size_t choices = 0;
   std::function<int(size_t choice)> open_sizes;
-  /// The time of a call, or nothing if the setting cannot run or is no different from an earlier one.
+  /// The time of a call, or nothing if the setting cannot run or is no different from an earlier
+  /// one.
   std::function<std::optional<double>(const Setting&)> measure;
   /// The share of the time limit that has gone.
   std::function<double()> spent;

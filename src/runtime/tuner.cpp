@@ -24,15 +24,25 @@ class Tuner {
   Tuning run() {
     const std::string key = cache_key();
     std::optional<Winner> winner;
-    if (const auto text = job_.options.again ? std::nullopt : cache_.find(key)) winner = parse(*text);
+    if (const auto text = job_.options.again ? std::nullopt : cache_.find(key))
+      winner = parse(*text);
     if (!winner) {
-      winner = search({.choices = job_.choices,
-                       .open_sizes = [&](size_t choice) { return static_cast<int>(sizes_of(kernel_for({choice, {}}), choice).size()); },
-                       .measure = [&](const Setting& setting) { return measure(setting); },
-                       .spent = [&] { return std::chrono::duration<double>(Clock::now() - start_).count() / job_.options.seconds; },
-                       .progress = job_.options.progress ? job_.options.progress : [](double) {}});
+      winner =
+          search({.choices = job_.choices,
+                  .open_sizes =
+                      [&](size_t choice) {
+                        return static_cast<int>(sizes_of(kernel_for({choice, {}}), choice).size());
+                      },
+                  .measure = [&](const Setting& setting) { return measure(setting); },
+                  .spent =
+                      [&] {
+                        return std::chrono::duration<double>(Clock::now() - start_).count() /
+                               job_.options.seconds;
+                      },
+                  .progress = job_.options.progress ? job_.options.progress : [](double) {}});
       if (!winner) std::rethrow_exception(first_refusal_);
-      cache_.insert(key, cat(winner->setting.choice, " ", winner->seconds, " ", winner->untuned_seconds, " ", join(winner->setting.scales, " ")));
+      cache_.insert(key, cat(winner->setting.choice, " ", winner->seconds, " ",
+                             winner->untuned_seconds, " ", join(winner->setting.scales, " ")));
     }
     const size_t choice = winner->setting.choice;
     const std::shared_ptr<Specialisation> kernel = kernel_for(winner->setting);
@@ -73,7 +83,9 @@ class Tuner {
       const Candidate& call = candidate(setting.choice);
       const std::shared_ptr<Specialisation> kernel = kernel_for(setting);
       if (!tried_.emplace(setting.choice, sizes_of(kernel, setting.choice)).second) return;
-      job_.with_host([&](Host& host) { seconds = Rehearsal(*kernel, call.arguments, call.stream).time(*kernel, host); });
+      job_.with_host([&](Host& host) {
+        seconds = Rehearsal(*kernel, call.arguments, call.stream).time(*kernel, host);
+      });
       ++trials_;
     });
     return seconds;
@@ -87,8 +99,9 @@ class Tuner {
         const Candidate& call = candidate(choice);
         const int device = call.kernel->check_call(call.arguments).device;
         key = cat("tuning\n", job_.identity, "\n", join(size_class(call.arguments), " "), "\n",
-                  device == kCpu ? cat(cpu::chosen_target().name, " ", thread_count()) : cuda::Card(device).name, "\n",
-                  call.kernel->source(call.arguments, "ir"));
+                  device == kCpu ? cat(cpu::chosen_target().name, " ", thread_count())
+                                 : cuda::Card(device).name,
+                  "\n", call.kernel->source(call.arguments, "ir"));
       });
     }
     if (key.empty()) std::rethrow_exception(first_refusal_);
@@ -99,7 +112,9 @@ class Tuner {
     std::istringstream fields(text);
     fields.imbue(std::locale::classic());
     Winner winner;
-    if (!(fields >> winner.setting.choice >> winner.seconds >> winner.untuned_seconds) || winner.setting.choice >= job_.choices) return {};
+    if (!(fields >> winner.setting.choice >> winner.seconds >> winner.untuned_seconds) ||
+        winner.setting.choice >= job_.choices)
+      return {};
     for (int scale = 0; fields >> scale;) winner.setting.scales.push_back(scale);
     return winner;
   }
@@ -118,7 +133,8 @@ class Tuner {
 
 Tuning tune(const TuneJob& job) {
   if (job.choices == 0) throw ArgumentError("there is nothing to tune: give at least one choice");
-  if (!(job.options.seconds > 0)) throw ArgumentError(cat("seconds is ", job.options.seconds, ", but must be positive"));
+  if (!(job.options.seconds > 0))
+    throw ArgumentError(cat("seconds is ", job.options.seconds, ", but must be positive"));
   return Tuner(job).run();
 }
 

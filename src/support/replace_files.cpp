@@ -34,7 +34,8 @@ class Draft {
       target_ = fs::exists(old) ? fs::canonical(file_.path) : file_.path;
       draft_ = target_.parent_path() / cat(".tilewright-", std::random_device()());
     }
-    std::FILE* out = is_stream ? std::fopen(file_.path.c_str(), "wb") : std::fopen(draft_.c_str(), "wbx");
+    std::FILE* out =
+        is_stream ? std::fopen(file_.path.c_str(), "wb") : std::fopen(draft_.c_str(), "wbx");
     if (!out) fail();
     if (fs::is_regular_file(old)) fs::permissions(draft_, old.permissions(), ignored);
     const std::string_view text = file_.contents;
@@ -52,7 +53,8 @@ class Draft {
 
  private:
   [[noreturn]] void fail(int cause = errno) const {
-    throw fs::filesystem_error("cannot write", file_.path, std::error_code(cause, std::generic_category()));
+    throw fs::filesystem_error("cannot write", file_.path,
+                               std::error_code(cause, std::generic_category()));
   }
 
   const FileText& file_;

@@ -99,9 +99,14 @@ class Kernel(_core.Launcher):
         return self._source(args, kwargs, target)
 
     def export(
-        self, path: str | os.PathLike[str], /, *args: object, target: str | None = None, **kwargs: object
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *args: object,
+        target: str | None = None,
+        **kwargs: object,
     ) -> None:
-        """Writes `path`.h and `path`.cpp: a C function, named as they are, that needs no Tilewright.
+        """Writes `path`.h and `path`.cpp: a C function of that name, which needs no Tilewright.
 
         It takes arguments of the types of these, and has their constants compiled in. `target` is
         "avx512", "avx2" or "baseline", and by default this processor's. Runs nothing.
@@ -120,10 +125,10 @@ class Kernel(_core.Launcher):
         progress: bool = True,
         **kwargs: object,
     ) -> Tuning:
-        """Finds the fastest tile sizes, and values among `choices` for the Const parameters it names.
+        """Finds the fastest tile sizes, and the best of `choices` for Const parameters.
 
         It writes only to copies of the outputs, and starts no trial after `seconds`. Later calls of
-        about these sizes use the winner, and may leave those parameters out. The cache remembers it,
+        about these sizes use the winner, and may leave those parameters out. The cache keeps it,
         so the same call in another process returns at once, unless `again` is set.
         """
         if not isinstance(seconds, Real):
@@ -132,7 +137,13 @@ class Kernel(_core.Launcher):
         grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
         with progress_bar(f"tuning {self._function.__name__}", progress) as advance:
             best, sizes, *measured = self._tune(
-                args, grid.count, lambda i: kwargs | grid[i], repr(grid), seconds, bool(again), advance
+                args,
+                grid.count,
+                lambda i: kwargs | grid[i],
+                repr(grid),
+                seconds,
+                bool(again),
+                advance,
             )
         if winner := grid[best]:
             self._winners[self._call_class(given)] = winner
@@ -146,7 +157,10 @@ class Kernel(_core.Launcher):
         return self._function.__qualname__
 
     def _match(
-        self, bind: Callable[..., inspect.BoundArguments], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        bind: Callable[..., inspect.BoundArguments],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> inspect.BoundArguments:
         try:
             return bind(*args, **kwargs)

@@ -41,7 +41,9 @@ class Choices:
         for name, values in (choices or {}).items():
             if name not in constants:
                 known = ", ".join(constants) or "none"
-                raise ArgumentError(f"choices names {name!r}, but the Const parameters are: {known}")
+                raise ArgumentError(
+                    f"choices names {name!r}, but the Const parameters are: {known}"
+                )
             if name in given:
                 raise ArgumentError(f"{name} has choices, so leave it out of the arguments")
             is_several = isinstance(values, Iterable) and not isinstance(values, str)
@@ -50,7 +52,9 @@ class Choices:
                 raise ArgumentError(f"choices[{name!r}] is {values!r}, but must list some values")
         self.count = math.prod(map(len, self._values.values()))
         if self.count > _MOST_CHOICES:
-            raise ArgumentError(f"choices has {self.count} combinations; the most is {_MOST_CHOICES}")
+            raise ArgumentError(
+                f"choices has {self.count} combinations; the most is {_MOST_CHOICES}"
+            )
 
     def __getitem__(self, number: int) -> dict[str, object]:
         chosen = {}

@@ -27,7 +27,8 @@ class KernelWriter {
       out_.line("int fuel = 1024;");
       write(graph.body);
     });
-    return {cat("INLINE void ", name, "(Worker* worker, const abi::Argument* arguments) ", body, "\n\n"),
+    return {cat("INLINE void ", name, "(Worker* worker, const abi::Argument* arguments) ", body,
+                "\n\n"),
             out_.sites, slots_};
   }
 
@@ -150,7 +151,8 @@ std::string prelude(const ir::Graph& graph, const Target& target) {
       cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
   for (const char* name : {"abi", "vector", "arithmetic", "memory", "launch", "math"})
     text += cat(prelude_file(name), "\n");
-  if (contains(graph.body, [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))
+  if (contains(graph.body,
+               [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))
     text += cat(prelude_file("matmul"), "\n");
   return text;
 }
@@ -161,10 +163,11 @@ Code generate_function(ir::Graph& graph, const Target& target, std::string_view 
 
 Code generate(ir::Graph& graph, const Target& target) {
   Code code = generate_function(graph, target, "kernel");
-  code.source = cat(prelude(graph, target), code.source, "}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
-                "(void* worker, const void* arguments) {\n"
-                "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "
-                "tw::abi::Argument*>(arguments));\n}\n");
+  code.source = cat(prelude(graph, target), code.source,
+                    "}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
+                    "(void* worker, const void* arguments) {\n"
+                    "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "
+                    "tw::abi::Argument*>(arguments));\n}\n");
   return code;
 }
 

@@ -23,24 +23,28 @@ constexpr std::string_view kReserved =
     " extern false float for friend goto if inline int long main mutable namespace new noexcept not"
     " not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires"
     " restrict return short signed sizeof static static_assert static_cast std struct switch"
-    " template this thread_local throw true try tw tw_dense tw_tensor typedef typeid typename typeof"
+    " template this thread_local throw true try tw tw_dense tw_tensor typedef typeid typename "
+    "typeof"
     " union unsigned using virtual void volatile wchar_t while xor xor_eq ";
 
 bool is_letter(char c) { return (c | 32) >= 'a' && (c | 32) <= 'z'; }
 bool is_word_character(char c) { return is_letter(c) || c == '_' || (c >= '0' && c <= '9'); }
 
 void check_name(const std::string& name) {
-  if (!name.empty() && is_letter(name[0]) && std::all_of(name.begin(), name.end(), is_word_character) &&
+  if (!name.empty() && is_letter(name[0]) &&
+      std::all_of(name.begin(), name.end(), is_word_character) &&
       kReserved.find(cat(" ", name, " ")) == std::string_view::npos) {
     return;
   }
-  throw ArgumentError(cat("the last part of the path names the function, and '", name,
-                          "' cannot name one in C; leave out the extension, as in \"out/softmax\""));
+  throw ArgumentError(
+      cat("the last part of the path names the function, and '", name,
+          "' cannot name one in C; leave out the extension, as in \"out/softmax\""));
 }
 
 /// For a comment, which nothing may end.
 std::string plain(std::string text) {
-  std::replace_if(text.begin(), text.end(), [](char c) { return !is_word_character(c); }, '_');
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return !is_word_character(c); }, '_');
   return text;
 }
 
@@ -48,7 +52,8 @@ std::string string_literal(std::string_view text) {
   std::string literal = "\"";
   for (const unsigned char c : text) {
     const bool is_safe = c >= ' ' && c <= '~' && c != '"' && c != '\\' && c != '?';
-    literal += is_safe ? std::string(1, static_cast<char>(c)) : cat("\\", c >> 6, c >> 3 & 7, c & 7);
+    literal +=
+        is_safe ? std::string(1, static_cast<char>(c)) : cat("\\", c >> 6, c >> 3 & 7, c & 7);
   }
   return literal + "\"";
 }
@@ -62,9 +67,13 @@ std::string signature(const Exported& kernel, Label label) {
     if (parameter.has_tensors()) declared.push_back(cat("const tw_tensor* ", label(i, "")));
     if (parameter.kind == Kind::List) declared.push_back(cat("int64_t ", label(i, "_count")));
     if (parameter.kind != Kind::Scalar) continue;
-    declared.push_back(cat(is_float(parameter.dtype) ? "double " : is_integer(parameter.dtype) ? "int64_t " : "bool ", label(i, "")));
+    declared.push_back(cat(is_float(parameter.dtype)     ? "double "
+                           : is_integer(parameter.dtype) ? "int64_t "
+                                                         : "bool ",
+                           label(i, "")));
   }
-  return cat("const char* ", kernel.name, "(", declared.empty() ? "void" : join(declared, ", "), ")");
+  return cat("const char* ", kernel.name, "(", declared.empty() ? "void" : join(declared, ", "),
+             ")");
 }
 
 /// The same launch value in a copy of its graph.
@@ -82,17 +91,23 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
   Node* positions = graph->integer(1);
   for (int64_t i = 0; i < std::ssize(graph->parameters); ++i) {
     if (graph->parameters[i].kind == Kind::List)
-      positions = ir::max(positions, graph->intern({.op = Op::Count, .dtype = DType::Int64, .number = i}));
+      positions =
+          ir::max(positions, graph->intern({.op = Op::Count, .dtype = DType::Int64, .number = i}));
   }
   const int scope = graph->new_scope();
-  Node* position = graph->add({.op = Op::Index, .dtype = DType::Int64, .args = {graph->integer(0), positions, graph->integer(1)}}, scope);
+  Node* position = graph->add({.op = Op::Index,
+                               .dtype = DType::Int64,
+                               .args = {graph->integer(0), positions, graph->integer(1)}},
+                              scope);
   ir::Block checks = {{}, scope};
   for (const auto& [original, value] : kernel.static_sizes) {
     Node* size = imported(*graph, original, position);
-    checks.nodes.push_back(graph->add({.op = Op::Check,
-                                       .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
-                                       .fatal = true,
-                                       .text = {ir::describe(size) + " is ", cat(", but the kernel was exported for ", value)}}, scope));
+    checks.nodes.push_back(graph->add(
+        {.op = Op::Check,
+         .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
+         .fatal = true,
+         .text = {ir::describe(size) + " is ", cat(", but the kernel was exported for ", value)}},
+        scope));
   }
   for (const passes::Precondition& precondition : kernel.preconditions) {
     Node check = *precondition.check;
@@ -101,7 +116,8 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
     for (Node*& arg : check.args) arg = imported(*graph, arg, position);
     checks.nodes.push_back(graph->add(std::move(check), scope));
   }
-  graph->body.nodes.insert(graph->body.nodes.begin(), graph->add({.op = Op::For, .args = {position}, .blocks = {checks}}, 0));
+  graph->body.nodes.insert(graph->body.nodes.begin(),
+                           graph->add({.op = Op::For, .args = {position}, .blocks = {checks}}, 0));
   return graph;
 }
 
@@ -110,23 +126,32 @@ std::string site_table(const Code& code, std::string_view variant) {
   std::string sites;
   for (size_t i = 0; i < code.sites.size(); ++i) {
     const Node* check = code.sites[i];
-    if (check->op == Op::Print) throw KernelError(check->where, "a kernel that prints cannot be exported");
+    if (check->op == Op::Print)
+      throw KernelError(check->where, "a kernel that prints cannot be exported");
     // The folders of the author's machine mean nothing to the kernel's users.
     const std::string& file = check->where.file;
     std::vector<std::string> pieces = check->text;
-    if (!file.empty()) pieces[0].insert(0, cat(file.substr(file.find_last_of('/') + 1), ":", check->where.line, ": "));
-    const std::string values = join(std::span(check->args).subspan(1), "", [](const Node* value) { return is_float(value->dtype) ? 'f' : 'i'; });
-    texts += cat("constexpr const char* ", variant, "_text_", i, "[] = {", join(pieces, ", ", string_literal), "};\n");
-    sites += cat("{", variant, "_text_", i, ", \"", values, "\", ", check->fatal ? "true" : "false", "}, ");
+    if (!file.empty())
+      pieces[0].insert(0,
+                       cat(file.substr(file.find_last_of('/') + 1), ":", check->where.line, ": "));
+    const std::string values = join(std::span(check->args).subspan(1), "", [](const Node* value) {
+      return is_float(value->dtype) ? 'f' : 'i';
+    });
+    texts += cat("constexpr const char* ", variant, "_text_", i, "[] = {",
+                 join(pieces, ", ", string_literal), "};\n");
+    sites += cat("{", variant, "_text_", i, ", \"", values, "\", ", check->fatal ? "true" : "false",
+                 "}, ");
   }
   return cat(texts, "constexpr Site ", variant, "_sites[] = {", sites, "{}};\n\n");
 }
 
-std::string variant(const ir::Graph& checked, const passes::Layout& layout, const Target& target, std::string_view name) {
+std::string variant(const ir::Graph& checked, const passes::Layout& layout, const Target& target,
+                    std::string_view name) {
   const std::shared_ptr<ir::Graph> graph = checked.clone();
   passes::lower(*graph, layout);
   const Code code = generate_function(*graph, target, cat(name, "_kernel"));
-  return cat(code.source, site_table(code, name), "constexpr Variant ", name, " = {[](Worker* worker, const abi::Argument* arguments) { ", name,
+  return cat(code.source, site_table(code, name), "constexpr Variant ", name,
+             " = {[](Worker* worker, const abi::Argument* arguments) { ", name,
              "_kernel(worker, arguments); }, ", name, "_sites, ", code.scratch_slots, "};\n\n");
 }
 
@@ -136,21 +161,32 @@ std::string entry(const Exported& kernel) {
   for (size_t i = 0; i < kernel.safe.parameters.size(); ++i) {
     const ir::Parameter& parameter = kernel.safe.parameters[i];
     const passes::Layout::Entry& layout = kernel.layout.parameters[i];
-    const std::vector<int> facts = {parameter.has_tensors() ? static_cast<int>(parameter.dtype) : -1,
-                                    parameter.rank, parameter.kind == Kind::List, parameter.ragged,
-                                    kernel.written[i], layout.unit_stride, layout.shared ? layout.memory : -1};
+    const std::vector<int> facts = {
+        parameter.has_tensors() ? static_cast<int>(parameter.dtype) : -1,
+        parameter.rank,
+        parameter.kind == Kind::List,
+        parameter.ragged,
+        kernel.written[i],
+        layout.unit_stride,
+        layout.shared ? layout.memory : -1};
     parameters += cat("      {", string_literal(parameter.name), ", ", join(facts, ", "), "},\n");
     const std::string name = cat("argument_", i);
     switch (parameter.kind) {
       case Kind::Tensor: given += cat("{", name, ", 1}, "); break;
       case Kind::List: given += cat("{", name, ", ", name, "_count}, "); break;
-      case Kind::Scalar: given += cat("{nullptr, ", is_float(parameter.dtype) ? "tw::as<int64_t>" : "", "(", name, ")}, "); break;
+      case Kind::Scalar:
+        given += cat("{nullptr, ", is_float(parameter.dtype) ? "tw::as<int64_t>" : "", "(", name,
+                     ")}, ");
+        break;
       default: given += "{}, ";
     }
   }
-  return cat(signature(kernel, [](size_t i, const char* suffix) { return cat("argument_", i, suffix); }),
-             " {\n  static constexpr tw::Parameter parameters[] = {\n", parameters, "      {}};\n  const tw::Given given[] = {", given,
-             "{}};\n  return tw::call(parameters, given, ", kernel.safe.parameters.size(), ", {tw::as_exported, tw::strided});\n}\n");
+  return cat(
+      signature(kernel, [](size_t i, const char* suffix) { return cat("argument_", i, suffix); }),
+      " {\n  static constexpr tw::Parameter parameters[] = {\n", parameters,
+      "      {}};\n  const tw::Given given[] = {", given,
+      "{}};\n  return tw::call(parameters, given, ", kernel.safe.parameters.size(),
+      ", {tw::as_exported, tw::strided});\n}\n");
 }
 
 }  // namespace
@@ -161,30 +197,47 @@ std::string c_header(const Exported& kernel) {
   std::string tensors;
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!parameters[i].has_tensors()) continue;
-    tensors += cat(" *   ", plain(parameters[i].name), ": ", name_of(parameters[i].dtype), ", rank ", parameters[i].rank, kernel.written[i] ? ", written\n" : "\n");
+    tensors += cat(" *   ", plain(parameters[i].name), ": ", name_of(parameters[i].dtype),
+                   ", rank ", parameters[i].rank, kernel.written[i] ? ", written\n" : "\n");
   }
-  return cat("/* Written by Tilewright, for the target ", kernel.target.name, ". Compile ", kernel.name, ".cpp with GCC or Clang:\n *\n *   c++ ",
-             kLanguageFlags, " ", kernel.target.flags, " -c ", kernel.name,
-             ".cpp\n *\n * and link it with -lm. Add -fopenmp to both steps to use threads. */\n\n#pragma once\n\n#include <stdbool.h>\n#include <stdint.h>\n\n",
+  return cat("/* Written by Tilewright, for the target ", kernel.target.name, ". Compile ",
+             kernel.name, ".cpp with GCC or Clang:\n *\n *   c++ ", kLanguageFlags, " ",
+             kernel.target.flags, " -c ", kernel.name,
+             ".cpp\n *\n * and link it with -lm. Add -fopenmp to both steps to use threads. "
+             "*/\n\n#pragma once\n\n#include <stdbool.h>\n#include <stdint.h>\n\n",
              prelude_file("tensor"),
-             "\n/* Returns NULL, or what went wrong as text that lasts until this thread calls it again.\n", tensors, " */\n#ifdef __cplusplus\nextern \"C\"\n#endif\n",
-             signature(kernel, [&](size_t i, const char* suffix) { return cat("/* ", plain(parameters[i].name), suffix, " */"); }), ";\n");
+             "\n/* Returns NULL, or what went wrong as text that lasts until this thread calls it "
+             "again.\n",
+             tensors, " */\n#ifdef __cplusplus\nextern \"C\"\n#endif\n",
+             signature(kernel,
+                       [&](size_t i, const char* suffix) {
+                         return cat("/* ", plain(parameters[i].name), suffix, " */");
+                       }),
+             ";\n");
 }
 
 std::string standalone_source(const Exported& kernel) {
-  std::string text = cat("// Written by Tilewright. The header says how to compile it.\n\n#include \"", kernel.name, ".h\"\n\n");
-  for (const char* header : {"algorithm", "array", "cstdarg", "cstdio", "cstdlib", "cstring"}) text += cat("#include <", header, ">\n");
-  text += "\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error \"this kernel must not be compiled with -ffast-math\"\n#endif\n";
+  std::string text =
+      cat("// Written by Tilewright. The header says how to compile it.\n\n#include \"",
+          kernel.name, ".h\"\n\n");
+  for (const char* header : {"algorithm", "array", "cstdarg", "cstdio", "cstdlib", "cstring"})
+    text += cat("#include <", header, ">\n");
+  text +=
+      "\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error \"this kernel must not be "
+      "compiled with -ffast-math\"\n#endif\n";
   if (!kernel.target.macro.empty())
-    text += cat("#ifndef ", kernel.target.macro, "\n#error \"this kernel needs ", kernel.target.flags, "\"\n#endif\n");
+    text += cat("#ifndef ", kernel.target.macro, "\n#error \"this kernel needs ",
+                kernel.target.flags, "\"\n#endif\n");
 
   const std::shared_ptr<ir::Graph> checked = with_preconditions(kernel);
-  
+
   passes::Layout strided = kernel.layout;
   for (passes::Layout::Entry& entry : strided.parameters) entry.unit_stride = false;
-  return cat(text, "\n", prelude(kernel.safe, kernel.target), "namespace views {\n\n", prelude_file("overlap"), "\n}  // namespace views\n\n",
-             prelude_file("standalone"), "\n", variant(*checked, kernel.layout, kernel.target, "as_exported"),
-             variant(*checked, strided, kernel.target, "strided"), "}  // namespace tw\n}  // namespace\n\n", entry(kernel));
+  return cat(text, "\n", prelude(kernel.safe, kernel.target), "namespace views {\n\n",
+             prelude_file("overlap"), "\n}  // namespace views\n\n", prelude_file("standalone"),
+             "\n", variant(*checked, kernel.layout, kernel.target, "as_exported"),
+             variant(*checked, strided, kernel.target, "strided"),
+             "}  // namespace tw\n}  // namespace\n\n", entry(kernel));
 }
 
 }  // namespace tilewright::cpu

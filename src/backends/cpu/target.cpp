@@ -37,7 +37,8 @@ const Target& target_named(std::string_view name) {
   for (const Target& target : kTargets) {
     if (target.name == name) return target;
   }
-  throw ArgumentError(cat("target is '", name, "', but must be one of ", join(kTargets, ", ", [](const Target& target) { return target.name; })));
+  throw ArgumentError(cat("target is '", name, "', but must be one of ",
+                          join(kTargets, ", ", [](const Target& target) { return target.name; })));
 }
 
 const Target& chosen_target() {

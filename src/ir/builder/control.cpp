@@ -138,12 +138,26 @@ void grid(const Tile& length, const std::function<void(Tile)>& body, const Locat
   parallel_loop(index_over({length, 1}), [&](Node* index) { body(ir::weak(index)); });
 }
 
-void tiles(const Tiling& rows, const Tiling& columns, const std::function<void(Span, Span)>& body, const Location& where) {
-  tiles(rows, [&](const Span& i) { tiles(columns, [&](const Span& j) { body(i, j); }, where); }, where);
+void tiles(const Tiling& rows, const Tiling& columns, const std::function<void(Span, Span)>& body,
+           const Location& where) {
+  tiles(
+      rows,
+      [&](const Span& i) {
+        tiles(
+            columns, [&](const Span& j) { body(i, j); }, where);
+      },
+      where);
 }
 
-void grid(const Tile& rows, const Tile& columns, const std::function<void(Tile, Tile)>& body, const Location& where) {
-  grid(rows, [&](const Tile& i) { grid(columns, [&](const Tile& j) { body(i, j); }, where); }, where);
+void grid(const Tile& rows, const Tile& columns, const std::function<void(Tile, Tile)>& body,
+          const Location& where) {
+  grid(
+      rows,
+      [&](const Tile& i) {
+        grid(
+            columns, [&](const Tile& j) { body(i, j); }, where);
+      },
+      where);
 }
 
 void steps(const Tiling& tiling, const std::function<void(Span)>& body, const Location& where) {

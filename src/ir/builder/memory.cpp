@@ -124,7 +124,6 @@ void Part::operator-=(const Tile& value) && { store(tensor_, index_, *this - val
 void Part::operator*=(const Tile& value) && { store(tensor_, index_, *this * value); }
 void Part::operator/=(const Tile& value) && { store(tensor_, index_, *this / value); }
 
-
 Variable::Variable(const Tile& initial) : Tensor(buffer_like(initial)) { *this = initial; }
 
 Tile Variable::get() const { return ir::Access::wrap<Tile>(node_of(load(*this, {})), weak_); }

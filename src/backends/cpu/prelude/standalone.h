@@ -44,7 +44,8 @@ class Failure {
   }
 
   const char* name(const Parameter& parameter, i64 member) {
-    return say(parameter.is_list ? "%s[%lld]" : "%s", parameter.name, static_cast<long long>(member));
+    return say(parameter.is_list ? "%s[%lld]" : "%s", parameter.name,
+               static_cast<long long>(member));
   }
 
   void clear() { text_[0] = 0; }
@@ -69,12 +70,15 @@ struct Array {
 constexpr const char* kTypeNames[] = {"bool",  "uint8",   "int8",     "int16",   "int32",
                                       "int64", "float16", "bfloat16", "float32", "float64"};
 
-inline const char* problem_with(const tw_tensor& view, const tw_tensor& first, const Parameter& parameter) {
+inline const char* problem_with(const tw_tensor& view, const tw_tensor& first,
+                                const Parameter& parameter) {
   f64 count = 1;
   f64 reach = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] < 0 || view.shape[axis] > i64{1} << 48) return "has an axis whose length is not between 0 and 2**48";
-    if (!parameter.ragged && view.shape[axis] != first.shape[axis]) return "differs in shape from the first of its list";
+    if (view.shape[axis] < 0 || view.shape[axis] > i64{1} << 48)
+      return "has an axis whose length is not between 0 and 2**48";
+    if (!parameter.ragged && view.shape[axis] != first.shape[axis])
+      return "differs in shape from the first of its list";
     count *= view.shape[axis];
     reach += (view.shape[axis] - 1) * __builtin_fabs(view.strides[axis]);
   }
@@ -82,19 +86,22 @@ inline const char* problem_with(const tw_tensor& view, const tw_tensor& first, c
   if (count >= 0x1p63) return "has more elements than an int64 can count";
   if (reach >= 0x1p56) return "has strides that reach beyond any memory";
   if (!view.data) return "has elements but no memory";
-  if (reinterpret_cast<u64>(view.data) % views::element_size(view)) return "starts at an address that is not aligned for its type";
-  return parameter.written && views::overlaps_itself(view) ? "is written, but overlaps itself" : nullptr;
+  if (reinterpret_cast<u64>(view.data) % views::element_size(view))
+    return "starts at an address that is not aligned for its type";
+  return parameter.written && views::overlaps_itself(view) ? "is written, but overlaps itself"
+                                                           : nullptr;
 }
 
 inline const char* check_views(const Parameter& parameter, const Given& given, Failure& failure) {
-  if (!given.tensors || given.value < 1) return failure.say("%s is null or an empty list", parameter.name);
+  if (!given.tensors || given.value < 1)
+    return failure.say("%s is null or an empty list", parameter.name);
   for (i64 member = 0; member < given.value; ++member) {
     const tw_tensor& view = given.tensors[member];
     if (view.dtype != parameter.dtype || view.rank != parameter.rank) {
       failure.name(parameter, member);
       return failure.say(" is %s with %d axes, but the kernel was exported for %s with %d",
-                         unsigned(view.dtype) < 10 ? kTypeNames[view.dtype] : "of no known type", view.rank,
-                         kTypeNames[parameter.dtype], parameter.rank);
+                         unsigned(view.dtype) < 10 ? kTypeNames[view.dtype] : "of no known type",
+                         view.rank, kTypeNames[parameter.dtype], parameter.rank);
     }
     if (const char* problem = problem_with(view, given.tensors[0], parameter)) {
       failure.name(parameter, member);
@@ -104,8 +111,8 @@ inline const char* check_views(const Parameter& parameter, const Given& given, F
   return nullptr;
 }
 
-inline const char* check_overlap(const Parameter& output, const Given& outputs, const Parameter& other,
-                          const Given& others, Failure& failure) {
+inline const char* check_overlap(const Parameter& output, const Given& outputs,
+                                 const Parameter& other, const Given& others, Failure& failure) {
   for (i64 i = 0; i < outputs.value; ++i) {
     for (i64 j = &output == &other ? i + 1 : 0; j < others.value; ++j) {
       if (!views::overlap(outputs.tensors[i], others.tensors[j])) continue;
@@ -114,8 +121,9 @@ inline const char* check_overlap(const Parameter& output, const Given& outputs, 
       failure.name(output, i);
       failure.say(" is written, and overlaps ");
       failure.name(other, j);
-      return failure.say(identical ? "; to work in place, export the kernel with one tensor for both"
-                                   : " without being the same view; pass a copy of one of them");
+      return failure.say(identical
+                             ? "; to work in place, export the kernel with one tensor for both"
+                             : " without being the same view; pass a copy of one of them");
     }
   }
   return nullptr;
@@ -139,13 +147,16 @@ struct Run {
 class Thread : public Worker {
  public:
   explicit Thread(Run& run)
-      : Worker{nullptr, on_grow, on_poll, on_parallel, on_report, nullptr}, run_(run), slots_(run.variant.scratch_slots) {
+      : Worker{nullptr, on_grow, on_poll, on_parallel, on_report, nullptr},
+        run_(run),
+        slots_(run.variant.scratch_slots) {
     scratch = slots_.at;
     if (!scratch && run.fail(true)) run.failure.say("there is not enough memory");
   }
 
   ~Thread() {
-    for (int slot = 0; scratch && slot < run_.variant.scratch_slots; ++slot) free(scratch[slot].data);
+    for (int slot = 0; scratch && slot < run_.variant.scratch_slots; ++slot)
+      free(scratch[slot].data);
   }
 
   bool going() const { return !__atomic_load_n(&run_.stopped, __ATOMIC_RELAXED); }
@@ -162,7 +173,8 @@ class Thread : public Worker {
     scratch.bytes = scratch.data ? size : 0;
     Run& run = self(worker).run_;
     if (!scratch.data && run.fail(true))
-      run.failure.say("there is not enough memory for a tile of %lld bytes", static_cast<long long>(bytes));
+      run.failure.say("there is not enough memory for a tile of %lld bytes",
+                      static_cast<long long>(bytes));
     return scratch.data;
   }
 
@@ -172,12 +184,14 @@ class Thread : public Worker {
     if (!run.fail(site.fatal)) return;
     run.failure.say("%s", site.text[0]);
     for (int i = 0; site.values[i]; ++i) {
-      site.values[i] == 'f' ? run.failure.say("%g%s", as<f64>(values[i]), site.text[i + 1])
-                            : run.failure.say("%lld%s", static_cast<long long>(values[i]), site.text[i + 1]);
+      site.values[i] == 'f'
+          ? run.failure.say("%g%s", as<f64>(values[i]), site.text[i + 1])
+          : run.failure.say("%lld%s", static_cast<long long>(values[i]), site.text[i + 1]);
     }
   }
 
-  static bool on_parallel(Worker* worker, i64 count, f64 work, abi::LoopBody body, const void* closure) {
+  static bool on_parallel(Worker* worker, i64 count, f64 work, abi::LoopBody body,
+                          const void* closure) {
 #ifdef _OPENMP
     if (count > 1 && work >= abi::kWorthSharing) {
       const i64 chunk = count / 256 + 1;
@@ -210,10 +224,12 @@ inline bool was_built_as_asked() {
 }
 
 /// The first variant needs the unit strides that `parameters` name; the second takes any.
-inline const char* call(const Parameter* parameters, const Given* given, int count, const Variant (&variants)[2]) {
+inline const char* call(const Parameter* parameters, const Given* given, int count,
+                        const Variant (&variants)[2]) {
   static thread_local Failure failure;
   failure.clear();
-  if (!was_built_as_asked()) return failure.say("the kernel must be compiled with -fwrapv and -ffp-contract=off");
+  if (!was_built_as_asked())
+    return failure.say("the kernel must be compiled with -fwrapv and -ffp-contract=off");
   i64 tensors = 0;
   for (int i = 0; i < count; ++i) {
     if (parameters[i].dtype < 0) continue;
@@ -222,7 +238,9 @@ inline const char* call(const Parameter* parameters, const Given* given, int cou
   }
   for (int i = 0; i < count; ++i) {
     for (int j = 0; j < count && parameters[i].written; ++j) {
-      if (parameters[j].dtype >= 0 && check_overlap(parameters[i], given[i], parameters[j], given[j], failure)) return failure.text();
+      if (parameters[j].dtype >= 0 &&
+          check_overlap(parameters[i], given[i], parameters[j], given[j], failure))
+        return failure.text();
     }
   }
 

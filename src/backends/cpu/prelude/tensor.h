@@ -2,7 +2,18 @@
 #define TILEWRIGHT_TENSOR
 
 /* Element types. */
-enum { TW_BOOL, TW_UINT8, TW_INT8, TW_INT16, TW_INT32, TW_INT64, TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64 };
+enum {
+  TW_BOOL,
+  TW_UINT8,
+  TW_INT8,
+  TW_INT16,
+  TW_INT32,
+  TW_INT64,
+  TW_FLOAT16,
+  TW_BFLOAT16,
+  TW_FLOAT32,
+  TW_FLOAT64
+};
 
 /* Memory that the caller owns, seen as a strided array. Strides count elements. */
 typedef struct tw_tensor {
