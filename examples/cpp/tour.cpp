@@ -45,7 +45,8 @@ bool define_and_check_kernels() {
   std::iota(scores.begin(), scores.end(), 0.0F);
   const TensorView x = view_of(scores, {kRows, kColumns});
   softmax(x, x);
-  const CheckReport report = matmul.check({x, view_of(ones, {kColumns, 1}), view_of(sums, {kRows, 1})});
+  const CheckReport report =
+      matmul.check({x, view_of(ones, {kColumns, 1}), view_of(sums, {kRows, 1})});
   std::cout << report.summary() << "\n";
   return std::all_of(sums.begin(), sums.end(), [](float sum) { return std::abs(sum - 1) < 1e-6; });
 }
@@ -58,7 +59,8 @@ bool compute_a_transducer_loss() {
   const std::vector<int64_t> labels = {1, 2};
   const std::vector<int64_t> frames = {3};
   const std::vector<int64_t> label_count = {2};
-  ops::transducer_loss({view_of(logits, {1, 3, 3, 5}), view_of(labels, {1, 2}), view_of(frames, {1}), view_of(label_count, {1})},
+  ops::transducer_loss({view_of(logits, {1, 3, 3, 5}), view_of(labels, {1, 2}),
+                        view_of(frames, {1}), view_of(label_count, {1})},
                        view_of(cost, {1}), view_of(gradient, {1, 3, 3, 5}));
   std::cout << "RNN-T cost " << cost[0] << "\n";
   return std::abs(cost[0] - (5 * std::log(5) - std::log(6))) < 1e-5;
@@ -68,7 +70,8 @@ bool search_for_a_schedule() {
   const pipeline::Costs costs = {.forward = 1.0, .backward_input = 1.0, .backward_weight = 1.0};
   const pipeline::Report found = simulate(pipeline::search(4, 8, costs, {.memory = 4.0}), costs);
   const pipeline::Report usual = simulate(pipeline::build("1f1b", 4, 8), costs);
-  std::cout << found.timeline() << "\na step takes " << found.makespan << ", where 1f1b takes " << usual.makespan << "\n";
+  std::cout << found.timeline() << "\na step takes " << found.makespan << ", where 1f1b takes "
+            << usual.makespan << "\n";
   return found.makespan < usual.makespan;
 }
 
@@ -76,7 +79,8 @@ bool search_for_a_schedule() {
 
 int main() {
   try {
-    return define_and_check_kernels() && compute_a_transducer_loss() && search_for_a_schedule() ? 0 : 1;
+    return define_and_check_kernels() && compute_a_transducer_loss() && search_for_a_schedule() ? 0
+                                                                                                : 1;
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     return 1;

@@ -90,15 +90,15 @@ class Kernel {
 
   /// Runs the kernel in the checking interpreter, which writes the same outputs, and throws a
   /// CheckError at the first mistake that it finds. Tensors on a GPU are copied out and back.
-  CheckReport check(std::span<const Argument> arguments, const CheckOptions& options = {}) const;
+  CheckReport check(const std::vector<Argument>& arguments, const CheckOptions& options = {}) const;
 
   /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir".
-  std::string source(std::span<const Argument> arguments, std::string_view target = "cpu") const;
+  std::string source(const std::vector<Argument>& arguments, std::string_view target = "cpu") const;
 
   /// Writes `path` with the extensions .h and .cpp: a C function, named as the files are, for
   /// arguments of these types and these constants. `target` is "avx512", "avx2", "baseline", or by
   /// default this processor's. Failing to write is a `std::filesystem::filesystem_error`.
-  void export_to(const std::string& path, std::span<const Argument> arguments,
+  void export_to(const std::string& path, const std::vector<Argument>& arguments,
                  std::string_view target = {}) const;
 
   /// Times each of `calls`, which differ in their constants, and then other tile sizes for the

@@ -27,7 +27,8 @@ using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 /// Any Python integer, so that one too large for C++ is refused like any other that is too large.
 int64_t count(std::string_view name, nb::handle value) {
   int64_t result = 0;
-  if (!nb::isinstance<nb::bool_>(value) && PyIndex_Check(value.ptr()) && nb::try_cast(value, result)) {
+  if (!nb::isinstance<nb::bool_>(value) && PyIndex_Check(value.ptr()) &&
+      nb::try_cast(value, result)) {
     return result;
   }
   throw ScheduleError(cat(name, " is ", nb::repr(value).c_str(),
@@ -67,11 +68,13 @@ nb::dict to_dict(const Costs& costs) {
 void bind_costs(nb::module_& module) {
   nb::class_<Costs> costs(
       module, "Costs",
-      "What one microbatch costs in all of one rank's layers: each a number, or one number a rank.\n\n"
+      "What one microbatch costs in all of one rank's layers: each a number, or one number a "
+      "rank.\n\n"
       "`forward`, `backward_input` and `backward_weight` are times in any one unit, and `backward` "
       "is the time of both gradients in one pass, if that is not their sum. `transfer` delays the "
       "receiver. `activations` sets the unit of memory, and `held` is the share of it that stays "
-      "between the two gradients. `resident` memory is always in use, and so are `buffers` for each "
+      "between the two gradients. `resident` memory is always in use, and so are `buffers` for "
+      "each "
       "microbatch. `offload_bandwidth` is in memory a unit of time. With `per_stage`, a list has a "
       "number for each stage instead.");
   costs
@@ -99,7 +102,8 @@ void bind_costs(nb::module_& module) {
           },
           "A copy with some arguments changed.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
-      .def("__hash__", [](const Costs& self) { return nb::hash(nb::tuple(to_dict(self).values())); })
+      .def("__hash__",
+           [](const Costs& self) { return nb::hash(nb::tuple(to_dict(self).values())); })
       .def("__getstate__", to_dict)
       .def("__setstate__",
            [](Costs* self, const nb::dict& fields) {
@@ -116,13 +120,16 @@ void bind_costs(nb::module_& module) {
       });
   for (const auto [key, value] : to_dict({})) {
     const std::string name = nb::cast<std::string>(key);
-    costs.def_prop_ro(name.c_str(),
-                      [name](const Costs& self) -> nb::object { return to_dict(self)[name.c_str()]; });
+    costs.def_prop_ro(name.c_str(), [name](const Costs& self) -> nb::object {
+      return to_dict(self)[name.c_str()];
+    });
   }
 }
 
 void bind_action(nb::module_& module) {
-  const auto parse = [](Action* self, std::string_view cell) { new (self) Action(Action::parse(cell)); };
+  const auto parse = [](Action* self, std::string_view cell) {
+    new (self) Action(Action::parse(cell));
+  };
   nb::class_<Action>(module, "Action", "One cell of a schedule, in PyTorch's grammar: `0F3`.")
       .def("__init__", parse, "cell"_a)
       .def_ro("stage", &Action::stage)
@@ -159,7 +166,8 @@ void bind_schedule(nb::module_& module) {
       "once, memory returns to zero, and nothing deadlocks.")
       .def(
           "__init__",
-          [](Schedule* self, const std::vector<std::vector<std::variant<Action, std::string>>>& rows) {
+          [](Schedule* self,
+             const std::vector<std::vector<std::variant<Action, std::string>>>& rows) {
             new (self) Schedule(from_cells(rows));
           },
           "rows"_a)
@@ -199,9 +207,10 @@ void bind_schedule(nb::module_& module) {
           "every rank. Unless `training`, there are only forwards.")
       .def("csv", &Schedule::csv, nb::kw_only(), "transfers"_a = false, Unlocked(),
            "The text that `to_csv` writes.")
-      .def("to_csv", write_csv, "path"_a, nb::kw_only(), "transfers"_a = false, Unlocked(),
-           "Saves PyTorch's `compute_only` form or, with `transfers`, its `compute_comms` form. The "
-           "file is replaced whole, or left as it was.")
+      .def(
+          "to_csv", write_csv, "path"_a, nb::kw_only(), "transfers"_a = false, Unlocked(),
+          "Saves PyTorch's `compute_only` form or, with `transfers`, its `compute_comms` form. The "
+          "file is replaced whole, or left as it was.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
       .def("__hash__", [](const Schedule& self) { return nb::hash(nb::cast(self.csv())); })
       .def("__getstate__",
@@ -240,9 +249,11 @@ void bind_report(nb::module_& module) {
             return found;
           },
           "rank"_a, "Each computation of the rank, then each copy, with its start and its finish.")
-      .def("timeline", &Report::timeline, "columns"_a = 100, Unlocked(), "A picture for a terminal.")
+      .def("timeline", &Report::timeline, "columns"_a = 100, Unlocked(),
+           "A picture for a terminal.")
       .def("svg", &Report::svg, Unlocked(), "A picture, with each rank's memory curve.")
-      .def("trace", &Report::trace, "microseconds_per_unit"_a = 1000.0, Unlocked(), "JSON for Perfetto.")
+      .def("trace", &Report::trace, "microseconds_per_unit"_a = 1000.0, Unlocked(),
+           "JSON for Perfetto.")
       .def("__repr__", [](const Report& self) {
         return cat("Report(makespan=", self.makespan, ", bubble=", self.bubble,
                    ", span_bubble=", self.span_bubble, ", peak_memory=[",
@@ -255,7 +266,8 @@ Schedule search_from_python(nb::handle ranks, nb::handle microbatches,
                             nb::handle chunks, std::string_view objective,
                             const std::optional<std::vector<int>>& placement) {
   if (objective != "makespan" && objective != "span") {
-    throw ScheduleError(cat("objective is ", excerpt(objective), "; it must be 'makespan' or 'span'"));
+    throw ScheduleError(
+        cat("objective is ", excerpt(objective), "; it must be 'makespan' or 'span'"));
   }
   const SearchOptions options{std::move(memory), count("chunks", chunks),
                               objective == "span" ? Objective::kSpan : Objective::kMakespan,

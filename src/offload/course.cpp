@@ -27,8 +27,8 @@ void validate(const Activation& activation, int index) {
   require(needed >= saved, "needed is ", needed, ", but saved is ", saved);
   const double last_use = needed == kNever ? idle.value_or(saved) : needed;
   if (idle) {
-    require(*idle >= saved && *idle <= needed && *idle != kNever, "idle is ", *idle, "; it must lie between saved, ",
-            saved, ", and needed, ", needed);
+    require(*idle >= saved && *idle <= needed && *idle != kNever, "idle is ", *idle,
+            "; it must lie between saved, ", saved, ", and needed, ", needed);
   }
   if (freed) require(*freed >= last_use, "freed is ", *freed, ", but it is used at ", last_use);
   if (lead) require(*lead >= 0, "lead is ", *lead, "; it must be 0 or more");

@@ -17,10 +17,12 @@ constexpr size_t kLongestStep = size_t{1} << 20;
 class Engine::Turn {
  public:
   explicit Turn(Engine& engine) : engine_(engine) {
-    if (engine.is_inherited()) throw Error("a graph that was offloaded cannot be used after a fork");
+    if (engine.is_inherited())
+      throw Error("a graph that was offloaded cannot be used after a fork");
     const std::thread::id self = std::this_thread::get_id();
     std::unique_lock lock(engine.mutex_);
-    if (engine.holder_ == self) throw Error("a finaliser or signal handler re-entered the offloader");
+    if (engine.holder_ == self)
+      throw Error("a finaliser or signal handler re-entered the offloader");
     engine.turn_ended_.wait(lock, [&] { return engine.holder_ == std::thread::id(); });
     engine.holder_ = self;
   }

@@ -35,7 +35,8 @@ std::shared_ptr<CUstream_st> side_stream(const Gpu& gpu) {
   const OnGpu on(gpu);
   cuda::Stream stream = nullptr;
   driver().create_stream(&stream, cuda::kStreamNonBlocking);
-  return {stream, [&gpu](cuda::Stream old) { tidy_up(gpu, [&] { driver().destroy_stream(old); }); }};
+  return {stream,
+          [&gpu](cuda::Stream old) { tidy_up(gpu, [&] { driver().destroy_stream(old); }); }};
 }
 
 }  // namespace

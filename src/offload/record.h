@@ -39,7 +39,8 @@ struct Forecast {
   double forward_wait = 0, backward_wait = 0;
 };
 
-/// What happens in one step. What it is told about the storages of earlier steps, it mostly ignores.
+/// What happens in one step. What it is told about the storages of earlier steps, it mostly
+/// ignores.
 class Record {
  public:
   /// `first` is the serial number of the step's first storage.

@@ -306,14 +306,16 @@ void Residency::prefetch(bool insist) {
            !last_needed(clean_)->reading) {
       drop(*last_needed(clean_));
     }
-    while (insist && !fits(entry.bytes) && !writing_.empty() && outlasts(writing_.front(), &entry)) {
+    while (insist && !fits(entry.bytes) && !writing_.empty() &&
+           outlasts(writing_.front(), &entry)) {
       if (Entry& written = *writing_.front(); finish_write(written)) drop(written);
     }
     if (fits(entry.bytes)) {
       start_read(entry, true);
       continue;
     }
-    while (!insist && !fits(entry.bytes - writing_bytes_) && outlasts(last_needed(dirty_), &entry)) {
+    while (!insist && !fits(entry.bytes - writing_bytes_) &&
+           outlasts(last_needed(dirty_), &entry)) {
       start_write(*last_needed(dirty_));
     }
     return;

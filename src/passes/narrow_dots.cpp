@@ -22,9 +22,9 @@ Node* narrowed(const Node* tile, Block& block) {
   return block.nodes.emplace_back(tile->graph->add(std::move(copy), block.scope));
 }
 
-void visit(Block& block) {
+void narrow_in(Block& block) {
   for (Node* node : std::exchange(block.nodes, {})) {
-    for (Block& inner : node->blocks) visit(inner);
+    for (Block& inner : node->blocks) narrow_in(inner);
     if (node->op == Op::Dot && node->dtype == DType::Float32) {
       const DType type = type_before_widening(node->args[0]);
       if (type != arithmetic_type(type) && type == type_before_widening(node->args[1])) {
@@ -37,6 +37,6 @@ void visit(Block& block) {
 
 }  // namespace
 
-void narrow_dots(Graph& graph) { visit(graph.body); }
+void narrow_dots(Graph& graph) { narrow_in(graph.body); }
 
 }  // namespace tilewright::passes

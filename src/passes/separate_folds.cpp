@@ -29,16 +29,16 @@ void separate(Node* nest, Block& block) {
   }
 }
 
-void visit(Block& block) {
+void separate_in(Block& block) {
   for (Node* node : std::exchange(block.nodes, {})) {
     if (node->op == Op::Nest) separate(node, block);
-    for (Block& inner : node->blocks) visit(inner);
+    for (Block& inner : node->blocks) separate_in(inner);
     block.nodes.push_back(node);
   }
 }
 
 }  // namespace
 
-void separate_folds(Graph& graph) { visit(graph.body); }
+void separate_folds(Graph& graph) { separate_in(graph.body); }
 
 }  // namespace tilewright::passes

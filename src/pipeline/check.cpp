@@ -23,7 +23,9 @@ class Kinds {
 class Checker {
  public:
   Checker(Plan& plan, const Locate& locate)
-      : plan_(plan), shape_(plan.shape), locate_(locate),
+      : plan_(plan),
+        shape_(plan.shape),
+        locate_(locate),
         has_transfers_(any_action(plan.rows, is_transfer)) {}
 
   void run() {
@@ -91,7 +93,8 @@ class Checker {
     const int64_t microbatches = std::max<int64_t>(shape_.microbatches, action.microbatch + 1LL);
     if (shape_.stages() > kMostStages || shape_.stages() * microbatches > kMostPasses) {
       refuse(spot, "makes ", shape_.stages(), " stages x ", microbatches,
-             " microbatches; the limits are ", kMostStages, " stages and a product of ", kMostPasses);
+             " microbatches; the limits are ", kMostStages, " stages and a product of ",
+             kMostPasses);
     }
     shape_.microbatches = static_cast<int>(microbatches);
 
@@ -178,12 +181,14 @@ class Checker {
              shape_.microbatches - 1);
     }
     if (!seen.propagated()) {
-      refuse(find_action(forward), "has no backward, so its memory is never freed: ",
-             as(Kind::kBackward).text(), " is missing");
+      refuse(find_action(forward),
+             "has no backward, so its memory is never freed: ", as(Kind::kBackward).text(),
+             " is missing");
     }
     if (seen.has(Kind::kInput) && !seen.has(Kind::kWeight)) {
-      refuse(find_action(as(Kind::kInput)), "has no weight gradient, so its memory is never freed: ",
-             as(Kind::kWeight).text(), " is missing");
+      refuse(find_action(as(Kind::kInput)),
+             "has no weight gradient, so its memory is never freed: ", as(Kind::kWeight).text(),
+             " is missing");
     }
     for (const Kind send : {Kind::kSendForward, Kind::kSendBackward}) {
       if (!has_transfers_ || !is_needed(as(send)) || seen.has(send)) continue;

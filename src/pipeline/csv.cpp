@@ -125,7 +125,8 @@ std::string Schedule::csv(bool transfers) const {
   Rows rows = programs(*plan_, {}, true);
   for (int rank = 0; rank < ranks(); ++rank) {
     // PyTorch scales and reduces a stage's gradients only where it is told to.
-    for (const int stage : stages[rank]) rows[rank].push_back(act(stage, Kind::kReduceGradients, -1));
+    for (const int stage : stages[rank])
+      rows[rank].push_back(act(stage, Kind::kReduceGradients, -1));
     write_row(rows[rank], text);
   }
   return text;

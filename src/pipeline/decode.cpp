@@ -36,7 +36,8 @@ char32_t take_unit(std::string_view& bytes, Encoding encoding) {
   }
   char32_t unit = 0;
   for (size_t at = 0; at < encoding.width; ++at) {
-    unit = unit << 8 | static_cast<uint8_t>(bytes[encoding.big_endian ? at : encoding.width - 1 - at]);
+    unit =
+        unit << 8 | static_cast<uint8_t>(bytes[encoding.big_endian ? at : encoding.width - 1 - at]);
   }
   bytes.remove_prefix(encoding.width);
   return unit;

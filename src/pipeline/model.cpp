@@ -71,7 +71,8 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
   // An amount is shared among a rank's stages. A rate or a ratio is the same for each.
   enum Nature { kAmount, kRate };
   const auto by_stage = [&](std::string_view name, const Figure& figure, Nature nature) {
-    if (costs.per_stage && figure.index() == 1) return spread(name, figure, shape.stages(), "stage");
+    if (costs.per_stage && figure.index() == 1)
+      return spread(name, figure, shape.stages(), "stage");
     const std::vector<double> by_rank = spread(name, figure, shape.ranks, "rank");
     std::vector<double> values;
     for (const int rank : shape.placement) {
@@ -88,7 +89,8 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
   const auto activations = by_stage("activations", costs.activations, kAmount);
   const auto resident = by_stage("resident", costs.resident, kAmount);
   const auto buffers = by_stage("buffers", costs.buffers, kAmount);
-  const auto bandwidth = by_stage("offload_bandwidth", costs.offload_bandwidth.value_or(1.0), kRate);
+  const auto bandwidth =
+      by_stage("offload_bandwidth", costs.offload_bandwidth.value_or(1.0), kRate);
 
   for (int s = 0; s < shape.stages(); ++s) {
     stages.push_back({

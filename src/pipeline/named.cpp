@@ -142,8 +142,12 @@ Row zero_bubble_v(Size size, int r) {
   row.repeat(2 * (p - r) - 1, {{kDown, kForward}});
   row.repeat(r, {{kUp, kForward}, {kDown, kForward}});
   row.repeat(p - r, {{kUp, kForward}, {kUp, kInput}, {kUp, kWeight}});
-  row.repeat(m - row.forwards(kUp), {{kDown, kForward}, {kDown, kInput}, {kDown, kWeight},
-                                     {kUp, kForward}, {kUp, kInput}, {kUp, kWeight}});
+  row.repeat(m - row.forwards(kUp), {{kDown, kForward},
+                                     {kDown, kInput},
+                                     {kDown, kWeight},
+                                     {kUp, kForward},
+                                     {kUp, kInput},
+                                     {kUp, kWeight}});
   row.repeat(r, {{kDown, kInput}, {kUp, kInput}});
   row.repeat(p - r, {{kDown, kInput}, {kDown, kWeight}});
   row.repeat(row.waiting(kUp), {{kUp, kWeight}});

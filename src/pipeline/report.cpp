@@ -79,10 +79,11 @@ timeline::Schedule with_memory_curves(const Simulation& simulation) {
 int fitting_width(const Simulation& simulation, int most) {
   const auto fits = [&](int columns) {
     return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
-      return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight}, [&](double time) {
-        const double width = time / simulation.times.makespan * columns;
-        return std::abs(width - std::round(width)) < 1e-6;
-      });
+      return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight},
+                                 [&](double time) {
+                                   const double width = time / simulation.times.makespan * columns;
+                                   return std::abs(width - std::round(width)) < 1e-6;
+                                 });
     });
   };
   for (int columns = most; columns > most / 2; --columns) {

@@ -33,7 +33,8 @@ Tasks::Tasks(const Plan& plan) : plan_(plan), first_{0} {
 
 Spot Tasks::spot(TaskId task) const {
   if (is_copy(task)) return copies_[task.index - first_.back()];
-  const int rank = static_cast<int>(std::ranges::upper_bound(first_, task.index) - first_.begin()) - 1;
+  const int rank =
+      static_cast<int>(std::ranges::upper_bound(first_, task.index) - first_.begin()) - 1;
   return {rank, task.index - first_[rank]};
 }
 

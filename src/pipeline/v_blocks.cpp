@@ -96,7 +96,7 @@ class Lane {
   }
 
   Row actions_;
-  std::vector<int> next_free_;   ///< A slot's own number if it is free, or else that of a later one.
+  std::vector<int> next_free_;  ///< A slot's own number if it is free, or else that of a later one.
   std::vector<int> room_since_;  ///< For each pass that there is room for, since when; ascending.
 };
 
@@ -125,7 +125,8 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
       auto& weights = waiting[rank];
       if (kind != Kind::kWeight) ready[microbatch] = lanes[rank].place(action, ready[microbatch]);
       if (kind == Kind::kForward) --forwards_left[rank];
-      if (kind == Kind::kInput) weights.emplace_back(with_kind(action, Kind::kWeight), ready[microbatch]);
+      if (kind == Kind::kInput)
+        weights.emplace_back(with_kind(action, Kind::kWeight), ready[microbatch]);
       if (kind == Kind::kWeight && forwards_left[rank] > 0) {
         const auto found = std::ranges::find(weights, action, &std::pair<Action, int>::first);
         lanes[rank].place(action, found->second);

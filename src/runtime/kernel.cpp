@@ -89,16 +89,17 @@ void Kernel::launch(std::span<const Argument> arguments, void* stream) const {
   dispatcher_->specialise(arguments, record_).launch(arguments, host, stream);
 }
 
-CheckReport Kernel::check(std::span<const Argument> arguments, const CheckOptions& options) const {
+CheckReport Kernel::check(const std::vector<Argument>& arguments,
+                          const CheckOptions& options) const {
   runtime::Host host;
   return dispatcher_->specialise(arguments, record_).check(arguments, options, host).value();
 }
 
-std::string Kernel::source(std::span<const Argument> arguments, std::string_view target) const {
+std::string Kernel::source(const std::vector<Argument>& arguments, std::string_view target) const {
   return dispatcher_->specialise(arguments, record_).source(arguments, target);
 }
 
-void Kernel::export_to(const std::string& path, std::span<const Argument> arguments,
+void Kernel::export_to(const std::string& path, const std::vector<Argument>& arguments,
                        std::string_view target) const {
   dispatcher_->specialise(arguments, record_).export_to(path, arguments, target);
 }

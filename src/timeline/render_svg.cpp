@@ -149,7 +149,8 @@ class Painter {
       const std::string& name = kinds[id].name;
       if (const KindStyle* style = style_of(kinds[id], options_)) {
         if (style->meaning.empty()) continue;
-        entry(name == style->meaning ? name : cat(name, " ", style->meaning), colour_of(id), kSwatch);
+        entry(name == style->meaning ? name : cat(name, " ", style->meaning), colour_of(id),
+              kSwatch);
       } else if (id.index < colours) {
         const bool shared = id.index == colours - 1 && kinds.size() > colours;
         entry(shared ? "others" : name, colour_of(id), kSwatch);

@@ -86,7 +86,8 @@ class Simulator {
     uint32_t unmet = 0;  ///< Dependencies, and the task ahead on the resource; then `kStarted`.
   };
 
-  /// Until a task starts, its start time holds the earliest that the prerequisites met so far allow.
+  /// Until a task starts, its start time holds the earliest that the prerequisites met so far
+  /// allow.
   double& ready(TaskId task) { return schedule_.start[task]; }
 
   struct PoolQueue {

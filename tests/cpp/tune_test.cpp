@@ -24,7 +24,8 @@ struct Bowl {
                               if (setting.choice == 0) return {};
                               setting.scales.resize(2);
                               return 1 + std::abs(static_cast<int>(setting.choice) - 2) +
-                                     std::abs(setting.scales[0] - 3) + std::abs(setting.scales[1] + 2);
+                                     std::abs(setting.scales[0] - 3) +
+                                     std::abs(setting.scales[1] + 2);
                             },
                             .spent = [&] { return trials * share_per_trial; },
                             .progress = [&](double done) { shown.push_back(done); }});
@@ -58,7 +59,8 @@ TEST(Tune, LeavesOutputsAloneAndSkipsCallsThatAreRefused) {
   });
   std::vector<float> data(12, 1);
   const TensorView x = TensorView::dense(data.data(), DType::Float32, {3, 4});
-  const Tuning best = add.tune({{x, int64_t{9}}, {x, int64_t{2}}}, {.seconds = 1e-9, .again = true});
+  const Tuning best =
+      add.tune({{x, int64_t{9}}, {x, int64_t{2}}}, {.seconds = 1e-9, .again = true});
   EXPECT_EQ(best.choice, 1);
   EXPECT_EQ(best.tile_sizes.size(), 2);
   EXPECT_EQ(data, std::vector<float>(12, 1));

@@ -25,10 +25,10 @@ struct Merge {
   Tile merged;
 };
 
-void forward(const Tensor& query, const std::optional<Tensor>& gain, const Tile& eps,
-             const Tensor& mix, const Tensor& log_sum, const Tensor& source,
-             const std::optional<Tensor>& addend, const Tensor& merged,
-             const std::optional<Tensor>& total) {
+void merge_forward(const Tensor& query, const std::optional<Tensor>& gain, const Tile& eps,
+                   const Tensor& mix, const Tensor& log_sum, const Tensor& source,
+                   const std::optional<Tensor>& addend, const Tensor& merged,
+                   const std::optional<Tensor>& total) {
   const Tokens tokens(mix);
   const OutputNorm norm(tokens, gain, eps);
   tokens.expect("log_sum", log_sum, {});
@@ -54,10 +54,11 @@ void forward(const Tensor& query, const std::optional<Tensor>& gain, const Tile&
   });
 }
 
-void backward(const Tensor& query, const std::optional<Tensor>& gain, const Tile& eps,
-              const Tensor& mix, const Tensor& log_sum, const Tensor& source, const Tensor& dmerged,
-              const std::optional<Tensor>& dtotal, const Tensor& dmix, const Tensor& dlog_sum,
-              const Tensor& dsource, const Tensor& dquery, const std::optional<Tensor>& dgain) {
+void merge_backward(const Tensor& query, const std::optional<Tensor>& gain, const Tile& eps,
+                    const Tensor& mix, const Tensor& log_sum, const Tensor& source,
+                    const Tensor& dmerged, const std::optional<Tensor>& dtotal, const Tensor& dmix,
+                    const Tensor& dlog_sum, const Tensor& dsource, const Tensor& dquery,
+                    const std::optional<Tensor>& dgain) {
   const Tokens tokens(mix);
   const OutputNorm norm(tokens, gain, eps);
   tokens.expect("log_sum", log_sum, {});
@@ -102,7 +103,8 @@ void backward(const Tensor& query, const std::optional<Tensor>& gain, const Tile
 const Kernel& attn_res_merge() {
   static const Kernel kernel(
       "attn_res_merge",
-      {"query", "gain", "eps", "mix", "log_sum", "source", "addend", "merged", "total"}, forward);
+      {"query", "gain", "eps", "mix", "log_sum", "source", "addend", "merged", "total"},
+      merge_forward);
   return kernel;
 }
 
@@ -110,7 +112,7 @@ const Kernel& attn_res_merge_backward() {
   static const Kernel kernel("attn_res_merge_backward",
                              {"query", "gain", "eps", "mix", "log_sum", "source", "dmerged",
                               "dtotal", "dmix", "dlog_sum", "dsource", "dquery", "dgain"},
-                             backward);
+                             merge_backward);
   return kernel;
 }
 

@@ -43,10 +43,10 @@ class RunningMix {
   Variable sum_;
 };
 
-void forward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& eps,
-             const TensorList& first, const std::optional<TensorList>& others,
-             const TensorList& mixes, const Tensor& log_sums, const Tensor& weights,
-             const Tensor& scores, const Tensor& scales) {
+void mix_forward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& eps,
+                 const TensorList& first, const std::optional<TensorList>& others,
+                 const TensorList& mixes, const Tensor& log_sums, const Tensor& weights,
+                 const Tensor& scores, const Tensor& scales) {
   const Tokens tokens(first[0]);
   const Sources sources(first, others);
   const Queries queries(rows, tokens, gain.has_value());
@@ -101,12 +101,12 @@ void forward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& 
   tokens.for_each(queries.single() ? TokenBody(mix_for_one) : mix_for_several);
 }
 
-void backward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& eps,
-              const TensorList& first, const std::optional<TensorList>& others,
-              const Tensor& weights, const Tensor& scores, const Tensor& scales,
-              const TensorList& dmixes, const Tensor& dlog_sums, const Tensor& dweights,
-              const TensorList& dfirst, const std::optional<TensorList>& dothers,
-              const Tensor& dqueries, const std::optional<Tensor>& dgain) {
+void mix_backward(const Tensor& rows, const std::optional<Tensor>& gain, const Tile& eps,
+                  const TensorList& first, const std::optional<TensorList>& others,
+                  const Tensor& weights, const Tensor& scores, const Tensor& scales,
+                  const TensorList& dmixes, const Tensor& dlog_sums, const Tensor& dweights,
+                  const TensorList& dfirst, const std::optional<TensorList>& dothers,
+                  const Tensor& dqueries, const std::optional<Tensor>& dgain) {
   const Tokens tokens(first[0]);
   const Sources sources(first, others);
   const Sources dsources(dfirst, dothers);
@@ -177,7 +177,7 @@ const Kernel& attn_res() {
   static const Kernel kernel("attn_res",
                              {"queries", "gain", "eps", "sources", "others", "mixes", "log_sums",
                               "weights", "scores", "scales"},
-                             forward);
+                             mix_forward);
   return kernel;
 }
 
@@ -186,7 +186,7 @@ const Kernel& attn_res_backward() {
       "attn_res_backward",
       {"queries", "gain", "eps", "sources", "others", "weights", "scores", "scales", "dmixes",
        "dlog_sums", "dweights", "dsources", "dothers", "dqueries", "dgain"},
-      backward);
+      mix_backward);
   return kernel;
 }
 

@@ -39,7 +39,9 @@ Policy random_policy(const Problem& problem, Random& random) {
   Policy policy;
   policy.depth = depth * (random.chance(0.85) ? 1 + nudge(random, 0.3) : random.between(0.5, 3));
   policy.extra = random.between(0, 2);
-  policy.stretch = random.chance(0.8) ? (random.chance(0.3) ? seamless : std::max(depth, 1.0)) * (1 + nudge(random, 0.5)) : random.between(0, 4);
+  policy.stretch = random.chance(0.8) ? (random.chance(0.3) ? seamless : std::max(depth, 1.0)) *
+                                            (1 + nudge(random, 0.5))
+                                      : random.between(0, 4);
   policy.backward_lead = random.between(-1, 2);
   policy.takes_turns = random.chance(0.35);
   policy.patience = std::clamp(random.between(-0.5, 1.7), 0.0, 1.0);
@@ -146,7 +148,8 @@ Solution construct(const Problem& problem, int64_t effort, Random& random) {
   return dispatch(problem, policy);
 }
 
-Solution construct_with_offloads(const Problem& problem, double goal, int64_t effort, Random& random) {
+Solution construct_with_offloads(const Problem& problem, double goal, int64_t effort,
+                                 Random& random) {
   constexpr int64_t kDispatchesAPlay = 5;
   const Problem sample = stand_in(problem, effort / dispatch_effort(problem) / kDispatchesAPlay);
   const double most_room = 2.5 * std::ranges::max(natural_flight(problem)) + 2;
@@ -159,15 +162,17 @@ Solution construct_with_offloads(const Problem& problem, double goal, int64_t ef
   };
   const auto vary = [&](Gamble gamble) {
     switch (random.below(4)) {
-      case 0: gamble.extra_room = std::abs(gamble.extra_room + nudge(random, 2 + gamble.extra_room)); break;
+      case 0:
+        gamble.extra_room = std::abs(gamble.extra_room + nudge(random, 2 + gamble.extra_room));
+        break;
       case 1: gamble.policy.most_held *= 1 + nudge(random, 1); break;
       default: gamble.policy = mutated(sample, std::move(gamble.policy), random);
     }
     return gamble;
   };
   const bool whole = sample.size() == problem.size();
-  Gamble best = tune(effort / dispatch_effort(sample) / kDispatchesAPlay, whole ? goal : 0, draw, vary,
-                     [&](const Gamble& tried) { return play(sample, tried).score; });
+  Gamble best = tune(effort / dispatch_effort(sample) / kDispatchesAPlay, whole ? goal : 0, draw,
+                     vary, [&](const Gamble& tried) { return play(sample, tried).score; });
   if (Solution found = play(problem, best); !found.rows.empty()) return found;
 
   // What waits for a weight gradient cannot be offloaded, and with whole backwards nothing does.

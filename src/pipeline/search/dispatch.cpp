@@ -13,8 +13,12 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 class Dispatcher {
  public:
   Dispatcher(const Problem& problem, const Policy& policy)
-      : problem_(problem), model_(problem.model), policy_(policy),
-        microbatches_(problem.shape().microbatches), chains_(microbatches_), last_turn_(problem.steps()),
+      : problem_(problem),
+        model_(problem.model),
+        policy_(policy),
+        microbatches_(problem.shape().microbatches),
+        chains_(microbatches_),
+        last_turn_(problem.steps()),
         rows_(problem.shape().ranks) {
     const double period = problem.interval();
     latest_ = problem.bound;
@@ -57,8 +61,8 @@ class Dispatcher {
     double free = 0;
     double alarm = kNever;  ///< When it next decides.
     double level = 0;
-    double held = 0;           ///< The part of `level` that weight gradients would free.
-    Row weights = {};          ///< One for each input gradient so far.
+    double held = 0;   ///< The part of `level` that weight gradients would free.
+    Row weights = {};  ///< One for each input gradient so far.
     size_t weights_done = 0;
   };
 
@@ -83,7 +87,8 @@ class Dispatcher {
     alarms_.emplace(time, rank);
   }
 
-  /// Lists the steps whose inputs are on their way, and returns the soonest that any other could be.
+  /// Lists the steps whose inputs are on their way, and returns the soonest that any other could
+  /// be.
   double gather_options(int rank) {
     options_.clear();
     double unforeseen = kNever;
@@ -95,7 +100,8 @@ class Dispatcher {
         due = policy_.takes_turns ? last_turn_[step] : due + action.microbatch;
         return options_.push_back({action, arrival, due});
       }
-      unforeseen = std::min(unforeseen, arrival + problem_.distance[wanted] - problem_.distance[step]);
+      unforeseen =
+          std::min(unforeseen, arrival + problem_.distance[wanted] - problem_.distance[step]);
     };
     // A forward must leave room for the rank's oldest microbatch to get through all of its stages,
     // which keeps the oldest of all moving, and so rules out deadlock.
@@ -132,13 +138,15 @@ class Dispatcher {
     const Option* best = best_option();
     const double start = best ? best->start : kNever;
     Action action = best ? best->action : Action{};
-    if (action.kind == Kind::kInput && policy_.stages[action.stage].fused) action.kind = Kind::kBackward;
+    if (action.kind == Kind::kInput && policy_.stages[action.stage].fused)
+      action.kind = Kind::kBackward;
     const bool fits = !best || state.level + model_.footprint(action).taken <= problem_.room[rank];
 
     if (state.weights_done < state.weights.size()) {
       const Action weight = state.weights[state.weights_done];
       const double gap = std::min(start, unforeseen) - state.free;
-      const bool fills = gap >= policy_.gap * model_.duration(weight) || state.end + gap > latest_ + tolerance_;
+      const bool fills =
+          gap >= policy_.gap * model_.duration(weight) || state.end + gap > latest_ + tolerance_;
       if (!fits || state.held > policy_.most_held || (gap > 0 && fills)) return run(rank, weight);
     }
     if (!best) return;
@@ -169,7 +177,8 @@ class Dispatcher {
       state.held += held;
       state.weights.push_back(with_kind(action, Kind::kWeight));
     }
-    ++(action.kind == Kind::kForward ? stages_[action.stage].forwards : stages_[action.stage].backwards);
+    ++(action.kind == Kind::kForward ? stages_[action.stage].forwards
+                                     : stages_[action.stage].backwards);
     last_turn_[chain.step] = static_cast<double>(rows_[rank].size());
     chain = {chain.step + 1, state.free + problem_.delay_after(chain.step)};
     if (chain.step < problem_.steps()) wake(problem_.rank_at(chain.step), now_);

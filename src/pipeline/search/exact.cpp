@@ -16,8 +16,14 @@ constexpr double kNoDeadline = std::numeric_limits<double>::infinity();
 class ExactSearch {
  public:
   ExactSearch(const Problem& problem, Solution& best, int64_t effort)
-      : problem_(problem), model_(problem.model), shape_(problem.shape()), best_(best),
-        effort_(effort), rows_(shape_.ranks), stages_(shape_.stages()), chains_(shape_.microbatches) {
+      : problem_(problem),
+        model_(problem.model),
+        shape_(problem.shape()),
+        best_(best),
+        effort_(effort),
+        rows_(shape_.ranks),
+        stages_(shape_.stages()),
+        chains_(shape_.microbatches) {
     for (int rank = 0; rank < shape_.ranks; ++rank) {
       ranks_.push_back({.work_left = problem.work(rank) * shape_.microbatches});
     }
@@ -39,7 +45,7 @@ class ExactSearch {
   struct StageState {
     int forwards = 0;
     int backwards = 0;
-    int waiting = 0;  ///< Weight gradients.
+    int waiting = 0;                          ///< Weight gradients.
     std::array<size_t, 4> barred_until = {};  ///< For each kind, a length of the rank's row.
   };
 
@@ -51,7 +57,8 @@ class ExactSearch {
 
   double bound() const {
     double bound = 0;
-    for (const auto& [step, ready] : chains_) bound = std::max(bound, ready + problem_.remainder[step]);
+    for (const auto& [step, ready] : chains_)
+      bound = std::max(bound, ready + problem_.remainder[step]);
     for (int rank = 0; rank < shape_.ranks; ++rank) {
       const double start = std::max(ranks_[rank].free, earliest_work(rank));
       bound = std::max(bound, start + ranks_[rank].work_left + problem_.credit[rank]);
@@ -65,7 +72,8 @@ class ExactSearch {
     const auto await = [&](int microbatch, int step) {
       if (microbatch == shape_.microbatches) return;
       const Chain& chain = chains_[microbatch];
-      earliest = std::min(earliest, chain.ready + problem_.distance[step] - problem_.distance[chain.step]);
+      earliest =
+          std::min(earliest, chain.ready + problem_.distance[step] - problem_.distance[chain.step]);
     };
     for (const int stage : problem_.stages_of[rank]) {
       if (stages_[stage].waiting > 0) return 0;
@@ -86,7 +94,8 @@ class ExactSearch {
         if (chains_[action.microbatch].step != problem_.step(action)) return;
         start = std::max(start, chains_[action.microbatch].ready);
       }
-      if (rows_[rank].size() < stages_[action.stage].barred_until[static_cast<int>(action.kind)]) return;
+      if (rows_[rank].size() < stages_[action.stage].barred_until[static_cast<int>(action.kind)])
+        return;
       if (start >= state.deadline) return;
       if (state.level + model_.footprint(action).taken > problem_.room[rank]) return;
       const double finish = start + model_.duration(action);
@@ -128,13 +137,15 @@ class ExactSearch {
 
     // `work_left` counts the quicker form of each backward until the form is chosen.
     const double counted = propagates(action) ? costs.quickest_backward() : model_.duration(action);
-    state = {.free = choice.finish,
-             .level = state.level + model_.footprint(action).net(),
-             .work_left = state.work_left - counted + (action.kind == Kind::kInput ? costs.weight : 0)};
+    state = {
+        .free = choice.finish,
+        .level = state.level + model_.footprint(action).net(),
+        .work_left = state.work_left - counted + (action.kind == Kind::kInput ? costs.weight : 0)};
     stage.forwards += action.kind == Kind::kForward;
     stage.backwards += propagates(action);
     stage.waiting += (action.kind == Kind::kInput) - (action.kind == Kind::kWeight);
-    if (action.kind != Kind::kWeight) chain = {chain.step + 1, choice.finish + problem_.delay_after(chain.step)};
+    if (action.kind != Kind::kWeight)
+      chain = {chain.step + 1, choice.finish + problem_.delay_after(chain.step)};
     rows_[rank].push_back(action);
     branch();
     rows_[rank].pop_back();
@@ -149,7 +160,8 @@ class ExactSearch {
     const auto before = std::tuple(state, stage);
 
     stage.barred_until[static_cast<int>(action.kind)] = rows_[rank].size() + 1;
-    // Running it sooner harms nothing, unless it takes another's memory or settles a backward's form.
+    // Running it sooner harms nothing, unless it takes another's memory or settles a backward's
+    // form.
     const bool competes = problem_.stages_of[rank].size() > 1 || problem_.may_fuse(action.stage);
     const bool harmless = action.kind == Kind::kForward
                               ? !competes

@@ -25,7 +25,8 @@ double most_work(std::vector<Stock> stocks, double room) {
   std::ranges::sort(stocks, std::greater(), density);
   double work = 0;
   for (const Stock& stock : stocks) {
-    const double taken = stock.size > 0 ? std::clamp(room / stock.size, 0.0, stock.count) : stock.count;
+    const double taken =
+        stock.size > 0 ? std::clamp(room / stock.size, 0.0, stock.count) : stock.count;
     work += taken * stock.time;
     room -= taken * stock.size;
   }
@@ -59,7 +60,8 @@ class RankBound {
     double idle = 0;
     for (size_t chunk = 0; chunk < stages_.size(); ++chunk) {
       const int stage = stages_[chunk];
-      const int next = chunk + 1 < stages_.size() ? stages_[chunk + 1] : problem_.backward_step(stage);
+      const int next =
+          chunk + 1 < stages_.size() ? stages_[chunk + 1] : problem_.backward_step(stage);
       forwards.push_back({costs_[stage].forward, costs_[stage].activations, microbatches_});
       idle = std::max(idle, problem_.distance[next] - head_ - most_work(forwards, room_));
     }
@@ -76,7 +78,8 @@ class RankBound {
       left.push_back({costs.quickest_backward(), costs.activations, microbatches_ - 1});
       left.push_back({costs.weight, costs.held, microbatches_ - 1});
     }
-    const double after = std::min(certain * microbatches_, certain + most_work(left, room_ - one_microbatch_));
+    const double after =
+        std::min(certain * microbatches_, certain + most_work(left, room_ - one_microbatch_));
     const bool follows_warm_up = one_microbatch_ * microbatches_ > room_;
     const int last = stages_.back();
     return head_ + (follows_warm_up ? warm_up_idle() : 0) + busy_ - after - costs_[last].forward +
@@ -92,7 +95,8 @@ class RankBound {
       left.push_back({spared, costs.held, microbatches_});
     }
     const int step = problem_.backward_step(stages_.front());
-    return head_ + warm_up_idle() + busy_ - most_work(left, room_for_held_) + problem_.delay_after(step) +
+    return head_ + warm_up_idle() + busy_ - most_work(left, room_for_held_) +
+           problem_.delay_after(step) +
            (step + 1 < problem_.steps() ? remainder_[step + 1] : credit_);
   }
 
@@ -103,9 +107,9 @@ class RankBound {
     for (const int stage : stages_) {
       const StageCosts& costs = costs_[stage];
       if (costs.activations == 0) continue;
-      const double life = problem_.distance[problem_.backward_step(stage)] - problem_.distance[stage] +
-                          (costs.held < costs.activations ? costs.quickest_input()
-                                                          : costs.quickest_backward());
+      const double life =
+          problem_.distance[problem_.backward_step(stage)] - problem_.distance[stage] +
+          (costs.held < costs.activations ? costs.quickest_input() : costs.quickest_backward());
       area += life * costs.activations * microbatches_;
       const double at_once = std::min(std::floor(room_ / costs.activations), microbatches_);
       const double rounds = std::floor((microbatches_ - 1) / at_once);

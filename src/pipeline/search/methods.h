@@ -12,12 +12,14 @@ namespace tilewright::pipeline {
 /// No schedule within the room has a lower score.
 double lower_bound(const Problem& problem, bool may_offload = false);
 
-/// The best that list scheduling gives, with its rules tuned to the problem. One microbatch must fit.
+/// The best that list scheduling gives, with its rules tuned to the problem. One microbatch must
+/// fit.
 Solution construct(const Problem& problem, int64_t effort, Random& random);
 
 /// The same, but it plans for more room than there is and offloads the excess. Each stage's
 /// activations must fit. It stops early at `goal`.
-Solution construct_with_offloads(const Problem& problem, double goal, int64_t effort, Random& random);
+Solution construct_with_offloads(const Problem& problem, double goal, int64_t effort,
+                                 Random& random);
 
 /// Improves `best` by local search. It must have no offloads, and take its microbatches in order.
 void refine(const Problem& problem, Solution& best, int64_t effort, Random& random);

@@ -83,7 +83,8 @@ class RowOffloader {
     for (size_t at = 0; at < row_.size(); ++at) {
       const auto [taken, freed] = model_.footprint(row_[at]);
       level += taken + returning_[at];
-      if (propagates(row_[at])) std::erase_if(live_, [&](const Stay* stay) { return stay->backward == at; });
+      if (propagates(row_[at]))
+        std::erase_if(live_, [&](const Stay* stay) { return stay->backward == at; });
       while (level > room_) {
         const double size = evict(at);
         if (size == 0) return std::nullopt;
@@ -96,11 +97,14 @@ class RowOffloader {
   }
 
  private:
-  const StageCosts& costs(const Stay& stay) const { return model_.stages[row_[stay.forward].stage]; }
+  const StageCosts& costs(const Stay& stay) const {
+    return model_.stages[row_[stay.forward].stage];
+  }
 
   /// The last place that the rank reaches by `time`, within the limits.
   size_t place_at(double time, size_t first, size_t last) const {
-    const size_t place = std::ranges::upper_bound(finishes_, time + 1e-12 * std::abs(time)) - finishes_.begin();
+    const size_t place =
+        std::ranges::upper_bound(finishes_, time + 1e-12 * std::abs(time)) - finishes_.begin();
     return std::clamp(place, first, last);
   }
 
@@ -151,7 +155,8 @@ class RowOffloader {
       if (stay.gone == 0) continue;
       const auto as = [&](Kind kind) { return with_kind(row_[stay.forward], kind); };
       const size_t out = place_at(stay.out_start, stay.forward + 1, stay.gone);
-      entries.push_back({{out, out == stay.gone ? kUrgent : kCopy, stay.out_start}, as(Kind::kOffload)});
+      entries.push_back(
+          {{out, out == stay.gone ? kUrgent : kCopy, stay.out_start}, as(Kind::kOffload)});
       entries.push_back({{stay.gone, kWait, stay.out_start}, as(Kind::kWaitOffload)});
       entries.push_back({{stay.back, kCopy, stay.in_start}, as(Kind::kReload)});
     }
@@ -182,7 +187,8 @@ std::optional<Rows> add_offloads(const Problem& problem, const Rows& rows) {
   for (int rank = 0; rank < plan.shape.ranks; ++rank) {
     const auto first = times.start.begin() + tasks.task({rank, 0}).index;
     std::optional<Row> row = RowOffloader(problem.model, rows[rank], problem.room[rank],
-                                          {first, first + std::ssize(rows[rank])}).run();
+                                          {first, first + std::ssize(rows[rank])})
+                                 .run();
     if (!row) return std::nullopt;
     result.push_back(std::move(*row));
   }

@@ -53,7 +53,8 @@ void refine(const Problem& problem, Solution& best, int64_t effort, Random& rand
 
   auto kept = std::pair(sweeper, score);
   while (unfinished()) {
-    for (int in_vain = 0; in_vain < 2 && unfinished();) in_vain = sweep(ties_only) ? 0 : in_vain + 1;
+    for (int in_vain = 0; in_vain < 2 && unfinished();)
+      in_vain = sweep(ties_only) ? 0 : in_vain + 1;
     if (!beats(kept.second, score) || score < best.score + random.uniform() * unit) {
       kept.first = sweeper;
       kept.second = score;

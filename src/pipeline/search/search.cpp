@@ -32,7 +32,8 @@ std::vector<std::vector<int>> usual_placements(int ranks, int chunks) {
     if (chunks % joined != 0) continue;
     for (const auto place : {zigzag_placement, looped_placement}) {
       std::vector<int> placement = stretched(place(ranks, chunks / joined), joined);
-      if (std::ranges::count(placements, placement) == 0) placements.push_back(std::move(placement));
+      if (std::ranges::count(placements, placement) == 0)
+        placements.push_back(std::move(placement));
     }
   }
   return placements;
@@ -42,7 +43,8 @@ void require_placement(const std::vector<int>& placement, int ranks) {
   std::vector<bool> used(ranks);
   for (size_t stage = 0; stage < placement.size(); ++stage) {
     if (placement[stage] < 0 || placement[stage] >= ranks) {
-      throw ScheduleError(cat("placement[", stage, "] is ", placement[stage], "; the ranks are 0 to ", ranks - 1));
+      throw ScheduleError(
+          cat("placement[", stage, "] is ", placement[stage], "; the ranks are 0 to ", ranks - 1));
     }
     used[placement[stage]] = true;
   }
@@ -72,8 +74,11 @@ void for_each_named(const Problem& problem, auto visit) {
   for (int parts = 1; parts <= chunks; ++parts) {
     for (const std::string_view name : names()) {
       if (chunks % parts != 0 || !has_chunks(name, chunks / parts)) continue;
-      if (stretched(build(name, shape.ranks, 1, chunks / parts).placement(), parts) != shape.placement) continue;
-      visit(subdivided(build(name, shape.ranks, shape.microbatches, chunks / parts).plan()->rows, parts));
+      if (stretched(build(name, shape.ranks, 1, chunks / parts).placement(), parts) !=
+          shape.placement)
+        continue;
+      visit(subdivided(build(name, shape.ranks, shape.microbatches, chunks / parts).plan()->rows,
+                       parts));
     }
   }
 }
@@ -96,7 +101,8 @@ double least_memory(const Problem& problem, int rank, bool may_offload) {
   for (const int stage : problem.stages_of[rank]) {
     largest = std::max(largest, problem.model.stages[stage].activations);
   }
-  return tidied(problem.model.fixed_memory[rank] + (may_offload ? largest : problem.activations(rank)));
+  return tidied(problem.model.fixed_memory[rank] +
+                (may_offload ? largest : problem.activations(rank)));
 }
 
 bool is_feasible(const Problem& problem, bool may_offload) {
@@ -113,33 +119,40 @@ std::string exact_text(double value) {
   return text;
 }
 
-[[noreturn]] void refuse_memory(const std::vector<Problem>& problems, const Figure& memory, bool may_offload) {
+[[noreturn]] void refuse_memory(const std::vector<Problem>& problems, const Figure& memory,
+                                bool may_offload) {
   const auto needs = [&](const Problem& problem) {
     std::vector<double> least;
-    for (int rank = 0; rank < problem.shape().ranks; ++rank) least.push_back(least_memory(problem, rank, may_offload));
+    for (int rank = 0; rank < problem.shape().ranks; ++rank)
+      least.push_back(least_memory(problem, rank, may_offload));
     return least;
   };
   const std::vector<double> least = needs(*std::ranges::min_element(
       problems, {}, [&](const Problem& problem) { return std::ranges::max(needs(problem)); }));
   if (const double* cap = std::get_if<double>(&memory)) {
-    throw ScheduleError(cat("memory is ", exact_text(*cap), ", which no schedule fits; the least that would do is ",
+    throw ScheduleError(cat("memory is ", exact_text(*cap),
+                            ", which no schedule fits; the least that would do is ",
                             exact_text(std::ranges::max(least))));
   }
   throw ScheduleError(cat("memory is ", tuple_text(std::get<1>(memory), exact_text),
-                          ", which no schedule fits; the least that would do is ", tuple_text(least, exact_text)));
+                          ", which no schedule fits; the least that would do is ",
+                          tuple_text(least, exact_text)));
 }
 
 class Search {
  public:
   Search(std::vector<Problem> problems, bool may_offload)
-      : problems_(std::move(problems)), may_offload_(may_offload),
-        effort_(std::min(kMostEffort, kEffortAnAction * problems_.front().size()) * 2 / (may_offload ? 3 : 2)) {
+      : problems_(std::move(problems)),
+        may_offload_(may_offload),
+        effort_(std::min(kMostEffort, kEffortAnAction * problems_.front().size()) * 2 /
+                (may_offload ? 3 : 2)) {
     std::ranges::stable_sort(problems_, {}, &Problem::bound);
   }
 
   Plan run() {
     for_each_open([&](Problem& problem, int64_t) { enter_named(problem); });
-    for_each_open([&](Problem& problem, int64_t open) { enter_constructed(problem, effort_ / 2 / open); });
+    for_each_open(
+        [&](Problem& problem, int64_t open) { enter_constructed(problem, effort_ / 2 / open); });
     race();
     for_each_open([&](Problem& problem, int64_t) { settle_exactly(problem); });
     if (may_offload_) {
@@ -160,7 +173,9 @@ class Search {
     Solution solution;
   };
 
-  double best_score() const { return entries_.empty() ? INFINITY : entries_.front().solution.score; }
+  double best_score() const {
+    return entries_.empty() ? INFINITY : entries_.front().solution.score;
+  }
 
   /// Keeps the entries best first. Of two that are as good, the earlier stays ahead.
   void enter(const Problem& problem, Solution solution) {
@@ -175,7 +190,8 @@ class Search {
   }
 
   void for_each_open(auto visit) {
-    const int64_t open = std::ranges::count_if(problems_, [&](const Problem& p) { return is_open(p); });
+    const int64_t open =
+        std::ranges::count_if(problems_, [&](const Problem& p) { return is_open(p); });
     for (Problem& problem : problems_) {
       if (is_open(problem)) visit(problem, open);
     }
@@ -189,7 +205,8 @@ class Search {
       rows = in_order(std::move(rows), problem.shape().stages());
       const double score = problem.score(rows);
       const bool better = beats(score, best.score) ||
-                          (!beats(best.score, score) && problem.model.peak(0, rows[0]) < problem.model.peak(0, best.rows[0]));
+                          (!beats(best.score, score) &&
+                           problem.model.peak(0, rows[0]) < problem.model.peak(0, best.rows[0]));
       if (better) best = {std::move(rows), score};
     });
     enter(problem, std::move(best));
@@ -239,7 +256,8 @@ class Search {
       });
     }
     if (beats(bound, best_score())) {
-      enter(problem, construct_with_offloads(problem, bound, effort_ / 2 / std::ssize(problems_), random_));
+      enter(problem,
+            construct_with_offloads(problem, bound, effort_ / 2 / std::ssize(problems_), random_));
     }
     problem.bound = bound;
   }
@@ -253,7 +271,8 @@ class Search {
 
 }  // namespace
 
-Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs, const SearchOptions& options) {
+Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
+                const SearchOptions& options) {
   require_size(ranks, options.chunks, microbatches, kMostSearchedPasses);
   const int rank_count = static_cast<int>(ranks);
   int64_t chunks = options.chunks;
@@ -261,12 +280,14 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs, const S
     require_size(1, stages, microbatches, kMostSearchedPasses);
     require_placement(options.placement, rank_count);
     if (chunks > 1 && stages != ranks * chunks) {
-      throw ScheduleError(cat("placement has ", stages, " stages, but ranks x chunks is ", ranks * chunks));
+      throw ScheduleError(
+          cat("placement has ", stages, " stages, but ranks x chunks is ", ranks * chunks));
     }
     chunks = (stages + ranks - 1) / ranks;
   }
   if (chunks > kMostSearchedChunks) {
-    throw ScheduleError(cat("chunks is ", chunks, "; the limit for a search is ", kMostSearchedChunks));
+    throw ScheduleError(
+        cat("chunks is ", chunks, "; the limit for a search is ", kMostSearchedChunks));
   }
   const Figure memory = options.memory.value_or(INFINITY);
   const std::vector<double> cap = spread("memory", memory, rank_count, "rank");
@@ -275,22 +296,27 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs, const S
   }
 
   std::vector<Problem> problems;
-  for (std::vector<int>& placement : options.placement.empty() ? usual_placements(rank_count, static_cast<int>(chunks))
-                                                               : std::vector<std::vector<int>>{options.placement}) {
+  for (std::vector<int>& placement : options.placement.empty()
+                                         ? usual_placements(rank_count, static_cast<int>(chunks))
+                                         : std::vector<std::vector<int>>{options.placement}) {
     const Shape shape{rank_count, static_cast<int>(microbatches), std::move(placement)};
     problems.emplace_back(Model(shape, costs), cap, options.objective);
   }
   const bool may_offload = costs.offload_bandwidth.has_value();
-  const auto infeasible = [&](const Problem& problem) { return !is_feasible(problem, may_offload); };
+  const auto infeasible = [&](const Problem& problem) {
+    return !is_feasible(problem, may_offload);
+  };
   if (std::ranges::all_of(problems, infeasible)) refuse_memory(problems, memory, may_offload);
   std::erase_if(problems, infeasible);
-  for (Problem& problem : problems) problem.bound = is_feasible(problem, false) ? lower_bound(problem) : INFINITY;
+  for (Problem& problem : problems)
+    problem.bound = is_feasible(problem, false) ? lower_bound(problem) : INFINITY;
 
   Plan plan = Search(std::move(problems), may_offload).run();
   // Where the bound is met, rounding must not put it above the result.
   const Report report = simulate(trusted(plan), costs);
   const double score = options.objective == Objective::kSpan ? report.span : report.makespan;
-  if (!beats(*plan.lower_bound, score) && !beats(score, *plan.lower_bound)) plan.lower_bound = score;
+  if (!beats(*plan.lower_bound, score) && !beats(score, *plan.lower_bound))
+    plan.lower_bound = score;
   return trusted(std::move(plan));
 }
 

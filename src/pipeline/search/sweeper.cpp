@@ -48,8 +48,13 @@ Sweeper::Direction::Direction(const Problem& problem, bool reversed) {
 }
 
 Sweeper::Sweeper(const Problem& problem, const Rows& rows, Random& random)
-    : problem_(&problem), random_(&random), direction_(problem, true), opposite_(problem, false),
-      lanes_(rows.size()), chains_(problem.shape().microbatches), open_(problem.shape().stages()) {
+    : problem_(&problem),
+      random_(&random),
+      direction_(problem, true),
+      opposite_(problem, false),
+      lanes_(rows.size()),
+      chains_(problem.shape().microbatches),
+      open_(problem.shape().stages()) {
   for (size_t rank = 0; rank < rows.size(); ++rank) {
     for (const Action action : rows[rank]) lanes_[rank].behind.push_back({action});
     std::ranges::reverse(lanes_[rank].behind);
@@ -86,15 +91,16 @@ inline void Sweeper::extend(Run& run, const Node& node) const {
 
 /// How much better `changed` is than `kept`, the lane's next `length` nodes, counting the harm that
 /// is allowed. It is not positive if `changed` will not do.
-inline double Sweeper::gain(const Lane& lane, const Run& kept, const Run& changed, size_t length) const {
+inline double Sweeper::gain(const Lane& lane, const Run& kept, const Run& changed,
+                            size_t length) const {
   const double rest = lane.rest(length);
   const double before = std::max(kept.longest, kept.end + rest);
   const double after = std::max(changed.longest, changed.end + rest);
   if (changed.peak > lane.room || after > std::max(before, licence_.ceiling)) return 0;
   const Action front = lane.next().action;
   const Kind kind = propagates(front) ? Kind::kInput : front.kind;
-  const bool pushed = licence_.push > 0 && kind == licence_.kind && front.stage >= licence_.first_stage &&
-                      front.stage <= licence_.last_stage;
+  const bool pushed = licence_.push > 0 && kind == licence_.kind &&
+                      front.stage >= licence_.first_stage && front.stage <= licence_.last_stage;
   return before - after + licence_.noise * lane.luck + (pushed ? licence_.push : 0);
 }
 
@@ -144,7 +150,8 @@ inline size_t Sweeper::choose_postponement(Lane& lane, bool forced) const {
 /// Splits the backward at the front, or fuses the two halves there.
 void Sweeper::split_or_fuse(Lane& lane) {
   const bool fused = lane.next().action.kind == Kind::kBackward;
-  const bool halved = lane.ahead.size() > 1 && lane.next().action.stage == lane.next(1).action.stage &&
+  const bool halved = lane.ahead.size() > 1 &&
+                      lane.next().action.stage == lane.next(1).action.stage &&
                       operation(lane.next()).opens > 0 && operation(lane.next(1)).opens < 0;
   if (!fused && !halved) return;
   const Node chained = lane.next(halved && reversed_ ? 1 : 0);

@@ -82,7 +82,9 @@ class Sweeper {
     bool undecided = false;  ///< It could go on, but a move depends on an input not yet timed.
 
     const Node& next(size_t skipped = 0) const { return ahead[ahead.size() - 1 - skipped]; }
-    double rest(size_t skipped) const { return skipped < ahead.size() ? next(skipped).rest : credit; }
+    double rest(size_t skipped) const {
+      return skipped < ahead.size() ? next(skipped).rest : credit;
+    }
   };
 
   struct Run;

@@ -1,6 +1,6 @@
-// Whether views share memory, for the runtime and for exported kernels. Each answer is exact, except
-// that strides too tangled to settle quickly count as overlapping. It needs <algorithm>, <array>
-// and <cstdlib>.
+// Whether views share memory, for the runtime and for exported kernels. Each answer is exact,
+// except that strides too tangled to settle quickly count as overlapping. It needs <algorithm>,
+// <array> and <cstdlib>.
 
 using i64 = __INT64_TYPE__;
 
@@ -53,9 +53,7 @@ class Knapsack {
     }
   }
 
-  bool reaches(i64 target) {
-    return target >= 0 && target <= reach_ && search(0, target, reach_);
-  }
+  bool reaches(i64 target) { return target >= 0 && target <= reach_ && search(0, target, reach_); }
 
  private:
   struct Term {
