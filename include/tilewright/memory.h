@@ -68,7 +68,8 @@ Part Tensor::operator()(const FirstIndex& first, const Rest&... rest) const {
 class Variable : public Tensor {
  public:
   explicit Variable(const Tile& initial);
-  Variable(const Variable&) = default;
+  Variable(Variable&&) = default;
+  Variable(const Variable&) = delete;  ///< For a second one, write `Variable(first.get())`.
 
   /// The value that it holds now.
   Tile get() const;

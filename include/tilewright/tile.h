@@ -22,9 +22,22 @@ struct Access;
 
 namespace detail {
 
+/// How many loops and branches were open where a C++ variable was made. It refuses an assignment
+/// from deeper inside, which would happen once, while recording, and not when the kernel runs.
+class Depth {
+ public:
+  Depth() noexcept;
+  Depth(const Depth& /*other*/) noexcept : Depth() {}
+  Depth& operator=(const Depth& other);
+
+ private:
+  int open_;
+};
+
 class Handle {
  protected:
   friend struct ir::Access;
+  Depth depth_;
   std::shared_ptr<ir::Node> node_;
   bool weak_ = false;
 };
@@ -47,6 +60,11 @@ class Tile : public detail::Handle {
   Tile(T value) : Tile(literal(value)) {}
   template <std::floating_point T>
   Tile(T value) : Tile(real_literal(value)) {}
+  Tile(const Tile&) = default;
+
+  /// Gives a name another value. A name from outside a loop or a branch, and a tile with parts to
+  /// assign, must be a Variable.
+  Tile& operator=(const Tile&) & = default;
 
   DType dtype() const;
   int rank() const;

@@ -41,6 +41,37 @@ TEST(Builder, SoftmaxOfAnyShape) {
   }
 }
 
+// Each of these would compile, and quietly do something else than it says.
+static_assert(!std::is_assignable_v<decltype(std::declval<Tile>()(0)), Tile>);
+static_assert(!std::is_constructible_v<Variable, const Variable&>);
+static_assert(!std::is_constructible_v<bool, Tile>);
+
+TEST(Builder, OnlyAVariableIsAssignedFromALoopOrABranch) {
+  const Kernel differences("differences", {"x"}, [](Tensor x) {
+    Tile previous = 0;
+    range(x.shape(0), [&](Tile i) {
+      const Tile now = x(i);
+      x(i) = now - previous;
+      previous = now;
+    });
+  });
+  const Kernel sign("sign", {"x"}, [](Tensor x) {
+    Tile result = 1;
+    when(x(0) < 0, [&] { result = -1; });
+    x(0) = result;
+  });
+  Floats x = {3, 4};
+  for (const Kernel& kernel : {differences, sign}) {
+    try {
+      kernel(view_of(x, {2}));
+      ADD_FAILURE();
+    } catch (const KernelError& error) {
+      EXPECT_NE(std::string(error.what()).find("as a Variable"), std::string::npos);
+    }
+  }
+  EXPECT_EQ(x, (Floats{3, 4}));
+}
+
 TEST(Builder, AVariableCarriesAMatrixProduct) {
   const Kernel matmul("matmul", {"a", "b", "c"}, [](Tensor a, Tensor b, Tensor c) {
     tiles({c.shape(0), 32}, [&](Span i) {
@@ -176,9 +207,9 @@ TEST(Builder, AMistakeIsReportedAtItsLine) {
   };
   EXPECT_CONTAINS(mistake(carries), at_line(__LINE__ - 2) + "a value cannot be carried");
   const auto escapes = [](Tensor x) {
-    Tile last = 0;
-    range(4, [&](Tile i) { last = x(i); });
-    x(0) = last;
+    std::optional<Tile> last;
+    range(4, [&](Tile i) { last.emplace(x(i)); });
+    x(0) = *last;
   };
   EXPECT_CONTAINS(mistake(escapes), at_line(__LINE__ - 2) + "this value was computed inside");
   EXPECT_CONTAINS(message_of<KernelError>([] { zeros({3}); }), "only inside a kernel");

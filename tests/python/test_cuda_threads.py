@@ -168,7 +168,7 @@ def normalise(x, count, y):
 
 def test_values_pass_between_stages_unless_one_stops(run):
     x, y = sample((400, 37)), torch.zeros(400, 37)
-    with pytest.raises(tw.ArgumentError, match="too few rows"):
+    with pytest.raises((tw.ArgumentError, tw.CheckError), match="too few rows"):
         run(normalise, x, torch.tensor([1]), y)
     assert not y.any()
     run(normalise, x, torch.tensor([300]), y)

@@ -24,6 +24,8 @@ Builder& Builder::current() {
   return *active;
 }
 
+int Builder::depth() { return active ? static_cast<int>(active->frames_.size()) - 1 : 0; }
+
 Node* Builder::pin(Node node) {
   if (sealed()) {
     fail(
@@ -141,3 +143,18 @@ void check(Node* condition, const Message& message, bool fatal) {
 }
 
 }  // namespace tilewright::ir
+
+namespace tilewright::detail {
+
+Depth::Depth() noexcept : open_(ir::Builder::depth()) {}
+
+Depth& Depth::operator=(const Depth& /*other*/) {
+  if (ir::Builder::depth() > open_) {
+    ir::builder().fail(
+        "a loop or a branch assigns to a name from outside it, which would carry nothing when the "
+        "kernel runs; declare that name as a Variable");
+  }
+  return *this;
+}
+
+}  // namespace tilewright::detail

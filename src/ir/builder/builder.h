@@ -39,6 +39,9 @@ class Builder {
 
   static Builder& current();
 
+  /// How many loops and branches are open. None, outside a kernel.
+  static int depth();
+
   /// Appends `node` to the open block.
   Node* pin(Node node);
 
