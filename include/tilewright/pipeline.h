@@ -13,6 +13,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -20,11 +21,9 @@
 
 namespace tilewright::pipeline {
 
-inline constexpr int kMostRanks = 4096;
-inline constexpr int kMostStages = 32768;
-inline constexpr int kMostPasses = 1 << 23;          ///< Stages times microbatches.
-inline constexpr int kMostSearchedPasses = 1 << 20;  ///< The same, for `search`.
-inline constexpr int kMostSearchedChunks = 64;
+// What a `Schedule` and a `Report` keep to themselves.
+struct Plan;
+struct Simulation;
 
 /// One cell of a schedule. Stages and microbatches count from 0.
 struct Action {
@@ -56,8 +55,8 @@ struct Action {
 
   /// From PyTorch's grammar, as in "0F3" or "1RECV_F3".
   static Action parse(std::string_view cell);
-  std::string text() const;
-  std::string_view kind_text() const;
+  std::string text() const;            ///< What `parse` reads.
+  std::string_view kind_text() const;  ///< The middle of that, as in "F" or "RECV_F".
 
   bool operator==(const Action&) const = default;
 };
@@ -80,11 +79,10 @@ struct Costs {
   std::optional<Figure> offload_bandwidth = {};  ///< Memory a unit of time, for both ways together.
   bool per_stage = false;  ///< Lists have a number for each stage, which describes it alone.
 
+  /// Refuses negative and non-finite numbers. Whatever takes costs does this first.
   void validate() const;
   bool operator==(const Costs&) const = default;
 };
-
-struct Plan;
 
 /// What each rank does, in order. One that exists has passed the checker: each action is there
 /// once, memory returns to zero, and nothing deadlocks. Copies are cheap.
@@ -92,15 +90,14 @@ class Schedule {
  public:
   /// A row for each rank, with all of its sends and receives or with none.
   explicit Schedule(std::vector<std::vector<Action>> rows);
-  explicit Schedule(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {}
 
-  const std::string& name() const;
+  const std::string& name() const;  ///< One of `names()`, "search" or "custom".
   int ranks() const;
   int stages() const;
   int microbatches() const;
-  const std::vector<int>& placement() const;  ///< Each stage's rank.
-  const std::vector<Action>& row(int64_t rank) const;
-  bool offloads() const;
+  const std::vector<int>& placement() const;           ///< Each stage's rank.
+  const std::vector<Action>& row(int64_t rank) const;  ///< The rank's line in a file.
+  bool offloads() const;  ///< Whether any activations leave their rank.
 
   /// From `search`: no schedule of the kind searched has a lower objective.
   std::optional<double> lower_bound() const;
@@ -114,10 +111,13 @@ class Schedule {
   /// came with its own transfers always keeps them.
   std::string csv(bool transfers = false) const;
 
-  const std::shared_ptr<const Plan>& plan() const { return plan_; }
+  /// Compares the rows alone.
   bool operator==(const Schedule& other) const;
 
  private:
+  friend Plan;
+  explicit Schedule(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {}
+
   std::shared_ptr<const Plan> plan_;
 };
 
@@ -130,44 +130,52 @@ Schedule build(std::string_view name, int64_t ranks, int64_t microbatches,
 
 /// Reads a file's bytes, however a spreadsheet or an editor saved them.
 Schedule parse_csv(std::string_view bytes);
+
+/// The same from a file. One that cannot be read is a `std::filesystem::filesystem_error`.
 Schedule read_csv(const std::filesystem::path& path);
 
-/// The file is replaced whole, or left as it was.
+/// Saves `schedule.csv(transfers)`. The file is replaced whole, or left as it was.
 void write_csv(const Schedule& schedule, const std::filesystem::path& path, bool transfers = false);
 
-struct Simulation;
-
 /// One step, with every action as early as it can be. Lists have a number for each rank.
-struct Report {
+class Report {
+ public:
   struct Interval {
     Action action;
     double start;
     double finish;
   };
 
-  double makespan = 0;
-  std::vector<double> spans;  ///< From the rank's first start to its last finish.
-  double span = 0;            ///< The longest of them.
-  std::vector<double> busy;
-  double bubble = 0;       ///< The average rank's idle share of the makespan.
-  double span_bubble = 0;  ///< The same, of the longest span.
-  std::vector<double> peak_memory;
+  double makespan = 0;                ///< From the first start to the last finish.
+  std::vector<double> spans;          ///< From the rank's first start to its last finish.
+  double span = 0;                    ///< The longest of them.
+  std::vector<double> busy;           ///< The time that the rank computes.
+  double bubble = 0;                  ///< The average rank's idle share of the makespan.
+  double span_bubble = 0;             ///< The same, of the longest span.
+  std::vector<double> peak_memory;    ///< In the unit of `Costs::activations`.
   std::vector<Action> critical_path;  ///< A chain of waits from time 0 to the makespan.
-  std::shared_ptr<const Simulation> simulation;
 
   /// The rank's computations in order, and then its copies in order.
   std::vector<Interval> times(int64_t rank) const;
 
-  /// For a terminal, at most `columns` wide where that leaves room to draw.
+  /// For a terminal, at most `columns` wide where that leaves room to draw. It may wrap.
   std::string timeline(int columns = 100) const;
   /// With each rank's memory curve.
   std::string svg() const;
   /// JSON for Perfetto.
   std::string trace(double microseconds_per_unit = 1000) const;
+
+ private:
+  friend Report simulate(const Schedule&, const Costs&);
+  Report() = default;
+
+  std::shared_ptr<const Simulation> simulation_;
 };
 
+/// The times and the memory of one step.
 Report simulate(const Schedule& schedule, const Costs& costs = {});
 
+/// Which of a report's times a search minimises.
 enum class Objective { kMakespan, kSpan };
 
 struct SearchOptions {

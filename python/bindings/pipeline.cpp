@@ -14,7 +14,7 @@
 #include "bindings.h"
 #include "pipeline/check.h"
 #include "pipeline/decode.h"
-#include "pipeline/files.h"
+#include "support/replace_files.h"
 #include "support/text.h"
 
 namespace tilewright::python {
@@ -74,8 +74,8 @@ void bind_costs(nb::module_& module) {
       "is the time of both gradients in one pass, if that is not their sum. `transfer` delays the "
       "receiver. `activations` sets the unit of memory, and `held` is the share of it that stays "
       "between the two gradients. `resident` memory is always in use, and so are `buffers` for "
-      "each "
-      "microbatch. `offload_bandwidth` is in memory a unit of time. With `per_stage`, a list has a "
+      "each microbatch. `offload_bandwidth` is in memory a unit of time. With `per_stage`, a list "
+      "has a "
       "number for each stage instead.");
   costs
       .def(
@@ -132,9 +132,9 @@ void bind_action(nb::module_& module) {
   };
   nb::class_<Action>(module, "Action", "One cell of a schedule, in PyTorch's grammar: `0F3`.")
       .def("__init__", parse, "cell"_a)
-      .def_ro("stage", &Action::stage)
-      .def_prop_ro("kind", &Action::kind_text)
-      .def_ro("microbatch", &Action::microbatch)
+      .def_ro("stage", &Action::stage, "Among all ranks' stages, from 0.")
+      .def_prop_ro("kind", &Action::kind_text, "As in a file: 'F', 'I', 'W', 'B', 'SEND_F', ...")
+      .def_ro("microbatch", &Action::microbatch, "From 0, or -1 for a kind that has none.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
       .def("__hash__", [](const Action& self) { return nb::hash(nb::cast(self.text())); })
       .def("__getstate__", &Action::text)
@@ -170,11 +170,11 @@ void bind_schedule(nb::module_& module) {
              const std::vector<std::vector<std::variant<Action, std::string>>>& rows) {
             new (self) Schedule(from_cells(rows));
           },
-          "rows"_a)
-      .def_prop_ro("name", &Schedule::name)
-      .def_prop_ro("ranks", &Schedule::ranks)
-      .def_prop_ro("stages", &Schedule::stages)
-      .def_prop_ro("microbatches", &Schedule::microbatches)
+          "rows"_a, "Checks a row of actions for each rank, with all of its transfers or none.")
+      .def_prop_ro("name", &Schedule::name, "One of `NAMES`, 'search' or 'custom'.")
+      .def_prop_ro("ranks", &Schedule::ranks, "How many ranks run it.")
+      .def_prop_ro("stages", &Schedule::stages, "How many stages all ranks have together.")
+      .def_prop_ro("microbatches", &Schedule::microbatches, "How many microbatches a step has.")
       .def_prop_ro("placement", &Schedule::placement, "Each stage's rank.")
       .def_prop_ro("offloads", &Schedule::offloads, "Whether any activations leave their rank.")
       .def_prop_ro("lower_bound", &Schedule::lower_bound,
@@ -182,8 +182,8 @@ void bind_schedule(nb::module_& module) {
       .def(
           "stages_of",
           [](const Schedule& self, int64_t rank) {
-            require_rank(self.plan()->shape, rank);
-            return self.plan()->shape.stages_by_rank()[rank];
+            require_rank(Plan::of(self)->shape, rank);
+            return Plan::of(self)->shape.stages_by_rank()[rank];
           },
           "rank"_a, "The rank's stages, ascending.")
       .def(
@@ -217,9 +217,9 @@ void bind_schedule(nb::module_& module) {
            [](const Schedule& self) { return State(self.csv(), self.name(), self.lower_bound()); })
       .def("__setstate__",
            [](Schedule* self, const State& state) {
-             Plan plan = *parse_csv(std::get<0>(state)).plan();
+             Plan plan = *Plan::of(parse_csv(std::get<0>(state)));
              std::tie(std::ignore, plan.name, plan.lower_bound) = state;
-             new (self) Schedule(trusted(std::move(plan)));
+             new (self) Schedule(Plan::trusted(std::move(plan)));
            })
       .def("__repr__", [](const Schedule& self) {
         return cat("Schedule(name='", self.name(), "', ranks=", self.ranks(),
@@ -235,7 +235,7 @@ void bind_report(nb::module_& module) {
       .def_ro("busy", &Report::busy, "The time that each rank computes.")
       .def_ro("bubble", &Report::bubble, "The average rank's idle share of the makespan.")
       .def_ro("span_bubble", &Report::span_bubble, "The same share of the longest span.")
-      .def_ro("peak_memory", &Report::peak_memory)
+      .def_ro("peak_memory", &Report::peak_memory, "In the unit of `Costs.activations`.")
       .def_prop_ro(
           "critical_path", [](const Report& self) { return self.critical_path; },
           "A chain of waits from time 0 to the makespan.")
@@ -311,7 +311,12 @@ void bind_pipeline(nb::module_ module) {
              "offloads where `costs` have an `offload_bandwidth` and offloading pays.");
   module.def("read_csv", read_csv, "path"_a, Unlocked(),
              "Reads and checks a schedule in PyTorch's grammar, with or without its transfers.");
-  module.def("write_file", write_file, "path"_a, "text"_a, Unlocked());
+  module.def(
+      "replace_file",
+      [](const std::filesystem::path& path, std::string_view text) {
+        replace_files({{path, text}});
+      },
+      "path"_a, "text"_a, Unlocked());
 }
 
 }  // namespace tilewright::python

@@ -1,9 +1,11 @@
 """The `tilewright` command."""
 
 import argparse
+import ctypes.util
 import importlib.metadata
 import importlib.util
 import os
+import pathlib
 import sys
 from collections.abc import Callable, Sequence
 
@@ -24,6 +26,18 @@ def _cache() -> str:
     return _core.cache_folder() or "none, so each process compiles again; set TILEWRIGHT_CACHE_DIR"
 
 
+def _nvrtc() -> str:
+    """A launch takes the one that suits the driver. This finds any, even without a driver."""
+    packages = importlib.util.find_spec("nvidia")
+    toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+    places = [(root, "*/lib") for root in (packages and packages.submodule_search_locations) or ()]
+    places += [(root, "lib*") for root in toolkits if root]
+    for root, folder in places:
+        if found := sorted(pathlib.Path(root).glob(f"{folder}/libnvrtc.so.*")):
+            return str(found[0])
+    return ctypes.util.find_library("nvrtc") or "not found; only kernels on a GPU need it"
+
+
 def _pytorch() -> str:
     if importlib.util.find_spec("torch") is None:
         return f"not installed, so kernels run on NumPy alone. For operators: {_demo.GET_PYTORCH}"
@@ -41,6 +55,7 @@ def _info(console: Console) -> int:
         "threads": _core.thread_count,
         "cache": _cache,
         "GPU": _core.gpus,
+        "NVRTC": _nvrtc,
         "PyTorch": _pytorch,
     }
     for name, find in facts.items():
@@ -57,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=tilewright.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, run, summary in (
-        ("info", _info, "show the target, compiler, threads, cache and GPU"),
+        ("info", _info, "show the target, compiler, threads, cache, GPU, its driver and NVRTC"),
         ("demo", _demo.run, "compile some kernels, check and time them, and train with one"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -73,6 +73,7 @@ class Checker {
     }
     shape_.microbatches = 1;
     for_each([&](Spot spot) { include(spot); });
+    if (!any_action(plan_.rows, computes)) refuse({0, 0}, "is there, but no F, I, W or B is");
     for (int stage = 0; stage < shape_.stages(); ++stage) {
       if (shape_.placement[stage] >= 0) continue;
       refuse(find([&](Action action) { return action.stage > stage; }),
@@ -257,7 +258,7 @@ std::string place_in_rows(int rank, size_t index) { return place(rank + 1, index
 Schedule checked(Rows rows, const Locate& locate) {
   Plan plan{.name = "custom", .rows = std::move(rows)};
   Checker(plan, locate).run();
-  return trusted(std::move(plan));
+  return Plan::trusted(std::move(plan));
 }
 
 }  // namespace tilewright::pipeline

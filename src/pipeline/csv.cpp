@@ -1,12 +1,15 @@
 // Schedule files: a row for each rank, and an action in each cell.
 
 #include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <system_error>
 #include <utility>
 
 #include "pipeline/check.h"
 #include "pipeline/decode.h"
-#include "pipeline/files.h"
 #include "pipeline/program.h"
+#include "support/replace_files.h"
 #include "support/text.h"
 #include "timeline/escape.h"
 
@@ -15,6 +18,23 @@ namespace {
 
 constexpr size_t kMostBytes = size_t{1} << 30;
 constexpr std::string_view kOverlap = "OVERLAP_F_B";
+
+/// `path` may be a pipe, whose size nothing tells in advance.
+std::string read_bytes(const std::filesystem::path& path) {
+  std::error_code unknown;
+  const uintmax_t size = std::filesystem::file_size(path, unknown);
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes;
+  std::string block(1 << 16, '\0');
+  while (file) {
+    if ((unknown ? bytes.size() : size) > kMostBytes) {
+      throw ScheduleError(cat("the file is larger than the limit of ", kMostBytes >> 20, " MiB"));
+    }
+    bytes.append(block, 0, file.read(block.data(), std::ssize(block)).gcount());
+  }
+  if (file.eof() && !file.bad()) return bytes;
+  throw std::filesystem::filesystem_error("cannot read", path, {errno, std::generic_category()});
+}
 
 /// Removes the text up to the first `separator` from `text`, and the separator too.
 std::string_view take_until(std::string_view& text, char separator) {
@@ -109,7 +129,7 @@ Schedule parse_csv(std::string_view bytes) {
 
 Schedule read_csv(const std::filesystem::path& path) {
   try {
-    return parse_csv(read_file(path, kMostBytes));
+    return parse_csv(read_bytes(path));
   } catch (const ScheduleError& error) {
     throw ScheduleError(cat(timeline::printable(path.string()), ": ", error.what()));
   }
@@ -133,7 +153,7 @@ std::string Schedule::csv(bool transfers) const {
 }
 
 void write_csv(const Schedule& schedule, const std::filesystem::path& path, bool transfers) {
-  write_file(path, schedule.csv(transfers));
+  replace_files({{path, schedule.csv(transfers)}});
 }
 
 }  // namespace tilewright::pipeline

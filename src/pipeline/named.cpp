@@ -250,9 +250,9 @@ Schedule build(std::string_view name, int64_t ranks, int64_t microbatches,
                             chosen.chunks, "; only interleaved has a choice"));
   }
   const auto place = chosen.chunks == 2 ? zigzag_placement : looped_placement;
-  return trusted({.name = std::string(chosen.name),
-                  .shape = {size.ranks, size.microbatches, place(size.ranks, size.chunks)},
-                  .rows = chosen.rows(size)});
+  return Plan::trusted({.name = std::string(chosen.name),
+                        .shape = {size.ranks, size.microbatches, place(size.ranks, size.chunks)},
+                        .rows = chosen.rows(size)});
 }
 
 }  // namespace tilewright::pipeline

@@ -45,7 +45,9 @@ void require_rank(const Shape& shape, int64_t rank) {
   }
 }
 
-Schedule trusted(Plan plan) { return Schedule(std::make_shared<const Plan>(std::move(plan))); }
+Schedule Plan::trusted(Plan plan) {
+  return Schedule(std::make_shared<const Plan>(std::move(plan)));
+}
 
 Action other_end(Action transfer) {
   const auto [stage, kind, joined, microbatch] = transfer;

@@ -10,6 +10,10 @@
 
 namespace tilewright::pipeline {
 
+inline constexpr int kMostRanks = 4096;
+inline constexpr int kMostStages = 32768;
+inline constexpr int kMostPasses = 1 << 23;  ///< Stages times microbatches.
+
 using Kind = Action::Kind;
 using Row = std::vector<Action>;
 using Rows = std::vector<Row>;
@@ -76,14 +80,16 @@ void require_rank(const Shape& shape, int64_t rank);
 
 /// The contents of a `Schedule`.
 struct Plan {
+  static const std::shared_ptr<const Plan>& of(const Schedule& schedule) { return schedule.plan_; }
+
+  /// For rows that are known to be right.
+  static Schedule trusted(Plan plan);
+
   std::string name;
   Shape shape;
   Rows rows;
   std::optional<double> lower_bound = {};
 };
-
-/// For rows that are known to be right.
-Schedule trusted(Plan plan);
 
 template <class Test>
 bool any_action(const Rows& rows, Test test) {

@@ -75,32 +75,60 @@ timeline::Schedule with_memory_curves(const Simulation& simulation) {
   return timeline::simulate(simulation.tasks.lay_out(simulation.model, Tasks::Memory::kInPools));
 }
 
-/// The width from `most` down to half of it at which all tasks are whole columns, if there is one.
-int fitting_width(const Simulation& simulation, int most) {
-  const auto fits = [&](int columns) {
-    return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
-      return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight},
-                                 [&](double time) {
-                                   const double width = time / simulation.times.makespan * columns;
-                                   return std::abs(width - std::round(width)) < 1e-6;
-                                 });
-    });
-  };
-  for (int columns = most; columns > most / 2; --columns) {
-    if (fits(columns)) return columns;
+/// The columns at which all but the shortest quarter of the tasks have room for their labels.
+double legible_width(const Simulation& simulation) {
+  std::vector<double> times;
+  for (const Row& row : simulation.plan->rows) {
+    for (const Action action : row) {
+      const double time = simulation.model.duration(action);
+      if (action.microbatch == 0 && time > 0) times.push_back(time);
+    }
   }
-  return most;
+  if (times.empty()) return 0;
+  std::ranges::sort(times);
+  const auto label = static_cast<double>(cat("F", simulation.plan->shape.microbatches - 1).size());
+  return label * simulation.times.makespan / times[times.size() / 4];
+}
+
+bool has_whole_columns(const Simulation& simulation, int columns) {
+  return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
+    return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight},
+                               [&](double time) {
+                                 const double width = time / simulation.times.makespan * columns;
+                                 return std::abs(width - std::round(width)) < 1e-6;
+                               });
+  });
+}
+
+/// Wraps the timeline if that makes it legible within a screenful, and narrows it by less than half
+/// if that makes all tasks whole columns.
+void fit_to_width(const Simulation& simulation, int most, timeline::RenderOptions& options) {
+  constexpr double kMostBands = 6;
+  constexpr double kMostLines = 50;
+  const auto lines = static_cast<double>(simulation.times.timeline.resources().size() + 1);
+  const double legible = legible_width(simulation);
+  const double bands = std::max(std::ceil(legible / most), 1.0);
+  const bool affordable = bands <= kMostBands && bands * lines <= kMostLines;
+  options.text_bands = affordable ? static_cast<int>(bands) : 1;
+  options.text_columns = most;
+  for (int columns = most; columns > most / 2 && columns * options.text_bands >= legible;
+       --columns) {
+    if (!has_whole_columns(simulation, columns * options.text_bands)) continue;
+    options.text_columns = columns;
+    return;
+  }
 }
 
 }  // namespace
 
 Report simulate(const Schedule& schedule, const Costs& costs) {
-  std::shared_ptr<const Plan> plan = schedule.plan();
+  std::shared_ptr<const Plan> plan = Plan::of(schedule);
   if (any_action(plan->rows, [](Action action) { return !is_timed(action); })) {
     plan = std::make_shared<const Plan>(filtered(*plan, is_timed));
   }
-  Report report{.simulation = std::make_shared<const Simulation>(plan, costs)};
-  const auto& [same_plan, model, tasks, times] = *report.simulation;
+  Report report;
+  report.simulation_ = std::make_shared<const Simulation>(plan, costs);
+  const auto& [same_plan, model, tasks, times] = *report.simulation_;
   if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
 
   report.makespan = times.makespan;
@@ -115,14 +143,14 @@ Report simulate(const Schedule& schedule, const Costs& costs) {
   report.bubble = idle_share(busy, report.makespan);
   report.span_bubble = idle_share(busy, report.span);
   for (const timeline::TaskId task : times.critical_path) {
-    const Action action = report.simulation->action(task);
+    const Action action = report.simulation_->action(task);
     if (computes(action) || tasks.is_copy(task)) report.critical_path.push_back(action);
   }
   return report;
 }
 
 std::vector<Report::Interval> Report::times(int64_t rank) const {
-  const Simulation& step = *simulation;
+  const Simulation& step = *simulation_;
   require_rank(step.plan->shape, rank);
   std::vector<Interval> intervals;
   const auto add = [&](timeline::TaskId task) {
@@ -141,24 +169,24 @@ std::vector<Report::Interval> Report::times(int64_t rank) const {
 std::string Report::timeline(int columns) const {
   constexpr int kFewestColumns = 20;
   constexpr int kMostColumns = 10'000;
-  const int margins = timeline::widest_resource_label(simulation->times.timeline) +
+  const int margins = timeline::widest_resource_label(simulation_->times.timeline) +
                       timeline::display_width("    100% busy");
-  timeline::RenderOptions options = picture_options(*simulation->plan);
-  options.text_columns = fitting_width(
-      *simulation, std::clamp(columns, margins + kFewestColumns, kMostColumns) - margins);
-  return timeline::render_text(simulation->times, options);
+  timeline::RenderOptions options = picture_options(*simulation_->plan);
+  fit_to_width(*simulation_, std::clamp(columns, margins + kFewestColumns, kMostColumns) - margins,
+               options);
+  return timeline::render_text(simulation_->times, options);
 }
 
 std::string Report::svg() const {
-  timeline::RenderOptions options = picture_options(*simulation->plan);
+  timeline::RenderOptions options = picture_options(*simulation_->plan);
   options.compact_memory = true;
-  return timeline::render_svg(with_memory_curves(*simulation), options);
+  return timeline::render_svg(with_memory_curves(*simulation_), options);
 }
 
 std::string Report::trace(double microseconds_per_unit) const {
-  timeline::RenderOptions options = picture_options(*simulation->plan);
+  timeline::RenderOptions options = picture_options(*simulation_->plan);
   options.microseconds_per_unit = microseconds_per_unit;
-  return timeline::render_trace(with_memory_curves(*simulation), options);
+  return timeline::render_trace(with_memory_curves(*simulation_), options);
 }
 
 }  // namespace tilewright::pipeline

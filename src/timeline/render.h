@@ -27,7 +27,9 @@ struct RenderOptions {
 
   std::vector<KindStyle> styles = {};  ///< In the legend's order. Other kinds follow.
   std::string note = {};               ///< Ends the legend.
-  bool compact_memory = false;         ///< For many alike pools: low curves, all on one scale.
+  int text_bands =
+      1;  ///< The text's time axis wraps into this many parts, each `text_columns` wide.
+  bool compact_memory = false;  ///< For many alike pools: low curves, all on one scale.
 };
 
 /// A row for each resource. A task is its kind's letter, its number if that fits, and "=" to its

@@ -63,9 +63,10 @@ std::string draw_row(const std::vector<Bar>& bars, const Table<Task>& tasks,
   return row;
 }
 
-std::string draw_axis(const TimeAxis& axis) {
-  const std::string end = number_text(axis.makespan);
-  return cat("0", spaces(std::max(axis.columns - 1 - display_width(end), 1)), end);
+std::string draw_axis(double from, double to, int columns) {
+  const std::string start = number_text(from);
+  const std::string end = number_text(to);
+  return cat(start, spaces(std::max(columns - display_width(start + end), 1)), end);
 }
 
 std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& letters,
@@ -93,7 +94,9 @@ std::string render_text(const Schedule& schedule, const RenderOptions& options) 
                             "; it must be from 1 to ", kMostColumns));
   }
   const Timeline& timeline = schedule.timeline;
-  const TimeAxis axis{schedule.makespan, options.text_columns};
+  const int columns = options.text_columns;
+  const int bands = std::clamp(options.text_bands, 1, kMostColumns / columns);
+  const auto bars = lay_out_bars(schedule, {schedule.makespan, columns * bands});
   const Table<Kind, char> letters = choose_letters(timeline.kinds());
   const int margin = widest_resource_label(timeline) + 2;
 
@@ -103,14 +106,19 @@ std::string render_text(const Schedule& schedule, const RenderOptions& options) 
   };
 
   add_line(printable(options.title));
-  lay_out_bars(schedule, axis).for_each([&](ResourceId resource, const std::vector<Bar>& bars) {
-    const std::string name = timeline.label(resource);
-    const std::string busy = busy_text(schedule, resource);
-    add_line(cat(printable(name), spaces(margin - display_width(name)),
-                 draw_row(bars, timeline.tasks(), letters, axis.columns),
-                 spaces(display_width("  100% busy") - display_width(busy)), busy));
-  });
-  if (schedule.makespan > 0) add_line(spaces(margin) + draw_axis(axis));
+  for (int band = 0; band < bands; ++band) {
+    bars.for_each([&](ResourceId resource, const std::vector<Bar>& own) {
+      const std::string name = timeline.label(resource);
+      const std::string row = draw_row(own, timeline.tasks(), letters, columns * bands);
+      const std::string busy = busy_text(schedule, resource);
+      const std::string end = spaces(display_width("  100% busy") - display_width(busy)) + busy;
+      add_line(cat(printable(name), spaces(margin - display_width(name)),
+                   row.substr(static_cast<size_t>(band) * columns, columns),
+                   band + 1 == bands ? end : ""));
+    });
+    const double time = schedule.makespan / bands;
+    if (time > 0) add_line(spaces(margin) + draw_axis(band * time, (band + 1) * time, columns));
+  }
   add_line(draw_legend(timeline.kinds(), letters, options));
   add_line(printable(makespan_text(schedule, options)));
   if (options.memory) {

@@ -74,6 +74,15 @@ def _counts(options: argparse.Namespace) -> tuple[int, int]:
     return options.ranks, options.microbatches
 
 
+def _chunks(options: argparse.Namespace, costs: Costs) -> int | None:
+    """Those that the options ask for, or else those that costs for each stage were measured on."""
+    lists = [value for value in costs.to_dict().values() if isinstance(value, tuple)]
+    if options.chunks is None and costs.per_stage and lists and (options.ranks or 0) > 0:
+        return max(len(lists[0]) // int(options.ranks), 1)
+    chunks: int | None = options.chunks
+    return chunks
+
+
 def _read(path: str, options: argparse.Namespace) -> Schedule:
     """The file's schedule, which must be of the size that the options give, if they do."""
     schedule = read_csv(path)
@@ -121,25 +130,37 @@ def _only_source(options: argparse.Namespace) -> str:
 
 
 def _show(options: argparse.Namespace, console: Console) -> None:
-    result = _load(_only_source(options), options, _costs(options), options.chunks)
+    source, costs = _only_source(options), _costs(options)
+    chunks = _chunks(options, costs) if source == "interleaved" else options.chunks
+    result = _load(source, options, costs, chunks)
     _output.present(result, options, console)
 
 
 def _search(options: argparse.Namespace, console: Console) -> None:
-    chunks = 1 if options.chunks is None else options.chunks
-    _output.present(_searched(options, _costs(options), chunks), options, console)
+    costs = _costs(options)
+    chunks = _chunks(options, costs)
+    _output.present(_searched(options, costs, 1 if chunks is None else chunks), options, console)
 
 
 def _compare(options: argparse.Namespace, console: Console) -> None:
     costs = _costs(options)
+    if files := list(filter(_is_file, options.sources)):
+        first = _read(files[0], options)
+        options.ranks, options.microbatches = first.ranks, first.microbatches
+    chunks = _chunks(options, costs)
+    # Costs for each stage say nothing of a model that is cut into another number of them.
+    only = chunks if costs.per_stage else None
+    names = [
+        name for name in NAMES if name == "interleaved" or only in (None, build(name, 1, 1).stages)
+    ]
     results = [
-        _load(source, options, costs, options.chunks if source == "interleaved" else None)
-        for source in options.sources or NAMES
+        _load(source, options, costs, chunks if source == "interleaved" else None)
+        for source in options.sources or names
     ]
     fits = [_excess(result, options) is None for result in results]
     if options.memory is not None and not options.sources:
-        for chunks in sorted({1, options.chunks or 2}):
-            results.append(_searched(options, costs, chunks))
+        for each in [only] if only else sorted({1, chunks or 2}):
+            results.append(_searched(options, costs, each))
             fits.append(True)
     _output.present_comparison(list(zip(results, fits, strict=True)), options, console)
 
@@ -159,29 +180,54 @@ def _check(options: argparse.Namespace, console: Console) -> None:
     _output.present_verdict(result, options, console)
 
 
+def _is_input(path: str, options: argparse.Namespace) -> bool:
+    """Whether the file is one that was named to be read, or any other schedule."""
+    if not os.path.isfile(path):
+        return False
+    named = [options.costs, *filter(_is_file, getattr(options, "sources", ()))]
+    if any(each and os.path.exists(each) and os.path.samefile(each, path) for each in named):
+        return True
+    try:
+        read_csv(path)
+    except (ScheduleError, OSError):
+        return False
+    return True
+
+
 def _run(
     command: Callable[[argparse.Namespace, Console], None],
     options: argparse.Namespace,
     console: Console,
 ) -> int:
-    # In `check --json plan.csv` the file is the input, and must not be overwritten.
-    if options.json and (options.json in NAMES or options.json.lower().endswith(".csv")):
-        if "sources" not in options:
-            raise ScheduleError(f"--json would write {options.json!r}; did you mean --csv?")
-        options.sources, options.json = [options.json, *options.sources], "-"
+    # An output's file is optional, so in `check --json plan.csv` the parser takes the input for it.
+    for option in ("json", "csv", "svg", "trace"):
+        path = getattr(options, option)
+        if path in (None, "-"):
+            continue
+        is_source = path in NAMES or (option != "csv" and path.lower().endswith(".csv"))
+        if is_source and "sources" in options:
+            options.sources.insert(0, path)
+            setattr(options, option, "-")
+        elif (option != "csv" or command is _compare) and _is_input(path, options):
+            raise ScheduleError(f"--{option} would overwrite {path!r}; name another file, or -")
     command(options, console)
     return 0
 
 
 def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument("-p", "--ranks", type=int, metavar="N")
-    parser.add_argument("-m", "--microbatches", type=int, metavar="N")
+    parser.add_argument("-p", "--ranks", type=int, metavar="N", help="processes in the pipeline")
+    parser.add_argument("-m", "--microbatches", type=int, metavar="N", help="in one step")
     if name != "check":
         parser.add_argument("--chunks", type=int, metavar="N", help="stages on each rank")
     if name != "show":
         parser.add_argument("--memory", type=_figure, metavar="X", help="cap on each rank's peak")
     if name in ("search", "compare"):
-        parser.add_argument("--objective", choices=("makespan", "span"), default="makespan")
+        parser.add_argument(
+            "--objective",
+            choices=("makespan", "span"),
+            default="makespan",
+            help="the time to minimise",
+        )
 
     costs = parser.add_argument_group(
         "costs", "For one microbatch on one rank: a number, or one for each rank, as in 1,1.5,1."

@@ -5,6 +5,8 @@ import csv
 import dataclasses
 import io
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +16,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilewright._core.pipeline import Report, Schedule, write_file
+from tilewright._core.pipeline import Report, Schedule, replace_file
 from tilewright._errors import ScheduleError
 
 _COLOURS = {"F": "blue", "I": "yellow", "W": "green", "B": "magenta", "O": "red", "R": "cyan"}
+_TASK = re.compile(r"[FIWBORfiwb][\d=]*")
 _COLUMNS = ("name", "stages", "makespan", "bubble", "span", "span_bubble", "peak_memory", "fits")
 _MOST_LISTED = 16
 
@@ -47,7 +50,7 @@ def as_json(value: object) -> str:
 
 def write(outputs: Sequence[tuple[str | None, Callable[[], str]]]) -> bool:
     """Writes the outputs that have a path. Returns whether standard output is still free."""
-    paths = [path for path, _ in outputs if path is not None]
+    paths = [path if path == "-" else os.path.realpath(path) for path, _ in outputs if path]
     for path in paths:
         if paths.count(path) > 1:
             place = "standard output" if path == "-" else repr(path)
@@ -56,7 +59,7 @@ def write(outputs: Sequence[tuple[str | None, Callable[[], str]]]) -> bool:
         if path == "-":
             sys.stdout.write(text)
         else:
-            write_file(path, text)
+            replace_file(path, text)
     return "-" not in paths
 
 
@@ -84,13 +87,11 @@ def _listed(items: Sequence[object]) -> str:
 
 def _coloured(line: str) -> Text:
     text = Text(line)
-    if line.startswith("rank "):
-        for letter, colour in _COLOURS.items():
-            text.highlight_regex(rf"{letter}[\d=]*", f"bold {colour}")
-        # Lower case also spells "rank" and "busy", so look only between the margins.
-        for letter in "FIWB":
-            pattern = rf"{letter.lower()}[\d=]*(?=\S*\s+\d+% busy)"
-            text.highlight_regex(pattern, _COLOURS[letter])
+    if row := re.match(r"rank \d+(?: link)? +(\S+)", line):
+        for task in _TASK.finditer(line, *row.span(1)):
+            letter = task[0][0]
+            style = f"{'bold ' if letter.isupper() else ''}{_COLOURS[letter.upper()]}"
+            text.stylize(style, *task.span())
     return text
 
 

@@ -13,6 +13,9 @@
 namespace tilewright::pipeline {
 namespace {
 
+constexpr int kMostSearchedPasses = 1 << 20;
+constexpr int kMostSearchedChunks = 64;
+
 constexpr int64_t kEffortAnAction = 8'000;
 constexpr int64_t kMostEffort = 30'000'000;
 constexpr int64_t kLargestExactSize = 64;
@@ -77,8 +80,8 @@ void for_each_named(const Problem& problem, auto visit) {
       if (stretched(build(name, shape.ranks, 1, chunks / parts).placement(), parts) !=
           shape.placement)
         continue;
-      visit(subdivided(build(name, shape.ranks, shape.microbatches, chunks / parts).plan()->rows,
-                       parts));
+      const Schedule named = build(name, shape.ranks, shape.microbatches, chunks / parts);
+      visit(subdivided(Plan::of(named)->rows, parts));
     }
   }
 }
@@ -313,11 +316,11 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
 
   Plan plan = Search(std::move(problems), may_offload).run();
   // Where the bound is met, rounding must not put it above the result.
-  const Report report = simulate(trusted(plan), costs);
+  const Report report = simulate(Plan::trusted(plan), costs);
   const double score = options.objective == Objective::kSpan ? report.span : report.makespan;
   if (!beats(*plan.lower_bound, score) && !beats(score, *plan.lower_bound))
     plan.lower_bound = score;
-  return trusted(std::move(plan));
+  return Plan::trusted(std::move(plan));
 }
 
 }  // namespace tilewright::pipeline

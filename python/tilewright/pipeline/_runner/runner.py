@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tilewright._core.pipeline import Schedule
+from tilewright._core.pipeline import Costs, Schedule
 from tilewright._errors import ArgumentError, Error, ScheduleError
 from tilewright.offload import Offloader
 from tilewright.pipeline._runner import gradients
@@ -50,6 +50,8 @@ class Runner:
         data_group: The ranks that run these same stages on other data.
         device: Where to move this rank's stages. By default they must be on the CPU for gloo, and
             on the current GPU for NCCL.
+        costs: Those that the schedule was planned for, the same on every rank. They only say when
+            best to post each receive.
         offloader: Takes saved activations, and returns them in the order of the schedule.
     """
 
@@ -65,6 +67,7 @@ class Runner:
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
+        costs: Costs | None = None,
         offloader: Offloader | None = None,
     ) -> None:
         if not dist.is_initialized():
@@ -79,13 +82,17 @@ class Runner:
         self._is_broken = False
 
         def adopt() -> tuple[bytes, list[set[gradients.Place]]]:
-            self._check_options()
+            self._check_options(costs)
+            self._programs = {
+                training: Program(schedule.program(team.rank, costs, training=training))
+                for training in (False, True)
+            }
             modules = modules_by_stage(stages)
             self._stages = self._own_stages(modules, loss)
             settle(self._stages.values(), team.device, move=device is not None)
             ties = gradients.shared_places(modules)
             ties += gradients.declared_places(tied, schedule.stages)
-            return hashlib.sha256(schedule.csv(transfers=True).encode()).digest(), ties
+            return hashlib.sha256(f"{schedule.csv()}{costs or Costs()}".encode()).digest(), ties
 
         def tie() -> dict[str, list[str]]:
             self._gradients = gradients.Gradients(
@@ -97,8 +104,8 @@ class Runner:
             digests, places = zip(*team.together(adopt), strict=True)
             if len(set(digests)) > 1:
                 raise ScheduleError(
-                    "the ranks were given different schedules; a search must start from the same "
-                    "costs on all"
+                    "the ranks were given different schedules or costs; a search must start from "
+                    "the same costs on all"
                 )
             self._placement = schedule.placement
             ties = gradients.merge_overlapping(each for found in places for each in found)
@@ -108,10 +115,6 @@ class Runner:
                 self._check_replicas(self._replicas)
         self._gradients.equalise()
         self._agreement = Agreement(team, self._placement, self._stages, schedule.microbatches)
-        self._programs = {
-            training: Program(schedule.program(team.rank, training=training))
-            for training in (False, True)
-        }
 
     @property
     def stages(self) -> dict[int, nn.Module]:
@@ -164,7 +167,7 @@ class Runner:
                 weight.grad.mul_(factor)
         return norm
 
-    def _check_options(self) -> None:
+    def _check_options(self, costs: Costs | None) -> None:
         schedule, team = self._schedule, self._team
         if not isinstance(schedule, Schedule):
             raise ArgumentError(
@@ -177,6 +180,8 @@ class Runner:
             )
         if schedule.offloads and self._offloader is None:
             raise ScheduleError("the schedule offloads activations, so it needs an offloader")
+        if not isinstance(costs, Costs | None):
+            raise ArgumentError(f"costs is a {type(costs).__name__}, not a pipeline.Costs")
         if not isinstance(self._offloader, Offloader | None):
             raise ArgumentError(f"offloader is a {type(self._offloader).__name__}, no Offloader")
         if self._reduction not in ("mean", "sum"):
