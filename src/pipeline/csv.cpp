@@ -93,6 +93,27 @@ void write_row(const Row& row, std::string& text) {
   }
 }
 
+/// PyTorch wants a wait for each send, and scales a stage's gradients only where it is told to.
+Row with_bookkeeping(const Shape& shape, const Row& program, const std::vector<int>& stages) {
+  Row row;
+  for (const Action action : program) {
+    row.push_back(action);
+    // The gradient has come back, so the forward's message has arrived and the wait is free.
+    if (propagates(action) && shape.crosses(action.stage)) {
+      row.push_back(with_kind(action, Kind::kWaitSendForward));
+    }
+  }
+  for (const Action action : program) {
+    if (action.kind == Kind::kSendBackward)
+      row.push_back(with_kind(action, Kind::kWaitSendBackward));
+  }
+  for (const int stage : stages) {
+    row.push_back(act(stage, Kind::kReduceGradients, -1));
+    row.push_back(act(stage, Kind::kWaitReduceGradients, -1));
+  }
+  return row;
+}
+
 }  // namespace
 
 Schedule parse_csv(std::string_view bytes) {
@@ -142,12 +163,9 @@ std::string Schedule::csv(bool transfers) const {
     return text;
   }
   const std::vector<std::vector<int>> stages = plan_->shape.stages_by_rank();
-  Rows rows = programs(*plan_, {}, true);
+  const Rows rows = programs(*plan_, {}, true);
   for (int rank = 0; rank < ranks(); ++rank) {
-    // PyTorch scales and reduces a stage's gradients only where it is told to.
-    for (const int stage : stages[rank])
-      rows[rank].push_back(act(stage, Kind::kReduceGradients, -1));
-    write_row(rows[rank], text);
+    write_row(with_bookkeeping(plan_->shape, rows[rank], stages[rank]), text);
   }
   return text;
 }

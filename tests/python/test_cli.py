@@ -70,7 +70,17 @@ def test_info(python, tmp_path):
     assert (facts["version"], facts["cache"], facts["threads"]) == (tw.__version__, cache, "1")
     assert facts["target"].startswith(_core.cpu_target())
     assert facts["compiler"] == _core.compiler()
-    assert facts["GPU"].startswith(("none: ", "cuda:0 ("))
+    assert facts["GPU"].startswith(("none: ", "cuda:0 (")) and "driver" in facts["GPU"]
+
+
+def test_info_finds_nvrtc_without_a_driver(monkeypatch, capsys, tmp_path):
+    library = tmp_path / "lib64" / "libnvrtc.so.13"
+    library.parent.mkdir()
+    library.touch()
+    monkeypatch.setitem(sys.modules, "nvidia", None)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert _cli.main(["info"]) == 0
+    assert facts_in(capsys.readouterr().out)["NVRTC"] == str(library)
 
 
 def test_info_says_what_is_missing(python):

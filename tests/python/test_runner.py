@@ -35,9 +35,9 @@ every_schedule = pytest.mark.parametrize("name", pipeline.NAMES)
 some_schedules = pytest.mark.parametrize("name", WHOLE_AND_SPLIT)
 
 
-def check_language_model(plan):
+def check_language_model(plan, **options):
     """Tied weights, token counts, masks, an uneven batch, a new length, and accumulation."""
-    runner, unsplit = language_pipeline(plan)
+    runner, unsplit = language_pipeline(plan, **options)
     for length in (5, 3):
         tokens, keywords = sentences(2 * plan.microbatches + 1, length)
         unsplit.check_step(runner, tokens, **keywords)
@@ -61,7 +61,7 @@ def test_every_schedule_on_four_ranks(name):
 @on_ranks(4)
 def test_searched_schedules(chunks):
     costs = pipeline.Costs([1, 2, 1, 3], 1.0, 0.7, transfer=0.2, backward=1.5)
-    check_language_model(pipeline.search(4, 5, costs, memory=4, chunks=chunks))
+    check_language_model(pipeline.search(4, 5, costs, memory=4, chunks=chunks), costs=costs)
 
 
 @pytest.mark.parametrize(
