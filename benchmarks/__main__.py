@@ -7,7 +7,7 @@ import subprocess
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-from benchmarks import accuracy, checker, latency, throughput
+from benchmarks import accuracy, checker, latency, pipeline_runner, pipeline_search, throughput
 from tilewright import _core
 
 BENCHMARKS = {
@@ -19,6 +19,11 @@ BENCHMARKS = {
     "first-call": latency.first_call,
     "accuracy": accuracy.transcendentals,
     "checker": checker.softmax,
+    "pipeline-published": pipeline_search.published,
+    "pipeline-uneven": pipeline_search.uneven,
+    "pipeline-simulation": pipeline_search.simulation,
+    "pipeline-overhead": pipeline_runner.overhead,
+    "pipeline-prediction": pipeline_runner.prediction,
 }
 
 

@@ -5,8 +5,9 @@ import subprocess
 import sys
 import time
 
-from benchmarks.harness import print_header, print_row
 from tests.python.published_rows import ROWS
+
+from benchmarks.harness import print_header, print_row
 from tilewright import pipeline
 from tilewright._timing import format_time
 
@@ -65,7 +66,13 @@ def uneven() -> None:
             (2, tight, None),
             (2, tight, 2 / even.forward),
         ):
-            request = ranks, microbatches, costs.replace(offload_bandwidth=bandwidth), memory, chunks
+            request = (
+                ranks,
+                microbatches,
+                costs.replace(offload_bandwidth=bandwidth),
+                memory,
+                chunks,
+            )
             makespan, name = _best_named(*request)
             report, bound, seconds = _search(*request, "makespan")
             print_row(

@@ -50,7 +50,9 @@ def test_the_manual_s_commands_print_what_it_shows(command):
 
 
 def test_the_manual_s_picture_is_current(command):
-    (line,) = re.findall(r"tilewright pipeline (.*--svg \S*pipeline.svg)", text(DOCS / "pipelines.md"))
+    (line,) = re.findall(
+        r"tilewright pipeline (.*--svg \S*pipeline.svg)", text(DOCS / "pipelines.md")
+    )
     command(line)
     assert text("pipeline.svg") == text(DOCS / "images" / "pipeline.svg")
 

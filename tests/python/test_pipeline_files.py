@@ -182,7 +182,9 @@ def test_pytorch_trains_with_our_files(form):
         runtime.step(*[x][: 0 in own], target=y)
         unsplit.step(x, target=y)
         for index in own:
-            close(*([w.grad for w in each[index].parameters()] for each in (modules, unsplit.model)))
+            close(
+                *([w.grad for w in each[index].parameters()] for each in (modules, unsplit.model))
+            )
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def _check(options: argparse.Namespace, console: Console) -> None:
         result = Result(path, schedule, simulate(schedule, costs))
         if excess := _excess(result, options):
             raise ScheduleError(excess)
-    except ScheduleError as error:
+    except ScheduleError:
         _output.write([(options.json, lambda: _output.as_json({"ok": False, "error": str(error)}))])
         raise
     _output.present_verdict(result, options, console)
