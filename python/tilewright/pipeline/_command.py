@@ -174,8 +174,9 @@ def _check(options: argparse.Namespace, console: Console) -> None:
         result = Result(path, schedule, simulate(schedule, costs))
         if excess := _excess(result, options):
             raise ScheduleError(excess)
-    except ScheduleError:
-        _output.write([(options.json, lambda: _output.as_json({"ok": False, "error": str(error)}))])
+    except ScheduleError as error:
+        verdict = _output.as_json({"ok": False, "error": str(error)})
+        _output.write([(options.json, lambda: verdict)])
         raise
     _output.present_verdict(result, options, console)
 
