@@ -25,7 +25,7 @@ class Transducer(torch.nn.Module):
         self.joint = nn.TransducerJoint(WIDTH, BLANK + 1, dropout=0.1, fastemit_lambda=0.01)
 
     def encode(self, speech: Tensor) -> Tensor:
-        return self.encoder(speech.mT).mT.contiguous()
+        return self.encoder(speech.mT).mT
 
     def predict(self, labels: Tensor) -> Tensor:
         """A state before each label and one after the last. The blank stands for the start."""

@@ -58,7 +58,8 @@ class Joint:
         self._real = lattice.weights.dtype
         self._classes = classes = lattice.variant.classes
         key = 0 if seed is None else int(seed)
-        self._hidden = (encoder, predictor, ACTIVATIONS.index(activation), float(dropout), key)
+        states = (encoder.contiguous(), predictor.contiguous())  # each row is read many times
+        self._hidden = (*states, ACTIVATIONS.index(activation), float(dropout), key)
 
         dtype = product_type(encoder, predictor, self._real)
         self._weight = weight[:classes].to(dtype)

@@ -102,18 +102,25 @@ def joint_rnnt_loss_reference(
     *,
     activation: str = "relu",
     dropout: float = 0.0,
+    blank: int = -1,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fastemit_lambda: float = 0.0,
     durations: Sequence[int] | None = None,
     sigma: float = 0.0,
-    **options: Any,
+    omega: float = 0.0,
 ) -> Tensor:
     """What `joint_rnnt_loss` computes, in plain PyTorch. Its dropout draws another mask."""
+    options: dict[str, Any] = dict(
+        blank=blank, sigma=sigma, clamp=clamp, reduction=reduction, fastemit_lambda=fastemit_lambda
+    )
     hidden = getattr(torch, activation)(encoder.double()[:, :, None] + predictor.double()[:, None])
     logits = torch.nn.functional.dropout(hidden, dropout) @ weight.double().T
     batch = (logits if bias is None else logits + bias, targets, logit_lengths, target_lengths)
     if durations is None:
-        loss = multiblank_rnnt_loss_reference(*batch, [], sigma=sigma, **options)
+        loss = multiblank_rnnt_loss_reference(*batch, [], **options)
     else:
-        loss = tdt_loss_reference(*batch, durations, sigma=sigma, **options)
+        loss = tdt_loss_reference(*batch, durations, omega=omega, **options)
     return loss.to(real_type(encoder, predictor, weight, bias))
 
 
