@@ -44,9 +44,7 @@ struct Block {
       tiles({columns, cells_per_tile(matrix.shape(1))}, [&](Span part) {
         const Tile frame = first_frame + i;
         const Placement run = place(frame, frame + 1);
-        const Tile left = run.stop - run.start - part.start();
-        when(left <= 0, continue_loop);
-        const Span rows = head(part, left) + run.start;
+        const Span rows = head(part, run.stop - run.start - part.start()) + run.start;
         body({floor_divide(frame, frames), frame % frames, rows - run.shift, rows});
       });
     });
