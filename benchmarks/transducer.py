@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,22 +70,19 @@ def unfused_joint(
     return peer()(torch.nn.functional.linear(hidden, weight, bias), *integers)
 
 
-def check(ours: Call, theirs: Call) -> None:
+def _timed(call: Call) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def check(ours: Call, theirs: Call) -> float:
+    """Gives the seconds that theirs took, which are too many to throw away."""
+    seconds, expected = _timed(theirs)
     # torchaudio's float32 lattice is this far off on the longest samples.
-    for a, b in zip(ours(), theirs(), strict=True):
+    for a, b in zip(ours(), expected, strict=True):
         assert (a.to(b.device).float() - b).norm() <= 1e-2 * b.float().norm()
-
-
-def _slow_times(calls: Sequence[Call], rounds: int = 3) -> list[float]:
-    """As `median_times`, for calls that are warm already and take seconds."""
-
-    def timed(call: Call) -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    times = [[timed(call) for call in calls] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    return seconds
 
 
 def loss() -> None:
@@ -92,39 +90,43 @@ def loss() -> None:
     for shape in LOSS_SHAPES:
         floats, integers = loss_inputs(shape)
         ours, theirs = (step(each, floats, integers) for each in (ops.rnnt_loss, peer()))
-        check(ours, theirs)
+        slow = min(check(ours, theirs), _timed(theirs)[0])
         first, floor = median_times([ours, floats[0].detach().clone])
-        print_times(str(shape), [first, *_slow_times([theirs]), floor])
+        print_times(str(shape), [first, slow, floor])
 
 
-def _bare_products(cells: int) -> Call:
-    """One layer's three products, into memory that is already there."""
-    hidden, logits = torch.randn(cells, UNITS), torch.randn(cells, CLASSES)
+def _bare_products(cells: int, block: int) -> Call:
+    """One layer's three products, `block` rows at a time, into memory that is already there."""
+    hidden, logits = torch.randn(block, UNITS), torch.randn(block, CLASSES)
     weight, grad_weight = torch.randn(CLASSES, UNITS) / UNITS**0.5, torch.empty(CLASSES, UNITS)
     grad_hidden = torch.zeros_like(hidden)
 
     def call() -> None:
-        torch.mm(hidden, weight.T, out=logits)
-        torch.mm(logits.T, hidden, out=grad_weight)
-        torch.mm(logits, weight, out=grad_hidden)
+        for row in range(0, cells, block):
+            x, y, grad_x = (each[: cells - row] for each in (hidden, logits, grad_hidden))
+            torch.mm(x, weight.T, out=y)
+            torch.mm(y.T, x, out=grad_weight)
+            torch.mm(y, weight, out=grad_x)
 
     return call
 
 
 def joint() -> None:
     floats, integers = joint_inputs(LENGTHS, UNITS, CLASSES)
+    cells = sum(t * (u + 1) for t, u in LENGTHS)
+    ours = step(ops.joint_rnnt_loss, floats, integers)
+    slow = check(ours, step(unfused_joint, floats, integers))
     calls = {
-        "`ops.joint_rnnt_loss`": step(ops.joint_rnnt_loss, floats, integers),
+        "`ops.joint_rnnt_loss`": ours,
         "with `skip_below=0`": step(partial(ops.joint_rnnt_loss, skip_below=0), floats, integers),
-        "PyTorch joint and torchaudio": step(unfused_joint, floats, integers),
-        "three bare matmuls": _bare_products(sum(t * (u + 1) for t, u in LENGTHS)),
+        "three bare matmuls": _bare_products(cells, cells),
+        "the same in blocks that stay in the cache": _bare_products(cells, 1024),
     }
-    ours, _, theirs, _ = calls.values()
-    check(ours, theirs)
-    times = _slow_times(list(calls.values()))
-    print_header("Joint and loss", "time", "over ours", "over the matmuls")
-    for name, each in zip(calls, times, strict=True):
-        print_row(name, format_time(each), f"{each / times[0]:.2f}x", f"{each / times[-1]:.2f}x")
+    rounds = [[_timed(call)[0] for call in calls.values()] for _ in range(3)]
+    times = [*map(statistics.median, zip(*rounds, strict=True)), slow]
+    print_header("Joint and loss", "time", "over the first", "over the bare matmuls")
+    for name, each in zip([*calls, "PyTorch joint and torchaudio"], times, strict=True):
+        print_row(name, format_time(each), f"{each / times[0]:.2f}x", f"{each / times[2]:.2f}x")
 
 
 def _resident(field: str) -> int:

@@ -14,7 +14,7 @@ from tilewright.ops._transducer.lattice import Lattice, whole_number
 ACTIVATIONS = ("relu", "tanh", "sigmoid")  # in the order of C++'s Activation
 
 # A CPU's blocks should stay in its cache. A GPU's should dwarf the cost of a launch.
-_CPU_WORKSPACE = 16 << 20
+_WORKSPACE_A_THREAD = 2 << 20
 _GPU_WORKSPACE = 512 << 20
 _FEWEST_ROWS = 1024  # by default: with fewer, a wide layer's products wait for its weights
 
@@ -136,8 +136,8 @@ class Joint:
     def _rows_within(self, workspace: int | None) -> int:
         cell = sum(self._weight.shape) * self._weight.itemsize
         if workspace is None:
-            default = _CPU_WORKSPACE if self._weight.is_cpu else _GPU_WORKSPACE
-            return max(default // cell, _FEWEST_ROWS)
+            on_cpu = _WORKSPACE_A_THREAD * torch.get_num_threads()
+            return max((on_cpu if self._weight.is_cpu else _GPU_WORKSPACE) // cell, _FEWEST_ROWS)
         if whole_number("workspace", workspace) < cell:
             raise ArgumentError(f"workspace is {workspace} bytes, but one cell needs {cell}")
         return workspace // cell
