@@ -7,7 +7,15 @@ import subprocess
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-from benchmarks import accuracy, checker, latency, pipeline_runner, pipeline_search, throughput
+from benchmarks import (
+    accuracy,
+    checker,
+    latency,
+    pipeline_runner,
+    pipeline_search,
+    throughput,
+    transducer,
+)
 from tilewright import _core
 
 BENCHMARKS = {
@@ -15,6 +23,9 @@ BENCHMARKS = {
     "rows": throughput.rows,
     "matmul": throughput.matmul,
     "staged": throughput.staged,
+    "transducer": transducer.loss,
+    "joint": transducer.joint,
+    "transducer-memory": transducer.memory,
     "launch": latency.launch,
     "first-call": latency.first_call,
     "accuracy": accuracy.transcendentals,

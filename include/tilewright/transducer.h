@@ -24,7 +24,7 @@ struct TransducerOptions {
   std::vector<int64_t> durations;            ///< The frames that each of the last classes means.
   std::vector<int64_t> big_blank_durations;  ///< The frames of classes blank - 1, blank - 2, ...
   double sigma = 0;                          ///< Subtracted from each step's log-probability.
-  double fastemit_lambda = 0;
+  double fastemit_lambda = 0;     ///< The cost and the labels' gradient grow by this share.
   double clamp = -1;              ///< If positive, the bound on each token logit's gradient.
   bool fused_log_softmax = true;  ///< If not, the logits are log-probabilities already.
 };
@@ -35,8 +35,8 @@ void transducer_loss(const TransducerBatch& batch, const TensorView& costs,
                      const std::optional<TensorView>& gradient = {},
                      const TransducerOptions& options = {});
 
-/// Writes the frame at which the best path emits each label to `frames`, shaped as the targets and
-/// padded with -1, and that path's log-probability to `scores` (B).
+/// Writes the frame at which the best path emits each label to `frames` (int32 or int64), shaped as
+/// the targets and padded with -1, and that path's log-probability to `scores` (B).
 void transducer_align(const TransducerBatch& batch, const TensorView& frames,
                       const TensorView& scores, const TransducerOptions& options = {});
 

@@ -51,6 +51,9 @@ TEST_F(Transducer, AlignsALabelWhereItIsLikeliest) {
 TEST_F(Transducer, RefusesBadInput) {
   EXPECT_THROW(transducer_loss(batch, costs, {}, {.blank = 0}), ArgumentError);
   EXPECT_THROW(transducer_loss(batch, costs, costs), ArgumentError);
+  int8_t frame = 0;
+  EXPECT_THROW(transducer_align(batch, TensorView::dense(&frame, DType::Int8, {1, 1}), costs),
+               ArgumentError);
   batch.targets.shape[0] = 2;
   EXPECT_THROW(transducer_loss(batch, costs), ArgumentError);
 }

@@ -61,6 +61,19 @@ def test_published_vectors(case, suffix):
     assert_close(logits.grad, torch.tensor(case["expected_grads"]), rtol=0, atol=2e-6)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"blank": 4}, {"blank": -2, "clamp": 0.05}, {"fused_log_softmax": False}],
+    ids=str,
+)
+def test_torchaudio_agrees(options):
+    theirs = pytest.importorskip("torchaudio.functional").rnnt_loss
+    logits, *integers = batch([(9, 4), (3, 2), (5, 0), (1, 3)], 7, 3)
+    inputs = logits.log_softmax(-1), *(x.clamp(min=0).int() for x in integers)
+    assert_agree(ops.rnnt_loss, theirs, *inputs, **options)
+    assert_close(ops.rnnt_loss(*inputs, **options), theirs(*inputs, **options))
+
+
 @pytest.mark.usefixtures("every_back_end")
 @pytest.mark.parametrize("name", LOSSES)
 def test_tiny_lattices_against_every_path(name):
@@ -134,6 +147,25 @@ def test_constant_logits_have_a_closed_form(shape, cost):
     assert found.item() == pytest.approx(cost, rel=3e-7)
     # A path visits T + U cells, in which a blank is expected 1 / V times; it takes T.
     assert gradient[..., -1].sum().item() == pytest.approx((t + u) / classes - t, rel=1e-5)
+
+
+@SLOW
+@pytest.mark.usefixtures("every_back_end")
+@pytest.mark.parametrize("shape", [(2, 1100, 2), (270, 261, 2), (2, 2, 1031)], ids=str)
+def test_long_axes_on_every_back_end(shape):
+    t, u, classes = shape
+    logits = torch.zeros(1, t, u + 1, classes)
+    cost, gradient = differentiate(ops.rnnt_loss, logits, *transcripts([(t, u)], classes - 1))
+    assert cost.item() == pytest.approx(constant_cost(*shape), rel=3e-7)
+    assert gradient[..., -1].sum().item() == pytest.approx((t + u) / classes - t, rel=1e-5)
+
+
+@SLOW
+@pytest.mark.usefixtures("every_back_end")
+def test_strided_float16_and_clamp_on_every_back_end():
+    logits, *integers = batch(AWKWARD, 7, dtype=torch.float16)
+    strided = logits.transpose(0, 3).contiguous().transpose(0, 3)
+    assert_agree(ops.rnnt_loss, ops.rnnt_loss_reference, strided, *integers, clamp=0.1)
 
 
 def test_long_float32_gradients_are_accurate():
@@ -291,6 +323,13 @@ def test_forbidden_classes_and_ignored_samples():
     assert logits.grad.isfinite().all()
 
 
+def test_a_cost_too_large_to_have_digits_leaves_the_gradient_finite():
+    logits, *integers = batch([(30, 20)] * 16, 5)
+    costs, gradient = differentiate(ops.rnnt_loss, 1e25 * logits.double(), *integers)
+    assert costs.isfinite().all()
+    assert gradient.isfinite().all()
+
+
 def test_ties_align_labels_early():
     frames, _ = ops.rnnt_align(torch.zeros(1, 4, 3, 2), *transcripts([(4, 2)], 1))
     assert frames.tolist() == [[0, 0]]
@@ -404,6 +443,8 @@ def test_a_bad_sample_is_named(name, index, value, message, monkeypatch):
         ({"targets": [[0], [0]]}, "targets is a list"),
         ({"targets": torch.zeros(3, 2).long()}, "logits has 2 samples, but targets has 3"),
         ({"target_lengths": torch.ones(1).long()}, "2 samples, but target_lengths has 1"),
+        ({"target_lengths": torch.ones(2).long().to("meta")}, "but target_lengths on meta"),
+        ({"fused_log_softmax": None}, "fused_log_softmax is None, but must be True or False"),
         ({"reduction": "average"}, "reduction is 'average', but must be one of mean, sum, none"),
         ({"fastemit_lambda": -0.1}, "fastemit_lambda is -0.1"),
         ({"clamp": math.nan}, "clamp is NaN"),
@@ -413,6 +454,7 @@ def test_a_bad_sample_is_named(name, index, value, message, monkeypatch):
         ({"durations": [1, -2]}, "durations is [1, -2], but each must be at least 0"),
         ({"durations": [1, 1]}, "durations is [1, 1], but must not hold 1 twice"),
         ({"durations": [0.5]}, "a duration is 0.5, but must be a whole number"),
+        ({"durations": torch.ones(1)}, "a duration is tensor(1.), but must be a whole number"),
         ({"durations": 4}, "durations is 4, but must be a list"),
         ({"durations": range(7)}, "there are 7 classes, but the blank and 7 durations need"),
         ({"durations": range(4)}, "sample 1: label 0 is 2, which is the blank"),

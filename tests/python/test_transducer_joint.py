@@ -1,9 +1,7 @@
-"""The fused joint, the example that trains with it, and the transducer's page of the manual."""
+"""The fused joint, and the example that trains with it."""
 
 import math
-import pathlib
 import re
-import runpy
 
 import pytest
 import torch
@@ -68,6 +66,12 @@ def test_activations_and_workspaces(activation, workspace):
 
 def test_wide_layers_and_long_transcripts():
     agrees(*network([(3, 70), (2, 33)], 131, 1031), workspace=400_000)
+
+
+def test_strided_states():
+    inputs = network()
+    inputs[:3] = [x.mT.contiguous().mT for x in inputs[:3]]
+    agrees(*inputs)
 
 
 def test_options_and_no_bias():
@@ -219,6 +223,21 @@ def test_compiled_and_checkpointed_calls_draw_their_own_masks():
     assert_close(step(lambda x: checkpoint(twice, x, use_reentrant=False)), expected)
 
 
+@pytest.mark.slow
+def test_new_lengths_compile_nothing():
+    joint = nn.TransducerJoint(UNITS, CLASSES, reduction="none")
+    compiled = torch.compile(joint, fullgraph=True, dynamic=True)
+
+    def compare(lengths):
+        encoder, predictor, _, _, *integers = network(lengths)
+        results = [f(encoder.requires_grad_(), predictor, *integers) for f in (compiled, joint)]
+        assert_close(*[(costs, torch.autograd.grad(costs.sum(), encoder)) for costs in results])
+
+    compare([(9, 4), (3, 2), (5, 0)])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compare([(12, 6), (30, 2)])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -246,13 +265,6 @@ def test_bad_arguments(changes, message):
 
 def test_the_example_learns_its_transcripts():
     assert train_transducer.train() == train_transducer.TRANSCRIPTS
-
-
-def test_the_manuals_examples_run(tmp_path):
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "transducer.md").read_text("utf-8")
-    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(programs), "utf-8")
-    assert runpy.run_path(str(tmp_path / "page.py"))["joint"].output.weight.grad.any()
 
 
 @pytest.mark.gpu

@@ -25,9 +25,10 @@ Tile log_sum(const Terms& terms) {
 }
 
 /// exp(x), or 0 where its products would be subnormal, which some processors are very slow at.
+/// Rounding can leave x far above 0 if the cost is huge, and a gradient must not overflow for that.
 Tile probability(const Tile& x) {
   const double least = x.dtype() == DType::Float64 ? -600 : -70;
-  return where(x < least, 0, exp(maximum(x, least)));
+  return where(x < least, 0, exp(clamp(x, least, 0)));
 }
 
 /// One sample's weighted arcs.

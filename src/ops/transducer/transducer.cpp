@@ -114,6 +114,8 @@ void transducer_align(const TransducerBatch& batch, const TensorView& frames,
                       const TensorView& scores, const TransducerOptions& options) {
   const Scored scored(batch, options);
   expect("frames", frames, shape_of(batch.targets), false);
+  if (size_of(frames.dtype) < 4)
+    throw ArgumentError(cat("frames is ", name_of(frames.dtype), ", but must be int32 or int64"));
   expect("scores", scores, {batch.logits.shape[0]}, true);
   transducer::align()(scored.weights, scored.sizes, scored.durations, scored.big_blanks,
                       scored.alpha, frames, scores);

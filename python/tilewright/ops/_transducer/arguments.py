@@ -20,6 +20,11 @@ def check_reduction(reduction: str) -> None:
     check_choice("reduction", reduction, _REDUCTIONS)
 
 
+def check_flag(name: str, value: bool) -> None:
+    if value not in (True, False):
+        raise ArgumentError(f"{name} is {value!r}, but must be True or False")
+
+
 def check_probability(name: str, value: float) -> None:
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ArgumentError(f"{name} is {value!r}, but must be a number from 0 to 1")
@@ -45,6 +50,8 @@ def check_batch(
         _check_axes(other, x, axes)
         if x.dtype not in _INTEGERS:
             raise ArgumentError(f"{other} is {x.dtype}, but must be int32 or int64")
+        if x.is_meta and not scores.is_meta:  # PyTorch would skip the kernels without a word
+            raise ArgumentError(f"{name} is on {scores.device}, but {other} on meta")
         check_same("samples", name, scores.shape[0], other, x.shape[0])
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -61,9 +61,10 @@ class Variant(NamedTuple):
 
 
 def whole_number(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
-        raise ArgumentError(f"{name} is {value!r}, but must be a whole number that fits 64 bits")
-    return operator.index(value)
+    with suppress(TypeError):
+        if -(2**63) <= (number := operator.index(value)) < 2**63:
+            return number
+    raise ArgumentError(f"{name} is {value!r}, but must be a whole number that fits 64 bits")
 
 
 def _real_number(name: str, value: Any) -> float:

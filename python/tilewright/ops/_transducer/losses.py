@@ -28,6 +28,7 @@ def rnnt_loss(
     "mean_volume". The result is float32, or float64 for float64 logits, under autocast too.
     """
     arguments.check_reduction(reduction)
+    arguments.check_flag("fused_log_softmax", fused_log_softmax)
     batch = (logits, targets, logit_lengths, target_lengths)
     options = (0.0, fastemit_lambda, clamp)
     costs, _ = transducer_loss(*batch, fused_log_softmax, None, blank, [], [], *options)
@@ -106,6 +107,7 @@ def rnnt_align(
     scores are log-probabilities, without gradient. `durations` makes it TDT, and
     `big_blank_durations` multi-blank.
     """
+    arguments.check_flag("fused_log_softmax", fused_log_softmax)
     frames = [] if durations is None else arguments.tdt_durations(durations)
     big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
     batch = (logits, targets, logit_lengths, target_lengths)
