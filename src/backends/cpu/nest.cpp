@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/tables.h"
 #include "backends/cpu/vector_body.h"
 #include "ir/arith.h"
 #include "passes/cost.h"
@@ -14,8 +15,9 @@ using ir::Node;
 using ir::Op;
 
 // A cheap reduction waits on its accumulator unless it has several.
-// So does a long chain of arithmetic, unless there are registers to interleave it with others.
+// So does a long chain of arithmetic, unless it is interleaved with others.
 constexpr int kCopies = 4;
+constexpr int kRegistersPerChain = 8;
 constexpr int kCheapBody = 16;
 constexpr int kLongestInterleaved = 48;
 // A lane adds at most this many floats before the sum moves to float64, which bounds its error.
@@ -42,16 +44,10 @@ class NestWriter {
     for (const Node* sink : sinks_) {
       if (sink->op == Op::Fold) note_reduction(sink);
     }
-    const int cost = passes::cost_per_point(nest);
-    const bool waits = reductions_.empty() ? target.registers >= 32 && cost > kCheapBody &&
-                                                 cost <= kLongestInterleaved
-                                           : cost <= kCheapBody;
-    // Where no tail is left over, unrolling a cheap body costs the C++ compiler little.
-    const bool divides =
-        ir::constant_value(nest->shape.back()).value_or(1) % (kCopies * lanes_) == 0;
-    if ((waits || (divides && cost <= kCheapBody)) &&
-        nest->shape.back()->range.high >= kCopies * lanes_)
-      copies_ = kCopies;
+    // A sum must not depend on whether a table was ready, as the order of its terms would.
+    if (reductions_.empty()) tabulated_ = tabulate(nest, lanes_);
+    const int wanted = copies_wanted(target);
+    if (nest->shape.back()->range.high >= int64_t{wanted} * lanes_) copies_ = wanted;
   }
 
   void write() {
@@ -78,6 +74,19 @@ class NestWriter {
     std::string total = {};
     std::vector<std::string> accumulators = {};
   };
+
+  int copies_wanted(const Target& target) const {
+    if (!tabulated_.tables.empty()) return kCopies;
+    const int cost = passes::cost_per_point(nest_);
+    if (cost > kCheapBody) {
+      const bool interleaves = reductions_.empty() && cost <= kLongestInterleaved;
+      return interleaves ? target.registers / kRegistersPerChain : 1;
+    }
+    // Where no tail is left over, unrolling a cheap body costs the C++ compiler little.
+    const bool divides =
+        ir::constant_value(nest_->shape.back()).value_or(1) % (int64_t{kCopies} * lanes_) == 0;
+    return divides || !reductions_.empty() ? kCopies : 1;
+  }
 
   void note_reduction(const Node* fold) {
     const auto moves_target = [&](Node* axis) {
@@ -192,14 +201,18 @@ class NestWriter {
     }
     const int step = copies_ * lanes_;
     const Node* extent = nest_->shape.back();
+    const bool looks_up = !tabulated_.tables.empty();
     if (extent->range.high >= step) {
-      out_.block(cat("for (; ", i, " + ", step, " <= ", end, "; ", i, " += ", step, ")"),
-                 [&] { write_body(i, copies_, ""); });
+      const std::string has_room = cat(i, " + ", step, " <= ", end);
+      const std::string guard = looks_up ? cat("if (", has_room, declare_tables(), ") ") : "";
+      out_.block(cat(guard, "for (; ", has_room, "; ", i, " += ", step, ")"),
+                 [&] { write_body(looks_up ? tabulated_.sinks : sinks_, i, copies_, ""); });
     }
-    if (ir::constant_value(extent).value_or(1) % step != 0) {
+    if (looks_up || ir::constant_value(extent).value_or(1) % step != 0) {
       out_.block(cat("for (; ", i, " < ", end, "; ", i, " += ", lanes_, ")"), [&] {
         write_body(
-            i, 1, out_.declare("i32", "count", cat("min<i64>(", end, " - ", i, ", ", lanes_, ")")));
+            sinks_, i, 1,
+            out_.declare("i32", "count", cat("min<i64>(", end, " - ", i, ", ", lanes_, ")")));
       });
     }
     for (const Reduction& reduction : reductions_) {
@@ -214,15 +227,34 @@ class NestWriter {
     }
   }
 
+  /// Returns " && " and a test for each, which passes once it has been filled.
+  std::string declare_tables() {
+    std::string tests;
+    for (const Table& table : tabulated_.tables) {
+      const std::string name = out_.fresh_name("table");
+      out_.line(cat("static Table<", storage_type(table.input->dtype), ", ",
+                    storage_type(table.result->dtype), ", ", lanes_, "> ", name, ";"));
+      out_.bind(table.memory, name);
+      const std::string function = out_.braced([&] {
+        VectorBody body(out_, axes_.back(), lanes_, "", {streamable_, streams_});
+        body.bind(table.input, "input");
+        out_.line(cat("return ", body.vector(table.result), ";"));
+      });
+      tests += cat(" && ", name, ".is_ready([=](auto input) ", function, ")");
+    }
+    return tests;
+  }
+
   /// `copies` vectors from `first`, of which only `count` lanes are inside if that is given.
-  void write_body(const std::string& first, int copies, const std::string& count) {
+  void write_body(const ir::Nodes& sinks, const std::string& first, int copies,
+                  const std::string& count) {
     Node* axis = axes_.back();
     out_.bind(axis, first);
     std::vector<ir::Substitution> shifts(copies);
     for (int copy = 0; copy < copies; ++copy) shifts[copy].bind(axis, ir::add(axis, copy * lanes_));
     VectorBody body(out_, axis, lanes_, count, {streamable_, streams_});
     std::vector<Node*> shifted;
-    for (const Node* sink : sinks_) {
+    for (const Node* sink : sinks) {
       body.interleave(sink, shifts);
       for (ir::Substitution& shift : shifts) {
         Node copy = *sink;
@@ -230,15 +262,15 @@ class NestWriter {
         body.prepare(shifted.emplace_back(nest_->graph->add(std::move(copy), sink->scope)));
       }
     }
-    for (size_t i = 0; i < sinks_.size() * copies; ++i) {
+    for (size_t i = 0; i < sinks.size() * copies; ++i) {
       // In the order of the points, where two of them write one address.
-      const size_t copy = i / sinks_.size();
-      const size_t position = i % sinks_.size();
+      const size_t copy = i / sinks.size();
+      const size_t position = i % sinks.size();
       const Node* sink = shifted[position * copies + copy];
       if (sink->op == Op::Prefetch &&
           copy * lanes_ * size_of(sink->memory()->dtype) % kCacheLine != 0)
         continue;
-      const Reduction* reduction = reduction_of(sinks_[position]);
+      const Reduction* reduction = reduction_of(sinks[position]);
       reduction ? body.accumulate(sink, reduction->accumulators[copy]) : body.perform(sink);
     }
   }
@@ -249,6 +281,7 @@ class NestWriter {
   const Streamable& streamable_;
   ir::Nodes axes_;
   std::vector<Reduction> reductions_;
+  Tabulated tabulated_;
   std::string streams_;
   int lanes_ = 1;
   int copies_ = 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "backends/cpu/tables.h"
 #include "ir/arith.h"
 #include "support/text.h"
 
@@ -44,7 +45,7 @@ Node* value_to_write(const Node* write) {
 
 /// The operands of a node or a sink that have to be whole vectors.
 Nodes vector_operands(const Node* node, Node* axis) {
-  if (is_ramp_comparison(node, axis) || is_narrowed_ramp(node, axis)) return {};
+  if (is_ramp_comparison(node, axis) || is_narrowed_ramp(node, axis) || is_lookup(node)) return {};
   if (is_elementwise(node->op)) return node->args;
   Nodes operands(node->args.begin() + (node->op == Op::Check ? 0 : 1), node->args.end());
   const bool stores = node->op == Op::Write || node->op == Op::Fold;
@@ -136,7 +137,15 @@ std::string VectorBody::address(const Node* access) {
                                             : memory;
 }
 
+std::string VectorBody::spell_raw(const Node* read) {
+  if (is_lookup(read))
+    return cat(out_.scalar(read->memory()), ".at(", address(read->offset()), ")");
+  return cat("load_raw<", lanes_, ">(", address(read), ")");
+}
+
 std::string VectorBody::spell_read(const Node* read) {
+  if (is_lookup(read))
+    return cat("widen<", storage_type(read->dtype), ", ", lanes_, ">(", spell_raw(read), ")");
   const Node* step = ir::slope(read->offset(), axis_);
   const std::string start = cat("<", lanes_, ">(", address(read));
   const std::string lanes = live(read->mask());
@@ -159,7 +168,16 @@ void VectorBody::interleave(const Node* node, std::span<ir::Substitution> shifts
   }
 }
 
+/// Whether `sink` writes a whole vector of 16-bit floats just as they were read.
+bool VectorBody::moves_bits(const Node* sink) const {
+  if (sink->op != Op::Write || sink->update != ir::Update::Assign) return false;
+  const Node* value = sink->stored();
+  return count_.empty() && is_half_row(sink, axis_) && value->op == Op::Read &&
+         value->dtype == sink->memory()->dtype && (is_lookup(value) || is_half_row(value, axis_));
+}
+
 void VectorBody::prepare(const Node* sink) {
+  if (moves_bits(sink)) moved_[sink] = out_.declare("auto", "bits", spell_raw(sink->stored()));
   for (Node* operand : vector_operands(sink, axis_)) vector(operand);
   for (Node* operand : sink->args) {
     if (ir::slope(operand, axis_)) out_.scalar(operand);
@@ -172,7 +190,7 @@ void VectorBody::write(const Node* sink) {
   const std::string to = address(sink);
   const std::string lanes = live(sink->mask());
   const std::string mask = is_full(sink->mask()) ? "" : ", " + lanes;
-  const std::string value = vector(value_to_write(sink));
+  const std::string value = moved_.contains(sink) ? moved_[sink] : vector(value_to_write(sink));
   const std::string offset = in_lane(sink->offset());
   if (sink->update == ir::Update::Add && contiguous) {
     out_.line(cat("store(", to, ", load<", lanes_, ">(", to, mask, ") + ", value, mask, ");"));

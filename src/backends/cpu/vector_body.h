@@ -38,12 +38,19 @@ class VectorBody {
   /// Folds the value of `fold` into a vector variable.
   void accumulate(const ir::Node* fold, const std::string& accumulator);
 
- private:
+  /// A name for the vector of `node`.
   std::string vector(ir::Node* node);
+
+  /// Has `node` be a vector that exists already.
+  void bind(const ir::Node* node, const std::string& name) { vectors_[node] = name; }
+
+ private:
   std::string spell_vector(ir::Node* node);
   std::string spell_read(const ir::Node* read);
+  std::string spell_raw(const ir::Node* read);
   std::string spell_ramp_comparison(const ir::Node* comparison);
   std::string address(const ir::Node* access);
+  bool moves_bits(const ir::Node* sink) const;
   void write(const ir::Node* sink);
   void check(const ir::Node* sink);
 
@@ -61,6 +68,8 @@ class VectorBody {
   std::string inside_;
   Streaming streaming_;
   std::unordered_map<const ir::Node*, std::string> vectors_;
+  std::unordered_map<const ir::Node*, std::string>
+      moved_;  ///< By sink: bits that need no widening.
 };
 
 }  // namespace tilewright::cpu

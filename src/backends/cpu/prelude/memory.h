@@ -127,7 +127,15 @@ INLINE Vec<u16, N> to_bfloat(Vec<f32, N> x) {
     return high;
   } else {
     bits = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : all<U>(0x7FC00000);
-    return truncate<Vec<u16, N>>(bits >> 16);
+    if constexpr (AVX2 && N == 8) {
+      Vec<u16, N> high;
+      asm("vpshufb %2, %1, %t0\n vpermq $8, %t0, %t0"
+          : "=x"(high)
+          : "x"(bits), "x"(iota<u32, N>() % 2 * 0x08080808 + 0x07060302));
+      return high;
+    } else {
+      return truncate<Vec<u16, N>>(bits >> 16);
+    }
   }
 }
 
@@ -145,18 +153,18 @@ INLINE Vec<Value<S>, N> widen(Raw<S, N> raw) {
     return raw;
 }
 
-/// Floats round to nearest, ties to even.
+/// Floats round to nearest, ties to even. What is raw already stays as it is.
 template <class S, class V>
 INLINE Raw<S, lanes<V>> narrow(V x) {
   using R = Raw<S, lanes<V>>;
-  if constexpr (same<S, f16>) {
+  if constexpr (same<V, R> || sizeof(S) >= 4) {
+    return x;
+  } else if constexpr (same<S, f16>) {
     return to_half<lanes<V>>(x);
   } else if constexpr (same<S, bf16>) {
     return to_bfloat<lanes<V>>(x);
-  } else if constexpr (sizeof(S) < 4) {
-    return truncate<R>(same<S, b8> ? x & 1 : x);
   } else {
-    return x;
+    return truncate<R>(same<S, b8> ? x & 1 : x);
   }
 }
 
@@ -221,10 +229,25 @@ INLINE void scatter(S* p, V x, u32 live, Offset offset) {
 }
 
 template <int N, class S>
-INLINE auto load(const S* p) {
+INLINE Raw<S, N> load_raw(const S* p) {
   Raw<S, N> raw;
   __builtin_memcpy(&raw, p, sizeof raw);
-  return widen<S, N>(raw);
+  return raw;
+}
+
+template <int N, class S>
+INLINE auto load(const S* p) {
+  if constexpr (AVX2 && N == 8 && same<S, bf16>) {
+    // The load unit does the broadcast, which leaves one shuffle in place of two operations.
+    Vec<f32, N> x;
+    asm("vbroadcasti128 %1, %0\n vpshufb %2, %0, %0"
+        : "=&x"(x)
+        : "m"(*reinterpret_cast<const char(*)[16]>(p)),
+          "x"(iota<u32, N>() * 0x02020000 + 0x01008080));
+    return x;
+  } else {
+    return widen<S, N>(load_raw<N>(p));
+  }
 }
 
 template <class S, class V>
