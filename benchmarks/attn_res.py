@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,7 @@ from train_attn_res import BYTES, GPT, AttnResGPT, Trainer
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((8, 2048, 1024), (9, 4096, 2048), (4, 512, 7168))  # sources, tokens, width
 EPS = 1e-6
+STEPS = 8  # of training; the first is not counted
 
 
 def assert_near(
@@ -125,19 +127,41 @@ def stack() -> None:
         _stack_case(dtype, *shape)
 
 
+def _plain(embedding: Tensor, layers: int) -> Tensor:
+    for _ in range(layers):
+        embedding = embedding + embedding
+    return embedding
+
+
 def _training_case(dtype: torch.dtype, batch: int, length: int) -> None:
-    trainers = [Trainer(GPT, 1024, 16, length), Trainer(AttnResGPT, 1024, 16, length, 4)]
+    width, layers = 1024, 16
+    trainers = [Trainer(GPT, width, layers, length), Trainer(AttnResGPT, width, layers, length, 4)]
     tokens = torch.randint(BYTES, (batch, length + 1))
     for trainer in trainers:
         trainer.model.to(dtype)
-    steps = [functools.partial(trainer.step, tokens) for trainer in trainers]
-    plain, ours = median_times(steps, 20)
-    label = f"{type_name(dtype)}, {batch} x {length} tokens"
-    print_row(label, format_time(plain), f"{format_time(ours)} ({ours / plain - 1:+.1%})")
+    for _ in range(STEPS):
+        for trainer in trainers:
+            trainer.step(tokens)
+    plain, ours = (statistics.median(trainer.seconds[1:]) for trainer in trainers)
+
+    # Whole steps vary by more than they differ, so the residuals are also timed without layers.
+    residuals = trainers[1].model.attn_res
+    x = torch.randn(batch, length, width).to(dtype).requires_grad_()
+    stacks = (lambda: _plain(x, layers), lambda: _two_phase(residuals, x))
+    sums, mixes = median_times([lambda s=s: s().backward(x.detach()) for s in stacks], 1)
+    print_row(
+        f"{type_name(dtype)}, {batch} x {length} tokens",
+        format_time(plain),
+        f"{format_time(ours)} ({ours / plain - 1:+.1%})",
+        f"{format_time(mixes - sums)} ({(mixes - sums) / plain:+.1%})",
+    )
 
 
 def training() -> None:
     """The example's GPT at width 1024, with 16 layers in blocks of 4."""
-    print_header("Training step", "plain residuals", "`nn.BlockAttnRes`")
-    for dtype in DTYPES:
-        _training_case(dtype, 2, 256)
+    print_header("Training step", "plain residuals", "`nn.BlockAttnRes`", "extra, without layers")
+    _training_case(torch.float32, 2, 256)
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        _training_case(torch.bfloat16, 2, 256)
+    else:
+        print("\nNo bfloat16 step: PyTorch has no fast matrix product for it on this processor.")

@@ -326,6 +326,27 @@ def test_two_phases_pass_gradcheck_and_take_zero_tokens():
     assert_agree(two_phase, one_phase, two_phase_inputs(torch.float64, tokens=0))
 
 
+@pytest.mark.parametrize(
+    "types",
+    [
+        (torch.float32, torch.bfloat16, torch.bfloat16),
+        pytest.param((torch.float32, torch.float64, torch.float16), marks=pytest.mark.slow),
+    ],
+)
+def test_a_merge_of_mixed_types(every_back_end, types):
+    def ours(query, block, source, addend):
+        (mix,), (log_sum,) = ops.attn_res_batched([block], query[None])
+        return ops.attn_res_merge(mix, log_sum, source, query, addend=addend)
+
+    def definition(query, block, source, addend):
+        return exact([block, source + addend], query), source + addend
+
+    inputs = [random_parameters(WIDTH)[0], *(torch.randn(3, WIDTH).to(dtype) for dtype in types)]
+    merged, total, *gradients = assert_agree(ours, definition, inputs, roundings=3)
+    assert (merged.dtype, total.dtype) == (sum(inputs[1:]).dtype, sum(inputs[2:]).dtype)
+    assert [x.dtype for x in gradients] == [x.dtype for x in inputs]
+
+
 def test_a_merge_of_far_apart_scores_takes_one_side_exactly(every_back_end):
     mix, source = (x.requires_grad_() for x in random_sources(2, (2, WIDTH), torch.float64))
     log_sum = torch.tensor([1e4, -1e4], dtype=torch.float64, requires_grad=True)

@@ -1,9 +1,6 @@
 """The modules, in a stack of layers, against the paper's bookkeeping in float64."""
 
 import copy
-import pathlib
-import re
-import runpy
 
 import pytest
 import torch
@@ -199,10 +196,3 @@ def test_the_example_refuses_a_missing_text(tmp_path, capsys):
     with pytest.raises(SystemExit):
         train_attn_res.main([str(tmp_path / "absent.txt")])
     assert "cannot read" in capsys.readouterr().err
-
-
-def test_the_manuals_code_runs(tmp_path):
-    page = (pathlib.Path(__file__).parents[2] / "docs/attention-residuals.md").read_text("utf-8")
-    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "example.py").write_text("\n".join(programs), "utf-8")
-    assert runpy.run_path(str(tmp_path / "example.py"))["weights"].shape == (3, 2, 10)

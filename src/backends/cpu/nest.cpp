@@ -88,6 +88,12 @@ class NestWriter {
     return divides || !reductions_.empty() ? kCopies : 1;
   }
 
+  /// A loop that does so little is as slow as its branch.
+  bool is_copy() const {
+    return sinks_.size() == 1 && sinks_[0]->op == Op::Write &&
+           sinks_[0]->stored()->op == Op::Read && nest_->rank() == 1 && tabulated_.tables.empty();
+  }
+
   void note_reduction(const Node* fold) {
     const auto moves_target = [&](Node* axis) {
       return ir::depends_on(fold->offset(), [&](const Node* node) { return node == axis; });
@@ -204,8 +210,10 @@ class NestWriter {
     const bool looks_up = !tabulated_.tables.empty();
     if (extent->range.high >= step) {
       const std::string has_room = cat(i, " + ", step, " <= ", end);
-      const std::string guard = looks_up ? cat("if (", has_room, declare_tables(), ") ") : "";
-      out_.block(cat(guard, "for (; ", has_room, "; ", i, " += ", step, ")"),
+      std::string prefix;
+      if (looks_up) prefix = cat("if (", has_room, declare_tables(), ") ");
+      if (copies_ == 1 && is_copy()) prefix = cat("_Pragma(\"GCC unroll ", kCopies, "\") ");
+      out_.block(cat(prefix, "for (; ", has_room, "; ", i, " += ", step, ")"),
                  [&] { write_body(looks_up ? tabulated_.sinks : sinks_, i, copies_, ""); });
     }
     if (looks_up || ir::constant_value(extent).value_or(1) % step != 0) {
