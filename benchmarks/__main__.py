@@ -9,6 +9,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 from benchmarks import (
     accuracy,
+    attn_res,
     checker,
     latency,
     pipeline_runner,
@@ -23,6 +24,9 @@ BENCHMARKS = {
     "rows": throughput.rows,
     "matmul": throughput.matmul,
     "staged": throughput.staged,
+    "attn-res": attn_res.operator,
+    "attn-res-stack": attn_res.stack,
+    "attn-res-training": attn_res.training,
     "transducer": transducer.loss,
     "joint": transducer.joint,
     "transducer-memory": transducer.memory,

@@ -9,7 +9,14 @@ import pytest
 import tilewright as tw
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
-PAGES = ["language.md", "checking.md", "staged.md", "pipelines.md", "transducer.md"]
+PAGES = [
+    "attention-residuals.md",
+    "language.md",
+    "checking.md",
+    "staged.md",
+    "pipelines.md",
+    "transducer.md",
+]
 
 # A text block that directly follows a program is its output.
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
