@@ -90,25 +90,26 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
 
 def _overhead() -> None:
     print_header("1f1b step", "Runner", "PyTorch's `Schedule1F1B`")
-    for width, length, rounds in ((64, 32, 101), (256, 64, 41), (512, 128, 11)):
+    for width, length, rounds in ((64, 32, 61), (256, 64, 31), (256, 256, 15)):
         _race_pytorch(width, length, rounds)
 
 
 def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
-    """Profiles and steps take turns, so that whatever else the machine does slows them alike."""
+    """The machine's speed drifts, so each profile is held against the steps on either side of it."""
     runner = pipeline.Runner(plan, stages, mse_loss)
     runner.step(x, target=y)
-    predicted, measured = [], []
-    for _ in range(3):
-        costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0.2)
-        predicted.append(pipeline.simulate(plan, costs).makespan)
-        measured += [_seconds(lambda: runner.step(x, target=y)) for _ in range(3)]
-    return statistics.median(predicted), statistics.median(measured)
+    before, pairs = _seconds(lambda: runner.step(x, target=y)), []
+    for _ in range(5):
+        costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0)
+        after = _seconds(lambda: runner.step(x, target=y))
+        pairs.append((pipeline.simulate(plan, costs).makespan, (before + after) / 2))
+        before = after
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
 def _prediction() -> None:
     print_header("Schedule", "Predicted", "Measured", "Error")
-    layers, x, y = _transformer(256, 128, 4)
+    layers, x, y = _transformer(256, 96, 4)
     plans = {name: pipeline.build(name, 2, MICROBATCHES) for name in pipeline.NAMES}
     costs = pipeline.profile(_stages(layers, 2), mse_loss, x[:1], target=y[:1])
     plans["search, memory=4"] = pipeline.search(2, MICROBATCHES, costs, memory=4)

@@ -44,6 +44,31 @@ struct ComesLater {
 template <class Item>
 using Queue = std::priority_queue<Item, std::vector<Item>, ComesLater>;
 
+/// The events to come. Only memory makes a task's start depend on what else happens at the time,
+/// so without any they need no sorting, which is most of the work.
+class Agenda {
+ public:
+  explicit Agenda(bool in_order) : in_order_(in_order) {}
+
+  bool empty() const { return events_.empty(); }
+
+  void add(Event event) {
+    events_.push_back(event);
+    if (in_order_) std::ranges::push_heap(events_, ComesLater());
+  }
+
+  Event take() {
+    if (in_order_) std::ranges::pop_heap(events_, ComesLater());
+    const Event event = events_.back();
+    events_.pop_back();
+    return event;
+  }
+
+ private:
+  const bool in_order_;
+  std::vector<Event> events_;
+};
+
 /// A discrete-event simulation. Only a resource's next task can be in a queue, so the queues stay
 /// as short as the list of resources however many tasks there are.
 class Simulator {
@@ -55,7 +80,8 @@ class Simulator {
         dependents_(timeline_.dependencies(), tasks_.size()),
         ledger_(timeline_, schedule.pools),
         progress_(tasks_.size()),
-        pools_(timeline_.pools().size()) {}
+        pools_(timeline_.pools().size()),
+        events_(!timeline_.memory_changes().empty()) {}
 
   void run() {
     count_prerequisites();
@@ -64,8 +90,7 @@ class Simulator {
     });
 
     while (!events_.empty()) {
-      const Event event = events_.top();
-      events_.pop();
+      const Event event = events_.take();
       now_ = event.time;
       switch (event.phase) {
         case Phase::kFinish: finish({event.subject}); break;
@@ -100,7 +125,7 @@ class Simulator {
 
   template <class Subject>
   void post(double time, Phase phase, Id<Subject> subject) {
-    events_.push({time, phase, subject.index});
+    events_.add({time, phase, subject.index});
   }
 
   void count_prerequisites() {
@@ -153,7 +178,7 @@ class Simulator {
 
   void finish(TaskId task) {
     ++finished_;
-    last_to_finish_ = task;
+    if (finishes_after(task, last_to_finish_)) last_to_finish_ = task;
     ledger_.release(task, now_, [&](PoolId pool) {
       pools_[pool].last_releaser = task;
       if (!pools_[pool].applicants.empty()) post(now_, Phase::kAdmit, pool);
@@ -164,10 +189,17 @@ class Simulator {
     });
   }
 
+  /// Breaks ties in the same way whatever the order of events. Any task finishes after none.
+  bool finishes_after(TaskId task, TaskId other) const {
+    return !other || std::pair(schedule_.finish(task), task.index) >
+                         std::pair(schedule_.finish(other), other.index);
+  }
+
   void satisfy(TaskId task, TaskId prerequisite, double time) {
     task = leader(task);
     Progress& progress = progress_[task];
-    if (time >= ready(task)) {
+    if (time > ready(task) ||
+        (time == ready(task) && finishes_after(prerequisite, progress.cause))) {
       ready(task) = time;
       progress.cause = prerequisite;
     }
@@ -217,7 +249,7 @@ class Simulator {
   Table<Task, Progress> progress_;
   Table<Task, TaskId> next_in_line_;
   Table<Pool, PoolQueue> pools_;
-  Queue<Event> events_;
+  Agenda events_;
   double now_ = 0;
   uint32_t finished_ = 0;
   TaskId last_to_finish_;

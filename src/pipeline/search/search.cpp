@@ -17,7 +17,7 @@ constexpr int kMostSearchedPasses = 1 << 20;
 constexpr int kMostSearchedChunks = 64;
 
 constexpr int64_t kEffortAnAction = 8'000;
-constexpr int64_t kMostEffort = 30'000'000;
+constexpr int64_t kMostEffort = 22'000'000;
 constexpr int64_t kLargestExactSize = 64;
 constexpr int64_t kExactEffort = 500'000;
 
