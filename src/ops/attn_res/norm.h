@@ -11,8 +11,8 @@ inline Tile inverse_rms(const Tile& x, const Tile& eps) { return rsqrt(mean(x * 
 /// The norm that follows the mix. Without a gain it changes nothing.
 class OutputNorm {
  public:
-  OutputNorm(const Tokens& tokens, std::optional<Tensor> gain, Tile eps)
-      : columns_(tokens.columns()), gain_(std::move(gain)), eps_(std::move(eps)) {
+  OutputNorm(const Tokens& tokens, std::optional<Tensor> gain, const Tile& eps)
+      : columns_(tokens.columns()), gain_(std::move(gain)), eps_(eps) {
     tokens.expect_vector("gain", gain_);
   }
 
