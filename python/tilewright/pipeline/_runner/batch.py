@@ -52,7 +52,7 @@ class Batch:
     def divide(self, sizes: list[int]) -> list["Batch"]:
         leaves, build = flatten((self.inputs, self.target, self.keywords))
         columns = [
-            leaf.split(sizes)
+            leaf.split_with_sizes(sizes)
             if isinstance(leaf, Tensor) and leaf.shape[:1] == (sum(sizes),)
             else [leaf] * len(sizes)
             for leaf in leaves

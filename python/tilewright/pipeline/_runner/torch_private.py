@@ -33,7 +33,7 @@ class _Body(torch.nn.Module):
         return self.now.function(*inputs)
 
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        return iter(self.now.weights)
+        yield from self.now.weights
 
 
 class Lane:
