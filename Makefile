@@ -13,9 +13,16 @@ export PATH := $(BIN):$(PATH)
 # Test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 OTHER_TARGETS := $(BIN)/python -c 'from tilewright import _core; print(*_core.cpu_targets()[1:])'
-CPP_FILES = $(shell find include src python tests benchmarks -name '*.h' -o -name '*.cpp')
+CPP_FILES = $(shell find include src python tests benchmarks examples -name '*.h' -o -name '*.cpp')
+COMMA := ,
 
-.PHONY: demo test test-targets test-sanitized test-all gpu-check bench lint format install cpp clean
+# Builds the C++ tests in the folder $1, with the options $2, and runs them.
+gtest = sh -ec '$(BIN)/cmake -S . -B $(BUILD)/$1 -G Ninja -DTILEWRIGHT_TESTS=ON $2; \
+  $(BIN)/cmake --build $(BUILD)/$1 -j $(JOBS) --target tilewright_tests; \
+  $(BIN)/ctest --test-dir $(BUILD)/$1 --output-on-failure'
+
+.PHONY: demo test test-targets test-package test-portable test-sanitized test-all gpu-check bench \
+  lint format install cpp clean
 
 demo: install
 	$(BIN)/tilewright demo
@@ -31,15 +38,27 @@ test-targets: install $(BIN)/.test
 	  echo "== $$target"; TILEWRIGHT_CPU=$$target $(PYTEST) --sample=$(SAMPLE) || exit; \
 	done
 
+# A project of its own, built against the installed library.
+test-package: cpp
+	rm -rf $(BUILD)/package
+	$(BIN)/cmake --install $(BUILD)/release --prefix $(BUILD)/package >/dev/null
+	$(BIN)/cmake -S examples/cpp -B $(BUILD)/package/tour -G Ninja -DCMAKE_PREFIX_PATH=$(BUILD)/package
+	$(BIN)/cmake --build $(BUILD)/package/tour
+	$(BUILD)/package/tour/tour
+
+# The library with Clang and no OpenMP, as on macOS; and kernels with Clang, and on AArch64.
+CLANG ?= clang++
+test-portable: install $(BIN)/.test
+	CXX=$(CLANG) $(call gtest,portable,-DCMAKE_BUILD_TYPE=None -DTILEWRIGHT_OPENMP=OFF)
+	CXX=$(CLANG) $(PYTEST) --sample=$(SAMPLE)
+	$(PYTEST) --sample=$(SAMPLE) --back-end=aarch64
+
 test-sanitized: $(BIN)/.build
-	$(BIN)/cmake -S . -B $(BUILD)/sanitized -G Ninja -DTILEWRIGHT_TESTS=ON \
-	  -DTILEWRIGHT_SANITIZE=address,undefined
-	$(BIN)/cmake --build $(BUILD)/sanitized -j $(JOBS) --target tilewright_tests
-	$(BIN)/ctest --test-dir $(BUILD)/sanitized --output-on-failure
+	$(call gtest,sanitized,-DTILEWRIGHT_SANITIZE=address$(COMMA)undefined)
 
 PROGRAMS ?= 300
 test-all: PYTEST_OPTIONS = --slow --emulated=1
-test-all: test test-targets test-sanitized
+test-all: test test-targets test-package test-portable test-sanitized
 	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
 
 # For a machine with a GPU. It uses $(PYTHON) as it is, and no network. STEPS="tests" runs only some.

@@ -10,3 +10,6 @@ target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(_core PRIVATE ${warnings})
 target_link_libraries(_core PRIVATE tilewright)
 install(TARGETS _core LIBRARY DESTINATION tilewright COMPONENT python EXCLUDE_FROM_ALL)
+# `tilewright demo` runs this example.
+install(FILES ${PROJECT_SOURCE_DIR}/examples/whole_stack.py DESTINATION tilewright
+        RENAME _whole_stack.py COMPONENT python EXCLUDE_FROM_ALL)

@@ -259,13 +259,19 @@ nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, siz
                bool again, const nb::callable& progress) {
   std::deque<Call> calls;
   std::vector<std::shared_ptr<Dispatcher>> owners;
+  const auto keep = [&](runtime::Specialisation& kernel, Call& call) {
+    owners.push_back(self.p->dispatcher());
+    void* stream = call.stream();
+    return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
+  };
   const auto candidate = [&](size_t choice) {
-    return self.p->with_call(
-        self.h, args, keywords_for(choice), [&](runtime::Specialisation& kernel, Call& call) {
-          owners.push_back(self.p->dispatcher());
-          void* stream = call.stream();
-          return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
-        });
+    try {
+      return self.p->with_call(self.h, args, keywords_for(choice), keep);
+    } catch (const nb::python_error& error) {
+      // The front end, too, may find that a choice does not suit the arguments.
+      if (!error.matches(nb::module_::import_("tilewright._errors").attr("ArgumentError"))) throw;
+      throw ArgumentError(nb::str(error.value()).c_str());
+    }
   };
   const auto with_host = [](const std::function<void(runtime::Host&)>& work) {
     PythonHost host;

@@ -1,6 +1,5 @@
 """`tilewright demo`: kernels in the language, checked and timed, and then a model trained."""
 
-import copy
 import importlib.util
 import math
 import time
@@ -21,9 +20,8 @@ from tilewright._timing import format_time, median_times
 GET_PYTORCH = "pip install 'tilewright[torch]'"
 
 _KERNEL_TOLERANCE = 1e-5  # from float64, as a share of the largest result
-_LOSS_TOLERANCE = 1e-4  # between the two models, as a share of the loss
 _EPS = 1e-5
-_STEPS = 200
+_STEPS = 4
 
 
 @tw.kernel
@@ -150,46 +148,27 @@ def _compare_kernels(console: Console, torch: Any) -> bool:
     return all(verdicts)
 
 
-def _train(torch: Any, model: Any, points: Any, labels: Any) -> tuple[list[float], float]:
-    """The loss before each step, and the median time of a step."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
-    losses, times = [], []
-    for _ in range(_STEPS + 1):
-        start = time.perf_counter()
-        loss = torch.nn.functional.cross_entropy(model(points), labels)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        times.append(time.perf_counter() - start)
-        losses.append(loss.item())
-    return losses, float(np.median(times))
-
-
-def _compare_training(console: Console, torch: Any) -> bool:
-    """Teaches two copies of a network to tell three spiral arms apart."""
-    torch.manual_seed(0)
-    labels, radius = torch.arange(2048) % 3, 0.2 + 1.8 * torch.rand(2048)
-    angle = 2 * radius + labels * (2 * math.pi / 3) + 0.2 * torch.randn(2048)
-    points = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
-    stock = torch.nn.Sequential(
-        torch.nn.Linear(2, 128), torch.nn.GELU("tanh"), torch.nn.Linear(128, 3)
-    )
-    swapped = copy.deepcopy(stock)
-    swapped[1] = tw.nn.GELU("tanh")
-    with console.status("Training"):
-        ours, our_time = _train(torch, swapped, points, labels)
-        theirs, their_time = _train(torch, stock, points, labels)
-
-    errors = [abs(a - b) / b for a, b in zip(ours, theirs, strict=True)]
-    verdicts = [error <= _LOSS_TOLERANCE for error in errors]
+def _compare_training(console: Console) -> bool:
+    """The build installs examples/whole_stack.py under this name."""
+    example = importlib.import_module("tilewright._whole_stack")
     table = _table(
-        "Loss of a classifier, trained with each GELU",
-        *("step", "tilewright.nn.GELU", "torch.nn.GELU", "difference"),
+        "Training a transducer, with one more part of Tilewright in each row",
+        *("", "peak growth", "step", "first loss", "last loss", "difference"),
     )
-    for step in range(0, _STEPS + 1, _STEPS // 4):
-        losses = f"{ours[step]:.6f}", f"{theirs[step]:.6f}"
-        table.add_row(str(step), *losses, _judged(errors[step], verdicts[step]))
-    table.add_row("time a step", format_time(our_time), format_time(their_time))
+    verdicts, plain = [], None
+    with console.status("Training in plain PyTorch") as status:
+        for label, result in example.runs(example.SMALL, _STEPS):
+            plain = plain or result
+            distance = result.distance_from(plain)
+            verdicts.append(distance <= example.LOSS_TOLERANCE)
+            table.add_row(
+                label,
+                f"{result.growth / 2**20:.0f} MiB",
+                format_time(result.seconds),
+                *(f"{result.losses[step]:.2f}" for step in (0, -1)),
+                _judged(distance, verdicts[-1]),
+            )
+            status.update(f"Training: {len(verdicts)} of {len(example.Part)} runs are done")
     console.print(table)
     return all(verdicts)
 
@@ -204,7 +183,7 @@ def run(console: Console) -> int:
     )
     right = _compare_kernels(console, torch)
     if torch:
-        right &= _compare_training(console, torch)
+        right &= _compare_training(console)
     else:
         console.print(f"To compare with PyTorch and train a model: {GET_PYTORCH}", soft_wrap=True)
     if right:

@@ -1,13 +1,21 @@
 #include "runtime/threads.h"
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifdef TILEWRIGHT_OPENMP
 #include <pthread.h>
+
+// Every OpenMP runtime has GCC's entry points. Unlike a pragma, they leave the choice of runtime to
+// the linker, so that a build with Clang can share PyTorch's.
+extern "C" {
+void GOMP_parallel(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_max_threads();
+int omp_get_thread_num();
+int omp_in_parallel();
+}
 #endif
 
 namespace tilewright::runtime {
 
-#ifdef _OPENMP
+#ifdef TILEWRIGHT_OPENMP
 
 namespace {
 
@@ -20,8 +28,9 @@ int thread_count() { return forked || omp_in_parallel() ? 1 : omp_get_max_thread
 
 // Always the whole team: OpenMP would end and start threads to change its size.
 void on_each_thread(const std::function<void(int)>& work) {
-#pragma omp parallel
-  work(omp_get_thread_num());
+  using Work = std::function<void(int)>;
+  GOMP_parallel([](void* data) { (*static_cast<Work*>(data))(omp_get_thread_num()); },
+                const_cast<Work*>(&work), 0, 0);
 }
 
 #else

@@ -7,6 +7,7 @@ import zlib
 import hypothesis
 import pytest
 
+import aarch64
 import emulation
 import tilewright as tw
 from tilewright import _core
@@ -25,8 +26,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulated",
         type=float,
-        default=0,
+        default=0.1,
         help="the share of those tests that run on the emulated GPU too, chosen by a fixed seed",
+    )
+    parser.addoption(
+        "--back-end", default="compiled", choices=["compiled", "aarch64"], help="for --sample"
     )
     parser.addoption("--shard", default="0/1", help="I/N runs the I-th of N parts of the tests")
 
@@ -65,11 +69,12 @@ def pytest_collection_modifyitems(config, items):
         if "cpu_only" in marks and back_end in ("emulated", "cuda"):
             return False
         if (share := config.getoption("--sample")) is not None:
-            target = os.environ.get("TILEWRIGHT_CPU", "")
-            return back_end == "compiled" and is_sampled(item, share, target)
+            wanted = config.getoption("--back-end")
+            seed = wanted + os.environ.get("TILEWRIGHT_CPU", "") + os.environ.get("CXX", "")
+            return back_end == wanted and is_sampled(item, share, seed)
         if back_end == "emulated":
             return emulation.is_available() and is_sampled(item, config.getoption("--emulated"))
-        return True
+        return back_end != "aarch64"
 
     items[:] = filter(is_wanted, items)
 
@@ -83,7 +88,13 @@ def seeded_torch():
 
 @pytest.fixture(
     scope="session",
-    params=["compiled", "checked", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)],
+    params=[
+        "compiled",
+        "checked",
+        "emulated",
+        "aarch64",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
 )
 def run(request):
     """`run(kernel, *arguments)`: tests of what a kernel means use it to reach every back end."""
@@ -91,6 +102,7 @@ def run(request):
         "compiled": lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs),
         "checked": tw.Kernel.check,  # unbound, it serves the operators' C++ kernels too
         "emulated": emulation.run,
+        "aarch64": aarch64.run,
         "cuda": emulation.run_on_real_gpu,
     }[request.param]
 

@@ -22,7 +22,9 @@ def without(statement, number):
 
     def edit(source):
         start = len(source) - len(stages_of(source))
-        place = start + [m.start() for m in re.finditer(re.escape(statement), source[start:])][number]
+        place = (
+            start + [m.start() for m in re.finditer(re.escape(statement), source[start:])][number]
+        )
         return source[:place] + ";" + source[place + len(statement) :]
 
     return edit

@@ -111,6 +111,18 @@ def test_pytorchs_thread_count_is_respected_and_its_pool_shared(before, tmp_path
     assert lines == ["0 1", "0 1", "0 3", "2 3", "0 3"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="lists libraries in /proc")
+@pytest.mark.parametrize("before", ["", "import torch"])
+def test_a_process_has_one_openmp_runtime(before, tmp_path):
+    source = r"""
+    import re, torch
+    check_triple()
+    torch.ones(1 << 22).exp_()
+    print(len(set(re.findall(r"/\S*/lib[gi]?omp\S*", open("/proc/self/maps").read()))))
+    """
+    assert run_script(tmp_path, source, before=before).split() == ["1"]
+
+
 def interrupt(tmp_path, source, lines_first, **settings):
     # A shell starts its background jobs with SIGINT ignored.
     before = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"

@@ -43,7 +43,9 @@ def test_the_winner_is_used_for_similar_sizes_and_remembered():
     winner = (*best.tile_sizes, best.choices["block"])
     assert setting_used(kernel, 1 << 18) == setting_used(kernel, 200_000) == winner
     assert setting_used(kernel.check, 1 << 18) == winner
-    assert setting_used(kernel, 1 << 19, block=5) == setting_used(kernel, 1 << 18, block=5) == untuned
+    assert (
+        setting_used(kernel, 1 << 19, block=5) == setting_used(kernel, 1 << 18, block=5) == untuned
+    )
     assert setting_used(kernel, 1 << 19)[1] == 99  # the default
 
     later = telltale()

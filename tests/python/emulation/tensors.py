@@ -3,42 +3,14 @@
 import ctypes
 import functools
 
+import dlpack
 import tilewright as tw
 from emulation.driver import double
 
 _CUDA = 2
 
 
-class _Tensor(ctypes.Structure):
-    """DLTensor."""
-
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device", ctypes.c_int32),
-        ("number", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("offset", ctypes.c_uint64),
-    )
-
-    def span(self):
-        """The addresses of its lowest byte, and of the one after its highest."""
-        size = dense = self.bits // 8
-        begin = end = self.data + self.offset
-        for axis in reversed(range(self.rank)):
-            if self.shape[axis] == 0:
-                return begin, begin
-            reach = (self.shape[axis] - 1) * (self.strides[axis] * size if self.strides else dense)
-            begin, end = begin + min(reach, 0), end + max(reach, 0)
-            dense *= self.shape[axis]
-        return begin, end + size
-
-
-_View = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))
+_View = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(dlpack.Description))
 _CurrentStream = ctypes.PYFUNCTYPE(
     ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)
 )
@@ -55,29 +27,7 @@ class _Exchange(ctypes.Structure):
     )
 
 
-def _python_api(name, result, *parameters):
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_name_of = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
-_pointer_in = _python_api(
-    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
-_capsule = _python_api(
-    "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-)
 _EXCHANGE = b"dlpack_exchange_api"
-
-
-def _export(tensor, max_version=(1, 0)):
-    """A capsule, and the description in it."""
-    try:
-        capsule = tensor.__dlpack__(max_version=max_version)
-    except TypeError:
-        capsule = tensor.__dlpack__()
-    name = _name_of(capsule)
-    header = 32 if name == b"dltensor_versioned" else 0
-    return capsule, _Tensor.from_address(_pointer_in(capsule, name) + header)
 
 
 def _pretend(description, card):
@@ -98,7 +48,7 @@ class Foreign:
 
     def __dlpack__(self, stream=None, max_version=None):
         self.streams.append(stream)
-        capsule, description = _export(self._tensor, max_version)
+        capsule, description = dlpack.export(self._tensor, max_version)
         self._move(description, self._card)
         return capsule
 
@@ -108,7 +58,9 @@ def _torch_type(card):
     """A subclass of torch.Tensor that takes the launcher's path for PyTorch, but to a GPU."""
     import torch
 
-    real = _Exchange.from_address(_pointer_in(torch.Tensor.__dlpack_c_exchange_api__, _EXCHANGE))
+    real = _Exchange.from_address(
+        dlpack.pointer_in(torch.Tensor.__dlpack_c_exchange_api__, _EXCHANGE)
+    )
 
     def view(tensor, out):
         real.view(tensor, out)
@@ -121,20 +73,10 @@ def _torch_type(card):
 
     class OnGpu(torch.Tensor):
         exchange = _Exchange(1, view=_View(view), current_stream=_CurrentStream(current_stream))
-        __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(exchange), _EXCHANGE, None)
+        __dlpack_c_exchange_api__ = dlpack.new_capsule(ctypes.addressof(exchange), _EXCHANGE, None)
         __torch_function__ = torch._C._disabled_torch_function_impl
 
     return OnGpu
-
-
-def _is_torch(value):
-    return any(base.__module__ == "torch" for base in type(value).__mro__)
-
-
-def _each_tensor(value, change):
-    if type(value) in (list, tuple) and any(hasattr(type(each), "__dlpack__") for each in value):
-        return [_each_tensor(each, change) for each in value]
-    return change(value) if hasattr(type(value), "__dlpack__") else value
 
 
 def on_gpu(value, card=0):
@@ -142,17 +84,17 @@ def on_gpu(value, card=0):
 
     def present(tensor):
         double().kept.append(tensor)
-        if _is_torch(tensor):
+        if dlpack.is_torch(tensor):
             return tensor.detach().as_subclass(_torch_type(card))
         return Foreign(tensor, card)
 
-    return _each_tensor(value, present)
+    return dlpack.each_tensor(value, present)
 
 
 def _launch(kernel, args, kwargs, change):
-    args = [_each_tensor(each, change) for each in args]
+    args = [dlpack.each_tensor(each, change) for each in args]
     try:
-        kernel(*args, **{name: _each_tensor(each, change) for name, each in kwargs.items()})
+        kernel(*args, **{name: dlpack.each_tensor(each, change) for name, each in kwargs.items()})
     finally:
         tw.synchronize()
 
@@ -170,23 +112,8 @@ def run_on_real_gpu(kernel, /, *args, **kwargs):
     """Likewise on cuda:0, with copies that overlap and are aligned as the tensors are."""
     import torch
 
-    spans = []
-
-    def note(tensor):
-        _capsule, description = _export(tensor.detach() if _is_torch(tensor) else tensor)
-        spans.append(description.span())
-
-    for each in (*args, *kwargs.values()):
-        _each_tensor(each, note)
-    regions = []
-    for begin, end in sorted(span for span in spans if span[0] < span[1]):
-        if regions and begin < regions[-1][1]:
-            regions[-1][1] = max(regions[-1][1], end)
-        else:
-            regions.append([begin, end])
-
     copies = {}
-    for begin, end in regions:
+    for begin, end in dlpack.regions_of(*args, *kwargs.values()):
         memory = (ctypes.c_char * (end - begin)).from_address(begin)
         host = torch.frombuffer(memory, dtype=torch.uint8)
         room = torch.empty(begin % 256 + len(host), dtype=torch.uint8, device="cuda:0")
@@ -200,7 +127,12 @@ def run_on_real_gpu(kernel, /, *args, **kwargs):
                 break
 
     try:
-        _launch(kernel, args, kwargs, lambda t: Foreign(t.detach() if _is_torch(t) else t, 0, move))
+        _launch(
+            kernel,
+            args,
+            kwargs,
+            lambda t: Foreign(t.detach() if dlpack.is_torch(t) else t, 0, move),
+        )
     finally:
         for host, copy in copies.values():
             if not torch.equal(result := copy.cpu(), host):  # an input may be read-only

@@ -47,7 +47,7 @@ def main():
         for back_end, target in runs_of(seed, options):
             os.environ["TILEWRIGHT_CPU"] = target
             runs += 1
-            compilations += back_end in ("compiled", "emulated")
+            compilations += back_end != "checked"
             try:
                 compare(program, expected, outcome(program, BACK_ENDS[back_end]))
             except MismatchError as error:

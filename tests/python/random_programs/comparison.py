@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 
+import aarch64
 import emulation
 import tilewright as tw
 from random_programs import dtypes, model
@@ -13,6 +14,7 @@ BACK_ENDS = {
     "compiled": lambda kernel, *arguments: kernel(*arguments),
     "checked": lambda kernel, *arguments: kernel.check(*arguments),
     "emulated": emulation.run,
+    "aarch64": aarch64.run,
     "cuda": emulation.run_on_real_gpu,
 }
 

@@ -1,0 +1,21 @@
+# A process should have one OpenMP runtime. The Python module takes GNU's, as PyTorch does on Linux,
+# whichever compiler builds it. Elsewhere it takes none, since a second copy of LLVM's would abort.
+if(NOT TILEWRIGHT_PYTHON)
+  find_package(OpenMP COMPONENTS CXX)
+  if(OpenMP_CXX_FOUND)
+    set(openmp OpenMP::OpenMP_CXX)
+  endif()
+elseif(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_LIBRARIES -l:libgomp.so.1)
+  check_cxx_source_compiles("int main() {}" HAS_LIBGOMP)
+  unset(CMAKE_REQUIRED_LIBRARIES)
+  if(HAS_LIBGOMP)
+    set(openmp -l:libgomp.so.1)
+  endif()
+endif()
+
+if(openmp)
+  target_link_libraries(tilewright PRIVATE ${openmp})
+  set_property(SOURCE src/runtime/threads.cpp PROPERTY COMPILE_DEFINITIONS TILEWRIGHT_OPENMP)
+endif()

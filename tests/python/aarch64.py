@@ -1,0 +1,110 @@
+"""Runs kernels on AArch64: exported, cross-compiled, and under qemu-user.
+
+The program maps one file, which holds the call's words, its tw_tensors, and then their memory.
+"""
+
+import ctypes
+import functools
+import pathlib
+import re
+import struct
+import subprocess
+import tempfile
+
+import pytest
+
+import dlpack
+import tilewright as tw
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+
+MAIN = """
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+int main(int, char** paths) {
+  const int file = open(paths[1], O_RDWR);
+  char* base = (char*)mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  const int64_t* word = (int64_t*)base + 2;
+  tw_tensor* tensors = (tw_tensor*)(word + word[-2]);
+  for (int i = 0; i < word[-1]; ++i) tensors[i].data = base + (int64_t)tensors[i].data;
+  if (const char* error = exported(%s)) puts(error);
+}
+"""
+READERS = {"const tw_tensor*": "tensors + word[{}]", "double": "tw::as<double>(word[{}])"}
+TENSOR = struct.Struct("qii8q8q")
+# DLPack's codes and bits, in the order of the header's types.
+TYPES = [(6, 8), (1, 8), (0, 8), (0, 16), (0, 32), (0, 64), (2, 16), (4, 16), (2, 32), (2, 64)]
+
+_folder = tempfile.TemporaryDirectory(prefix="tilewright-aarch64-")
+
+
+@functools.cache
+def build(header, source):
+    """The program, and for each of its words the type, the argument, and whether it is a count."""
+    declared = re.search(r"const char\* exported\((.*)\) \{", source)[1]
+    words = re.findall(r"(\w[^,]*) argument_(\d+)(_count)?", declared)
+    call = ", ".join(READERS.get(kind, "word[{}]").format(i) for i, (kind, *_) in enumerate(words))
+    folder = pathlib.Path(tempfile.mkdtemp(dir=_folder.name))
+    (folder / "exported.h").write_text(header)
+    (folder / "main.cpp").write_text(source + MAIN % call)
+    flags = re.search(r"c\+\+ (.*) -c", header)[1].split()
+    subprocess.run([COMPILER, *flags, "main.cpp"], cwd=folder, check=True)
+    return folder / "a.out", words
+
+
+def packed(tensor, relocate):
+    _capsule, view = dlpack.describe(tensor)
+    shape, padding = view.shape[: view.rank], [0] * (8 - view.rank)
+    strides = view.strides[: view.rank] if view.strides else list(tensor.strides)
+    dtype = TYPES.index((view.code, view.bits))
+    address = relocate(view.data + view.offset)
+    return TENSOR.pack(address, dtype, view.rank, *shape, *padding, *strides, *padding)
+
+
+def run(kernel, /, *args, **kwargs):
+    folder = pathlib.Path(_folder.name)
+    try:
+        tw.Kernel.export(kernel, folder / "exported", *args, target="baseline", **kwargs)
+    except tw.KernelError as error:
+        if "cannot be exported" in str(error):
+            pytest.skip("it prints")
+        raise
+    program, declared = build(*((folder / f"exported.{end}").read_text() for end in ("h", "cpp")))
+    values = kernel._bind(args, kwargs) if isinstance(kernel, tw.Kernel) else args
+
+    words, tensors = [], []
+    for kind, position, is_count in declared:
+        value = values[int(position)]
+        if "tensor" in kind:
+            words.append(struct.pack("q", len(tensors)))
+            dlpack.each_tensor(value, tensors.append)
+        else:
+            words.append(
+                struct.pack("d" if kind == "double" else "q", len(value) if is_count else value)
+            )
+
+    size, places = 16 + 8 * len(words) + TENSOR.size * len(tensors), {}
+    for begin, end in dlpack.regions_of(*tensors):
+        places[begin, end] = size + (begin - size) % 64  # aligned as it is here
+        size = places[begin, end] + end - begin
+
+    def relocate(address):
+        found = (place + address - a for (a, b), place in places.items() if a <= address < b)
+        return next(found, 0)
+
+    with open(folder / "memory", "w+b", buffering=0) as file:
+        views = (packed(tensor, relocate) for tensor in tensors)
+        file.write(b"".join([struct.pack("qq", len(words), len(tensors)), *words, *views]))
+        for (begin, end), place in places.items():
+            file.seek(place)
+            file.write(ctypes.string_at(begin, end - begin))
+        message = subprocess.check_output([*EMULATOR, program, file.name], text=True)
+        for (begin, end), place in places.items():
+            file.seek(place)
+            result = file.read(end - begin)
+            if result != ctypes.string_at(begin, end - begin):  # an input may be read-only
+                ctypes.memmove(begin, result, len(result))
+    if message:
+        raise tw.ArgumentError(message.removesuffix("\n"))

@@ -1,0 +1,180 @@
+"""What NVIDIA's own compiler makes of the examples' and the operators' kernels."""
+
+import functools
+import importlib
+import re
+
+import pytest
+import torch
+
+import tilewright as tw
+from emulation import nvrtc
+from tilewright import _core, ops
+
+pytestmark = pytest.mark.skipif(nvrtc.find("lib*/libnvrtc.so.*") is None, reason="needs NVRTC")
+
+WIDE_LOAD = r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)"
+WIDE_STORE = r"st(\.global)?\.v4\.[ubf]32"
+SHUFFLE = r"shfl\.sync\.bfly"
+WIDE = [WIDE_LOAD, WIDE_STORE]
+ARCHITECTURES = [80, 90]
+
+
+def spills_in(output):
+    """Bytes, for each function."""
+    found = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", output.log)
+    assert found, output.log
+    return [int(stores) + int(loads) for stores, loads in found]
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def single(*shape):
+    return torch.empty(shape)
+
+
+def labels(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+EXAMPLES = {
+    "attention.attention": ([half(1, 8, 64) for _ in range(4)], [r"mma\.sync.*\.bf16"]),
+    "cross_entropy.cross_entropy": ([half(2, 9), labels(2), single(2), single(2)], [WIDE_LOAD]),
+    "cross_entropy.cross_entropy_backward": (
+        [half(2, 9), labels(2), single(2), single(2), half(2, 9)],
+        WIDE,
+    ),
+    "gelu.gelu": ([half(9), half(9)], WIDE),
+    "gelu_staged.gelu_staged": (
+        [single(9), single(9), 1024, 4],
+        [
+            r"cp\.async\.cg\.shared\.global.*16;",
+            r"cp\.async\.commit_group",
+            r"cp\.async\.wait_group",
+        ],
+    ),
+    "layer_norm.layer_norm": (
+        [half(2, 768), half(768), half(768), half(2, 768), 1e-5],
+        [*WIDE, SHUFFLE],
+    ),
+    "layer_norm.layer_norm_backward": (
+        [half(2, 768), single(768), half(2, 768), half(2, 768), single(768), single(768), 1e-5],
+        WIDE,
+    ),
+    "matmul.matmul": (
+        [half(8, 8).half() for _ in range(3)],
+        [r"mma\.sync\.aligned\.m16n8k16.*\.f16"],
+    ),
+    "rms_norm.rms_norm": ([half(2, 768), half(768), half(2, 768), 1e-6], [*WIDE, SHUFFLE]),
+    "rope.rope": ([half(2, 4, 128), half(2, 2, 128), single(2, 64), single(2, 64)], WIDE),
+    "softmax.softmax": ([single(2, 9), single(2, 9)], [*WIDE, SHUFFLE]),
+    "square.square": ([half(4, 8, 512), single(4, 8, 512)], WIDE),
+}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_has_the_instructions_that_it_should(name, architecture):
+    module, function = name.split(".")
+    arguments, patterns = EXAMPLES[name]
+    kernel = getattr(importlib.import_module(module), function)
+    output = nvrtc.compile(kernel.source(*arguments, target="cuda"), architecture)
+    assert [each for each in patterns if not re.search(each, output.ptx)] == []
+    assert not any(spills_in(output))
+
+
+def test_no_examples_kernel_is_left_out(pytestconfig):
+    texts = {
+        path.stem: path.read_text() for path in (pytestconfig.rootpath / "examples").glob("*.py")
+    }
+    pattern = re.compile(r"^@tw\.kernel\ndef (\w+)", re.MULTILINE)
+    found = {f"{stem}.{name}" for stem, text in texts.items() for name in pattern.findall(text)}
+    assert found == set(EXAMPLES)
+
+
+def test_float32_products_stay_off_the_tensor_cores():
+    from matmul import matmul
+
+    source = matmul.source(*(single(8, 8) for _ in range(3)), target="cuda")
+    assert "mma" not in nvrtc.compile(source).ptx
+
+
+def test_a_spill_would_be_seen():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) hoard(volatile float* x) {
+      float kept[64];
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) kept[i] = x[i + threadIdx.x];
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = kept[63 - i];
+    }"""
+    assert any(spills_in(nvrtc.compile(source)))
+
+
+def use_every_operator(dtype, width):
+    def leaf(*shape):
+        return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+    x, query, gain = leaf(3, width), leaf(width), leaf(width)
+    results = [ops.gelu(x), ops.gelu(x, "tanh")]
+    results += torch.autograd.grad(ops.gelu(x).sum(), x, create_graph=True)
+    results.append(ops.attn_res([x, leaf(3, width)], query, output_weight=gain))
+    mixes, log_sums = ops.attn_res_batched([x, leaf(3, width)], leaf(4, width))
+    results += ops.attn_res_merge(mixes[1], log_sums[1], x, query, output_weight=gain, addend=x)
+
+    batch = labels(2, 3), torch.tensor([4, 2]), torch.tensor([3, 1])
+    results.append(ops.rnnt_loss(leaf(2, 4, 4, 9), *batch))
+    results.append(ops.tdt_loss(leaf(2, 4, 4, 9), *batch, [0, 1, 2]))
+    ops.rnnt_align(leaf(2, 4, 4, 9), *batch)
+    joint = leaf(2, 4, width), leaf(2, 4, width), leaf(9, width), leaf(9)
+    results.append(ops.joint_rnnt_loss(*joint, *batch, dropout=0.1))
+    sum(result.sum() for result in results).backward()
+
+
+@functools.cache
+def operator_sources(dtype, width):
+    """For each kernel's name, its variants."""
+    sources = {}
+
+    def record(variants, kernel, *arguments):
+        variants.add(tw.Kernel.source(kernel, *arguments, target="cuda"))
+        kernel(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (_core, _core.attn_res, _core.transducer):
+            for name, kernel in list(vars(module).items()):
+                if isinstance(kernel, _core.Launcher):
+                    variants = sources[name] = set()
+                    patch.setattr(module, name, functools.partial(record, variants, kernel))
+        use_every_operator(dtype, width)
+    return sources
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [
+        (torch.bfloat16, 7168),
+        pytest.param(torch.float32, 1000, marks=pytest.mark.slow),
+        pytest.param(torch.float16, 640, marks=pytest.mark.slow),
+        pytest.param(torch.float64, 4096, marks=pytest.mark.slow),
+    ],
+)
+def test_no_operator_spills(dtype, width, architecture):
+    streaming = {
+        "gelu",
+        "gelu_backward",
+        "mix",
+        "mix_backward",
+        "merge",
+        "merge_backward",
+        "gradient",
+        "activate",
+    }
+    sources = operator_sources(dtype, width)
+    assert streaming < set(sources)
+    assert [name for name, variants in sources.items() if not variants] == []
+    for name, variants in sources.items():
+        outputs = [nvrtc.compile(source, architecture) for source in variants]
+        assert not any(any(spills_in(output)) for output in outputs), name
+        for pattern in WIDE if name in streaming else []:
+            assert any(re.search(pattern, output.ptx) for output in outputs), name
