@@ -21,12 +21,13 @@ def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor) -> None:
     assert q.shape[:2] == v.shape[:2], "q and v need the same heads and tokens"
     for head in tw.grid(q.shape[0]):
         for i in tw.tiles(q.shape[1], 64):  # nested parallel loops count as one
-            queries = q[head, i, :] / math.sqrt(q.shape[2])
+            queries, scale = q[head, i, :], 1 / math.sqrt(q.shape[2])
             largest = tw.full((i, 1), -math.inf)
             total = tw.zeros((i, 1))
             weighted = tw.zeros((i, v.shape[2]))
             for j in tw.steps(i.stop, 64):
-                scores = tw.dot(queries, k[head, j, :].T)
+                # Scaled afterwards, so that 16-bit operands reach a GPU's tensor cores.
+                scores = tw.dot(queries, k[head, j, :].T) * scale
                 scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
                 new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
                 weights = tw.exp(scores - new_largest)
