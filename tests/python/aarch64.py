@@ -5,6 +5,8 @@ The program maps one file, which holds the call's words, its tw_tensors, and the
 
 import ctypes
 import functools
+import hashlib
+import os
 import pathlib
 import re
 import struct
@@ -15,6 +17,7 @@ import pytest
 
 import dlpack
 import tilewright as tw
+from tilewright import _core
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
@@ -46,12 +49,18 @@ def build(header, source):
     declared = re.search(r"const char\* exported\((.*)\) \{", source)[1]
     words = re.findall(r"(\w[^,]*) argument_(\d+)(_count)?", declared)
     call = ", ".join(READERS.get(kind, "word[{}]").format(i) for i, (kind, *_) in enumerate(words))
-    folder = pathlib.Path(tempfile.mkdtemp(dir=_folder.name))
-    (folder / "exported.h").write_text(header)
-    (folder / "main.cpp").write_text(source + MAIN % call)
-    flags = re.search(r"c\+\+ (.*) -c", header)[1].split()
-    subprocess.run([COMPILER, *flags, "main.cpp"], cwd=folder, check=True)
-    return folder / "a.out", words
+    # Each call is the one that the kernel was exported for, so the other variant need not be built.
+    text = source.replace("tw::strided}", "tw::as_exported}") + MAIN % call
+    digest = hashlib.sha256((header + text).encode()).hexdigest()
+    program = pathlib.Path(_core.cache_folder(), "aarch64", digest)
+    if not program.exists():
+        flags = re.search(r"c\+\+ (.*) -c", header)[1].split()
+        program.parent.mkdir(parents=True, exist_ok=True)
+        own = f"{program}.{os.getpid()}"
+        command = [COMPILER, *flags, "-xc++", "-", "-o", own]
+        subprocess.run(command, input=text, text=True, cwd=_folder.name, check=True)
+        os.rename(own, program)
+    return program, words
 
 
 def packed(tensor, relocate):
