@@ -38,9 +38,10 @@ class TorchStorage : public Storage {
             nb::cast<size_t>(storage_.attr("nbytes")())};
   }
 
-  /// The one reference is that of the Python object.
+  /// Tensors refer to the storage, and so does its one Python object, which others may hold too.
   bool shared() const override {
     const nb::gil_scoped_acquire gil;
+    if (Py_REFCNT(storage_.ptr()) > 1) return true;
     static nb::handle use_count;
     if (!use_count) {
       use_count = nb::getattr(nb::module_::import_("torch._C"), "_storage_Use_Count").release();

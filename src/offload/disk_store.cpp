@@ -108,7 +108,7 @@ std::unique_ptr<Copy> DiskStore::write(std::span<const std::byte> bytes, Stream)
   if (options_.folder.empty()) {
     throw Error("no usual temporary folder is writable and on a disk; name one with to=");
   }
-  SpillFile& file = file_ ? *file_ : file_.emplace(options_.folder, options_.direct);
+  SpillFile& file = file_ ? *file_ : file_.emplace(options_.folder, options_.io);
   auto extent = std::make_unique<Extent>(*this, file, bytes);
   extent->write(bytes);
   return extent;

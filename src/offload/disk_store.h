@@ -18,7 +18,7 @@ class DiskStore : public Store {
   struct Options {
     fs::path folder;
     bool verify = false;  ///< Whether reads are checked against a checksum of what was written.
-    bool direct = true;
+    Io io = Io::kNative;
   };
 
   DiskStore(Options options, Adopt adopt)

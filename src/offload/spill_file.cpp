@@ -1,7 +1,6 @@
 #include "offload/spill_file.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #ifdef __linux__
@@ -21,10 +20,12 @@ namespace tilewright::offload {
 namespace {
 
 /// Returns a descriptor, or -1 and sets errno.
-int open_nameless(const fs::path& folder) {
+int open_nameless(const fs::path& folder, [[maybe_unused]] Io io = Io::kNative) {
 #ifdef O_TMPFILE
-  const int file = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
-  if (file >= 0) return file;
+  if (io == Io::kNative) {
+    const int file = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (file >= 0) return file;
+  }
 #endif
   std::string name = folder / "tilewright-XXXXXX";
   const int named = mkostemp(name.data(), O_CLOEXEC);
@@ -59,10 +60,10 @@ fs::path default_folder() {
   return {};
 }
 
-SpillFile::SpillFile(const fs::path& folder, bool direct)
-    : folder_(folder), descriptor_(open_nameless(folder)) {
+SpillFile::SpillFile(const fs::path& folder, Io io)
+    : folder_(folder), descriptor_(open_nameless(folder, io)) {
   if (descriptor_ < 0) throw Error(cat("cannot create a file in ", folder, ": ", last_error()));
-  if (direct) set_direct(true);
+  if (io == Io::kNative) set_direct(true);
 }
 
 SpillFile::~SpillFile() {
@@ -76,8 +77,11 @@ bool SpillFile::set_direct(bool direct) const {
   return fcntl(descriptor_, F_SETFL, direct ? O_DIRECT : 0) == 0;
 }
 bool SpillFile::is_direct() const { return (fcntl(descriptor_, F_GETFL) & O_DIRECT) != 0; }
-#else
+#elif defined(F_NOCACHE)
 bool SpillFile::set_direct(bool direct) const { return fcntl(descriptor_, F_NOCACHE, direct) == 0; }
+bool SpillFile::is_direct() const { return false; }
+#else
+bool SpillFile::set_direct(bool) const { return false; }
 bool SpillFile::is_direct() const { return false; }
 #endif
 

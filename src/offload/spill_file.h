@@ -14,6 +14,11 @@ namespace fs = std::filesystem;
 /// Direct I/O wants addresses, offsets and sizes that are multiples of this.
 inline constexpr size_t kBlock = 4096;
 
+enum class Io {
+  kNative,    ///< Files born without a name, and direct I/O, where the system has them.
+  kPortable,  ///< What that falls back on: a name that is removed at once, and buffered I/O.
+};
+
 /// Whether the files in `folder` are really held in RAM.
 bool is_in_memory(const fs::path& folder);
 
@@ -24,8 +29,7 @@ fs::path default_folder();
 /// out of the page cache. Failures are thrown as Errors.
 class SpillFile {
  public:
-  /// Uses direct I/O if `direct` and the file system allow it.
-  explicit SpillFile(const fs::path& folder, bool direct = true);
+  explicit SpillFile(const fs::path& folder, Io io = Io::kNative);
   ~SpillFile();
   SpillFile(const SpillFile&) = delete;
   SpillFile& operator=(const SpillFile&) = delete;
