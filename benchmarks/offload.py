@@ -92,7 +92,7 @@ def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) 
         pipe.send((seconds, _memory("VmHWM") - before, digest, traffic))
 
 
-def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 3) -> None:
+def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 1) -> None:
     """The first step is shown apart, since it has no plan and touches new memory."""
     context = multiprocessing.get_context("spawn")
     pipes = {}
@@ -101,7 +101,8 @@ def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 3)
         arguments = other_end, name, layers, method, torch.get_num_threads()
         context.Process(target=_serve, args=arguments, daemon=True).start()
         other_end.close()
-        pipes[method].recv()
+    for pipe in pipes.values():
+        pipe.recv()
     results = {method: [] for method in pipes}
     for _ in range(1 + steps):
         for method, pipe in pipes.items():
@@ -128,11 +129,11 @@ def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 3)
 
 
 def transformer_curve() -> None:
-    compare("transformer", ["0", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB", "2GiB"])
+    compare("transformer", ["0", "32MiB", "128MiB", "512MiB"])
 
 
-def gpt2_curve() -> None:
-    compare("gpt2", ["128MiB", "256MiB", "512MiB"])
+def pretrained() -> None:
+    compare("gpt2", ["256MiB"])
 
 
 if __name__ == "__main__":

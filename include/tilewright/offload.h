@@ -28,7 +28,7 @@ int64_t parse_size(std::string_view text, std::string_view name = "size");
 /// A storage that forward saves for backward. Its times are those of a step that never waits.
 struct Activation {
   int64_t bytes = 0;
-  double saved = 0;
+  double saved = 0;                  ///< When forward saves it.
   double needed = kNever;            ///< When backward asks for it.
   std::optional<double> freed = {};  ///< When backward has finished with it; by default `needed`.
   std::optional<double> idle = {};   ///< When forward has finished with it; by default `saved`.
@@ -37,38 +37,48 @@ struct Activation {
   std::optional<double> lead = {};
 };
 
+/// The memory and the link that a plan may use.
 struct Limits {
-  int64_t budget = 0;
-  double write_bandwidth = 0;  ///< Bytes a second.
-  double read_bandwidth = 0;
+  int64_t budget = 0;          ///< For resident storages and copies in flight together.
+  double write_bandwidth = 0;  ///< Bytes a second, above 0.
+  double read_bandwidth = 0;   ///< Likewise.
 };
 
 /// What becomes of one activation.
 struct Decision {
-  bool moved = false;
+  bool moved = false;      ///< Whether it leaves memory.
   double reload = kNever;  ///< When its reload is asked for, on the clock of `Activation`.
   double wait = 0;         ///< How long backward stands still for it.
 };
 
-struct Plan {
+/// What to move, when to reload it, and what that will cost. `plan` makes one.
+class Plan {
+ public:
   std::vector<Decision> decisions;  ///< One for each activation.
-  int64_t peak_resident = 0;
-  int64_t bytes_moved = 0;
-  double forward_wait = 0;   ///< For writes to make room.
-  double backward_wait = 0;  ///< For reloads.
-  double seconds = 0;        ///< The whole step, with its waits.
-  std::shared_ptr<const timeline::Schedule> schedule;
+  int64_t peak_resident = 0;        ///< The most bytes in memory at once.
+  int64_t bytes_moved = 0;          ///< Each storage counts once, though it goes both ways.
+  double forward_wait = 0;          ///< For writes to make room.
+  double backward_wait = 0;         ///< For reloads.
+  double seconds = 0;               ///< The whole step, with its waits.
 
+  /// The figures above, in one line.
   std::string summary() const;
 
   /// The predicted timeline: for a terminal, as a picture, and as JSON for Perfetto.
   std::string timeline() const;
   std::string svg() const;
   std::string trace() const;
+
+ private:
+  friend class Rehearsal;
+  Plan() = default;
+
+  std::shared_ptr<const timeline::Schedule> schedule_;
 };
 
 /// Chooses what to move and when to reload it, so that the step waits little. What fits stays put.
 /// Resident storages and copies in flight exceed the budget only while compute is using them all.
+/// Times out of order and limits that make no sense are an `ArgumentError`.
 Plan plan(std::span<const Activation> activations, const Limits& limits);
 
 }  // namespace tilewright::offload

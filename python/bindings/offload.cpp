@@ -46,24 +46,27 @@ void bind_planner(nb::module_& module) {
       "storage is moved, and its reload starts that long before `needed`.")
       .def(nb::init<int64_t, double, double, Time, Time, Time>(), "bytes"_a, "saved"_a, "needed"_a,
            nb::kw_only(), "freed"_a = nb::none(), "idle"_a = nb::none(), "lead"_a = nb::none())
-      .def_ro("bytes", &Activation::bytes)
-      .def_ro("saved", &Activation::saved)
-      .def_ro("needed", &Activation::needed)
-      .def_ro("freed", &Activation::freed)
-      .def_ro("idle", &Activation::idle)
-      .def_ro("lead", &Activation::lead)
+      .def_ro("bytes", &Activation::bytes, "The storage's size.")
+      .def_ro("saved", &Activation::saved, "When forward saves it.")
+      .def_ro("needed", &Activation::needed, "When backward asks for it; infinite if never.")
+      .def_ro("freed", &Activation::freed,
+              "When backward has finished with it; None means `needed`.")
+      .def_ro("idle", &Activation::idle, "When forward has finished with it; None means `saved`.")
+      .def_ro("lead", &Activation::lead,
+              "How long before `needed` its reload must start, if not None.")
       .def("__repr__", repr_of("bytes", "saved", "needed", "freed", "idle", "lead"));
 
   public_class<Decision>(module, "Decision", "What a plan does with one activation.")
-      .def_ro("moved", &Decision::moved)
+      .def_ro("moved", &Decision::moved, "Whether it leaves memory.")
       .def_ro("reload", &Decision::reload, "When its reload is asked for; infinite if never.")
       .def_ro("wait", &Decision::wait, "The seconds for which backward stands still for it.")
       .def("__repr__", repr_of("moved", "reload", "wait"));
 
   public_class<Plan>(module, "Plan", "What to move, when to reload it, and what that will cost.")
       .def_ro("decisions", &Plan::decisions, "One for each activation.")
-      .def_ro("peak_resident", &Plan::peak_resident)
-      .def_ro("bytes_moved", &Plan::bytes_moved)
+      .def_ro("peak_resident", &Plan::peak_resident, "The most bytes in memory at once.")
+      .def_ro("bytes_moved", &Plan::bytes_moved,
+              "Each storage counts once, though it goes both ways.")
       .def_ro("forward_wait", &Plan::forward_wait, "Seconds spent waiting for room.")
       .def_ro("backward_wait", &Plan::backward_wait, "Seconds spent waiting for reloads.")
       .def_ro("seconds", &Plan::seconds, "The whole step, with its waits.")
@@ -84,18 +87,18 @@ void bind_planner(nb::module_& module) {
 void bind_report(nb::module_& module) {
   public_class<Report::Tensor>(module, "SavedTensor", "One of the largest storages of a step.")
       .def_ro("name", &Report::Tensor::name, "Its type, its shape and the node that made it.")
-      .def_ro("bytes", &Report::Tensor::bytes)
-      .def_ro("moved", &Report::Tensor::moved)
+      .def_ro("bytes", &Report::Tensor::bytes, "The whole storage's size.")
+      .def_ro("moved", &Report::Tensor::moved, "Whether it left memory.")
       .def("__repr__", repr_of("name", "bytes", "moved"));
 
   public_class<Report>(module, "Report",
                        "What one step did on one device. Sizes are in bytes, and times in seconds.")
       .def_ro("step", &Report::step, "Counts from 1; 0 until something has been saved.")
-      .def_ro("budget", &Report::budget)
+      .def_ro("budget", &Report::budget, "The offloader's.")
       .def_ro("bytes_saved", &Report::bytes_saved, "All the storages that the budget covers.")
-      .def_ro("peak_resident", &Report::peak_resident)
-      .def_ro("bytes_written", &Report::bytes_written)
-      .def_ro("bytes_read", &Report::bytes_read)
+      .def_ro("peak_resident", &Report::peak_resident, "The most of them in memory at once.")
+      .def_ro("bytes_written", &Report::bytes_written, "To the disk, or to host memory.")
+      .def_ro("bytes_read", &Report::bytes_read, "Back from there.")
       .def_ro("write_bandwidth", &Report::write_bandwidth, "Bytes a second; None until measured.")
       .def_ro("read_bandwidth", &Report::read_bandwidth, "Bytes a second; None until measured.")
       .def_ro("prefetched", &Report::prefetched, "Reloads that started before backward asked.")
@@ -108,7 +111,7 @@ void bind_report(nb::module_& module) {
       .def_ro("predicted_backward_wait", &Report::predicted_backward_wait,
               "None unless the step followed a plan.")
       .def_ro("stayed", &Report::stayed, "The bytes that stayed outside the budget, by reason.")
-      .def_ro("largest", &Report::largest)
+      .def_ro("largest", &Report::largest, "Up to five storages, from the largest down.")
       .def_ro("activations", &Report::activations, "The step as `plan` takes it.")
       .def("trace", &Report::trace, "The measured timeline, as JSON for Perfetto.")
       .def("__repr__", &Report::summary);

@@ -34,6 +34,8 @@ void validate(const Activation& activation, int index) {
   if (lead) require(*lead >= 0, "lead is ", *lead, "; it must be 0 or more");
 }
 
+}  // namespace
+
 /// Each point is a task of compute that lasts until the next point. What is given up at a point is
 /// released as the task before it ends, and what is taken is allocated as its own task starts.
 class Rehearsal {
@@ -109,7 +111,9 @@ class Rehearsal {
   }
 
   Plan measure(const std::shared_ptr<const timeline::Schedule>& schedule) const {
-    Plan plan{.decisions = std::vector<Decision>(moves_.size()), .schedule = schedule};
+    Plan plan;
+    plan.schedule_ = schedule;
+    plan.decisions.resize(moves_.size());
     plan.peak_resident = std::llround(schedule->pools[memory_].peak);
     for (int position = 0; position < course_.end(); ++position) {
       const auto [time, kind, activation] = course_.points[position];
@@ -142,8 +146,6 @@ class Rehearsal {
   TaskId last_awaited_;
   int64_t level_ = 0;  ///< Resident, if those writes are all still running.
 };
-
-}  // namespace
 
 Course::Course(std::span<const Activation> activations) : activations(activations) {
   // Within an instant memory is given up first, unless it is also saved or needed then.

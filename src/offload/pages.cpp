@@ -7,6 +7,8 @@
 #include <fstream>
 #include <new>
 
+#include "offload/free_list.h"
+
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -26,9 +28,15 @@ void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t siz
 #ifdef __GLIBC__
 constexpr int64_t kSlack = int64_t{16} << 20;
 
-int64_t resident_bytes() {
+uintptr_t end_of_heap() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
+
+/// What lies below holds the program's imports rather than its tensors.
+const uintptr_t kStartOfHeap = round_up(end_of_heap(), kHugePage);
+
+/// 0 if it cannot be read.
+int64_t resident_bytes(const char* statistics) {
   int64_t mapped = 0, resident = 0, from_files = 0;
-  std::ifstream("/proc/self/statm") >> mapped >> resident >> from_files;
+  std::ifstream(statistics) >> mapped >> resident >> from_files;
   return (resident - from_files) * getpagesize();
 }
 #endif
@@ -49,9 +57,14 @@ std::shared_ptr<std::byte> map_pages(size_t size) {
 
 void HeapWarden::patrol() {
 #ifdef __GLIBC__
-  if (resident_bytes() <= ceiling_) return;
+  // Each time, since what the heap has grown by does not inherit the advice.
+  if (const uintptr_t end = end_of_heap(); end > kStartOfHeap) {
+    prefer_huge_pages(reinterpret_cast<void*>(kStartOfHeap), end - kStartOfHeap);
+  }
+  if (const int64_t resident = resident_bytes(statistics_); resident > 0 && resident <= ceiling_)
+    return;
   malloc_trim(0);
-  needed_ = std::max(needed_, resident_bytes() + kSlack);
+  needed_ = std::max(needed_, resident_bytes(statistics_) + kSlack);
   ceiling_ = std::max(ceiling_, needed_);
 #endif
 }

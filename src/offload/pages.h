@@ -17,15 +17,20 @@ std::shared_ptr<std::byte> map_pages(size_t size);
 /// glibc cannot fit an aligned block into the hole that one of equal size has left, so a heap from
 /// which tensors are offloaded grows almost as if they had stayed. Handing back every hole at once
 /// would cost a page fault for each page that is then reused, so holes are handed back only when
-/// the process is about to set a new peak.
+/// the process is about to set a new peak, and the heap is asked to refill them with huge pages.
+/// With another C library it does nothing.
 class HeapWarden {
  public:
+  /// Where `statistics` cannot be read, every patrol hands the holes back.
+  explicit HeapWarden(const char* statistics = "/proc/self/statm") : statistics_(statistics) {}
+
   void patrol();
 
   /// The next step may reach this one's peak, and forgets those before.
   void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
+  const char* statistics_;
   int64_t ceiling_ = 0;
   int64_t needed_ = 0;  ///< The most that has been resident in this step without any holes.
 };

@@ -22,7 +22,7 @@ constexpr double kCaution = 4;
 constexpr int kLongestLead = 4096;
 
 /// The shares of the budget that are tried as room for copies in flight.
-constexpr double kReserves[] = {0, 0.125, 0.25, 0.5, 0.75};
+constexpr double kReserves[] = {0.125, 0.25, 0.5, 0.75};
 
 /// Belady's rule: whenever more than `room` would be resident, what is needed last is moved.
 std::vector<Move> choose_moves(const Course& course, int64_t room) {
@@ -126,16 +126,18 @@ Plan plan(std::span<const Activation> activations, const Limits& limits) {
   validate(limits);
   const Course course(activations);
   const auto waits = [](const Plan& plan) { return plan.forward_wait + plan.backward_wait; };
-  Plan best;
-  for (const double reserve : kReserves) {
-    const int64_t room = limits.budget - std::llround(reserve * limits.budget);
+  const auto with_reserve = [&](double share) {
+    const int64_t room = limits.budget - std::llround(share * limits.budget);
     std::vector<Move> moves = choose_moves(course, room);
     time_reloads(course, limits, moves);
-    Plan candidate = rehearse(course, moves, limits);
-    // More traffic must buy something.
-    const double worthwhile = 1e-3 * candidate.seconds;
-    if (!best.schedule || waits(candidate) < waits(best) - worthwhile) best = std::move(candidate);
+    return rehearse(course, moves, limits);
+  };
+  Plan best = with_reserve(0);
+  for (const double reserve : kReserves) {
+    const double worthwhile = 1e-3 * best.seconds;  // more traffic must buy something
     if (waits(best) <= worthwhile) break;
+    Plan candidate = with_reserve(reserve);
+    if (waits(candidate) < waits(best) - worthwhile) best = std::move(candidate);
   }
   return best;
 }
@@ -148,8 +150,8 @@ std::string Plan::summary() const {
              time_text(backward_wait));
 }
 
-std::string Plan::timeline() const { return render_text(*schedule, kPicture); }
-std::string Plan::svg() const { return render_svg(*schedule, kPicture); }
-std::string Plan::trace() const { return render_trace(*schedule, kPicture); }
+std::string Plan::timeline() const { return render_text(*schedule_, kPicture); }
+std::string Plan::svg() const { return render_svg(*schedule_, kPicture); }
+std::string Plan::trace() const { return render_trace(*schedule_, kPicture); }
 
 }  // namespace tilewright::offload

@@ -5,6 +5,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "offload/checksum.h"
 #include "offload_support.h"
 #include "runtime/files.h"
@@ -111,6 +115,29 @@ TEST(OffloadFile, ATransferThatIsRefusedAsDirectIsBuffered) {
   file.read(target.bytes(), 1);
   EXPECT_TRUE(holds_noise(target, kBlock, 1));
 }
+
+#ifdef __GLIBC__
+TEST(OffloadHeap, HolesGoBackToTheSystemWithOrWithoutProc) {
+  constexpr size_t kSize = 100'000;  // too small to be mapped
+  for (const char* statistics : {"/proc/self/statm", "/absent"}) {
+    std::vector<std::vector<char>> blocks;
+    for (int index = 0; index < 9; ++index) blocks.emplace_back(kSize, 1);
+    std::ranges::sort(blocks, {}, [](const auto& block) { return block.data(); });
+    const uintptr_t inside =
+        round_up(reinterpret_cast<uintptr_t>(&blocks[4][kSize / 4]), getpagesize());
+    if (malloc_usable_size(blocks[4].data()) == kSize) GTEST_SKIP() << "a sanitizer's malloc";
+    const auto is_resident = [&] {
+      unsigned char page = 0;
+      EXPECT_EQ(mincore(reinterpret_cast<void*>(inside), 1, &page), 0);
+      return (page & 1) != 0;
+    };
+    blocks.erase(blocks.begin() + 1, blocks.end() - 1);
+    EXPECT_TRUE(is_resident());
+    HeapWarden(statistics).patrol();
+    EXPECT_FALSE(is_resident());
+  }
+}
+#endif
 
 TEST(OffloadFile, FreeSpaceIsTakenFirstFitAndMerged) {
   std::minstd_rand random(1);

@@ -81,9 +81,11 @@ SavedNoise save_noise(Engine& engine, const Block& block, unsigned seed) {
 }
 
 /// A step of random sizes, with storages saved twice, dead branches and loads out of order. Steps
-/// of one `shape` do the same, with other contents. It calls `observe` with the bytes that it holds.
+/// of one `shape` do the same, with other contents. It calls `observe` with the bytes that it
+/// holds.
 template <class Allocate, class Observe>
-void random_step(Engine& engine, unsigned shape, unsigned seed, Allocate allocate, Observe observe) {
+void random_step(Engine& engine, unsigned shape, unsigned seed, Allocate allocate,
+                 Observe observe) {
   std::minstd_rand random(shape + 1);
   std::vector<SavedNoise> graph;
   engine.begin_forward();
@@ -134,7 +136,8 @@ TEST(OffloadEngine, WritesThatFailLateLoseNothing) {
   for (unsigned step = 0; step < 30; ++step) {
     random_step(
         *engine, step / 3, 100 * step,
-        [&](size_t size, unsigned seed) { return store.allocate(size, seed); }, [](int64_t, Act) {});
+        [&](size_t size, unsigned seed) { return store.allocate(size, seed); },
+        [](int64_t, Act) {});
     EXPECT_EQ(store.alive + store.copies, 0);
     EXPECT_EQ(engine->take_warning(), step == 0 ? "no room" : "");
   }

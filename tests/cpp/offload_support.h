@@ -51,7 +51,8 @@ inline Block noisy_block(size_t size, unsigned seed, size_t skew = 0) {
                                     std::free);
   const Block block{{pages, static_cast<std::byte*>(pages.get()) + skew}, size};
   std::byte* const bytes = block.memory.get();
-  for (size_t i = 0; i < size; ++i) bytes[i] = std::byte((seed = seed * 1664525 + 1013904223) >> 24);
+  for (size_t i = 0; i < size; ++i)
+    bytes[i] = std::byte((seed = seed * 1664525 + 1013904223) >> 24);
   return block;
 }
 

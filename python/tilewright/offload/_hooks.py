@@ -21,6 +21,12 @@ def _stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
 
+def _hold_for_current_stream(tensor: Tensor) -> None:
+    """Its memory may belong to another stream, which would reuse it as soon as it is freed."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def _warn_of_failure(engine: Engine) -> None:
     if reason := engine.take_warning():
         warnings.warn(
@@ -51,6 +57,7 @@ class _Managed:
         self.shell, self.watch, self.engine = shell, watch, engine
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         self.bits = tensor.is_conj(), tensor.is_neg()
+        _hold_for_current_stream(tensor)
         self.saved = engine.save(tensor.untyped_storage(), watch.name, _stream(tensor.device))
 
     def restore(self) -> Tensor:
@@ -62,8 +69,7 @@ class _Managed:
         view = self.shell.new_empty(0).set_(storage, *self.layout)
         torch._C._set_conj(view, self.bits[0])
         torch._C._set_neg(view, self.bits[1])
-        if view.is_cuda:  # it may have been prefetched for another stream
-            view.record_stream(torch.cuda.current_stream(view.device))
+        _hold_for_current_stream(view)
         # With the original's counter, a backward that changes it is caught too.
         tensor = self.shell.detach()
         tensor.data = view
@@ -132,8 +138,13 @@ class Hooks:
     def pack(self, tensor: Tensor) -> _Kept | _Managed:
         if self._has_unpacked and torch._C._current_graph_task_id() == -1:
             self.begin_forward(*self._appointment)  # one block holds the whole training loop
-        is_plain = _tensors.is_plain(tensor)
-        if not is_plain or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return self._keep_whole(tensor)  # unreported: an engine would wait for its events
+        if not _tensors.is_plain(tensor):
+            is_parameter = isinstance(_tensors.root(tensor), torch.nn.Parameter)
+            kind = "parameters" if is_parameter else "sparse, nested and other special tensors"
+            engine = self.engines.get(tensor.device, self.engines[_CPU])
+            engine.pass_over(kind, 0, _tensors.rough_bytes(tensor))
             return self._keep_whole(tensor)
 
         engine, reason = self._engine_for(tensor.device), self._reason_to_stay(tensor)
@@ -150,10 +161,6 @@ class Hooks:
         return managed
 
     def _keep_whole(self, tensor: Tensor) -> _Kept:
-        is_parameter = isinstance(_tensors.root(tensor), torch.nn.Parameter)
-        reason = "parameters" if is_parameter else "sparse, nested and other special tensors"
-        engine = self.engines.get(tensor.device, self.engines[_CPU])
-        engine.pass_over(reason, 0, _tensors.rough_bytes(tensor))
         kept = tensor.detach()
         return _Kept(kept, Watch(kept, _tensors.describe(tensor), self._steps))
 

@@ -36,3 +36,6 @@ def plan(
     write = _rate(bandwidth, "bandwidth")
     read = write if read_bandwidth is None else _rate(read_bandwidth, "read_bandwidth")
     return _core.offload.plan(activations, size_in_bytes(budget, "budget"), write, read)
+
+
+plan.__module__ = "tilewright.offload"
