@@ -86,12 +86,13 @@ def finetune(model: torch.nn.Module, stock: torch.nn.Module, batches: torch.Tens
     return losses
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def read_options(parser: argparse.ArgumentParser, arguments: list[str] | None, **defaults: int):
+    """Adds the options that choose the batches. Returns the text, and all the options."""
     parser.add_argument("text", nargs="?", type=Path, default=LICENSE, help="a UTF-8 text file")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
-    parser.add_argument("--length", type=int, default=64, help="tokens in a sequence, 2 to 1024")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--batch", type=int, help="sequences in a step")
+    parser.add_argument("--length", type=int, help="tokens in a sequence, 2 to 1024")
+    parser.set_defaults(**defaults)
     options = parser.parse_args(arguments)
     if options.steps < 1 or options.batch < 1 or not 2 <= options.length <= 1024:
         parser.error("--steps and --batch must be positive, and --length from 2 to 1024")
@@ -99,7 +100,12 @@ def main(arguments: list[str] | None = None) -> None:
         text = options.text.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
+    return text, options
 
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    text, options = read_options(parser, arguments, steps=5, batch=4, length=64)
     tokenizer, stock = load()
     batches = batches_of(text, tokenizer, options.steps, options.batch, options.length)
     finetune(with_tilewright_gelu(stock), stock, batches)

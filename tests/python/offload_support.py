@@ -3,12 +3,19 @@
 import contextlib
 import os
 import pathlib
+import sys
 import weakref
 
+import pytest
 import torch
 
 ROWS, WIDTH = 33, 31
 UNIT = ROWS * WIDTH * 4  # the bytes of one of `chain`'s activations
+
+# For a script that imports this module.
+IMPORTABLE = {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="it looks in /proc")
 
 
 def chain(layers=8):

@@ -1,22 +1,29 @@
+import re
+
 import pytest
 
 transformers = pytest.importorskip("transformers")
 
 import finetune_gpt2  # noqa: E402
+import offload_gpt2  # noqa: E402
 from tilewright import _core  # noqa: E402
 
 SMALL = ["--steps", "2", "--batch", "1", "--length", "24"]
 
 
-@pytest.fixture(scope="module")
-def downloaded():
+def download(model):
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     try:
-        hf_hub_download(finetune_gpt2.MODEL, "model.safetensors")
+        hf_hub_download(model, "model.safetensors")
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        pytest.skip(f"{finetune_gpt2.MODEL} cannot be downloaded: {error}")
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def downloaded():
+    download(finetune_gpt2.MODEL)
 
 
 def test_finetuning_matches_the_stock_model(downloaded, monkeypatch, capsys):
@@ -27,6 +34,7 @@ def test_finetuning_matches_the_stock_model(downloaded, monkeypatch, capsys):
     assert len(launches) == 2 * 6  # steps and layers
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_one_percent_out_is_noticed(downloaded, monkeypatch):
     launch = _core.gelu_backward
     monkeypatch.setattr(_core, "gelu_backward", lambda x, dy, *rest: launch(x, 1.01 * dy, *rest))
@@ -38,3 +46,21 @@ def test_an_unreadable_text_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune_gpt2.main([str(tmp_path / "absent.txt")])
     assert "cannot read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "model", [finetune_gpt2.MODEL, pytest.param(offload_gpt2.MODEL, marks=pytest.mark.slow)]
+)
+def test_offloading_gives_the_same_weights(model, monkeypatch, capsys):
+    download(model)
+    monkeypatch.setattr(offload_gpt2, "MODEL", model)
+    offload_gpt2.main([*SMALL, "--budget", "1MiB"])
+    printed = capsys.readouterr().out
+    assert re.search(r"read +[\d.]+ MiB at", printed)
+    assert "bit for bit" in printed
+
+
+def test_a_budget_that_is_no_size_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        offload_gpt2.main(["--budget", "lots"])
+    assert 'such as "2GB"' in capsys.readouterr().err

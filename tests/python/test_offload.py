@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import random
+import sys
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import processes
 from offload_support import (
+    IMPORTABLE,
     UNIT,
     WIDTH,
     Storages,
@@ -20,6 +22,7 @@ from offload_support import (
     batch,
     chain,
     gradients,
+    needs_proc,
 )
 from tilewright import ops
 from tilewright.offload import Offloader, plan
@@ -223,7 +226,8 @@ def test_distributed_data_parallel(tmp_path):
     assert offloader.report().bytes_read > 0
     dist.destroy_process_group()
     """
-    settings = {"MEET": tmp_path / "meet", "GLOO_SOCKET_IFNAME": "lo"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {"MEET": tmp_path / "meet", "GLOO_SOCKET_IFNAME": loopback} | IMPORTABLE
     for rank in [processes.start(tmp_path, source, RANK=rank, **settings) for rank in (0, 1)]:
         processes.finish(rank)
 
@@ -407,6 +411,18 @@ def test_a_slice_of_a_large_data_set_does_not_use_up_the_budget():
     assert offloader.report().stayed["held elsewhere"] == data.nbytes
 
 
+def test_a_storage_object_that_the_program_holds_keeps_its_memory():
+    """Code that manages memory itself, as FSDP does, could free it in the middle of a write."""
+    x, offloader = batch().requires_grad_(), Offloader(0, min_bytes=0)
+    with offloader:
+        y = x.exp()
+        storage, loss = y.untyped_storage(), y.sum()
+        del y
+    assert offloader.report().bytes_written == 0
+    assert offloader.report().stayed == {"held elsewhere": storage.nbytes()}
+    assert_identical(torch.autograd.grad(loss, x)[0], x.exp())
+
+
 def test_the_report_and_its_trace():
     model, x, offloader = chain(8), batch(), Offloader(3 * UNIT, min_bytes=0)
     assert "Nothing" in str(offloader.report())
@@ -432,6 +448,7 @@ def test_the_report_and_its_trace():
     assert plan(report.activations, budget=0, bandwidth="1GB/s").bytes_moved == 10 * UNIT
 
 
+@needs_proc
 def test_resident_memory_really_falls(tmp_path):
     """Blocks of this size come from glibc's heap, where their holes would stay resident."""
     source = """

@@ -15,12 +15,14 @@ import torch
 import processes
 import tilewright as tw
 from offload_support import (
+    IMPORTABLE,
     UNIT,
     assert_identical,
     assert_same_gradients,
     batch,
     chain,
     gradients,
+    needs_proc,
     open_files,
     worker_threads,
 )
@@ -87,6 +89,7 @@ def test_a_folder_in_ram_gets_a_warning_and_is_never_the_default(monkeypatch):
     assert open_files("/dev/shm") == before != []
 
 
+@needs_proc
 def test_one_private_file_is_reused_and_goes_with_the_offloader(tmp_path):
     model, x, offloader = chain(), batch(), Offloader(0, tmp_path, min_bytes=0)
     for _ in range(10):
@@ -133,6 +136,7 @@ def test_a_folder_that_has_since_been_removed(tmp_path):
 
 
 @pytest.mark.parametrize("planned", [False, True])
+@needs_proc
 def test_a_failed_read_raises_and_can_be_tried_again(tmp_path, planned):
     model, x, offloader = chain(12), batch(), Offloader(0, tmp_path, min_bytes=0)
     expected = gradients(lambda: model(x).sum(), model.parameters(), offloader if planned else None)
@@ -153,6 +157,7 @@ def fail():
 
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("stop", [fail, lambda: signal.raise_signal(signal.SIGINT)])
+@needs_proc
 def test_an_interrupted_forward_leaves_nothing_behind(tmp_path, stop, attached):
     gc.collect()
     model, x, offloader = chain(), batch(), Offloader(2 * UNIT, tmp_path, min_bytes=0)
@@ -177,6 +182,7 @@ def test_an_interrupted_forward_leaves_nothing_behind(tmp_path, stop, attached):
     assert_same_gradients(lambda: model(x).sum(), model.parameters(), offloader)
 
 
+@needs_proc
 def test_forks_and_a_kill(tmp_path):
     source = """
     import os, warnings, torch
@@ -202,7 +208,7 @@ def test_forks_and_a_kill(tmp_path):
     """
     folder = tmp_path / "spill"
     folder.mkdir()
-    with processes.start(tmp_path, source, FOLDER=folder) as process:
+    with processes.start(tmp_path, source, FOLDER=folder, **IMPORTABLE) as process:
         assert process.stdout.readline() == "ready\n", process.stderr.read()
         assert len(open_files(folder, process.pid)) == 1
         process.kill()

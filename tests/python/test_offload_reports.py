@@ -15,6 +15,7 @@ from offload_support import (
     batch,
     chain,
     gradients,
+    needs_proc,
     open_files,
     worker_threads,
 )
@@ -108,6 +109,7 @@ def test_unpacking_again(units):
 
 
 @pytest.mark.parametrize("budget", [0, 2 * UNIT, "1GB"])
+@needs_proc
 def test_a_dropped_graph_frees_everything(tmp_path, budget):
     """pytorch/pytorch#115255. It needs no garbage collection."""
     gc.collect()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from offload_support import UNIT, WIDTH, assert_identical, batch, chain, gradients, open_files
+from offload_support import UNIT, WIDTH, assert_identical, batch, chain, gradients, needs_proc, open_files
 from tilewright.offload import Offloader
 
 
@@ -107,6 +107,7 @@ def test_the_checksum_catches_writes_that_no_counter_sees(write, victim, budget)
 
 
 @pytest.mark.parametrize("budget", [0, 3 * UNIT])
+@needs_proc
 def test_the_checksum_catches_corruption_on_disk(tmp_path, budget):
     with Offloader(budget, tmp_path, min_bytes=0, checksum=True):
         loss = chain(8)(batch()).sum()
