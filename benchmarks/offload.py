@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -15,6 +16,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -60,12 +62,21 @@ def gpt2(layers: int, checkpointed: bool) -> Workload:
 MODELS = {"transformer": transformer, "gpt2": gpt2}
 
 
+class Step(NamedTuple):
+    seconds: float
+    in_kernel: float  # processor seconds: page faults and I/O
+    peak_growth: int  # over all steps so far
+    digest: int  # of the gradients
+    written: int
+    waits: float
+
+
 def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) -> None:
-    """Runs a step whenever it is asked, and answers with its time, memory and gradients' digest."""
+    """Runs a step whenever it is asked, and answers with a `Step`."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     model, loss_of = MODELS[name](layers, method == CHECKPOINTING)
@@ -79,24 +90,49 @@ def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) 
     before = _memory("VmRSS")
     pipe.send(None)
     while pipe.recv():
-        start = time.perf_counter()
+        start, in_kernel = time.perf_counter(), os.times().system
         with block:
             loss = loss_of()
         loss.backward()
-        seconds = time.perf_counter() - start
+        seconds, in_kernel = time.perf_counter() - start, os.times().system - in_kernel
         digest = 0
         for parameter in model.parameters():
             digest = zlib.crc32(parameter.grad.numpy(), digest)
-        report = block.report() if isinstance(block, Offloader) else None
-        traffic = report and (report.bytes_written, report.forward_wait + report.backward_wait)
-        pipe.send((seconds, _memory("VmHWM") - before, digest, traffic))
+        written, waits = 0, 0.0
+        if isinstance(block, Offloader):
+            report = block.report()
+            written, waits = report.bytes_written, report.forward_wait + report.backward_wait
+        pipe.send(Step(seconds, in_kernel, _memory("VmHWM") - before, digest, written, waits))
 
 
-def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 1) -> None:
+def _print_table(name: str, results: dict[str, list[Step]]) -> None:
+    """Ratios are taken within each round, since a machine's speed drifts."""
+    print_header(
+        name, "peak growth", "step", "over plain", "first step", "in kernel", "written", "waits"
+    )
+    plain = results[PLAIN]
+    for method, steps in results.items():
+        first, *ratios = (a.seconds / b.seconds for a, b in zip(steps, plain, strict=True))
+        median = Step(*map(statistics.median, zip(*steps[1:], strict=True)))
+        growth = steps[-1].peak_growth
+        assert steps[-1].digest == plain[-1].digest, f"{method} gives other gradients"
+        print_row(
+            method if method in (PLAIN, CHECKPOINTING) else f"budget {method}",
+            f"{growth / MIB:.0f} MiB ({growth / plain[-1].peak_growth:.0%})",
+            f"{median.seconds:.1f} s",
+            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{first:.2f}x",
+            f"{median.in_kernel:.1f} s",
+            f"{median.written / MIB:.0f} MiB",
+            f"{median.waits:.2f} s",
+        )
+
+
+def compare(name: str, methods: Sequence[str], layers: int = 12, steps: int = 1) -> None:
     """The first step is shown apart, since it has no plan and touches new memory."""
     context = multiprocessing.get_context("spawn")
     pipes = {}
-    for method in [PLAIN, *budgets, CHECKPOINTING]:
+    for method in [PLAIN, *methods]:
         pipes[method], other_end = context.Pipe()
         arguments = other_end, name, layers, method, torch.get_num_threads()
         context.Process(target=_serve, args=arguments, daemon=True).start()
@@ -110,37 +146,22 @@ def compare(name: str, budgets: Sequence[str], layers: int = 12, steps: int = 1)
             results[method].append(pipe.recv())
     for pipe in pipes.values():
         pipe.send(False)
-
-    def times(method: str) -> tuple[float, float]:
-        first, *later = (seconds for seconds, *_ in results[method])
-        return statistics.median(later), first
-
-    print_header(name, "peak growth", "step", "first step", "written", "waits")
-    _, plain_growth, plain_digest, _ = results[PLAIN][-1]
-    for method, (*_, (_, growth, digest, traffic)) in results.items():
-        assert digest == plain_digest, f"{method} gives other gradients"
-        pairs = zip(times(method), times(PLAIN), strict=True)
-        print_row(
-            f"budget {method}" if traffic else method,
-            f"{growth / MIB:.0f} MiB ({growth / plain_growth:.0%})",
-            *(f"{ours:.2f} s ({ours / plain:.2f}x)" for ours, plain in pairs),
-            *((f"{traffic[0] / MIB:.0f} MiB", f"{traffic[1]:.2f} s") if traffic else ("", "")),
-        )
+    _print_table(name, results)
 
 
 def transformer_curve() -> None:
-    compare("transformer", ["0", "32MiB", "128MiB", "512MiB"])
+    compare("transformer", ["0", "32MiB", "128MiB", "512MiB", CHECKPOINTING])
 
 
 def pretrained() -> None:
-    compare("gpt2", ["256MiB"])
+    compare("gpt2", ["256MiB", CHECKPOINTING])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("budgets", nargs="+")
+    parser.add_argument("methods", nargs="+", help=f"budgets, or {CHECKPOINTING}")
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--steps", type=int, default=3, help="after the first")
     options = parser.parse_args()
-    compare(options.model, options.budgets, options.layers, options.steps)
+    compare(options.model, options.methods, options.layers, options.steps)

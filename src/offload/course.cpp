@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <iomanip>
 #include <tuple>
 
 #include "support/text.h"
@@ -19,7 +20,9 @@ constexpr int64_t kMostBytesInAll = int64_t{1} << 53;  // a timeline counts them
 
 void validate(const Activation& activation, int index) {
   const auto require = [&](bool holds, const auto&... problem) {
-    if (!holds) throw ArgumentError(cat("activation ", index, ": ", problem...));
+    // Every digit, since times that were computed are often out of order by a rounding error.
+    if (holds) return;
+    throw ArgumentError(cat(std::setprecision(17), "activation ", index, ": ", problem...));
   };
   const auto& [bytes, saved, needed, freed, idle, lead] = activation;
   require(bytes >= 0, "bytes is ", bytes, "; it cannot be negative");

@@ -104,6 +104,7 @@ def test_pictures():
         (Activation(1, math.nan, 1), {}, "saved is nan"),
         (Activation(1, 2, 1), {}, "needed is 1, but saved is 2"),
         (Activation(1, 0, 1, idle=2), {}, "idle is 2"),
+        (Activation(1, 0, 0.3, idle=0.1 + 0.2), {}, "idle is 0.30000000000000004"),
         (Activation(1, 0, math.inf, idle=math.inf), {}, "idle is inf"),
         (Activation(1, 0, 1, freed=0.5), {}, "freed is 0.5"),
         (Activation(1, 0, 1, lead=-1), {}, "lead is -1"),

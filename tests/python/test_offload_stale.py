@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import tilewright as tw
-from offload_support import UNIT, WIDTH, assert_identical, batch, chain, gradients, needs_proc, open_files
+from offload_support import (
+    UNIT,
+    WIDTH,
+    assert_identical,
+    batch,
+    chain,
+    gradients,
+    needs_proc,
+    open_files,
+)
 from tilewright.offload import Offloader
 
 
@@ -123,7 +132,9 @@ def test_the_checksum_catches_corruption_on_disk(tmp_path, budget):
 def test_batch_norm_may_run_several_forwards(budget, checksum):
     model, x = torch.nn.Sequential(chain(1), torch.nn.BatchNorm1d(WIDTH), chain(1)), batch()
     loss_of = lambda: sum(model(k * x).sum() for k in (1, 2, 3))  # noqa: E731
-    actual = gradients(loss_of, model.parameters(), Offloader(budget, min_bytes=0, checksum=checksum))
+    actual = gradients(
+        loss_of, model.parameters(), Offloader(budget, min_bytes=0, checksum=checksum)
+    )
     assert_identical(actual, gradients(loss_of, model.parameters()))
 
 

@@ -55,7 +55,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def name_in_a_module(tensor: Tensor) -> str | None:
-    """As in "parameter 'layers.0.weight'". Hooks see no modules, so this searches the whole heap."""
+    """As in "parameter 'layers.0.weight'". Hooks see no modules, so this searches the heap."""
     if not is_plain(tensor):
         return None
     modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
