@@ -1,6 +1,8 @@
 import re
+import types
 
 import pytest
+import torch
 
 transformers = pytest.importorskip("transformers")
 
@@ -48,13 +50,23 @@ def test_an_unreadable_text_is_refused(tmp_path, capsys):
     assert "cannot read" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "model", [finetune_gpt2.MODEL, pytest.param(offload_gpt2.MODEL, marks=pytest.mark.slow)]
-)
-def test_offloading_gives_the_same_weights(model, monkeypatch, capsys):
-    download(model)
-    monkeypatch.setattr(offload_gpt2, "MODEL", model)
-    offload_gpt2.main([*SMALL, "--budget", "1MiB"])
+def load_miniature(_):
+    config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=256)
+    torch.manual_seed(0)
+
+    def tokenize(text, **_):
+        return types.SimpleNamespace(input_ids=list(text.encode()))
+
+    return tokenize, transformers.GPT2LMHeadModel(config)
+
+
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_offloading_gives_the_same_weights(pretrained, monkeypatch, capsys):
+    if pretrained:
+        download(offload_gpt2.MODEL)
+    else:
+        monkeypatch.setattr(offload_gpt2, "load", load_miniature)
+    offload_gpt2.main(["--steps=2", "--batch=1", "--length=130", "--budget=256KiB"])
     printed = capsys.readouterr().out
     assert re.search(r"read +[\d.]+ MiB at", printed)
     assert "bit for bit" in printed
