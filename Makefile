@@ -14,6 +14,9 @@ export PATH := $(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 OTHER_TARGETS := $(BIN)/python -c 'from tilewright import _core; print(*_core.cpu_targets()[1:])'
 CPP_FILES = $(shell find include src python tests benchmarks examples -name '*.h' -o -name '*.cpp')
+COMPILED_FILES := sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' $(BUILD)/release/compile_commands.json | grep -v /nanobind/
+TIDY := $(CLANG_TIDY) --quiet --config-file=.clang-tidy --extra-arg=-Wno-unknown-warning-option \
+  --extra-arg=-fno-caret-diagnostics
 COMMA := ,
 
 # Builds the C++ tests in the folder $1, with the options $2, and runs them.
@@ -21,8 +24,8 @@ gtest = sh -ec '$(BIN)/cmake -S . -B $(BUILD)/$1 -G Ninja -DTILEWRIGHT_TESTS=ON 
   $(BIN)/cmake --build $(BUILD)/$1 -j $(JOBS) --target tilewright_tests; \
   $(BIN)/ctest --test-dir $(BUILD)/$1 --output-on-failure'
 
-.PHONY: demo test test-targets test-package test-portable test-sanitized test-all gpu-check bench \
-  lint format install cpp clean
+.PHONY: demo test test-targets test-package test-portable test-sanitized test-threads \
+  test-all gpu-check bench lint format install cpp clean
 
 demo: install
 	$(BIN)/tilewright demo
@@ -56,9 +59,13 @@ test-portable: install $(BIN)/.test
 test-sanitized: $(BIN)/.build
 	$(call gtest,sanitized,-DTILEWRIGHT_SANITIZE=address$(COMMA)undefined)
 
+# Offload alone has threads of its own. ThreadSanitizer cannot see into OpenMP's runtime.
+test-threads: $(BIN)/.build
+	GTEST_FILTER='*Offload*' $(call gtest,threads,-DTILEWRIGHT_SANITIZE=thread -DTILEWRIGHT_OPENMP=OFF)
+
 PROGRAMS ?= 300
 test-all: PYTEST_OPTIONS = --slow --emulated=1
-test-all: test test-targets test-package test-portable test-sanitized
+test-all: test test-targets test-package test-portable test-sanitized test-threads
 	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
 
 # For a machine with a GPU. It uses $(PYTHON) as it is, and no network. STEPS="tests" runs only some.
@@ -74,8 +81,9 @@ lint: cpp $(BIN)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(CLANG_TIDY) --quiet \
-	  -p $(BUILD)/release --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
+	$(COMPILED_FILES) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)/release
+	printf '%s\n' examples/cpp/*.cpp tests/cuda/machine/*.cpp | xargs -P $(JOBS) -I {} $(TIDY) {} \
+	  -- -std=c++20 -Iinclude -Isrc -Itests/cuda
 
 format: $(BIN)/.test
 	$(CLANG_FORMAT) -i $(CPP_FILES)

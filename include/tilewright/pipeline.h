@@ -28,28 +28,28 @@ struct Simulation;
 /// One cell of a schedule. Stages and microbatches count from 0.
 struct Action {
   enum class Kind : uint8_t {
-    kForward,
-    kInput,     ///< The gradient of the stage's input.
-    kWeight,    ///< The gradient of its weights.
-    kBackward,  ///< Both gradients in one pass.
-    kSendForward,
-    kReceiveForward,
-    kSendBackward,
-    kReceiveBackward,
-    kOffload,      ///< Starts copying out what the forward saved.
-    kWaitOffload,  ///< Waits for that copy, which frees the memory.
-    kReload,       ///< Takes the memory again and starts the copy back, which the backward awaits.
+    Forward,
+    Input,     ///< The gradient of the stage's input.
+    Weight,    ///< The gradient of its weights.
+    Backward,  ///< Both gradients in one pass.
+    SendForward,
+    ReceiveForward,
+    SendBackward,
+    ReceiveBackward,
+    Offload,      ///< Starts copying out what the forward saved.
+    WaitOffload,  ///< Waits for that copy, which frees the memory.
+    Reload,       ///< Takes the memory again and starts the copy back, which the backward awaits.
     // PyTorch's bookkeeping, which files may hold and which takes no time here.
-    kWaitSendForward,
-    kWaitSendBackward,
-    kUnshard,
-    kReshard,
-    kReduceGradients,
-    kWaitReduceGradients,
+    WaitSendForward,
+    WaitSendBackward,
+    Unshard,
+    Reshard,
+    ReduceGradients,
+    WaitReduceGradients,
   };
 
   uint16_t stage = 0;
-  Kind kind = Kind::kForward;
+  Kind kind = Kind::Forward;
   bool joined = false;     ///< Shares an OVERLAP_F_B cell with the action before. They run in turn.
   int32_t microbatch = 0;  ///< -1 for the kinds that have none.
 
@@ -176,12 +176,12 @@ class Report {
 Report simulate(const Schedule& schedule, const Costs& costs = {});
 
 /// Which of a report's times a search minimises.
-enum class Objective { kMakespan, kSpan };
+enum class Objective { Makespan, Span };
 
 struct SearchOptions {
   std::optional<Figure> memory = {};  ///< The cap on each rank's peak.
   int64_t chunks = 1;                 ///< Stages on each rank.
-  Objective objective = Objective::kMakespan;
+  Objective objective = Objective::Makespan;
   std::vector<int> placement = {};  ///< Each stage's rank. If empty, the search chooses.
 };
 

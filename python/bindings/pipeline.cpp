@@ -270,7 +270,7 @@ Schedule search_from_python(nb::handle ranks, nb::handle microbatches,
         cat("objective is ", excerpt(objective), "; it must be 'makespan' or 'span'"));
   }
   const SearchOptions options{std::move(memory), count("chunks", chunks),
-                              objective == "span" ? Objective::kSpan : Objective::kMakespan,
+                              objective == "span" ? Objective::Span : Objective::Makespan,
                               placement.value_or(std::vector<int>{})};
   const int64_t sizes[] = {count("ranks", ranks), count("microbatches", microbatches)};
   const nb::gil_scoped_release unlocked;

@@ -67,21 +67,26 @@ def _info(console: Console) -> int:
     return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tilewright", description=tilewright.__doc__)
-    parser.add_argument("--version", action="version", version=tilewright.__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="tilewright", description=tilewright.__doc__)
+    root.add_argument("--version", action="version", version=tilewright.__version__)
+    commands = root.add_subparsers(title="commands", metavar="COMMAND")
     for name, run, summary in (
         ("info", _info, "show the target, compiler, threads, cache, GPU, its driver and NVRTC"),
-        ("demo", _demo.run, "compile some kernels, check and time them, and train with one"),
+        ("demo", _demo.run, "compile, check and time some kernels, and train a small transducer"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=lambda _options, console, run=run: run(console))
     summary = "show, compare, search and check pipeline schedules"
     _pipeline.add_subcommands(commands.add_parser("pipeline", help=summary, description=summary))
-    options = parser.parse_args(arguments)
+    return root
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    root = parser()
+    options = root.parse_args(arguments)
     if "run" not in options:
-        parser.print_help()
+        root.print_help()
         return 2
     try:
         status: int = options.run(options, Console(markup=False, highlight=False, emoji=False))
@@ -89,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, ImportError, OSError) as error:
-        parser.exit(1, f"tilewright: {error}\n")
+        root.exit(1, f"tilewright: {error}\n")
     except KeyboardInterrupt:
         return 130
     return status

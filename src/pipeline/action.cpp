@@ -66,7 +66,7 @@ Action Action::parse(std::string_view cell) {
     throw refuse("has an unknown kind; the kinds are ", join(kKindTexts, ", "));
   }
   const auto kind = static_cast<Kind>(known - kKindTexts.begin());
-  const bool numbered = kind < Kind::kUnshard;
+  const bool numbered = kind < Kind::Unshard;
   if (numbered && microbatch.empty()) throw refuse("needs a microbatch after ", word);
   if (!numbered && !microbatch.empty()) throw refuse("has a microbatch, but ", word, " takes none");
   if (!rest.empty()) throw refuse("has ", excerpt(rest), " after the action; a cell holds one");

@@ -14,7 +14,7 @@ class Kinds {
  public:
   bool has(Kind kind) const { return bits_ >> static_cast<int>(kind) & 1; }
   void add(Kind kind) { bits_ |= 1 << static_cast<int>(kind); }
-  bool propagated() const { return has(Kind::kInput) || has(Kind::kBackward); }
+  bool propagated() const { return has(Kind::Input) || has(Kind::Backward); }
 
  private:
   uint16_t bits_ = 0;
@@ -83,7 +83,7 @@ class Checker {
 
   void include(Spot spot) {
     const Action action = at(spot);
-    if ((action.microbatch < 0) != (action.kind >= Kind::kUnshard)) {
+    if ((action.microbatch < 0) != (action.kind >= Kind::Unshard)) {
       refuse(spot, "has microbatch ", action.microbatch, ", which its kind does not allow");
     }
     if (action.joined &&
@@ -130,29 +130,29 @@ class Checker {
     }
     constexpr std::string_view kOneBackward = "a backward is either B, or I and then W";
     switch (action.kind) {
-      case Kind::kForward: awaits(Kind::kReceiveForward); break;
-      case Kind::kInput:
-      case Kind::kBackward:
-        needs(Kind::kForward);
-        excludes(Kind::kInput, "follows", kOneBackward);
-        excludes(Kind::kBackward, "follows", kOneBackward);
-        awaits(Kind::kReceiveBackward);
-        if (seen.has(Kind::kOffload)) needs(Kind::kReload);
+      case Kind::Forward: awaits(Kind::ReceiveForward); break;
+      case Kind::Input:
+      case Kind::Backward:
+        needs(Kind::Forward);
+        excludes(Kind::Input, "follows", kOneBackward);
+        excludes(Kind::Backward, "follows", kOneBackward);
+        awaits(Kind::ReceiveBackward);
+        if (seen.has(Kind::Offload)) needs(Kind::Reload);
         break;
-      case Kind::kWeight:
-        excludes(Kind::kBackward, "follows", kOneBackward);
-        needs(Kind::kInput);
+      case Kind::Weight:
+        excludes(Kind::Backward, "follows", kOneBackward);
+        needs(Kind::Input);
         break;
-      case Kind::kSendForward: needs(Kind::kForward); break;
-      case Kind::kSendBackward:
+      case Kind::SendForward: needs(Kind::Forward); break;
+      case Kind::SendBackward:
         if (!seen.propagated()) refuse(spot, "needs its I or B before it");
         break;
-      case Kind::kOffload:
-        needs(Kind::kForward);
+      case Kind::Offload:
+        needs(Kind::Forward);
         if (seen.propagated()) refuse(spot, "must come before its I or B");
         break;
-      case Kind::kWaitOffload: needs(Kind::kOffload); break;
-      case Kind::kReload: needs(Kind::kWaitOffload); break;
+      case Kind::WaitOffload: needs(Kind::Offload); break;
+      case Kind::Reload: needs(Kind::WaitOffload); break;
       default: break;
     }
     seen.add(action.kind);
@@ -160,14 +160,14 @@ class Checker {
 
   bool is_needed(Action transfer) const {
     const bool with_next =
-        transfer.kind == Kind::kSendForward || transfer.kind == Kind::kReceiveBackward;
+        transfer.kind == Kind::SendForward || transfer.kind == Kind::ReceiveBackward;
     return shape_.crosses(with_next ? transfer.stage : transfer.stage - 1);
   }
 
   void check_complete() const {
     for (int stage = 0; stage < shape_.stages(); ++stage) {
       for (int microbatch = 0; microbatch < shape_.microbatches; ++microbatch) {
-        check_complete(act(stage, Kind::kForward, microbatch));
+        check_complete(act(stage, Kind::Forward, microbatch));
       }
     }
   }
@@ -175,7 +175,7 @@ class Checker {
   void check_complete(Action forward) const {
     const Kinds seen = seen_[shape_.pass(forward)];
     const auto as = [&](Kind kind) { return with_kind(forward, kind); };
-    if (!seen.has(Kind::kForward)) {
+    if (!seen.has(Kind::Forward)) {
       refuse(find([&](Action action) { return action.microbatch >= forward.microbatch; }),
              "is there, but ", forward.text(), " is missing from rank ",
              shape_.placement[forward.stage], "; every stage runs microbatches 0 to ",
@@ -183,18 +183,18 @@ class Checker {
     }
     if (!seen.propagated()) {
       refuse(find_action(forward),
-             "has no backward, so its memory is never freed: ", as(Kind::kBackward).text(),
+             "has no backward, so its memory is never freed: ", as(Kind::Backward).text(),
              " is missing");
     }
-    if (seen.has(Kind::kInput) && !seen.has(Kind::kWeight)) {
-      refuse(find_action(as(Kind::kInput)),
-             "has no weight gradient, so its memory is never freed: ", as(Kind::kWeight).text(),
+    if (seen.has(Kind::Input) && !seen.has(Kind::Weight)) {
+      refuse(find_action(as(Kind::Input)),
+             "has no weight gradient, so its memory is never freed: ", as(Kind::Weight).text(),
              " is missing");
     }
-    for (const Kind send : {Kind::kSendForward, Kind::kSendBackward}) {
+    for (const Kind send : {Kind::SendForward, Kind::SendBackward}) {
       if (!has_transfers_ || !is_needed(as(send)) || seen.has(send)) continue;
-      const Kind backward = seen.has(Kind::kInput) ? Kind::kInput : Kind::kBackward;
-      refuse(find_action(send == Kind::kSendForward ? forward : as(backward)),
+      const Kind backward = seen.has(Kind::Input) ? Kind::Input : Kind::Backward;
+      refuse(find_action(send == Kind::SendForward ? forward : as(backward)),
              "is never sent on: ", as(send).text(), " is missing");
     }
   }
@@ -202,7 +202,7 @@ class Checker {
   /// Messages carry no names: the nth that one rank sends another is the nth that it receives.
   void check_pairing() const {
     const auto sends = [](Action action) {
-      return action.kind == Kind::kSendForward || action.kind == Kind::kSendBackward;
+      return action.kind == Kind::SendForward || action.kind == Kind::SendBackward;
     };
     const auto peer = [&](Action action) { return shape_.placement[other_end(action).stage]; };
     struct Channel {

@@ -100,16 +100,16 @@ Row with_bookkeeping(const Shape& shape, const Row& program, const std::vector<i
     row.push_back(action);
     // The gradient has come back, so the forward's message has arrived and the wait is free.
     if (propagates(action) && shape.crosses(action.stage)) {
-      row.push_back(with_kind(action, Kind::kWaitSendForward));
+      row.push_back(with_kind(action, Kind::WaitSendForward));
     }
   }
   for (const Action action : program) {
-    if (action.kind == Kind::kSendBackward)
-      row.push_back(with_kind(action, Kind::kWaitSendBackward));
+    if (action.kind == Kind::SendBackward)
+      row.push_back(with_kind(action, Kind::WaitSendBackward));
   }
   for (const int stage : stages) {
-    row.push_back(act(stage, Kind::kReduceGradients, -1));
-    row.push_back(act(stage, Kind::kWaitReduceGradients, -1));
+    row.push_back(act(stage, Kind::ReduceGradients, -1));
+    row.push_back(act(stage, Kind::WaitReduceGradients, -1));
   }
   return row;
 }

@@ -112,14 +112,14 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
 Footprint Model::footprint(Action action) const {
   const StageCosts& stage = stages[action.stage];
   switch (action.kind) {
-    case Kind::kForward:
-    case Kind::kReload: return {.taken = stage.activations};
-    case Kind::kInput:
+    case Kind::Forward:
+    case Kind::Reload: return {.taken = stage.activations};
+    case Kind::Input:
       return {std::max(stage.held - stage.activations, 0.0),
               std::max(stage.activations - stage.held, 0.0)};
-    case Kind::kWeight: return {.freed = stage.held};
-    case Kind::kBackward:
-    case Kind::kWaitOffload: return {.freed = stage.activations};
+    case Kind::Weight: return {.freed = stage.held};
+    case Kind::Backward:
+    case Kind::WaitOffload: return {.freed = stage.activations};
     default: return {};
   }
 }

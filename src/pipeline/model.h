@@ -39,10 +39,10 @@ struct Model {
   double duration(Action action) const {
     const StageCosts& stage = stages[action.stage];
     switch (action.kind) {
-      case Kind::kForward: return stage.forward;
-      case Kind::kInput: return stage.input;
-      case Kind::kWeight: return stage.weight;
-      case Kind::kBackward: return stage.backward;
+      case Kind::Forward: return stage.forward;
+      case Kind::Input: return stage.input;
+      case Kind::Weight: return stage.weight;
+      case Kind::Backward: return stage.backward;
       default: return 0;
     }
   }

@@ -33,14 +33,14 @@ class RowWriter {
   bool add(int chunk, Kind kind) {
     auto& [forwards, backwards, waiting] = counts_[chunk];
     int microbatch = 0;
-    if (kind == kWeight) {
+    if (kind == Weight) {
       microbatch = waiting.front();
       waiting.pop_front();
       splits_.erase(std::ranges::find(splits_, chunk));
     } else {
-      microbatch = kind == kForward ? forwards++ : backwards++;
+      microbatch = kind == Forward ? forwards++ : backwards++;
     }
-    if (kind == kInput) {
+    if (kind == Input) {
       waiting.push_back(microbatch);
       splits_.push_back(chunk);
     }
@@ -55,13 +55,13 @@ class RowWriter {
   }
 
   void overlap(int forward_chunk, int backward_chunk) {
-    const bool kept = add(forward_chunk, kForward);
-    if (add(backward_chunk, kBackward) && kept) row_.back().joined = true;
+    const bool kept = add(forward_chunk, Forward);
+    if (add(backward_chunk, Backward) && kept) row_.back().joined = true;
   }
 
   /// The weight gradient that has waited longest, if any waits.
   void add_oldest_weight() {
-    if (!splits_.empty()) add(splits_.front(), kWeight);
+    if (!splits_.empty()) add(splits_.front(), Weight);
   }
 
   int forwards(int chunk) const { return counts_[chunk].forwards; }
@@ -84,15 +84,15 @@ class RowWriter {
 
 Row gpipe(Size size, int rank) {
   Row row;
-  for (int i = 0; i < size.microbatches; ++i) row.push_back(act(rank, kForward, i));
-  for (int i = size.microbatches; i-- > 0;) row.push_back(act(rank, kBackward, i));
+  for (int i = 0; i < size.microbatches; ++i) row.push_back(act(rank, Forward, i));
+  for (int i = size.microbatches; i-- > 0;) row.push_back(act(rank, Backward, i));
   return row;
 }
 
 Row one_forward_one_backward(Size size, int rank) {
   RowWriter row(size, {rank});
-  row.repeat(size.ranks - 1 - rank, {{0, kForward}});
-  row.repeat(size.microbatches, {{0, kForward}, {0, kBackward}});
+  row.repeat(size.ranks - 1 - rank, {{0, Forward}});
+  row.repeat(size.microbatches, {{0, Forward}, {0, Backward}});
   return row.finish();
 }
 
@@ -113,8 +113,8 @@ Row interleaved(Size size, int rank) {
   const int largest = (m + groups - 1) / groups;
   const int warm_up = std::min(m * v, 2 * (p - 1 - rank) + (v - 1) * largest);
   for (int step = 0; step < m * v + warm_up; ++step) {
-    if (step < m * v) row.add(chunks[step], kForward);
-    if (step >= warm_up) row.add(v - 1 - chunks[step - warm_up], kBackward);
+    if (step < m * v) row.add(chunks[step], Forward);
+    if (step >= warm_up) row.add(v - 1 - chunks[step - warm_up], Backward);
   }
   return row.finish();
 }
@@ -122,12 +122,12 @@ Row interleaved(Size size, int rank) {
 template <int kDepth>
 Row zero_bubble(Size size, int rank) {
   RowWriter row(size, {rank});
-  row.repeat(kDepth * (size.ranks - 1 - rank), {{0, kForward}});
+  row.repeat(kDepth * (size.ranks - 1 - rank), {{0, Forward}});
   for (int i = 0; i < size.microbatches; ++i) {
-    row.repeat(1, {{0, kForward}, {0, kInput}});
-    if (i >= kDepth * rank) row.add(0, kWeight);
+    row.repeat(1, {{0, Forward}, {0, Input}});
+    if (i >= kDepth * rank) row.add(0, Weight);
   }
-  row.repeat(row.waiting(0), {{0, kWeight}});
+  row.repeat(row.waiting(0), {{0, Weight}});
   return row.finish();
 }
 
@@ -139,19 +139,19 @@ Row zero_bubble_v(Size size, int r) {
   const int p = size.ranks;
   const int m = std::max(size.microbatches, 2 * p - 1);
   RowWriter row(size, {r, 2 * p - 1 - r});
-  row.repeat(2 * (p - r) - 1, {{kDown, kForward}});
-  row.repeat(r, {{kUp, kForward}, {kDown, kForward}});
-  row.repeat(p - r, {{kUp, kForward}, {kUp, kInput}, {kUp, kWeight}});
-  row.repeat(m - row.forwards(kUp), {{kDown, kForward},
-                                     {kDown, kInput},
-                                     {kDown, kWeight},
-                                     {kUp, kForward},
-                                     {kUp, kInput},
-                                     {kUp, kWeight}});
-  row.repeat(r, {{kDown, kInput}, {kUp, kInput}});
-  row.repeat(p - r, {{kDown, kInput}, {kDown, kWeight}});
-  row.repeat(row.waiting(kUp), {{kUp, kWeight}});
-  row.repeat(row.waiting(kDown), {{kDown, kWeight}});
+  row.repeat(2 * (p - r) - 1, {{kDown, Forward}});
+  row.repeat(r, {{kUp, Forward}, {kDown, Forward}});
+  row.repeat(p - r, {{kUp, Forward}, {kUp, Input}, {kUp, Weight}});
+  row.repeat(m - row.forwards(kUp), {{kDown, Forward},
+                                     {kDown, Input},
+                                     {kDown, Weight},
+                                     {kUp, Forward},
+                                     {kUp, Input},
+                                     {kUp, Weight}});
+  row.repeat(r, {{kDown, Input}, {kUp, Input}});
+  row.repeat(p - r, {{kDown, Input}, {kDown, Weight}});
+  row.repeat(row.waiting(kUp), {{kUp, Weight}});
+  row.repeat(row.waiting(kDown), {{kDown, Weight}});
   return row.finish();
 }
 
@@ -160,25 +160,25 @@ Row dualpipe_v(Size size, int r) {
   const int m = std::max(size.microbatches, 2 * p);
   const int q = p - 1 - r;
   RowWriter row(size, {r, 2 * p - 1 - r});
-  row.repeat(2 * q, {{kDown, kForward}});
-  row.repeat(r + 1, {{kDown, kForward}, {kUp, kForward}});
-  row.repeat(q, {{kUp, kInput}, {kUp, kWeight}, {kUp, kForward}});
+  row.repeat(2 * q, {{kDown, Forward}});
+  row.repeat(r + 1, {{kDown, Forward}, {kUp, Forward}});
+  row.repeat(q, {{kUp, Input}, {kUp, Weight}, {kUp, Forward}});
   for (int i = 0; i < m - 2 * p + r + 1; ++i) {
     if (i == 0 && q == 0) {
-      row.repeat(1, {{kDown, kForward}, {kUp, kBackward}});
+      row.repeat(1, {{kDown, Forward}, {kUp, Backward}});
     } else {
       row.overlap(kDown, kUp);
     }
     row.overlap(kUp, kDown);
   }
   for (int i = 0; i < q; ++i) {
-    row.add(kUp, kBackward);
+    row.add(kUp, Backward);
     row.overlap(kUp, kDown);
   }
-  for (int i = 0; i < 2 * (r + 1); ++i) row.add(i % 2 ? kDown : kUp, i <= r ? kBackward : kInput);
+  for (int i = 0; i < 2 * (r + 1); ++i) row.add(i % 2 ? kDown : kUp, i <= r ? Backward : Input);
   for (int i = 0; i < q; ++i) {
     row.add_oldest_weight();
-    row.add(kDown, kInput);
+    row.add(kDown, Input);
   }
   for (int i = 0; i <= r; ++i) row.add_oldest_weight();
   return row.finish();

@@ -52,10 +52,10 @@ Schedule Plan::trusted(Plan plan) {
 Action other_end(Action transfer) {
   const auto [stage, kind, joined, microbatch] = transfer;
   switch (kind) {
-    case Kind::kSendForward: return act(stage + 1, Kind::kReceiveForward, microbatch);
-    case Kind::kReceiveForward: return act(stage - 1, Kind::kSendForward, microbatch);
-    case Kind::kSendBackward: return act(stage - 1, Kind::kReceiveBackward, microbatch);
-    case Kind::kReceiveBackward: return act(stage + 1, Kind::kSendBackward, microbatch);
+    case Kind::SendForward: return act(stage + 1, Kind::ReceiveForward, microbatch);
+    case Kind::ReceiveForward: return act(stage - 1, Kind::SendForward, microbatch);
+    case Kind::SendBackward: return act(stage - 1, Kind::ReceiveBackward, microbatch);
+    case Kind::ReceiveBackward: return act(stage + 1, Kind::SendBackward, microbatch);
     default: throw InternalError(cat(transfer.text(), " is no transfer"));
   }
 }

@@ -26,22 +26,22 @@ inline Action with_kind(Action action, Kind kind) {
   return act(action.stage, kind, action.microbatch);
 }
 
-inline bool computes(Action action) { return action.kind <= Kind::kBackward; }
+inline bool computes(Action action) { return action.kind <= Kind::Backward; }
 
 /// Whether it computes the gradient of its stage's input, alone or with that of the weights.
 inline bool propagates(Action action) {
-  return action.kind == Kind::kInput || action.kind == Kind::kBackward;
+  return action.kind == Kind::Input || action.kind == Kind::Backward;
 }
 
 inline bool is_transfer(Action action) {
-  return action.kind >= Kind::kSendForward && action.kind <= Kind::kReceiveBackward;
+  return action.kind >= Kind::SendForward && action.kind <= Kind::ReceiveBackward;
 }
 
 inline bool is_offloading(Action action) {
-  return action.kind >= Kind::kOffload && action.kind <= Kind::kReload;
+  return action.kind >= Kind::Offload && action.kind <= Kind::Reload;
 }
 
-inline bool is_bookkeeping(Action action) { return action.kind > Kind::kReload; }
+inline bool is_bookkeeping(Action action) { return action.kind > Kind::Reload; }
 
 /// Which rank has which stage, and how many microbatches pass through.
 struct Shape {

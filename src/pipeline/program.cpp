@@ -17,8 +17,8 @@ namespace tilewright::pipeline {
 namespace {
 
 bool is_forward(Action action) {
-  return action.kind == Kind::kForward || action.kind == Kind::kSendForward ||
-         action.kind == Kind::kReceiveForward;
+  return action.kind == Kind::Forward || action.kind == Kind::SendForward ||
+         action.kind == Kind::ReceiveForward;
 }
 
 /// Gives every computation some time, so that each finishes after all that it waits for.
@@ -59,8 +59,8 @@ Rows with_transfers(const Plan& plan, const Costs& costs) {
       rows[shape.placement[receive.stage]].push_back(receive);
     };
     rows[rank].push_back(action);
-    if (action.kind == Kind::kForward && shape.crosses(action.stage)) send(Kind::kSendForward);
-    if (propagates(action) && shape.crosses(action.stage - 1)) send(Kind::kSendBackward);
+    if (action.kind == Kind::Forward && shape.crosses(action.stage)) send(Kind::SendForward);
+    if (propagates(action) && shape.crosses(action.stage - 1)) send(Kind::SendBackward);
   }
   return rows;
 }

@@ -13,7 +13,7 @@ using timeline::TaskId;
 
 /// The name in pictures, where every second stage of a rank is in lower case.
 std::string_view label(Action action, bool lower_case) {
-  if (is_offloading(action)) return action.kind == Kind::kReload ? "reload" : "offload";
+  if (is_offloading(action)) return action.kind == Kind::Reload ? "reload" : "offload";
   if (!computes(action) || !lower_case) return action.kind_text();
   return std::string_view("fiwb").substr(static_cast<size_t>(action.kind), 1);
 }
@@ -26,7 +26,7 @@ Tasks::Tasks(const Plan& plan) : plan_(plan), first_{0} {
     first_.push_back(first_.back() + static_cast<uint32_t>(row.size()));
     for (size_t index = 0; index < row.size(); ++index) {
       const Kind kind = row[index].kind;
-      if (kind == Kind::kOffload || kind == Kind::kReload) copies_.push_back({rank, index});
+      if (kind == Kind::Offload || kind == Kind::Reload) copies_.push_back({rank, index});
     }
   }
 }
@@ -87,7 +87,7 @@ void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const
   const Shape& shape = plan_.shape;
   std::vector<TaskId> forwards(shape.passes()), backwards(shape.passes());
   for_each_action([&](TaskId task, Action action) {
-    if (action.kind == Kind::kForward) forwards[shape.pass(action)] = task;
+    if (action.kind == Kind::Forward) forwards[shape.pass(action)] = task;
     if (propagates(action)) backwards[shape.pass(action)] = task;
   });
   for (int stage = 0; stage + 1 < shape.stages(); ++stage) {
@@ -104,11 +104,11 @@ void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const
   for_each_copy([&](TaskId copy, Spot spot) {
     const Action action = plan_.rows[spot.rank][spot.index];
     work.depend(copy, task(spot));
-    if (action.kind == Kind::kOffload) copies_out[shape.pass(action)] = copy;
-    if (action.kind == Kind::kReload) work.depend(backwards[shape.pass(action)], copy);
+    if (action.kind == Kind::Offload) copies_out[shape.pass(action)] = copy;
+    if (action.kind == Kind::Reload) work.depend(backwards[shape.pass(action)], copy);
   });
   for_each_action([&](TaskId task, Action action) {
-    if (action.kind == Kind::kWaitOffload) work.depend(task, copies_out.at(shape.pass(action)));
+    if (action.kind == Kind::WaitOffload) work.depend(task, copies_out.at(shape.pass(action)));
   });
 }
 

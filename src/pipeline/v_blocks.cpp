@@ -19,7 +19,7 @@ using Offsets = std::array<int, 4>;
 
 struct Step {
   int stage = -1;
-  Kind kind = Kind::kForward;
+  Kind kind = Kind::Forward;
   int offset = 0;
 };
 
@@ -32,12 +32,12 @@ Block make_block(int down, int up, const Offsets& offsets) {
     while (block[offset % kPeriod].stage >= 0) ++offset;
     block[offset % kPeriod] = {stage, kind, offset};
   };
-  put(down, Kind::kForward, offsets[0]);
-  put(up, Kind::kForward, offsets[1]);
-  put(up, Kind::kInput, offsets[2]);
-  put(down, Kind::kInput, offsets[3]);
-  put(up, Kind::kWeight, offsets[2]);
-  put(down, Kind::kWeight, offsets[3]);
+  put(down, Kind::Forward, offsets[0]);
+  put(up, Kind::Forward, offsets[1]);
+  put(up, Kind::Input, offsets[2]);
+  put(down, Kind::Input, offsets[3]);
+  put(up, Kind::Weight, offsets[2]);
+  put(down, Kind::Weight, offsets[3]);
   return block;
 }
 
@@ -48,8 +48,8 @@ int peak_of(const Block& block) {
   for (int slot = settled; slot < settled + kPeriod; ++slot) {
     int level = 0;
     for (const auto& [stage, kind, offset] : block) {
-      if (kind == Kind::kInput) continue;
-      level += ((slot - offset) / kPeriod + 1) * (kind == Kind::kForward ? 1 : -1);
+      if (kind == Kind::Input) continue;
+      level += ((slot - offset) / kPeriod + 1) * (kind == Kind::Forward ? 1 : -1);
     }
     peak = std::max(peak, level);
   }
@@ -65,11 +65,11 @@ class Lane {
 
   /// Puts `action` in the first slot from `slot` on that it can have, and returns the one after.
   int place(Action action, int slot) {
-    if (action.kind == Kind::kForward) slot = take_room(slot);
+    if (action.kind == Kind::Forward) slot = take_room(slot);
     while (next_free_[slot] != slot) slot = next_free_[slot] = next_free_[next_free_[slot]];
     actions_[slot] = action;
     next_free_[slot] = slot + 1;
-    if (action.kind == Kind::kWeight) {
+    if (action.kind == Kind::Weight) {
       room_since_.insert(std::ranges::upper_bound(room_since_, slot + 1), slot + 1);
     }
     return slot + 1;
@@ -123,11 +123,11 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
       if (microbatch < 0 || microbatch >= microbatches) continue;
       const Action action = act(stage, kind, microbatch);
       auto& weights = waiting[rank];
-      if (kind != Kind::kWeight) ready[microbatch] = lanes[rank].place(action, ready[microbatch]);
-      if (kind == Kind::kForward) --forwards_left[rank];
-      if (kind == Kind::kInput)
-        weights.emplace_back(with_kind(action, Kind::kWeight), ready[microbatch]);
-      if (kind == Kind::kWeight && forwards_left[rank] > 0) {
+      if (kind != Kind::Weight) ready[microbatch] = lanes[rank].place(action, ready[microbatch]);
+      if (kind == Kind::Forward) --forwards_left[rank];
+      if (kind == Kind::Input)
+        weights.emplace_back(with_kind(action, Kind::Weight), ready[microbatch]);
+      if (kind == Kind::Weight && forwards_left[rank] > 0) {
         const auto found = std::ranges::find(weights, action, &std::pair<Action, int>::first);
         lanes[rank].place(action, found->second);
         weights.erase(found);

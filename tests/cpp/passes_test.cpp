@@ -158,14 +158,14 @@ TEST(Passes, AnIndexFromDataIsCheckedInTheKernel) {
   EXPECT_TRUE(subject.launches({1, 9}, {1, 2}));
 }
 
-TEST(Passes, AccumulatingBecomesPrivateSumsAndASecondLoop) {
+TEST(Passes, AccumulatingClearsFillsAndTotalsPrivateSums) {
   Subject subject([](Tensor x, Tensor y) {
     tiles(x.shape(0), [&](Span rows) { accumulate(y, {0, all}, sum(x(rows, all), 0)); });
   });
   const auto is_shared = [](const Node* node) { return node->update >= ir::Update::AtomicAdd; };
   EXPECT_EQ(subject.count(is_shared), 1);
   EXPECT_EQ(subject.lower().count(is_shared), 0);
-  EXPECT_EQ(subject.count(Op::Parallel), 2);
+  EXPECT_EQ(subject.count(Op::Parallel), 3);
 }
 
 TEST(Passes, OnlyIterationsThatKeepToTheirRowsMayRunInPlace) {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright import _cli, _core, _demo, _timing
+from tilewright import _cli, _core, _demo, _timing, _whole_stack
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"  # as if it were not installed
 EXTRA = "pip install 'tilewright[torch]'"
@@ -116,32 +116,47 @@ def untimed(monkeypatch):
     monkeypatch.setattr(_demo, "median_times", lambda calls: _timing.median_times(calls, 0))
 
 
-def test_demo_trains_beside_pytorch(untimed, capsys):
-    assert _cli.main(["demo"]) == 0
-    rows = re.findall(r"^ *\d+ +(\d\.\d{6}) +(\d\.\d{6}) ", capsys.readouterr().out, re.M)
-    (first, _), *_, (last, stock_last) = [map(float, row) for row in rows]
-    assert last < first / 10
-    assert last == pytest.approx(stock_last, abs=1e-5)
+@pytest.fixture
+def trained(monkeypatch):
+    """The demo's training runs give the curves in this list."""
+    curves = []
+
+    def runs(size, steps):
+        return [(f"run {i}", _whole_stack.Result(curve, 1.0, 0)) for i, curve in enumerate(curves)]
+
+    monkeypatch.setattr(_whole_stack, "runs", runs)
+    return curves
+
+
+def test_demo_trains_the_whole_stack(python):
+    done = python("-m", "tilewright", "demo")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = re.findall(r"^ *(\S.*?) +(\d+) MiB .* (\d+\.\d\d) +(\d+\.\d\d) ", done.stdout, re.M)
+    assert [label for label, *_ in rows] == _whole_stack.LABELS
+    (plain_growth, *plain_losses), *others = ([*map(float, row[1:])] for row in rows)
+    assert plain_losses[1] < 0.9 * plain_losses[0]
+    for _, *losses in others:
+        assert losses == pytest.approx(plain_losses, rel=1e-4)
+    assert others[-1][0] < plain_growth
 
 
 @pytest.mark.parametrize("fault", [0.0, float("nan")])
-def test_demo_fails_on_a_wrong_kernel(untimed, monkeypatch, capsys, fault):
+def test_demo_fails_on_a_wrong_kernel(untimed, trained, monkeypatch, capsys, fault):
     def faulty(x, y):
         _demo.gelu(x, y)
         y[-1] = fault
 
     monkeypatch.setattr(_demo, "_CASES", [dataclasses.replace(_demo._CASES[0], kernel=faulty)])
-    monkeypatch.setattr(_demo, "_STEPS", 4)
     assert _cli.main(["demo"]) == 1
     assert re.search("GELU.*WRONG", capsys.readouterr().out, re.S)
 
 
-def test_demo_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    monkeypatch.setattr(_core, "gelu_backward", lambda x, dy, dx, form: dx.copy_(dy))
+@pytest.mark.parametrize(("last", "status"), [(2.0, 0), (2.001, 1), (float("nan"), 1)])
+def test_demo_fails_on_another_loss_curve(trained, monkeypatch, capsys, last, status):
     monkeypatch.setattr(_demo, "_CASES", [])
-    monkeypatch.setattr(_demo, "_STEPS", 4)
-    assert _cli.main(["demo"]) == 1
-    assert "WRONG" in capsys.readouterr().out
+    trained += [[3.0, 2.0], [3.0, last]]
+    assert _cli.main(["demo"]) == status
+    assert ("WRONG" in capsys.readouterr().out) == bool(status)
 
 
 def test_timing_takes_turns_and_ignores_outliers(monkeypatch):

@@ -309,4 +309,4 @@ def test_the_runner_for_real_gpus_keeps_views_and_aliases(double, monkeypatch):
 def test_the_manuals_example_runs(tmp_path, capsys, monkeypatch):
     kernel = tw.kernel
     monkeypatch.setattr(tw, "kernel", lambda f: lambda *args: kernel(f)(*on_gpu(args)))
-    test_docs.test_the_examples_run("cuda.md", tmp_path, capsys)
+    test_docs.test_the_examples_run(test_docs.DOCS / "cuda.md", tmp_path, capsys, monkeypatch)

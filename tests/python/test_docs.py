@@ -1,4 +1,4 @@
-"""The manual's examples run and print what it shows, and the language reference omits no name."""
+"""The manual's examples run and print what it shows, and its links and its chart are right."""
 
 import pathlib
 import re
@@ -8,26 +8,50 @@ import pytest
 
 import tilewright as tw
 
-DOCS = pathlib.Path(__file__).parents[2] / "docs"
-PAGES = [
-    "attention-residuals.md",
-    "language.md",
-    "checking.md",
-    "staged.md",
-    "pipelines.md",
-    "transducer.md",
-]
+ROOT = pathlib.Path(__file__).parents[2]
+DOCS = ROOT / "docs"
+PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
 
 # A text block that directly follows a program is its output.
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
+# test_runner_examples.py starts the page that needs several processes.
+PROGRAMS = [
+    path for path, text in PAGES.items() if EXAMPLE.search(text) and "torchrun --" not in text
+]
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, tmp_path, capsys):
-    programs, outputs = zip(*EXAMPLE.findall((DOCS / page).read_text("utf-8")), strict=True)
+
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    programs, outputs = zip(*EXAMPLE.findall(PAGES[page]), strict=True)
     (tmp_path / "example.py").write_text("\n".join(programs), "utf-8")
     runpy.run_path(str(tmp_path / "example.py"))
     assert capsys.readouterr().out.replace(f"{tmp_path}/", "") == "".join(outputs)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = (page.parent / name).resolve() if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\((docs/.*?)\)", PAGES[ROOT / "README.md"], re.MULTILINE)
+    assert {ROOT / name for name in listed} == set(DOCS.glob("*.md"))
+
+
+def test_the_chart_shows_the_current_figures():
+    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))
+    assert chart["PICTURE"].read_text("utf-8") == chart["drawing"]()
 
 
 def test_every_operation_and_type_is_mentioned():

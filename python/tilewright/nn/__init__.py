@@ -1,5 +1,16 @@
 """The operators as PyTorch modules. See docs/operators.md."""
 
-from tilewright.nn._attn_res import *  # noqa: F403
-from tilewright.nn._gelu import GELU as GELU
-from tilewright.nn._transducer import *  # noqa: F403
+from tilewright.nn._attn_res import AttnRes, AttnResStream, BlockAttnRes
+from tilewright.nn._gelu import GELU
+from tilewright.nn._transducer import MultiblankRNNTLoss, RNNTLoss, TDTLoss, TransducerJoint
+
+__all__ = [
+    "GELU",
+    "AttnRes",
+    "AttnResStream",
+    "BlockAttnRes",
+    "MultiblankRNNTLoss",
+    "RNNTLoss",
+    "TDTLoss",
+    "TransducerJoint",
+]

@@ -16,8 +16,6 @@ from tilewright.ops._attn_res.arguments import (
     result_type,
 )
 
-__all__ = ["AttnRes", "AttnResStream", "BlockAttnRes"]
-
 
 def _check_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:

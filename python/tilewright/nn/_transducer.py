@@ -9,8 +9,6 @@ from tilewright.ops._transducer import arguments
 from tilewright.ops._transducer.joint import check_options
 from tilewright.ops._transducer.lattice import Variant
 
-__all__ = ["MultiblankRNNTLoss", "RNNTLoss", "TDTLoss", "TransducerJoint"]
-
 
 class _WithOptions(torch.nn.Module):
     """Holds a function's keyword arguments as attributes, which may be changed between calls."""

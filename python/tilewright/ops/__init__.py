@@ -1,6 +1,37 @@
 """Fused operators for PyTorch, with autograd. See docs/operators.md."""
 
-from tilewright.ops._attn_res import *  # noqa: F403
-from tilewright.ops._gelu import gelu as gelu
-from tilewright.ops._gelu import gelu_reference as gelu_reference
-from tilewright.ops._transducer import *  # noqa: F403
+from tilewright.ops._attn_res.functions import attn_res, attn_res_batched, attn_res_merge
+from tilewright.ops._attn_res.reference import attn_res_reference
+from tilewright.ops._gelu import gelu, gelu_reference
+from tilewright.ops._transducer.joint import joint_rnnt_align, joint_rnnt_loss
+from tilewright.ops._transducer.losses import (
+    multiblank_rnnt_loss,
+    rnnt_align,
+    rnnt_loss,
+    tdt_loss,
+)
+from tilewright.ops._transducer.reference import (
+    joint_rnnt_loss_reference,
+    multiblank_rnnt_loss_reference,
+    rnnt_loss_reference,
+    tdt_loss_reference,
+)
+
+__all__ = [
+    "attn_res",
+    "attn_res_batched",
+    "attn_res_merge",
+    "attn_res_reference",
+    "gelu",
+    "gelu_reference",
+    "joint_rnnt_align",
+    "joint_rnnt_loss",
+    "joint_rnnt_loss_reference",
+    "multiblank_rnnt_loss",
+    "multiblank_rnnt_loss_reference",
+    "rnnt_align",
+    "rnnt_loss",
+    "rnnt_loss_reference",
+    "tdt_loss",
+    "tdt_loss_reference",
+]

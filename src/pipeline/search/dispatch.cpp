@@ -113,10 +113,10 @@ class Dispatcher {
     }
     for (const int stage : stages) {
       const auto& [window, forward_due, backward_due, forwards, backwards] = stages_[stage];
-      if (backwards < forwards) offer(act(stage, Kind::kInput, backwards), backward_due);
+      if (backwards < forwards) offer(act(stage, Kind::Input, backwards), backward_due);
       const bool has_room = forwards == oldest || model_.stages[stage].activations <= spare;
       if (has_room && forwards < std::min(microbatches_, backwards + window)) {
-        offer(act(stage, Kind::kForward, forwards), forward_due);
+        offer(act(stage, Kind::Forward, forwards), forward_due);
       }
     }
     return unforeseen;
@@ -138,8 +138,8 @@ class Dispatcher {
     const Option* best = best_option();
     const double start = best ? best->start : kNever;
     Action action = best ? best->action : Action{};
-    if (action.kind == Kind::kInput && policy_.stages[action.stage].fused)
-      action.kind = Kind::kBackward;
+    if (action.kind == Kind::Input && policy_.stages[action.stage].fused)
+      action.kind = Kind::Backward;
     const bool fits = !best || state.level + model_.footprint(action).taken <= problem_.room[rank];
 
     if (state.weights_done < state.weights.size()) {
@@ -152,12 +152,12 @@ class Dispatcher {
     if (!best) return;
     if (start > now_ && unforeseen < start) return wake(rank, start);
     // Where the two halves of a backward hold more than there is, the whole one does not.
-    run(rank, fits || action.kind == Kind::kForward ? action : with_kind(action, Kind::kBackward));
+    run(rank, fits || action.kind == Kind::Forward ? action : with_kind(action, Kind::Backward));
   }
 
   void run(int rank, Action action) {
     RankState& state = ranks_[rank];
-    const bool weight = action.kind == Kind::kWeight;
+    const bool weight = action.kind == Kind::Weight;
     Chain& chain = chains_[action.microbatch];
     const double start = weight ? state.free : std::max(state.free, chain.ready);
     state.end += start - state.free;
@@ -173,11 +173,11 @@ class Dispatcher {
       ++state.weights_done;
       return;
     }
-    if (action.kind == Kind::kInput) {
+    if (action.kind == Kind::Input) {
       state.held += held;
-      state.weights.push_back(with_kind(action, Kind::kWeight));
+      state.weights.push_back(with_kind(action, Kind::Weight));
     }
-    ++(action.kind == Kind::kForward ? stages_[action.stage].forwards
+    ++(action.kind == Kind::Forward ? stages_[action.stage].forwards
                                      : stages_[action.stage].backwards);
     last_turn_[chain.step] = static_cast<double>(rows_[rank].size());
     chain = {chain.step + 1, state.free + problem_.delay_after(chain.step)};

@@ -89,7 +89,7 @@ class ExactSearch {
       const int rank = shape_.placement[action.stage];
       const RankState& state = ranks_[rank];
       double start = state.free;
-      if (action.kind != Kind::kWeight) {
+      if (action.kind != Kind::Weight) {
         if (action.microbatch == shape_.microbatches) return;
         if (chains_[action.microbatch].step != problem_.step(action)) return;
         start = std::max(start, chains_[action.microbatch].ready);
@@ -103,10 +103,10 @@ class ExactSearch {
     };
     for (int stage = 0; stage < shape_.stages(); ++stage) {
       const StageState& state = stages_[stage];
-      consider(act(stage, Kind::kForward, state.forwards));
-      consider(act(stage, Kind::kInput, state.backwards));
-      if (problem_.may_fuse(stage)) consider(act(stage, Kind::kBackward, state.backwards));
-      if (state.waiting > 0) consider(act(stage, Kind::kWeight, 0));
+      consider(act(stage, Kind::Forward, state.forwards));
+      consider(act(stage, Kind::Input, state.backwards));
+      if (problem_.may_fuse(stage)) consider(act(stage, Kind::Backward, state.backwards));
+      if (state.waiting > 0) consider(act(stage, Kind::Weight, 0));
     }
     return first;
   }
@@ -140,11 +140,11 @@ class ExactSearch {
     state = {
         .free = choice.finish,
         .level = state.level + model_.footprint(action).net(),
-        .work_left = state.work_left - counted + (action.kind == Kind::kInput ? costs.weight : 0)};
-    stage.forwards += action.kind == Kind::kForward;
+        .work_left = state.work_left - counted + (action.kind == Kind::Input ? costs.weight : 0)};
+    stage.forwards += action.kind == Kind::Forward;
     stage.backwards += propagates(action);
-    stage.waiting += (action.kind == Kind::kInput) - (action.kind == Kind::kWeight);
-    if (action.kind != Kind::kWeight)
+    stage.waiting += (action.kind == Kind::Input) - (action.kind == Kind::Weight);
+    if (action.kind != Kind::Weight)
       chain = {chain.step + 1, choice.finish + problem_.delay_after(chain.step)};
     rows_[rank].push_back(action);
     branch();
@@ -163,9 +163,9 @@ class ExactSearch {
     // Running it sooner harms nothing, unless it takes another's memory or settles a backward's
     // form.
     const bool competes = problem_.stages_of[rank].size() > 1 || problem_.may_fuse(action.stage);
-    const bool harmless = action.kind == Kind::kForward
+    const bool harmless = action.kind == Kind::Forward
                               ? !competes
-                              : action.kind == Kind::kWeight || !problem_.may_fuse(action.stage);
+                              : action.kind == Kind::Weight || !problem_.may_fuse(action.stage);
     if (harmless) state.deadline = std::min(state.deadline, choice.finish);
     branch();
     std::tie(state, stage) = before;

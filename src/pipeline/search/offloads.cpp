@@ -68,7 +68,7 @@ class RowOffloader {
     std::map<size_t, size_t> open;
     for (size_t at = 0; at < row.size(); ++at) {
       finishes_.push_back(starts_[at] + model.duration(row[at]));
-      if (row[at].kind == Kind::kForward) {
+      if (row[at].kind == Kind::Forward) {
         open[model.shape.pass(row[at])] = stays_.size();
         stays_.push_back({.forward = at});
       } else if (propagates(row[at])) {
@@ -91,7 +91,7 @@ class RowOffloader {
         level -= size;
       }
       level -= freed;
-      if (row_[at].kind == Kind::kForward) live_.push_back(&*next++);
+      if (row_[at].kind == Kind::Forward) live_.push_back(&*next++);
     }
     return write();
   }
@@ -156,9 +156,9 @@ class RowOffloader {
       const auto as = [&](Kind kind) { return with_kind(row_[stay.forward], kind); };
       const size_t out = place_at(stay.out_start, stay.forward + 1, stay.gone);
       entries.push_back(
-          {{out, out == stay.gone ? kUrgent : kCopy, stay.out_start}, as(Kind::kOffload)});
-      entries.push_back({{stay.gone, kWait, stay.out_start}, as(Kind::kWaitOffload)});
-      entries.push_back({{stay.back, kCopy, stay.in_start}, as(Kind::kReload)});
+          {{out, out == stay.gone ? kUrgent : kCopy, stay.out_start}, as(Kind::Offload)});
+      entries.push_back({{stay.gone, kWait, stay.out_start}, as(Kind::WaitOffload)});
+      entries.push_back({{stay.back, kCopy, stay.in_start}, as(Kind::Reload)});
     }
     std::ranges::stable_sort(entries, {}, &Entry::order);
     Row row;

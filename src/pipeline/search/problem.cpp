@@ -17,7 +17,7 @@ Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objec
   }
   for (int rank = 0; rank < shape().ranks; ++rank) {
     room.push_back(cap[rank] * (1 + 1e-12) - model.fixed_memory[rank]);
-    credit.push_back(objective == Objective::kSpan ? -distance[stages_of[rank].front()] : 0);
+    credit.push_back(objective == Objective::Span ? -distance[stages_of[rank].front()] : 0);
   }
   remainder.assign(steps() + 1, -std::numeric_limits<double>::infinity());
   for (int step = steps(); step-- > 0;) {
@@ -77,8 +77,8 @@ void number_weight_gradients(Rows& rows, int stages) {
   std::vector<std::queue<int>> waiting(stages);
   for (Row& row : rows) {
     for (Action& action : row) {
-      if (action.kind == Kind::kInput) waiting[action.stage].push(action.microbatch);
-      if (action.kind != Kind::kWeight) continue;
+      if (action.kind == Kind::Input) waiting[action.stage].push(action.microbatch);
+      if (action.kind != Kind::Weight) continue;
       action.microbatch = waiting[action.stage].front();
       waiting[action.stage].pop();
     }

@@ -19,7 +19,7 @@ struct Problem {
   int steps() const { return 2 * shape().stages(); }
   int backward_step(int stage) const { return steps() - 1 - stage; }
   int step(Action action) const {
-    return action.kind == Kind::kForward ? action.stage : backward_step(action.stage);
+    return action.kind == Kind::Forward ? action.stage : backward_step(action.stage);
   }
   int stage_at(int step) const { return step < shape().stages() ? step : steps() - 1 - step; }
   int rank_at(int step) const { return shape().placement[stage_at(step)]; }

@@ -62,7 +62,7 @@ Rows subdivided(const Rows& rows, int parts) {
   for (size_t rank = 0; rank < rows.size(); ++rank) {
     for (const Action action : rows[rank]) {
       for (int at = 0; at < parts; ++at) {
-        const int part = action.kind == Kind::kForward ? at : parts - 1 - at;
+        const int part = action.kind == Kind::Forward ? at : parts - 1 - at;
         result[rank].push_back(act(action.stage * parts + part, action.kind, action.microbatch));
       }
     }
@@ -317,7 +317,7 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
   Plan plan = Search(std::move(problems), may_offload).run();
   // Where the bound is met, rounding must not put it above the result.
   const Report report = simulate(Plan::trusted(plan), costs);
-  const double score = options.objective == Objective::kSpan ? report.span : report.makespan;
+  const double score = options.objective == Objective::Span ? report.span : report.makespan;
   if (!beats(*plan.lower_bound, score) && !beats(score, *plan.lower_bound))
     plan.lower_bound = score;
   return Plan::trusted(std::move(plan));

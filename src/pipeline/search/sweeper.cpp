@@ -28,17 +28,17 @@ Sweeper::Direction::Direction(const Problem& problem, bool reversed) {
     const auto [taken, freed] = problem.model.footprint(action);
     const int step = problem.step(action);
     const int next = std::clamp(reversed ? step - 1 : step + 1, 0, last);
-    const int opens = (action.kind == Kind::kInput) - (action.kind == Kind::kWeight);
+    const int opens = (action.kind == Kind::Input) - (action.kind == Kind::Weight);
     const int own_step = reversed ? last - step : step;
     operations.push_back({
         .duration = problem.model.duration(action),
         .delay = next == step ? 0 : problem.delay_after(std::min(step, next)),
         .taken = reversed ? freed : taken,
         .net = reversed ? freed - taken : taken - freed,
-        .step = action.kind == Kind::kWeight ? -1 : own_step,
+        .step = action.kind == Kind::Weight ? -1 : own_step,
         .next_rank = problem.rank_at(next),
         .opens = reversed ? -opens : opens,
-        .may_fuse = action.kind != Kind::kForward && problem.may_fuse(action.stage),
+        .may_fuse = action.kind != Kind::Forward && problem.may_fuse(action.stage),
     });
   }
   for (int step = 0; step <= last; ++step) {
@@ -98,7 +98,7 @@ inline double Sweeper::gain(const Lane& lane, const Run& kept, const Run& change
   const double after = std::max(changed.longest, changed.end + rest);
   if (changed.peak > lane.room || after > std::max(before, licence_.ceiling)) return 0;
   const Action front = lane.next().action;
-  const Kind kind = propagates(front) ? Kind::kInput : front.kind;
+  const Kind kind = propagates(front) ? Kind::Input : front.kind;
   const bool pushed = licence_.push > 0 && kind == licence_.kind &&
                       front.stage >= licence_.first_stage && front.stage <= licence_.last_stage;
   return before - after + licence_.noise * lane.luck + (pushed ? licence_.push : 0);
@@ -149,7 +149,7 @@ inline size_t Sweeper::choose_postponement(Lane& lane, bool forced) const {
 
 /// Splits the backward at the front, or fuses the two halves there.
 void Sweeper::split_or_fuse(Lane& lane) {
-  const bool fused = lane.next().action.kind == Kind::kBackward;
+  const bool fused = lane.next().action.kind == Kind::Backward;
   const bool halved = lane.ahead.size() > 1 &&
                       lane.next().action.stage == lane.next(1).action.stage &&
                       operation(lane.next()).opens > 0 && operation(lane.next(1)).opens < 0;
@@ -157,9 +157,9 @@ void Sweeper::split_or_fuse(Lane& lane) {
   const Node chained = lane.next(halved && reversed_ ? 1 : 0);
   if (!has_input(chained)) return;
 
-  const Node whole{with_kind(chained.action, Kind::kBackward), chained.beyond};
-  Node first{with_kind(chained.action, Kind::kInput), chained.beyond};
-  Node second{with_kind(chained.action, Kind::kWeight)};
+  const Node whole{with_kind(chained.action, Kind::Backward), chained.beyond};
+  Node first{with_kind(chained.action, Kind::Input), chained.beyond};
+  Node second{with_kind(chained.action, Kind::Weight)};
   if (reversed_) std::swap(first, second);
   Run as_whole{lane.free, lane.level};
   Run as_halves = as_whole;

@@ -24,7 +24,7 @@ struct Licence {
   /// Moves that postpone actions of one kind in a range of stages may lengthen it by `push` more.
   /// This shifts whole stretches of a schedule together, which chance alone would not.
   double push = 0;
-  Kind kind = Kind::kForward;
+  Kind kind = Kind::Forward;
   int first_stage = 0;
   int last_stage = 0;
 };
