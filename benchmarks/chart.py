@@ -37,7 +37,9 @@ def drawing() -> str:
         ]
     size = f'width="{WIDTH}" height="{bottom + 10}" viewBox="0 0 {WIDTH} {bottom + 10}"'
     font = 'font-family="sans-serif" font-size="12" fill="#222"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *parts, "</svg>\n"])
+    return "\n".join(
+        [f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *parts, "</svg>\n"]
+    )
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def _overhead() -> None:
 
 
 def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
-    """The machine's speed drifts, so each profile is held against the steps on either side of it."""
+    """The machine's speed drifts, so each profile is held against the steps around it."""
     runner = pipeline.Runner(plan, stages, mse_loss)
     runner.step(x, target=y)
     before, pairs = _seconds(lambda: runner.step(x, target=y)), []

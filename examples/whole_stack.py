@@ -53,7 +53,8 @@ class Size:
     budget: str  # for saved activations
 
 
-LIBRISPEECH = [(433, 101), (288, 73), (325, 92), (342, 83), (381, 77), (360, 73), (419, 73), (396, 77)]  # fmt: skip
+FRAMES, COUNTS = (433, 288, 325, 342, 381, 360, 419, 396), (101, 73, 92, 83, 77, 73, 73, 77)
+LIBRISPEECH = list(zip(FRAMES, COUNTS, strict=True))
 FULL = Size(6, 512, LIBRISPEECH, "96MiB")
 SMALL = Size(4, 192, [(frames // 3, labels // 3) for frames, labels in LIBRISPEECH], "8MiB")
 

@@ -104,8 +104,7 @@ Row with_bookkeeping(const Shape& shape, const Row& program, const std::vector<i
     }
   }
   for (const Action action : program) {
-    if (action.kind == Kind::SendBackward)
-      row.push_back(with_kind(action, Kind::WaitSendBackward));
+    if (action.kind == Kind::SendBackward) row.push_back(with_kind(action, Kind::WaitSendBackward));
   }
   for (const int stage : stages) {
     row.push_back(act(stage, Kind::ReduceGradients, -1));

@@ -28,7 +28,8 @@ MAIN = """
 
 int main(int, char** paths) {
   const int file = open(paths[1], O_RDWR);
-  char* base = (char*)mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  const off_t size = lseek(file, 0, SEEK_END);
+  char* base = (char*)mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   const int64_t* word = (int64_t*)base + 2;
   tw_tensor* tensors = (tw_tensor*)(word + word[-2]);
   for (int i = 0; i < word[-1]; ++i) tensors[i].data = base + (int64_t)tensors[i].data;

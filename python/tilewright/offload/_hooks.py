@@ -1,5 +1,6 @@
 """The pair of hooks that autograd calls for each saved tensor."""
 
+import functools
 import os
 import sys
 import warnings
@@ -99,9 +100,8 @@ class Hooks:
         if device.type != "cuda":
             return self.engines[_CPU]
         if device not in self.engines:
-            engine = Engine.in_pinned_memory(
-                self.budget, device.index, lambda size: torch.UntypedStorage(size, device=device)
-            )
+            allocate = functools.partial(torch.UntypedStorage, device=device)
+            engine = Engine.in_pinned_memory(self.budget, device.index, allocate)
             engine.begin_forward(*self._appointment)
             self.engines = {device: engine} | self.engines
         return self.engines[device]

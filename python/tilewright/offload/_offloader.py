@@ -20,7 +20,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 def _never_compiled(method: _Method) -> _Method:
     """Has torch.compile run it as it is, without importing the compiler where that is not used."""
-    disabled = torch._disable_dynamo(method)
+    disabled = torch._disable_dynamo(method)  # type: ignore[attr-defined]
 
     @functools.wraps(method)
     def call(*args: Any) -> Any:

@@ -13,13 +13,13 @@ def is_plain(tensor: Tensor) -> bool:
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)
-        and not torch._is_functional_tensor(tensor)  # type: ignore[attr-defined]
+        and not torch._is_functional_tensor(tensor)
     )
 
 
 def identity(tensor: Tensor) -> int:
     """Of a plain tensor's storage. Unlike its address, it is unique while the storage lives."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def root(tensor: Tensor) -> Tensor:

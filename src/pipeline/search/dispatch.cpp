@@ -178,7 +178,7 @@ class Dispatcher {
       state.weights.push_back(with_kind(action, Kind::Weight));
     }
     ++(action.kind == Kind::Forward ? stages_[action.stage].forwards
-                                     : stages_[action.stage].backwards);
+                                    : stages_[action.stage].backwards);
     last_turn_[chain.step] = static_cast<double>(rows_[rank].size());
     chain = {chain.step + 1, state.free + problem_.delay_after(chain.step)};
     if (chain.step < problem_.steps()) wake(problem_.rank_at(chain.step), now_);

@@ -49,7 +49,7 @@ def parameters_of(function):
             for node in ast.walk(arguments):
                 node.annotation = None
             yield f"({ast.unparse(arguments)})"
-    elif inspect.isroutine(function):
+    elif callable(function) and not inspect.isclass(function):
         bare = inspect.signature(function).parameters.values()
         yield str(inspect.Signature([each.replace(annotation=each.empty) for each in bare]))
     else:

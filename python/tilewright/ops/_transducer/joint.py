@@ -253,8 +253,10 @@ def _(
     states, grad_weight, grad_bias = joint_loss_backward(
         *(encoder, predictor, weight, bias, kept, grad_costs),
         *(activation, workspace, dropout, seed, plain, blank, durations),
-        *(fastemit_lambda, clamp, skip_below),
-        [needs_encoder or needs_predictor, needs_weight, needs_bias],
+        fastemit_lambda=fastemit_lambda,
+        clamp=clamp,
+        skip_below=skip_below,
+        needs=[needs_encoder or needs_predictor, needs_weight, needs_bias],
     )
     found = dict(zip(("encoder", "predictor"), states, strict=False))
     return {**found, "weight": grad_weight, "bias": grad_bias}
