@@ -20,6 +20,8 @@ struct Node;
 struct Access;
 }  // namespace ir
 
+// NOLINTBEGIN(bugprone-exception-escape): an assignment is refused by throwing
+
 namespace detail {
 
 /// How many loops and branches were open where a C++ variable was made. It refuses an assignment
@@ -116,7 +118,7 @@ class Span {
  private:
   friend struct ir::Access;
   struct Sized {};
-  Span(Sized, Tile start, Tile size) : start_(std::move(start)), size_(std::move(size)) {}
+  Span(Sized, const Tile& start, const Tile& size) : start_(start), size_(size) {}
   Tile start_;
   Tile size_;
 };
@@ -149,6 +151,8 @@ class Index : public std::variant<Slice, Tile, Span, NewAxis, Ellipsis> {
  public:
   using variant::variant;
 };
+
+// NOLINTEND(bugprone-exception-escape)
 
 /// An index that notes the line where it was written, for error messages.
 class FirstIndex : public Index {

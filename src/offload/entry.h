@@ -14,7 +14,7 @@ struct Need {
   int64_t place = 0;
 
   bool foreseen() const { return turn != INT64_MAX; }
-  auto operator<=>(const Need&) const = default;
+  auto operator<=>(const Need&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 struct Ticket;

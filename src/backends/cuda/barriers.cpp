@@ -20,7 +20,7 @@ struct Touch {
   const Spread* spread = nullptr;  ///< With it, the point's own thread touches `offset`.
   Node* offset = nullptr;
 
-  auto operator<=>(const Touch&) const = default;
+  auto operator<=>(const Touch&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 /// Those since the last barrier.

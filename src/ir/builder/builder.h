@@ -125,9 +125,7 @@ struct Access {
   }
   static Node* peek(const detail::Handle& handle) { return handle.node_.get(); }
   static bool weak(const detail::Handle& handle) { return handle.weak_; }
-  static Span span(Tile start, Tile size) {
-    return {Span::Sized{}, std::move(start), std::move(size)};
-  }
+  static Span span(const Tile& start, const Tile& size) { return {Span::Sized{}, start, size}; }
 };
 
 inline Node* node_of(const detail::Handle& handle) { return builder().use(Access::peek(handle)); }

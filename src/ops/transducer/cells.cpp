@@ -18,10 +18,10 @@ Indices Rows::at(const Index& row, const Index& classes) const {
   return index;
 }
 
-Cells::Cells(Layer layer, Lattice lattice, Tile t, Span u, Rows logits)
+Cells::Cells(Layer layer, Lattice lattice, const Tile& t, Span u, Rows logits)
     : layer_(std::move(layer)),
       lattice_(std::move(lattice)),
-      t_(std::move(t)),
+      t_(t),
       u_(std::move(u)),
       logits_(std::move(logits)),
       topology_(topology_of(layer_.durations, layer_.big_blanks)) {}

@@ -31,7 +31,7 @@ class Cells {
     MaybeTensor bias = {};    ///< Yet to be added to the logits.
   };
 
-  Cells(Layer layer, Lattice lattice, Tile t, Span u, Rows logits);
+  Cells(Layer layer, Lattice lattice, const Tile& t, Span u, Rows logits);
 
   /// Writes the normalisers, and each arc's log-probability less `sigma`.
   void score(const Tile& sigma, const Tensor& weights) const;

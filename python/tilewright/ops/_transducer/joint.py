@@ -250,14 +250,10 @@ def _(
     needs_weight: bool,
     needs_bias: bool,
 ) -> dict[str, Tensor | None]:
-    states, grad_weight, grad_bias = joint_loss_backward(
-        *(encoder, predictor, weight, bias, kept, grad_costs),
-        *(activation, workspace, dropout, seed, plain, blank, durations),
-        fastemit_lambda=fastemit_lambda,
-        clamp=clamp,
-        skip_below=skip_below,
-        needs=[needs_encoder or needs_predictor, needs_weight, needs_bias],
-    )
+    tensors = encoder, predictor, weight, bias, kept, grad_costs
+    options = activation, workspace, dropout, seed, plain, blank, durations, fastemit_lambda, clamp
+    needs = [needs_encoder or needs_predictor, needs_weight, needs_bias]
+    states, grad_weight, grad_bias = joint_loss_backward(*(tensors + options), skip_below, needs)
     found = dict(zip(("encoder", "predictor"), states, strict=False))
     return {**found, "weight": grad_weight, "bias": grad_bias}
 
