@@ -77,7 +77,7 @@ bench: cpp
 	PYTHONPATH=examples $(BIN)/python -m benchmarks --timeline $(BUILD)/release/timeline_benchmark $(BENCH)
 
 lint: cpp $(BIN)/.test
-	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -86,7 +86,7 @@ lint: cpp $(BIN)/.test
 	  -- -std=c++20 -Iinclude -Isrc -Itests/cuda
 
 format: $(BIN)/.test
-	$(CLANG_FORMAT) -i $(CPP_FILES)
+	@$(CLANG_FORMAT) -i $(CPP_FILES)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import subprocess
+import sys
 
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
@@ -16,6 +17,7 @@ from benchmarks import (
     pipeline_runner,
     pipeline_search,
     throughput,
+    training,
     transducer,
 )
 from tilewright import _core
@@ -42,6 +44,7 @@ BENCHMARKS = {
     "pipeline-simulation": pipeline_search.simulation,
     "pipeline-overhead": pipeline_runner.overhead,
     "pipeline-prediction": pipeline_runner.prediction,
+    "whole-stack": training.transducer,
 }
 
 
@@ -60,15 +63,23 @@ def main() -> None:
     if not pick_vec_isa():
         parser.error("torch.compile finds no vector instructions here, so it would be no fair peer")
 
+    if len(options.names) != 1:
+        # One process each: the heap that a benchmark leaves changes the next one's page faults.
+        settings = [f"--threads={options.threads}", f"--timeline={options.timeline or ''}"]
+        for name in options.names or benchmarks:
+            subprocess.run([sys.executable, "-m", "benchmarks", *settings, name], check=True)
+        return
+
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
+    (name,) = options.names
     print(
-        f"{platform.machine()}, {options.threads} threads; Tilewright on {_core.cpu_target()}; "
-        f"PyTorch {torch.__version__}, compiling for {str(pick_vec_isa()).split()[0]}"
+        f"\n## {name}\n\n{platform.machine()}, {options.threads} threads; "
+        f"Tilewright on {_core.cpu_target()}; "
+        f"PyTorch {torch.__version__}, compiling for {str(pick_vec_isa()).split()[0]}\n",
+        flush=True,
     )
-    for name in options.names or benchmarks:
-        print(f"\n## {name}\n", flush=True)
-        benchmarks[name]()
+    benchmarks[name]()
 
 
 main()

@@ -18,7 +18,7 @@ from train_attn_res import BYTES, GPT, AttnResGPT, Trainer
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((8, 2048, 1024), (9, 4096, 2048), (4, 512, 7168))  # sources, tokens, width
 EPS = 1e-6
-STEPS = 8  # of training; the first is not counted
+STEPS = 16  # of training; the first is not counted
 
 
 def assert_near(

@@ -128,7 +128,7 @@ def _print_table(name: str, results: dict[str, list[Step]]) -> None:
         )
 
 
-def compare(name: str, methods: Sequence[str], layers: int = 12, steps: int = 1) -> None:
+def compare(name: str, methods: Sequence[str], layers: int = 12, steps: int = 3) -> None:
     """The first step is shown apart, since it has no plan and touches new memory."""
     context = multiprocessing.get_context("spawn")
     pipes = {}

@@ -90,7 +90,7 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
 
 def _overhead() -> None:
     print_header("1f1b step", "Runner", "PyTorch's `Schedule1F1B`")
-    for width, length, rounds in ((64, 32, 61), (256, 64, 31), (256, 256, 15)):
+    for width, length, rounds in ((64, 32, 151), (256, 64, 61), (256, 256, 21)):
         _race_pytorch(width, length, rounds)
 
 
@@ -99,7 +99,7 @@ def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
     runner = pipeline.Runner(plan, stages, mse_loss)
     runner.step(x, target=y)
     before, pairs = _seconds(lambda: runner.step(x, target=y)), []
-    for _ in range(5):
+    for _ in range(11):
         costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0)
         after = _seconds(lambda: runner.step(x, target=y))
         pairs.append((pipeline.simulate(plan, costs).makespan, (before + after) / 2))

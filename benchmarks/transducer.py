@@ -122,7 +122,7 @@ def joint() -> None:
         "three bare matmuls": _bare_products(cells, cells),
         "the same in blocks that stay in the cache": _bare_products(cells, 1024),
     }
-    rounds = [[_timed(call)[0] for call in calls.values()] for _ in range(3)]
+    rounds = [[_timed(call)[0] for call in calls.values()] for _ in range(5)]
     times = [*map(statistics.median, zip(*rounds, strict=True)), slow]
     print_header("Joint and loss", "time", "over the first", "over the bare matmuls")
     for name, each in zip([*calls, "PyTorch joint and torchaudio"], times, strict=True):
