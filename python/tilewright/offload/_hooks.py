@@ -81,12 +81,8 @@ class Hooks:
     """Sorts saved tensors, and hands those that can move to an engine for their device."""
 
     def __init__(self, budget: int, folder: Path | None, min_bytes: int, checksum: bool) -> None:
-        self.budget, self.folder, self.min_bytes, self.checksum = (
-            budget,
-            folder,
-            min_bytes,
-            checksum,
-        )
+        self.budget, self.folder = budget, folder
+        self.min_bytes, self.checksum = min_bytes, checksum
         self._steps = optimizer_steps()
         self._appointment: tuple[int | None, int | None] = None, None
         self._has_unpacked = False
