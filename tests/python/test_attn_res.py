@@ -111,7 +111,8 @@ def test_one_tensor_of_sources_gets_one_gradient_without_a_copy():
     inputs = [torch.randn(4, 2, 3, WIDTH), *random_parameters(WIDTH)[:2]]
     assert_agree(ops.attn_res, exact, inputs)
     stacked = inputs[0].requires_grad_()
-    assert ops.attn_res(stacked, inputs[1]).grad_fn.next_functions[0][0].variable is stacked
+    mix = ops.attn_res(stacked, inputs[1])
+    assert mix.grad_fn.next_functions[0][0].variable is stacked
 
 
 def test_gradcheck():

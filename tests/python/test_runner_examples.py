@@ -30,7 +30,7 @@ def torchrun(*command):
 def test_the_manual_s_program_runs_under_torchrun(tmp_path):
     ((program, output),) = EXAMPLE.findall((DOCS / "pipeline-training.md").read_text("utf-8"))
     (tmp_path / "train.py").write_text(program, "utf-8")
-    assert torchrun(tmp_path / "train.py") == output
+    assert torchrun(tmp_path / "train.py").endswith(output)  # older gloo prints a greeting
 
 
 @pytest.fixture
