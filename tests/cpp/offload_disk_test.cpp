@@ -7,6 +7,7 @@
 
 #ifdef __GLIBC__
 #include <malloc.h>
+#include <sys/prctl.h>
 #endif
 
 #include "offload/checksum.h"
@@ -117,7 +118,13 @@ TEST(OffloadFile, ATransferThatIsRefusedAsDirectIsBuffered) {
 }
 
 #ifdef __GLIBC__
-TEST(OffloadHeap, HolesGoBackToTheSystemWithOrWithoutProc) {
+/// Without huge pages, since the kernel may at any moment fill a hole to make one.
+class OffloadHeap : public testing::Test {
+  void SetUp() override { prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); }
+  void TearDown() override { prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0); }
+};
+
+TEST_F(OffloadHeap, HolesGoBackToTheSystemWithOrWithoutProc) {
   constexpr size_t kSize = 100'000;  // too small to be mapped
   for (const char* statistics : {"/proc/self/statm", "/absent"}) {
     std::vector<std::vector<char>> blocks;
