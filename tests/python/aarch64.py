@@ -6,6 +6,7 @@ The program maps one file, which holds the call's words, its tw_tensors, and the
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import pathlib
 import re
@@ -37,6 +38,7 @@ int main(int, char** paths) {
 }
 """
 READERS = {"const tw_tensor*": "tensors + word[{}]", "double": "tw::as<double>(word[{}])"}
+PIECE = 1 << 20  # bytes copied at a time
 TENSOR = struct.Struct("qii8q8q")
 # DLPack's codes and bits, in the order of the header's types.
 TYPES = [(6, 8), (1, 8), (0, 8), (0, 16), (0, 32), (0, 64), (2, 16), (4, 16), (2, 32), (2, 64)]
@@ -67,7 +69,8 @@ def build(header, source):
 def packed(tensor, relocate):
     _capsule, view = dlpack.describe(tensor)
     shape, padding = view.shape[: view.rank], [0] * (8 - view.rank)
-    strides = view.strides[: view.rank] if view.strides else list(tensor.strides)
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(view.rank)]
+    strides = view.strides[: view.rank] if view.strides else dense
     dtype = TYPES.index((view.code, view.bits))
     address = relocate(view.data + view.offset)
     return TENSOR.pack(address, dtype, view.rank, *shape, *padding, *strides, *padding)
@@ -104,17 +107,22 @@ def run(kernel, /, *args, **kwargs):
         found = (place + address - a for (a, b), place in places.items() if a <= address < b)
         return next(found, 0)
 
+    pieces = [
+        (address, min(PIECE, end - address), place + address - begin)
+        for (begin, end), place in places.items()
+        for address in range(begin, end, PIECE)
+    ]
     with open(folder / "memory", "w+b", buffering=0) as file:
         views = (packed(tensor, relocate) for tensor in tensors)
         file.write(b"".join([struct.pack("qq", len(words), len(tensors)), *words, *views]))
-        for (begin, end), place in places.items():
-            file.seek(place)
-            file.write(ctypes.string_at(begin, end - begin))
+        file.truncate(size)
+        for address, length, place in pieces:
+            if (data := ctypes.string_at(address, length)) != bytes(length):  # else a hole
+                os.pwrite(file.fileno(), data, place)
         message = subprocess.check_output([*EMULATOR, program, file.name], text=True)
-        for (begin, end), place in places.items():
-            file.seek(place)
-            result = file.read(end - begin)
-            if result != ctypes.string_at(begin, end - begin):  # an input may be read-only
-                ctypes.memmove(begin, result, len(result))
+        for address, length, place in pieces:
+            result = os.pread(file.fileno(), length, place)
+            if result != ctypes.string_at(address, length):  # an input may be read-only
+                ctypes.memmove(address, result, length)
     if message:
         raise tw.ArgumentError(message.removesuffix("\n"))
