@@ -66,19 +66,21 @@ def test_a_padded_broadcast_mask_keeps_its_strides():
 
 def test_a_new_storage_at_an_old_address_is_no_duplicate():
     """huggingface/trl#6241."""
-    x, offloader = torch.ones(10 << 20, requires_grad=True), Offloader(0)
-    addresses = []
+    x, offloader = torch.ones(1 << 18, requires_grad=True), Offloader(0)
+    addresses, loss = [], 0
 
     def times(factor):
-        other = torch.full_like(x, factor)  # large enough to be mapped, and so to recur
+        other = torch.full_like(x, factor)
         addresses.append(other.data_ptr())
         return (x[:1] * other[:1] + x[:1] * other[1:2]).sum()
 
     with offloader:
-        loss = sum(times(factor) for factor in (1, 2, 3, 4))
-    assert len(set(addresses)) < 4
-    assert offloader.report().bytes_written == 4 * x.nbytes
-    assert torch.autograd.grad(loss, x)[0][0] == 20
+        while len(addresses) < len(set(addresses)) + 3:  # the allocator decides when one recurs
+            assert len(addresses) < 1000
+            loss = loss + times(len(addresses) + 1)
+    count = len(addresses)
+    assert offloader.report().bytes_written == count * x.nbytes
+    assert torch.autograd.grad(loss, x)[0][0] == count * (count + 1)
 
 
 def test_a_view_that_is_the_last_holder_of_a_large_temporary():
