@@ -115,6 +115,7 @@ void bind_offload_engine(nb::module_& module) {
            })
       .def("pass_over", &Engine::pass_over, WithoutGil())
       .def("reach", &Engine::reach, WithoutGil())
+      .def("await_offload", &Engine::await_offload, WithoutGil())
       .def("take_warning", &Engine::take_warning, WithoutGil())
       .def("report", &Engine::report, WithoutGil());
 

@@ -177,6 +177,14 @@ void Engine::reach(int64_t position, Stream stream) {
   look_ahead();
 }
 
+void Engine::await_offload(int64_t reload_at, Stream stream) {
+  const Turn turn(*this, stream);
+  if (record_.size() == 0) return;
+  residency_.poll(true);
+  residency_.await_offload(reload_at);
+  look_ahead();
+}
+
 /// Records an event, and gives up as much of the forecast as it contradicts.
 void Engine::note(Act act, const Entry& entry, Moment time) {
   record_.add_event(act, entry.serial, std::move(time));

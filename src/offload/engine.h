@@ -49,6 +49,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   /// A pipeline is about to run the action at `position` in its schedule.
   void reach(int64_t position, Stream stream = 0);
 
+  /// Waits until what a schedule reloads at `reload_at` has left memory.
+  void await_offload(int64_t reload_at, Stream stream = 0);
+
   /// Why the first write that failed did; it is told once.
   std::string take_warning();
 

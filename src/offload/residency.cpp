@@ -209,6 +209,15 @@ void Residency::write_ahead() {
   }
 }
 
+void Residency::await_offload(int64_t reload_at) {
+  const auto is_awaited = [&](const Entry* entry) {
+    return entry->advice.scheduled && entry->advice.reload == reload_at;
+  };
+  while (std::any_of(writing_.begin(), writing_.end(), is_awaited)) {
+    if (Entry& entry = *writing_.front(); finish_write(entry)) follow_advice(entry);
+  }
+}
+
 void Residency::start_write(Entry& entry) {
   const std::span<const std::byte> bytes = entry.storage->bytes();
   record_.start_write(entry.serial, entry.bytes);

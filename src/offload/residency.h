@@ -71,6 +71,9 @@ class Residency {
   /// Starts the writes that the next saves will probably have to wait for.
   void write_ahead();
 
+  /// Finishes the writes of what a schedule reloads at `reload_at`, and those queued before them.
+  void await_offload(int64_t reload_at);
+
   /// Starts the reloads that are due, as far as there is room. If `insist`, it waits for writes.
   void prefetch(bool insist);
 

@@ -19,6 +19,7 @@ from offload_support import (
     open_files,
     worker_threads,
 )
+from processes import run_script
 from tilewright.offload import Offloader
 
 
@@ -64,10 +65,14 @@ def test_a_padded_broadcast_mask_keeps_its_strides():
     assert offloader.report().bytes_read == padded.nbytes
 
 
-def test_a_new_storage_at_an_old_address_is_no_duplicate():
-    """huggingface/trl#6241."""
-    x, offloader = torch.ones(1 << 18, requires_grad=True), Offloader(0)
-    addresses, loss = [], 0
+def test_a_new_storage_at_an_old_address_is_no_duplicate(tmp_path):
+    """huggingface/trl#6241. A new process maps a tensor this large, so its address recurs."""
+    script = """
+    import torch
+    from tilewright.offload import Offloader
+
+    x, offloader = torch.ones(10 << 20, requires_grad=True), Offloader(0)
+    addresses = []
 
     def times(factor):
         other = torch.full_like(x, factor)
@@ -75,12 +80,11 @@ def test_a_new_storage_at_an_old_address_is_no_duplicate():
         return (x[:1] * other[:1] + x[:1] * other[1:2]).sum()
 
     with offloader:
-        while len(addresses) < len(set(addresses)) + 3:  # the allocator decides when one recurs
-            assert len(addresses) < 1000
-            loss = loss + times(len(addresses) + 1)
-    count = len(addresses)
-    assert offloader.report().bytes_written == count * x.nbytes
-    assert torch.autograd.grad(loss, x)[0][0] == count * (count + 1)
+        loss = sum(times(factor) for factor in range(1, 9))
+    print(len(set(addresses)) < 8, offloader.report().bytes_written / x.nbytes)
+    print(torch.autograd.grad(loss, x)[0][0].item())
+    """
+    assert run_script(tmp_path, script).split() == ["True", "8.0", "72.0"]
 
 
 def test_a_view_that_is_the_last_holder_of_a_large_temporary():

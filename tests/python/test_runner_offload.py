@@ -1,6 +1,7 @@
 """An Offloader changes no gradient, and fetches activations back in the schedule's order."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -57,3 +58,14 @@ def test_planned_offloads_leave_whatever_the_budget():
         assert report.misses == 0
     with pytest.raises(tw.ScheduleError, match="needs an offloader"):
         pipeline.Runner(plan, [linear(), linear()])
+
+
+@on_ranks(1)
+def test_a_rank_waits_for_an_offload_where_its_schedule_does():
+    """The reload follows at once, so without the wait it would overtake the writes."""
+    plan = pipeline.Schedule([["0F0", "0OFFLOAD0", "0WAIT_OFFLOAD0", "0RELOAD0", "0B0"]])
+    offloader, x = Offloader("1GiB"), torch.randn(1 << 12, 1 << 10, requires_grad=True)
+    stage = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool1d(1))
+    runner = pipeline.Runner(plan, [stage], lambda y, _: y.mean(), offloader=offloader)
+    runner.step(x, target=x)
+    assert offloader.report().bytes_read == x.nbytes

@@ -123,6 +123,10 @@ class Hooks:
         for device, engine in self.engines.items():
             engine.reach(position, _stream(device))
 
+    def await_offload(self, reload_at: int) -> None:
+        for device, engine in self.engines.items():
+            engine.await_offload(reload_at, _stream(device))
+
     def _reason_to_stay(self, tensor: Tensor) -> str | None:
         root, storage = _tensors.root(tensor), tensor.untyped_storage()
         if isinstance(root, torch.nn.Parameter):

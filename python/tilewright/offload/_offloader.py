@@ -136,5 +136,9 @@ class Offloader:
         """Starts the reloads that are due before the action at `position`."""
         self._hooks.reach(position)
 
+    def _await_offload(self, reload_at: int) -> None:
+        """Returns when the tensors of the forward with that `reload_at` have left memory."""
+        self._hooks.await_offload(reload_at)
+
 
 Offloader.__module__ = Attachment.__module__ = "tilewright.offload"

@@ -122,6 +122,8 @@ class Step:
                 self._backward(stage, microbatch, whole=kind == "B")
             case "W":
                 self._passages.pop((stage, microbatch)).backward_weight()
+            case "WAIT_OFFLOAD" if self._offloader is not None:
+                self._offloader._await_offload(self._program.positions["RELOAD", stage, microbatch])
 
     def _forward(self, stage: int, microbatch: int) -> None:
         passage = self._passage(stage, microbatch)
