@@ -1,6 +1,8 @@
 """Times contenders in turn, and prints a Markdown table a row at a time."""
 
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,3 +41,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def process_bytes(field: str) -> int:
+    """From Linux: "VmRSS" is this process's resident memory, and "VmHWM" its peak."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) << 10

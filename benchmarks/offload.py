@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
-import re
 import statistics
 import time
 import zlib
@@ -21,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import print_header, print_row, process_bytes
 from tilewright.offload import Offloader
 
 BATCH, LENGTH, WIDTH, HEADS = 4, 512, 768, 12
@@ -71,10 +70,6 @@ class Step(NamedTuple):
     waits: float
 
 
-def _memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) -> None:
     """Runs a step whenever it is asked, and answers with a `Step`."""
     torch.set_num_threads(threads)
@@ -87,7 +82,7 @@ def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) 
     checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)  # it imports much
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _memory("VmRSS")
+    before = process_bytes("VmRSS")
     pipe.send(None)
     while pipe.recv():
         start, in_kernel = time.perf_counter(), os.times().system
@@ -102,7 +97,7 @@ def _serve(pipe: Connection, name: str, layers: int, method: str, threads: int) 
         if isinstance(block, Offloader):
             report = block.report()
             written, waits = report.bytes_written, report.forward_wait + report.backward_wait
-        pipe.send(Step(seconds, in_kernel, _memory("VmHWM") - before, digest, written, waits))
+        pipe.send(Step(seconds, in_kernel, process_bytes("VmHWM") - before, digest, written, waits))
 
 
 def _print_table(name: str, results: dict[str, list[Step]]) -> None:

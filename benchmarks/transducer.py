@@ -2,7 +2,6 @@
 
 import multiprocessing
 import pathlib
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Call, print_header, print_row, print_times
+from benchmarks.harness import Call, print_header, print_row, print_times, process_bytes
 from tilewright import ops
 from tilewright._timing import format_time, median_times
+from whole_stack import LIBRISPEECH
 
 LOSS_SHAPES = [(8, 200, 50, 512), (4, 150, 20, 5000), (16, 150, 40, 28), (4, 1500, 300, 50)]
-# The (T, U) of eight LibriSpeech utterances.
-LENGTHS = [(433, 101), (288, 73), (325, 92), (342, 83), (381, 77), (360, 73), (419, 73), (396, 77)]
 UNITS, CLASSES = 512, 500
 
 Loss = Callable[..., Tensor]
@@ -112,8 +110,8 @@ def _bare_products(cells: int, block: int) -> Call:
 
 
 def joint() -> None:
-    floats, integers = joint_inputs(LENGTHS, UNITS, CLASSES)
-    cells = sum(t * (u + 1) for t, u in LENGTHS)
+    floats, integers = joint_inputs(LIBRISPEECH, UNITS, CLASSES)
+    cells = sum(t * (u + 1) for t, u in LIBRISPEECH)
     ours = step(ops.joint_rnnt_loss, floats, integers)
     slow = check(ours, step(unfused_joint, floats, integers))
     calls = {
@@ -129,29 +127,24 @@ def joint() -> None:
         print_row(name, format_time(each), f"{each / times[0]:.2f}x", f"{each / times[2]:.2f}x")
 
 
-def _resident(field: str) -> int:
-    status = pathlib.Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) << 10
-
-
 def _peak_growth(work: str, ours: bool, threads: int) -> int:
     """Bytes beyond the inputs. It runs in a fresh process, which has no freed memory to use."""
     torch.set_num_threads(threads)
     if work == "joint":
         function = ops.joint_rnnt_loss if ours else unfused_joint
-        small, large = (joint_inputs(n, UNITS, CLASSES) for n in ([(30, 9)], LENGTHS))
+        small, large = (joint_inputs(n, UNITS, CLASSES) for n in ([(30, 9)], LIBRISPEECH))
     else:
         function = ops.rnnt_loss if ours else peer()
         small, large = loss_inputs((1, 3, 2, 5)), loss_inputs(LOSS_SHAPES[0])
     step(function, *small)()
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = _resident("VmRSS")
+    before = process_bytes("VmRSS")
     if work == "no_grad":
         with torch.no_grad():
             function(*large[0], *large[1])
     else:
         step(function, *large)()
-    return _resident("VmHWM") - before
+    return process_bytes("VmHWM") - before
 
 
 def memory() -> None:

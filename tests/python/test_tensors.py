@@ -1,6 +1,5 @@
 """What a kernel takes as a tensor, what it refuses, and what it tells autograd."""
 
-import ctypes
 import gc
 import mmap
 import sys
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import dlpack
 import tilewright as tw
 from processes import run_script
 
@@ -55,21 +55,6 @@ class Legacy(Foreign):
         return self.array.__dlpack__()
 
 
-class DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device", ctypes.c_int32),
-        ("device_number", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.c_void_p),
-        ("strides", ctypes.c_void_p),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
 class Described(Foreign):
     """A producer whose description differs from NumPy's in the given fields."""
 
@@ -78,9 +63,7 @@ class Described(Foreign):
         self.fields = fields
 
     def __dlpack__(self):
-        capsule = self.array.__dlpack__()
-        prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(DLTensor), ctypes.py_object, ctypes.c_char_p)
-        tensor = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")[0]
+        capsule, tensor = dlpack.export(self.array, max_version=None)
         for name, value in self.fields.items():
             setattr(tensor, name, value)
         return capsule
@@ -146,7 +129,7 @@ def test_each_type_means_the_same_in_every_library(run, name):
 def test_dlpack_may_leave_out_strides_and_give_an_offset(run):
     memory = np.arange(14, dtype=np.float32)
     y = np.zeros((3, 4), np.float32)
-    run(copy, Described(memory[:12].reshape(3, 4), strides=None, byte_offset=8), y)
+    run(copy, Described(memory[:12].reshape(3, 4), strides=None, offset=8), y)
     np.testing.assert_array_equal(y.ravel(), memory[2:])
 
 
