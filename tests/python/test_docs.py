@@ -3,10 +3,12 @@
 import pathlib
 import re
 import runpy
+import subprocess
 
 import pytest
 
 import tilewright as tw
+from tilewright import _core
 
 ROOT = pathlib.Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -28,6 +30,23 @@ def test_the_examples_run(page, tmp_path, capsys, monkeypatch):
     (tmp_path / "example.py").write_text("\n".join(programs), "utf-8")
     runpy.run_path(str(tmp_path / "example.py"))
     assert capsys.readouterr().out.replace(f"{tmp_path}/", "") == "".join(outputs)
+
+
+def block_of(page, language):
+    (block,) = re.findall(rf"```{language}\n(.*?)```", PAGES[DOCS / page], re.DOTALL)
+    return block
+
+
+def test_the_c_example_runs(tmp_path, capsys, monkeypatch):
+    test_the_examples_run(DOCS / "export.md", tmp_path, capsys, monkeypatch)
+    (tmp_path / "main.c").write_text(block_of("export.md", "c"))
+    assert subprocess.check_output(["sh", "-ec", block_of("export.md", "sh")]) == b"10 20 30\n"
+
+
+def test_the_cpp_example_compiles():
+    flags = ["-std=c++20", "-fsyntax-only", f"-I{ROOT / 'include'}", "-xc++", "-"]
+    source = block_of("cpp.md", "cpp")
+    subprocess.run([*_core.compiler().split(), *flags], input=source, text=True, check=True)
 
 
 def anchors_of(page):
