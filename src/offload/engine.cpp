@@ -10,6 +10,9 @@ namespace {
 /// Forwards that overlap for ever must not make the record grow for ever.
 constexpr size_t kLongestStep = size_t{1} << 20;
 
+/// Nor must a host that is many steps ahead keep the records of them all.
+constexpr size_t kMostPastSteps = 3;
+
 }  // namespace
 
 /// The right to use the engine. It is no plain lock because a garbage collector can drop a `Saved`
@@ -95,20 +98,27 @@ void Engine::begin_forward(std::optional<Appointment> appointment) {
 /// Waits for the first save, so that a block which saves nothing leaves the report as it was.
 void Engine::begin_step() {
   if (!std::exchange(step_is_over_, false)) return;
-  if (const auto measured = record_.bandwidth(Act::kSave)) write_bandwidth_ = measured;
-  if (const auto measured = record_.bandwidth(Act::kLoad)) read_bandwidth_ = measured;
-  if (record_.loads() > 0) {
-    forecast_.reset();
-    if (record_.has_written() && write_bandwidth_) {
-      forecast_ = record_.forecast(
-          {residency_.budget(), *write_bandwidth_, read_bandwidth_.value_or(*write_bandwidth_)});
-    }
+  // Waiting for a step's times would cost the host its lead over the device. Until they are known,
+  // the plan from an earlier step stands.
+  if (past_.size() == kMostPastSteps) past_.pop_back();
+  past_.push_back({std::exchange(record_, Record(storages_)), store_->fence()});
+  for (; !past_.empty() && past_.front().is_over(); past_.pop_front()) {
+    learn_from(past_.front().record);
   }
-  record_ = Record(storages_);
   ++steps_;
   match_ = forecast_ ? Match::kOrderAndSizes : Match::kNothing;
   residency_.begin_step();
   residency_.reconsider_all();
+}
+
+void Engine::learn_from(const Record& record) {
+  if (const auto measured = record.bandwidth(Act::kSave)) write_bandwidth_ = measured;
+  if (const auto measured = record.bandwidth(Act::kLoad)) read_bandwidth_ = measured;
+  if (record.loads() == 0) return;
+  forecast_.reset();
+  if (!record.has_written() || !write_bandwidth_) return;
+  forecast_ = record.forecast(
+      {residency_.budget(), *write_bandwidth_, read_bandwidth_.value_or(*write_bandwidth_)});
 }
 
 void Engine::end_forward(Stream stream) {

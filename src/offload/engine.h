@@ -63,6 +63,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   /// How much of the forecast has come true.
   enum class Match { kNothing, kOrder, kOrderAndSizes };
 
+  /// A step that the host has finished, and the device perhaps not.
+  struct PastStep {
+    Record record;
+    Fence is_over;
+  };
+
   Engine(int64_t budget, std::unique_ptr<Store> store);
 
   Entry::Advice advise(const Entry& entry) const override;
@@ -72,6 +78,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   void discard(std::unique_ptr<Ticket> ticket) noexcept;
   void end_turn() noexcept;
   void begin_step();
+  void learn_from(const Record& record);
   void note(Act act, const Entry& entry, Moment time);
   void look_ahead();
   bool is_planned() const { return match_ == Match::kOrderAndSizes; }
@@ -83,6 +90,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   Order order_;
   Residency residency_;
 
+  std::deque<PastStep> past_;  ///< Those whose times have not been read, from the oldest.
   std::optional<Forecast> forecast_;
   Match match_ = Match::kNothing;
   std::optional<double> write_bandwidth_, read_bandwidth_;

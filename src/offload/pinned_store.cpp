@@ -16,7 +16,6 @@ using cuda::OnGpu;
 constexpr size_t kAlignment = 512;
 constexpr size_t kSmallestSlab = size_t{2} << 20;
 constexpr size_t kLargestSlab = size_t{1} << 30;  // unless one buffer needs more
-constexpr std::chrono::seconds kLongestEpoch{60};
 
 cuda::Stream handle(Stream stream) { return reinterpret_cast<cuda::Stream>(stream); }
 
@@ -29,6 +28,11 @@ void tidy_up(const Gpu& gpu, Tidy tidy) noexcept {
   } catch (const Error&) {
     return;
   }
+}
+
+bool has_happened(const Gpu& gpu, const std::shared_ptr<CUevent_st>& event) {
+  const OnGpu on(gpu);
+  return driver().query_event.unchecked(event.get()) != cuda::kNotReady;
 }
 
 std::shared_ptr<CUstream_st> side_stream(const Gpu& gpu) {
@@ -48,14 +52,14 @@ class PinnedStore::Buffer : public Copy {
     std::tie(slab_, offset_) = store.take(padded_);
   }
 
-  /// A write may run on, since it fills only this buffer and the next one here comes after it. But
-  /// neither end of a read may be reused while it runs.
+  /// A transfer cannot be stopped, so the stream that owns its device memory must wait for it. That
+  /// holds even for the source of a write: with expandable segments, PyTorch unmaps a freed block
+  /// after waiting for that stream alone. The next write to this buffer must also follow a read.
   ~Buffer() override {
     slab_->free.give_back(offset_, padded_);
-    if (!reader_) return;
-    tidy_up(store_.gpu_, [&, reader = *reader_] {
-      driver().wait_for_event(store_.outbound_.get(), finished_.get(), 0);
-      driver().wait_for_event(handle(reader), finished_.get(), 0);
+    tidy_up(store_.gpu_, [&] {
+      if (owner_) driver().wait_for_event(handle(*owner_), finished_.get(), 0);
+      if (was_read_) driver().wait_for_event(store_.outbound_.get(), finished_.get(), 0);
     });
   }
 
@@ -71,18 +75,16 @@ class PinnedStore::Buffer : public Copy {
     const auto target = reinterpret_cast<cuda::Address>(storage->bytes().data());
     cuda::Stream side = store_.inbound_.get();
     transfer(side, stream, [&] { driver().copy_to_device(target, host(), size_, side); });
-    reader_ = stream;
+    was_read_ = true;
     return storage;
   }
 
-  bool done() override {
-    const OnGpu on(store_.gpu_);
-    return driver().query_event.unchecked(finished_.get()) != cuda::kNotReady;
-  }
+  bool done() override { return has_happened(store_.gpu_, finished_); }
 
   Interval finish(Stream stream) override {
     const OnGpu on(store_.gpu_);
     driver().wait_for_event(handle(stream), finished_.get(), 0);
+    if (owner_ == stream) owner_.reset();
     return {store_.moment_of(started_), store_.moment_of(finished_)};
   }
 
@@ -99,6 +101,7 @@ class PinnedStore::Buffer : public Copy {
     started_ = store_.record(side);
     copy();
     finished_ = store_.record(side);
+    owner_ = stream;
   }
 
   PinnedStore& store_;
@@ -106,14 +109,16 @@ class PinnedStore::Buffer : public Copy {
   Slab* slab_;
   int64_t offset_;
   Event started_, finished_;
-  std::optional<Stream> reader_;  ///< The stream that owns the target of the latest read.
+  std::optional<Stream> owner_;  ///< Of the transfer's device memory, until it has waited for that.
+  bool was_read_ = false;
 };
 
-PinnedStore::PinnedStore(int device, Allocate allocate)
+PinnedStore::PinnedStore(int device, Allocate allocate, std::chrono::seconds longest_epoch)
     : gpu_(Gpu::at(device)),
       allocate_(std::move(allocate)),
       outbound_(side_stream(gpu_)),
-      inbound_(side_stream(gpu_)) {
+      inbound_(side_stream(gpu_)),
+      longest_epoch_(longest_epoch) {
   const OnGpu on(gpu_);
   epoch_ = {record(outbound_.get()), 0, std::chrono::steady_clock::now()};
 }
@@ -127,10 +132,24 @@ std::unique_ptr<Copy> PinnedStore::write(std::span<const std::byte> bytes, Strea
 Moment PinnedStore::now(Stream stream) {
   const OnGpu on(gpu_);
   const Event event = record(handle(stream));
-  if (const auto time = std::chrono::steady_clock::now(); time - epoch_.began > kLongestEpoch) {
-    epoch_ = {event, moment_of(event)(), time};
-  }
+  renew_epoch(event);
   return moment_of(event);
+}
+
+void PinnedStore::renew_epoch(const Event& event) {
+  const auto time = std::chrono::steady_clock::now();
+  if (time - epoch_.began < longest_epoch_) return;
+  if (!next_epoch_) next_epoch_ = event;
+  if (!has_happened(gpu_, next_epoch_) || !has_happened(gpu_, epoch_.event)) return;
+  epoch_ = {next_epoch_, moment_of(next_epoch_)(), time};
+  next_epoch_.reset();
+}
+
+Fence PinnedStore::fence() {
+  return [&gpu = gpu_, latest = latest_] {
+    return std::ranges::all_of(latest,
+                               [&](const auto& last) { return has_happened(gpu, last.second); });
+  };
 }
 
 std::pair<PinnedStore::Slab*, int64_t> PinnedStore::take(size_t size) {
@@ -163,21 +182,22 @@ void PinnedStore::free_slabs() noexcept {
   slabs_.clear();
 }
 
-PinnedStore::Event PinnedStore::record(cuda::Stream stream) const {
+PinnedStore::Event PinnedStore::record(cuda::Stream stream) {
   cuda::Event created = nullptr;
   driver().create_event(&created, 0);
   Event event(created, [&gpu = gpu_](cuda::Event old) {
     tidy_up(gpu, [&] { driver().destroy_event(old); });
   });
   driver().record_event(created, stream);
-  return event;
+  return latest_[stream] = event;
 }
 
 Moment PinnedStore::moment_of(const Event& event) const {
   return [&gpu = gpu_, epoch = epoch_, event] {
     const OnGpu on(gpu);
-    driver().synchronize_event(epoch.event.get());
-    driver().synchronize_event(event.get());
+    for (const Event& end : {epoch.event, event}) {
+      if (!has_happened(gpu, end)) driver().synchronize_event(end.get());
+    }
     float milliseconds = 0;
     driver().elapsed_milliseconds(&milliseconds, epoch.event.get(), event.get());
     return epoch.seconds + 1e-3 * milliseconds;

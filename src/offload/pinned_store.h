@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <list>
+#include <map>
 
 #include "offload/free_list.h"
 #include "offload/store.h"
@@ -16,11 +17,13 @@ class PinnedStore : public Store {
   /// Device memory that work on `stream` may use, and that later work on it may reuse once freed.
   using Allocate = std::function<std::shared_ptr<Storage>(size_t size, Stream stream)>;
 
-  PinnedStore(int device, Allocate allocate);
+  PinnedStore(int device, Allocate allocate,
+              std::chrono::seconds longest_epoch = std::chrono::minutes(1));
   ~PinnedStore() override { free_slabs(); }
 
   std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream stream) override;
   Moment now(Stream stream) override;
+  Fence fence() override;
   void clear() override { free_slabs(); }
 
  private:
@@ -43,14 +46,18 @@ class PinnedStore : public Store {
 
   std::pair<Slab*, int64_t> take(size_t size);
   void free_slabs() noexcept;
-  Event record(cuda::Stream stream) const;
+  Event record(cuda::Stream stream);
+  void renew_epoch(const Event& event);
   Moment moment_of(const Event& event) const;
 
   const cuda::Gpu& gpu_;
   Allocate allocate_;
   std::shared_ptr<CUstream_st> outbound_, inbound_;
   std::list<Slab> slabs_;
+  std::map<cuda::Stream, Event> latest_;  ///< The last event that was recorded on each stream.
+  const std::chrono::seconds longest_epoch_;
   Epoch epoch_;
+  Event next_epoch_;  ///< It takes over once the device has got to it.
 };
 
 }  // namespace tilewright::offload

@@ -14,6 +14,9 @@ using Stream = uintptr_t;
 /// A reading of the device's clock, in seconds. Calling it waits until the device has got there.
 using Moment = std::function<double()>;
 
+/// Whether the device has got to a point. Calling it never waits.
+using Fence = std::function<bool()>;
+
 struct Interval {
   Moment start, finish;
 };
@@ -33,8 +36,9 @@ class Storage {
   virtual uintptr_t identity() const = 0;
 };
 
-/// Bytes in a store, and the latest transfer of them. Destroying it cancels that transfer and frees
-/// the space; the memory at the other end must outlive it or the transfer.
+/// Bytes in a store, and the latest transfer of them. Destroying it frees the space, and either
+/// stops that transfer or makes its stream wait for it. The memory at the other end may then be
+/// freed.
 class Copy {
  public:
   virtual ~Copy() = default;
@@ -58,6 +62,11 @@ class Store {
   virtual std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream stream) = 0;
 
   virtual Moment now(Stream stream) = 0;
+
+  /// Passed once all the moments so far can be read without waiting.
+  virtual Fence fence() {
+    return [] { return true; };
+  }
 
   /// Sees that the memory which has been freed does not stay with the process.
   virtual void reclaim() {}

@@ -18,6 +18,7 @@ using cuda::driver;
 class OffloadPinned : public testing::Test {
  protected:
   static constexpr size_t kSize = 1000, kMostSeen = 256;
+  static constexpr int kLayers = 20;
 
   OffloadPinned() {
     for (Stream* const stream : {&compute, &other}) {
@@ -48,6 +49,36 @@ class OffloadPinned : public testing::Test {
     std::byte* const start = free_.back();
     free_.pop_back();
     return storage_of({{start, [this](std::byte* freed) { free_.push_back(freed); }}, kSize});
+  }
+
+  /// As `empty_cache` does with expandable segments: it waits only for the blocks' own stream.
+  void unmap_free_blocks() {
+    driver().synchronize_stream(raw(compute));
+    for (const std::byte* block : std::exchange(free_, {})) double_unmap(block, kSize);
+  }
+
+  std::shared_ptr<Engine> engine_for(int units) {
+    return Engine::create(units * kSize, std::make_unique<PinnedStore>(
+                                             0, [this](size_t, Stream) { return allocate(); }));
+  }
+
+  std::vector<Engine::Saved> forward(Engine& engine, int first_value) {
+    std::vector<Engine::Saved> graph;
+    graph.reserve(kLayers);
+    engine.begin_forward();
+    for (int layer = 0; layer < kLayers; ++layer) {
+      const Block output = block_of(produce(first_value + layer));
+      graph.push_back(engine.save(storage_of(output), "", compute));
+    }
+    engine.end_forward(compute);
+    return graph;
+  }
+
+  void step(Engine& engine, int first_value) {
+    std::vector<Engine::Saved> graph = forward(engine, first_value);
+    for (int layer = kLayers; layer-- > 0; graph.pop_back()) {
+      consume(*graph.back().load(compute), first_value + layer, compute);
+    }
   }
 
   static cuda::Address address(const Storage& storage) {
@@ -167,38 +198,90 @@ TEST_F(OffloadPinned, MemoryThatCannotBePinnedIsAnError) {
   check();
 }
 
+TEST_F(OffloadPinned, TheDoubleObjectsToUnmappingUnderACopy) {
+  const auto copy = store->write(produce(1)->bytes(), compute);
+  unmap_free_blocks();
+  EXPECT_STREQ(double_complaint(), "memory was unmapped under a copy");
+}
+
+TEST_F(OffloadPinned, TheMemoryOfACancelledTransferCanBeUnmapped) {
+  store->write(produce(1)->bytes(), compute);
+  unmap_free_blocks();
+  stored(2)->read(compute);
+  unmap_free_blocks();
+  EXPECT_STREQ(double_complaint(), "");
+}
+
+TEST_F(OffloadPinned, WhatAStepHasFreedCanBeUnmapped) {
+  for (const int units : {0, 3, 8}) {
+    const auto engine = engine_for(units);
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      for (auto graph = forward(*engine, 0); !graph.empty(); unmap_free_blocks()) {
+        if (graph.size() % 3 != 0) graph.back().load(compute);  // the others are dead branches
+        graph.pop_back();
+      }
+    }
+    EXPECT_STREQ(double_complaint(), "") << units;
+  }
+}
+
 TEST_F(OffloadPinned, StepsNeverStopTheHostAndPinOnlyOnce) {
-  constexpr int kLayers = 20;
-  const auto waits = [] {
-    return double_count("cuEventSynchronize") + double_count("cuStreamSynchronize");
-  };
   for (const int units : {0, 1, 3, 8}) {
     const long pinnings = double_count("cuMemHostAlloc");
-    const auto engine = Engine::create(
-        units * kSize,
-        std::make_unique<PinnedStore>(0, [this](size_t, Stream) { return allocate(); }));
-    for (int step = 0; step < 3; ++step) {
-      std::vector<Engine::Saved> graph;
-      long waits_before = 0;
-      engine->begin_forward();
-      for (int layer = 0; layer < kLayers; ++layer) {
-        const Block output = block_of(produce(step * kLayers + layer));
-        graph.push_back(engine->save(storage_of(output), "", compute));
-        if (layer == 0) waits_before = waits();  // it has read the times of the step before
-      }
-      engine->end_forward(compute);
-      for (int layer = kLayers; layer-- > 0; graph.pop_back()) {
-        consume(*graph.back().load(compute), step * kLayers + layer, compute);
-      }
-      EXPECT_EQ(waits(), waits_before);
+    const auto engine = engine_for(units);
+    for (int number = 0; number < 3; ++number) {
+      const long stalls = double_count("stalls");
+      step(*engine, number * kLayers);
+      EXPECT_EQ(double_count("stalls"), stalls);
       check();
+      driver().synchronize_context();
       const Report report = engine->report();
       EXPECT_GE(report.bytes_read, (kLayers - units) * kSize);
       EXPECT_LE(report.peak_resident, std::max(units, 1) * kSize);
-      EXPECT_EQ(report.predicted_backward_wait.has_value(), step > 0);
+      EXPECT_EQ(report.predicted_backward_wait.has_value(), number > 0);
     }
     EXPECT_EQ(double_count("cuMemHostAlloc"), pinnings + 1);
   }
+}
+
+TEST_F(OffloadPinned, TheHostRunsManyStepsAheadAndKeepsFewRecords) {
+  const auto engine = engine_for(3);
+  const long stalls = double_count("stalls");
+  std::vector<long> events;
+  for (int number = 0; number < 10; ++number) {
+    step(*engine, number * kLayers);
+    events.push_back(double_count("events"));
+  }
+  EXPECT_EQ(double_count("stalls"), stalls);
+  EXPECT_LE(events[9], events[4]);
+  check();
+}
+
+TEST_F(OffloadPinned, AHostThatIsAlwaysAStepAheadStillGetsAPlan) {
+  const auto engine = engine_for(3);
+  step(*engine, 0);
+  const Moment end_of_first = store->now(compute);
+  step(*engine, kLayers);
+  end_of_first();
+  const long waits = double_count("cuEventSynchronize");
+  step(*engine, 2 * kLayers);
+  EXPECT_EQ(double_count("cuEventSynchronize"), waits);
+  EXPECT_TRUE(engine->report().predicted_backward_wait.has_value());
+  check();
+}
+
+TEST_F(OffloadPinned, ANewEpochDoesNotStopTheHostOrTheClock) {
+  PinnedStore restless(0, {}, std::chrono::seconds(0));
+  std::vector<double> times, expected;
+  for (int round = 0; round < 4; ++round) {
+    const long stalls = double_count("stalls");
+    const Moment moment = restless.now(compute), reference = store->now(compute);
+    EXPECT_EQ(double_count("stalls"), stalls);
+    driver().synchronize_context();
+    times.push_back(moment());
+    expected.push_back(reference());
+  }
+  EXPECT_NEAR(times.back() - times.front(), expected.back() - expected.front(), 1e-9);
 }
 
 }  // namespace

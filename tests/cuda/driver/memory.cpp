@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 
 #include "state.h"
 
@@ -49,6 +50,7 @@ using Allocations = std::map<const char*, std::shared_ptr<Allocation>>;
 Allocations& on_host = *new Allocations;
 Allocations& on_device = *new Allocations;
 std::vector<Range> declared;
+std::list<Range>& being_copied = *new std::list<Range>;
 
 char* pointer_to(Address address) {
   require(address != 0, "the address is null");
@@ -70,6 +72,14 @@ void require_pinned(const void* data, size_t bytes) {
           "the host's memory is not pinned");
 }
 
+/// A copy between the host and `device`, which is one of its two ends.
+void enqueue_copy(Stream stream, void* to, const void* from, size_t bytes, const char* device) {
+  being_copied.push_front({device, device + bytes});
+  const std::shared_ptr<void> until_run(
+      nullptr, [range = being_copied.begin()](void*) { being_copied.erase(range); });
+  enqueue(stream, [until_run, to, from, bytes] { std::memcpy(to, from, bytes); });
+}
+
 }  // namespace
 
 std::vector<Range> global_memory() {
@@ -89,6 +99,15 @@ std::vector<Range> global_memory() {
 DOUBLE_API void double_declare(const char* begin, const char* end) {
   const std::lock_guard lock(state().mutex);
   begin ? declared.push_back({begin, end}) : declared.clear();
+}
+
+DOUBLE_API void double_unmap(const void* data, unsigned long bytes) {
+  const std::lock_guard lock(state().mutex);
+  const auto* begin = static_cast<const char*>(data);
+  const auto overlaps = [&](Range copy) { return copy.begin < begin + bytes && begin < copy.end; };
+  if (std::any_of(being_copied.begin(), being_copied.end(), overlaps)) {
+    complain("memory was unmapped under a copy");
+  }
 }
 
 DOUBLE_API Status cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
@@ -169,14 +188,14 @@ DOUBLE_API Status cuMemsetD8Async(Address to, unsigned char value, size_t bytes,
 DOUBLE_API Status cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream stream) {
   return serve([&] {
     require_pinned(to, bytes);
-    enqueue(stream, [=, data = pointer_to(from)] { std::memcpy(to, data, bytes); });
+    enqueue_copy(stream, to, pointer_to(from), bytes, pointer_to(from));
   });
 }
 
 DOUBLE_API Status cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Stream stream) {
   return serve([&] {
     require_pinned(from, bytes);
-    enqueue(stream, [=, data = pointer_to(to)] { std::memcpy(data, from, bytes); });
+    enqueue_copy(stream, pointer_to(to), from, bytes, pointer_to(to));
   });
 }
 

@@ -42,6 +42,11 @@ void wait_for(const Task::Pointer& task) {
   require(!std::exchange(state().faulted, false), "", kLaunchFailed);
 }
 
+void stall_for(const Task::Pointer& task) {
+  state().counts["stalls"] += task && !task->done();
+  wait_for(task);
+}
+
 }  // namespace
 
 CUstream_st& stream_of(Stream handle) {
@@ -80,6 +85,7 @@ void finish_context() {
     const CUstream_st& stream = *state().streams[i];
     if (stream.context != current_context()) continue;
     require_not_capturing(stream);
+    state().counts["stalls"] += stream.last && !stream.last->done();
     Task::finish(stream.last);
   }
 }
@@ -113,7 +119,7 @@ DOUBLE_API Status cuStreamSynchronize(Stream stream) {
   return serve([&] {
     require_not_capturing(stream_of(stream));
     enqueue(stream, {});
-    wait_for(stream_of(stream).last);
+    stall_for(stream_of(stream).last);
   });
 }
 
@@ -171,7 +177,7 @@ DOUBLE_API Status cuEventQuery(Event event) {
 DOUBLE_API Status cuEventSynchronize(Event event) {
   return serve([&] {
     require_no_capture();
-    wait_for(event_of(event).task);
+    stall_for(event_of(event).task);
   });
 }
 
