@@ -119,7 +119,7 @@ Moment DiskStore::now(Stream) { return at(clock_seconds()); }
 void DiskStore::rest() {
   writer_.rest();
   reader_.rest();
-  warden_.end_step();
+  trimmer_.end_step();
 }
 
 }  // namespace tilewright::offload

@@ -26,7 +26,7 @@ class DiskStore : public Store {
 
   std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream) override;
   Moment now(Stream) override;
-  void reclaim() override { warden_.patrol(); }
+  void reclaim() override { trimmer_.trim_if_near_peak(); }
   void rest() override;
   void clear() override { file_.reset(); }
 
@@ -37,7 +37,7 @@ class DiskStore : public Store {
   Adopt adopt_;
   std::optional<SpillFile> file_;
   Worker writer_, reader_;
-  HeapWarden warden_;
+  HeapTrimmer trimmer_;
 };
 
 }  // namespace tilewright::offload

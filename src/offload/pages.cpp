@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
 #include <new>
+#include <string>
 
 #include "offload/free_list.h"
 
@@ -33,6 +35,22 @@ uintptr_t end_of_heap() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
 /// What lies below holds the program's imports rather than its tensors.
 const uintptr_t kStartOfHeap = round_up(end_of_heap(), kHugePage);
 
+void advise_heap(int advice) {
+  if (const uintptr_t end = end_of_heap(); end > kStartOfHeap) {
+    madvise(reinterpret_cast<void*>(kStartOfHeap), end - kStartOfHeap, advice);
+  }
+}
+
+/// Advice cannot be erased, only reversed. That restores the default only on a system that gives
+/// huge pages on request, and no other system needs the advice.
+bool huge_pages_are_on_request() {
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return modes.find("[madvise]") != std::string::npos;
+}
+
+std::atomic<int> advising_trimmers = 0;
+
 /// 0 if it cannot be read.
 int64_t resident_bytes(const char* statistics) {
   int64_t mapped = 0, resident = 0, from_files = 0;
@@ -55,12 +73,25 @@ std::shared_ptr<std::byte> map_pages(size_t size) {
   return {start, [base, padded](std::byte*) { munmap(base, padded); }};
 }
 
-void HeapWarden::patrol() {
+HeapTrimmer::~HeapTrimmer() {
+  if (!has_advised_) return;
 #ifdef __GLIBC__
-  // Each time, since what the heap has grown by does not inherit the advice.
-  if (const uintptr_t end = end_of_heap(); end > kStartOfHeap) {
-    prefer_huge_pages(reinterpret_cast<void*>(kStartOfHeap), end - kStartOfHeap);
-  }
+  if (--advising_trimmers == 0) advise_heap(MADV_NOHUGEPAGE);
+#endif
+}
+
+void HeapTrimmer::advise_huge_pages() {
+#ifdef __GLIBC__
+  static const bool is_needed = huge_pages_are_on_request();
+  if (!is_needed) return;
+  if (!std::exchange(has_advised_, true)) ++advising_trimmers;
+  advise_heap(MADV_HUGEPAGE);
+#endif
+}
+
+void HeapTrimmer::trim_if_near_peak() {
+  advise_huge_pages();  // each time, since what the heap has grown by does not inherit the advice
+#ifdef __GLIBC__
   if (const int64_t resident = resident_bytes(statistics_); resident > 0 && resident <= ceiling_)
     return;
   malloc_trim(0);

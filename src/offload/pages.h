@@ -18,19 +18,25 @@ std::shared_ptr<std::byte> map_pages(size_t size);
 /// which tensors are offloaded grows almost as if they had stayed. Handing back every hole at once
 /// would cost a page fault for each page that is then reused, so holes are handed back only when
 /// the process is about to set a new peak, and the heap is asked to refill them with huge pages.
-/// With another C library it does nothing.
-class HeapWarden {
+/// That advice is withdrawn when the last trimmer that gave it goes. With another C library a
+/// trimmer does nothing.
+class HeapTrimmer {
  public:
-  /// Where `statistics` cannot be read, every patrol hands the holes back.
-  explicit HeapWarden(const char* statistics = "/proc/self/statm") : statistics_(statistics) {}
+  /// Where `statistics` cannot be read, every call hands the holes back.
+  explicit HeapTrimmer(const char* statistics = "/proc/self/statm") : statistics_(statistics) {}
+  HeapTrimmer(const HeapTrimmer&) = delete;
+  ~HeapTrimmer();
 
-  void patrol();
+  void trim_if_near_peak();
 
   /// The next step may reach this one's peak, and forgets those before.
   void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
+  void advise_huge_pages();
+
   const char* statistics_;
+  bool has_advised_ = false;
   int64_t ceiling_ = 0;
   int64_t needed_ = 0;  ///< The most that has been resident in this step without any holes.
 };

@@ -140,7 +140,7 @@ TEST_F(OffloadHeap, HolesGoBackToTheSystemWithOrWithoutProc) {
     };
     blocks.erase(blocks.begin() + 1, blocks.end() - 1);
     EXPECT_TRUE(is_resident());
-    HeapWarden(statistics).patrol();
+    HeapTrimmer(statistics).trim_if_near_peak();
     EXPECT_FALSE(is_resident());
   }
 }
