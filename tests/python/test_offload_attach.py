@@ -146,3 +146,101 @@ def test_the_hugging_face_trainer(tmp_path, bf16):
     report = offloader.report()
     assert report.step == 6
     assert report.bytes_read > report.budget >= report.peak_resident
+
+
+class Wrappers:
+    """What Accelerate does to a model, and what we do, each as one word."""
+
+    def __init__(self, offloader):
+        accelerate = pytest.importorskip("accelerate")
+        self.hooks, self.offloader, self.attachment = accelerate.hooks, offloader, None
+        self.accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+
+    def prepare(self, model):
+        self.accelerator.prepare_model(model)
+
+    def unwrap(self, model):
+        self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+
+    def hook(self, model):
+        hook = self.hooks.ModelHook()
+        hook.post_forward = lambda _, output: 2 * output
+        self.hooks.add_hook_to_module(model, hook)
+
+    def unhook(self, model):
+        self.hooks.remove_hook_from_module(model)
+
+    def partial(self, model):
+        model.forward = functools.partial(doubled, model)
+
+    def attach(self, model):
+        self.attachment = self.offloader.attach(model)
+
+    def remove(self, _):
+        self.attachment.remove()
+
+
+@pytest.fixture
+def wrappers(offloader):
+    reset = pytest.importorskip("accelerate.state").AcceleratorState._reset_state
+    reset(True)
+    yield Wrappers(offloader)
+    reset(True)
+
+
+def behaviour(model, x):
+    """Of the model, of a deep copy, and of a saved file; and whose weights each of them trains."""
+
+    def observe(make):
+        try:
+            twin = make()
+        except (AttributeError, pickle.PicklingError):
+            return "cannot be saved"
+        output = twin(x)
+        (own,) = torch.autograd.grad(output.sum(), twin[0].weight, allow_unused=True)
+        names = list(inspect.signature(twin.forward).parameters)
+        return output.tolist(), own is None or own.tolist(), names
+
+    makers = lambda: model, lambda: copy.deepcopy(model), lambda: pickle.loads(pickle.dumps(model))
+    return [observe(make) for make in makers]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        "prepare unwrap",
+        "prepare unwrap prepare unwrap",
+        "prepare prepare unwrap",
+        "hook unhook",
+        "hook hook unhook",
+        "hook prepare unwrap unhook",
+        "prepare hook unhook unwrap",
+        "partial prepare unwrap",
+    ],
+)
+def test_accelerate_in_any_order(wrappers, offloader, history):
+    """With `attach` at each point of the history, and `remove` at each later one, or never."""
+    theirs, x = history.split(), batch(2)
+    first = theirs.count("partial")  # it replaces `forward`, and so would drop an attachment
+    for start in range(first, len(theirs) + 1):
+        for end in range(start, len(theirs) + 2):
+            words = [*theirs[:start], "attach", *theirs[start:end], "remove", *theirs[end:]]
+            words = words[:-1] if end > len(theirs) else words
+            model, is_attached = chain(1), False
+            stock = copy.deepcopy(model)
+            for word in words:
+                getattr(wrappers, word)(model)
+                if word in ("attach", "remove"):
+                    is_attached = word == "attach"
+                else:
+                    getattr(wrappers, word)(stock)
+                assert behaviour(model, x) == behaviour(stock, x), (words, word)
+                assert steps_taken(offloader, model) == is_attached, (words, word)
+
+
+def test_a_second_attachment_replaces_one_that_has_been_wrapped(wrappers, offloader):
+    model, second = chain(2), Offloader(0, min_bytes=0)
+    offloader.attach(model)
+    wrappers.prepare(model)
+    second.attach(model)
+    assert (steps_taken(offloader, model), steps_taken(second, model)) == (0, 1)
