@@ -21,11 +21,28 @@ using namespace offload;
 // The engine may wait for another thread's turn, and that thread for the GIL.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// What `tilewright._torch_private.storages.functions` returns.
+struct StorageFunctions {
+  nb::handle identity, use_count, make_resizable;
+};
+
+StorageFunctions storage_functions;
+
+/// Raises if PyTorch's storages do not behave as is assumed here.
+void find_storage_functions() {
+  const nb::object found =
+      nb::module_::import_("tilewright._torch_private.storages").attr("functions")();
+  if (storage_functions.identity) return;
+  const auto keep = [&](const char* name) { return nb::getattr(found, name).release(); };
+  storage_functions = {keep("identity"), keep("use_count"), keep("make_resizable")};
+}
+
 /// A torch.UntypedStorage. Only compiled functions are called, so Ctrl-C cannot surface here.
 class TorchStorage : public Storage {
  public:
   explicit TorchStorage(nb::object storage)
-      : storage_(std::move(storage)), identity_(nb::cast<uintptr_t>(storage_.attr("_cdata"))) {}
+      : storage_(std::move(storage)),
+        identity_(nb::cast<uintptr_t>(storage_functions.identity(storage_))) {}
 
   ~TorchStorage() override {
     const nb::gil_scoped_acquire gil;
@@ -42,11 +59,7 @@ class TorchStorage : public Storage {
   bool shared() const override {
     const nb::gil_scoped_acquire gil;
     if (Py_REFCNT(storage_.ptr()) > 1) return true;
-    static nb::handle use_count;
-    if (!use_count) {
-      use_count = nb::getattr(nb::module_::import_("torch._C"), "_storage_Use_Count").release();
-    }
-    return nb::cast<int64_t>(use_count(identity_)) > 1;
+    return nb::cast<int64_t>(storage_functions.use_count(identity_)) > 1;
   }
 
   uintptr_t identity() const override { return identity_; }
@@ -64,10 +77,12 @@ std::shared_ptr<Storage> adopt(std::shared_ptr<std::byte> memory, size_t size) {
   const nb::capsule owner(new Owner(std::move(memory)),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });
   const nb::object tensor = nb::ndarray<nb::pytorch, uint8_t>(start, {size}, owner).cast();
-  return std::make_shared<TorchStorage>(tensor.attr("untyped_storage")());
+  return std::make_shared<TorchStorage>(
+      storage_functions.make_resizable(tensor.attr("untyped_storage")()));
 }
 
 std::shared_ptr<Engine> on_disk(int64_t budget, const std::optional<fs::path>& named, bool verify) {
+  find_storage_functions();
   const fs::path folder = named ? *named : default_folder();
   return Engine::create(budget,
                         std::make_unique<DiskStore>(DiskStore::Options{folder, verify}, adopt));
@@ -75,6 +90,7 @@ std::shared_ptr<Engine> on_disk(int64_t budget, const std::optional<fs::path>& n
 
 std::shared_ptr<Engine> in_pinned_memory(int64_t budget, int device,
                                          std::function<nb::object(size_t)> allocate) {
+  find_storage_functions();
   // PyTorch allocates for the current stream, which is the one that the engine was given.
   const auto allocate_storage = [allocate = std::move(allocate)](size_t size, Stream) {
     const nb::gil_scoped_acquire gil;

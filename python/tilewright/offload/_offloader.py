@@ -3,30 +3,17 @@
 import contextlib
 import functools
 import os
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any
 
 from tilewright import _core
 from tilewright._errors import ArgumentError
 from tilewright._torch import torch
+from tilewright._torch_private.compiled_code import never_compiled
 from tilewright.offload._attach import Attachment
 from tilewright.offload._hooks import Hooks
 from tilewright.offload._settings import Size, size_in_bytes, usable_folder
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _never_compiled(method: _Method) -> _Method:
-    """Has torch.compile run it as it is, without importing the compiler where that is not used."""
-    disabled = torch._disable_dynamo(method)  # type: ignore[attr-defined]
-
-    @functools.wraps(method)
-    def call(*args: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else method)(*args)
-
-    return cast(_Method, call)
 
 
 class _Blocks(threading.local):
@@ -69,7 +56,7 @@ class Offloader:
         """In bytes."""
         return self._hooks.budget
 
-    @_never_compiled
+    @never_compiled
     def __enter__(self) -> "Offloader":
         block = torch.autograd.graph.saved_tensors_hooks(self._hooks.pack, self._hooks.unpack)
         if not self._blocks.open:
@@ -78,7 +65,7 @@ class Offloader:
         self._blocks.open.append(block)
         return self
 
-    @_never_compiled
+    @never_compiled
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._blocks.open.pop().__exit__()
         if not self._blocks.open:

@@ -2,13 +2,15 @@
 
 import itertools
 import weakref
-from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tilewright import _core
 from tilewright._errors import StaleTensorError
 from tilewright._torch import Tensor, torch
-from tilewright.offload._tensors import hollow, identity, is_plain, name_in_a_module
+from tilewright._torch_private import nodes
+from tilewright._torch_private.aliases import hollow, is_plain, version
+from tilewright._torch_private.storages import identity
+from tilewright.offload._tensors import name_in_a_module
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
@@ -74,57 +76,45 @@ def _digest(tensor: Tensor) -> int:
     return _core.offload.checksum(dense.data_ptr(), dense.nbytes)
 
 
-def _is_written_by_its_own_kernel(tensor: Tensor, node: Any) -> bool:
+def _is_written_by_its_own_kernel(tensor: Tensor, node: nodes.Node | None) -> bool:
     """Two kernels write, unseen by any counter, to a tensor that has just been saved for them."""
-    name = "" if node is None else node.name()
+    name = "" if node is None else nodes.name(node)
     if "BatchNorm" in name:  # the running statistics, which backward ignores in training
-        return tensor.ndim == 1 and getattr(node, "_saved_training", True)
+        return tensor.ndim == 1 and nodes.was_training(node)
     return "RreluWithNoise" in name
-
-
-def compiled_input(tensor: Tensor, caller: FrameType) -> Tensor | None:
-    """The argument of a compiled function that shares `tensor`'s storage.
-
-    Compiled code saves views of its inputs with version counters of their own. Only the frame
-    that is calling it can say what they are views of.
-    """
-    if not caller.f_code.co_filename.endswith(("_aot_autograd/utils.py", "autograd/function.py")):
-        return None
-    variables = caller.f_locals
-    if "<inputs>" not in variables:
-        inputs = (each for each in variables.get("args", ()) if isinstance(each, Tensor))
-        variables["<inputs>"] = {
-            identity(each): each for each in inputs if is_plain(each) and not each.is_inference()
-        }
-    found: Tensor | None = variables["<inputs>"].get(identity(tensor))
-    return found
 
 
 class Watch:
     """What a tensor was when it was saved."""
 
-    __slots__ = ("_counters", "_digest", "_identity", "_steps", "_time", "name")
+    __slots__ = ("_counters", "_digest", "_identity", "_steps", "_time", "has_seen_inputs", "name")
 
-    def __init__(self, counter: Tensor, name: str, steps: OptimizerSteps) -> None:
-        """`counter` shares the tensor's version counter."""
-        self.name = name
-        self._counters = [(counter, counter._version)]
+    def __init__(self, name: str, steps: OptimizerSteps, has_seen_inputs: bool) -> None:
+        """`has_seen_inputs` is about the function that saves it, in case that is compiled."""
+        self.name, self.has_seen_inputs = name, has_seen_inputs
+        self._counters: list[tuple[Tensor, int]] = []
         self._steps, self._time = steps, steps.now
         self._identity: int | None = None
         self._digest: int | None = None
 
-    def follow(self, tensor: Tensor, base: Tensor | None, checksum: bool) -> None:
-        """Adds what can be watched only in a plain tensor."""
-        self._identity = identity(tensor)
+    def follow_counter(self, alias: Tensor) -> None:
+        """`alias` shares the tensor's version counter."""
+        self._counters.insert(0, (alias, version(alias)))
+
+    def follow_storage(
+        self, tensor: Tensor, storage: int, base: Tensor | None, checksum: bool
+    ) -> None:
+        """For a plain tensor. `base` shares its storage, but perhaps not its counter."""
+        self._identity = storage
         if base is not None:
-            self._counters.append((hollow(base), base._version))
+            self._counters.append((hollow(base), version(base)))
         if checksum:
             self._digest = _digest(tensor)
 
     def check(self, tensor: Tensor) -> None:
         for counter, saved in self._counters:
-            if counter._version != saved:
-                self._refuse(tensor, saved, f"is now at version {counter._version}")
+            if version(counter) != saved:
+                self._refuse(tensor, saved, f"is now at version {version(counter)}")
         if self._identity is None:
             return
         saved = self._counters[0][1]
@@ -136,7 +126,7 @@ class Watch:
         if (
             self._digest is not None
             and self._digest != _digest(tensor)
-            and not _is_written_by_its_own_kernel(tensor, torch._C._current_autograd_node())
+            and not _is_written_by_its_own_kernel(tensor, nodes.running())
         ):
             self._refuse(
                 tensor,
@@ -145,12 +135,12 @@ class Watch:
                 ".data, NumPy or the like",
             )
 
-    def _refuse(self, tensor: Tensor, version: int, change: str) -> NoReturn:
+    def _refuse(self, tensor: Tensor, saved: int, change: str) -> NoReturn:
         owner = name_in_a_module(tensor)
         subject = f"{owner}, saved as {self.name}," if owner else f"the tensor {self.name}"
-        node = torch._C._current_autograd_node()
+        node = nodes.running()
         raise StaleTensorError(
             f"{subject} has changed since forward saved it for "
-            f"{'backward' if node is None else node.name()}: it was saved at version {version}, "
+            f"{'backward' if node is None else nodes.name(node)}: it was saved at version {saved}, "
             f"and {change}. Run backward before the change, or change a clone."
         )

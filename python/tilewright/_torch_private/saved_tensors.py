@@ -1,0 +1,73 @@
+"""Handing Python code the very tensors that it saved, though hooks packed them.
+
+Without hooks, `ctx.saved_tensors` holds the objects that forward saved. With them, autograd makes a
+new tensor of whatever the unpack hook returns, and so loses identity, class and attributes. It has
+no way to exempt a tensor, so the two methods by which Python gets saved tensors are wrapped. They
+change only what a `Packed` was unpacked to.
+"""
+
+import functools
+from typing import Any
+
+from tilewright._torch import Tensor, torch
+from tilewright._torch_private import compiled_code
+from tilewright._torch_private.assumption import assumption
+
+
+class Packed:
+    """The base of what a pack hook returns, if it is to have the last word."""
+
+    __slots__ = ()
+
+    def present(self, unpacked: Tensor, context: Any) -> Tensor:
+        """What Python code gets for `unpacked`. `context` is a custom function's, or None."""
+        raise NotImplementedError
+
+
+def _present(packed: object, unpacked: Tensor, context: Any) -> Tensor:
+    return packed.present(unpacked, context) if isinstance(packed, Packed) else unpacked
+
+
+@functools.cache
+def _wrap_methods() -> None:
+    context_class: Any = torch.autograd.function.BackwardCFunction
+    saved_class: Any = torch._C._autograd.SavedTensor
+    stock_saved_tensors = context_class.saved_tensors
+    stock_unpack = getattr(saved_class, "unpack", None)
+
+    def saved_tensors(context: Any) -> tuple[Tensor, ...]:
+        packs = [saved.data for saved in context._raw_saved_tensors]  # unpacking may clear them
+        tensors: tuple[Tensor, ...] = stock_saved_tensors.__get__(context)
+        if len(packs) != len(tensors):  # in a jvp, which gets what was saved for forward
+            return tensors
+        return tuple(_present(*pair, context) for pair in zip(packs, tensors, strict=True))
+
+    def unpack(saved: Any) -> Tensor:
+        return _present(saved.data, stock_unpack(saved), None)  # type: ignore[misc]
+
+    compiled_code.hide_from_the_compiler(saved_tensors, unpack)
+    context_class.saved_tensors = property(saved_tensors)
+    if stock_unpack:  # by which newer releases get the arguments of a checkpoint
+        saved_class.unpack = unpack
+
+
+@assumption("a custom function's context shows what hooks made of each saved tensor")
+def present_packed_tensors() -> bool:
+    """From the first call on, `Packed.present` is used."""
+    _wrap_methods()
+    tensor = torch.ones(1, device="cpu", requires_grad=True)
+
+    class Original(Packed):
+        def present(self, unpacked: Tensor, context: Any) -> Tensor:
+            return tensor
+
+    class Save(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Tensor) -> Tensor:
+            context.save_for_backward(None, x)
+            return x.clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: Original(), lambda _: tensor.detach()):
+        result = Save.apply(tensor)  # type: ignore[no-untyped-call]
+    nothing, saved = result.grad_fn.saved_tensors
+    return nothing is None and saved is tensor and result.grad_fn._forward_cls is Save
