@@ -7,6 +7,8 @@ CLANG_TIDY ?= clang-tidy
 
 BIN := $(abspath $(VENV))/bin
 BUILD := $(abspath $(VENV))/build
+OLDEST_TORCH := 2.10
+OLDEST := $(abspath $(VENV))/torch-$(OLDEST_TORCH)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 export PATH := $(BIN):$(PATH)
 
@@ -17,6 +19,7 @@ CPP_FILES = $(shell find include src python tests benchmarks examples -name '*.h
 COMPILED_FILES := sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' $(BUILD)/release/compile_commands.json | grep -v /nanobind/
 TIDY := $(CLANG_TIDY) --quiet --config-file=.clang-tidy --extra-arg=-Wno-unknown-warning-option \
   --extra-arg=-fno-caret-diagnostics
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 COMMA := ,
 
 # Builds the C++ tests in the folder $1, with the options $2, and runs them.
@@ -25,7 +28,7 @@ gtest = sh -ec '$(BIN)/cmake -S . -B $(BUILD)/$1 -G Ninja -DTILEWRIGHT_TESTS=ON 
   $(BIN)/ctest --test-dir $(BUILD)/$1 --output-on-failure'
 
 .PHONY: demo test test-targets test-package test-portable test-sanitized test-threads \
-  test-all gpu-check bench lint format install cpp clean
+  test-oldest-torch test-all gpu-check bench lint format install cpp clean
 
 demo: install
 	$(BIN)/tilewright demo
@@ -63,9 +66,14 @@ test-sanitized: $(BIN)/.build
 test-threads: $(BIN)/.build
 	GTEST_FILTER='*Offload*' $(call gtest,threads,-DTILEWRIGHT_SANITIZE=thread -DTILEWRIGHT_OPENMP=OFF)
 
+# What we assume of PyTorch's private API, on the oldest release that we support.
+test-oldest-torch: install $(OLDEST)/.torch
+	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("$(OLDEST_TORCH).")'
+	OMP_WAIT_POLICY=passive $(OLDEST)/bin/python -m pytest -q tests/python/test_torch_private_*.py
+
 PROGRAMS ?= 300
 test-all: PYTEST_OPTIONS = --slow --emulated=1
-test-all: test test-targets test-package test-portable test-sanitized test-threads
+test-all: test test-targets test-package test-portable test-sanitized test-threads test-oldest-torch
 	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
 
 # For a machine with a GPU. It uses $(PYTHON) as it is, and no network. STEPS="tests" runs only some.
@@ -105,6 +113,14 @@ $(BIN)/pip:
 $(BIN)/.build $(BIN)/.run $(BIN)/.test: $(BIN)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q --group $*
+	touch $@
+
+# It holds only that PyTorch, and takes all else from $(VENV), the built extension too.
+$(OLDEST)/.torch: | $(BIN)/.run $(BIN)/.test
+	$(BIN)/python -m venv --without-pip $(OLDEST)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+	  > "$$($(OLDEST)/bin/python $(SITE_PACKAGES))/outer.pth"
+	$(OLDEST)/bin/python -m pip install -q --no-compile --no-warn-conflicts 'torch==$(OLDEST_TORCH).*'
 	touch $@
 
 clean:
