@@ -20,6 +20,7 @@ struct Refusal {
 constexpr const char* kSupportedTypes =
     "kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool";
 constexpr const char* kSupportedDevices = "kernels run only on the CPU and on NVIDIA GPUs";
+constexpr const char* kUseOperator = "launch the kernel from a tw.operator";
 
 /// None unless someone else has imported it.
 nb::object loaded_module(const char* name) {
@@ -36,6 +37,46 @@ void adopt_torch_thread_count() {
   torch.attr("get_num_threads")();
   adopted = true;
 }
+
+/// The functions of tilewright._torch_private.launches.hooks().
+class TorchHooks {
+ public:
+  static TorchHooks get() {
+    // Not an initialiser: importing releases the GIL, and a thread that took it would wait here.
+    static PyObject* hooks = nullptr;
+    if (!hooks) {
+      hooks = nb::module_::import_("tilewright._torch_private.launches")
+                  .attr("hooks")()
+                  .release()
+                  .ptr();
+    }
+    return TorchHooks(hooks);
+  }
+
+  void increment_versions(nb::handle tensors) const { at(kIncrementVersions)(tensors); }
+
+  /// False only if no tracer or transform is at work.
+  bool may_be_traced() const {
+    for (Py_ssize_t i = kFirstProbe; i < PyTuple_GET_SIZE(hooks_); ++i) {
+      if (nb::bool_(at(i)())) return true;
+    }
+    return false;
+  }
+
+  void refuse_if_traced(nb::handle tensor) const {
+    const nb::object reason = at(kWhyUnseen)(tensor);
+    if (reason.is_none()) return;
+    throw Refusal{cat(nb::str(reason).c_str(), ", which cannot see a bare launch; ", kUseOperator)};
+  }
+
+ private:
+  enum Position { kIncrementVersions, kWhyUnseen, kFirstProbe };
+
+  explicit TorchHooks(PyObject* hooks) : hooks_(hooks) {}
+  nb::handle at(Py_ssize_t i) const { return PyTuple_GET_ITEM(hooks_, i); }
+
+  PyObject* hooks_;
+};
 
 /// How to read the instances of one Python type.
 struct Producer {
@@ -54,7 +95,8 @@ struct Producer {
       if (!type.attr("__torch_dispatch__")
                .is(loaded_module("torch").attr("Tensor").attr("__torch_dispatch__"))) {
         throw Refusal{cat("is a ", nb::type_name(type).c_str(),
-                          ", whose memory is not its value; pass a plain tensor")};
+                          ", whose memory is not its value; pass a plain tensor, or ",
+                          kUseOperator)};
       }
     } else if (nb::hasattr(type, "__dlpack__")) {
       kind = kOther;
@@ -205,14 +247,7 @@ Call::Call(size_t count) {
   adopt_torch_thread_count();
 }
 
-void Call::increment_versions(nb::handle tensors) {
-  // The public function wraps the private one in Python code, which a pending Ctrl-C would abort.
-  static const nb::handle increment =
-      nb::getattr(nb::module_::import_("torch._C"), "_increment_version",
-                  nb::module_::import_("torch.autograd.graph").attr("increment_version"))
-          .release();
-  increment(tensors);
-}
+void Call::increment_versions(nb::handle tensors) { TorchHooks::get().increment_versions(tensors); }
 
 void* Call::stream() {
   if (!stream_.value_or(nullptr)) return nullptr;
@@ -289,6 +324,11 @@ void Call::view_array(nb::handle array, TensorView& out) {
 bool Call::view(nb::handle object, TensorView& out) {
   const Producer producer = Producer::of(object);
   if (producer.kind == Producer::kNone) return false;
+  if (producer.kind == Producer::kTorch) {
+    const TorchHooks hooks = TorchHooks::get();
+    if (torch_tensors_.empty()) may_be_traced_ = hooks.may_be_traced();
+    if (may_be_traced_) hooks.refuse_if_traced(object);
+  }
   std::string reason;
   try {
     if (producer.kind == Producer::kNumPy) {

@@ -45,6 +45,7 @@ class Call {
 
   std::vector<nb::object> owners_;
   std::vector<std::pair<size_t, nb::handle>> torch_tensors_;
+  bool may_be_traced_ = false;
   std::optional<void*> stream_;
   std::vector<nb::object> ready_on_default_stream_;
 };

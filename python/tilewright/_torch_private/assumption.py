@@ -6,8 +6,9 @@ import functools
 import threading
 from collections.abc import Callable
 
+import torch  # not from tilewright._torch, since a kernel takes the tensors of any version
+
 from tilewright._errors import Error
-from tilewright._torch import torch
 
 
 def broken(claim: str) -> Error:
