@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._errors import ArgumentError, Error
-from tilewright._operator.dispatch import Run, tensors_among, without_autocast
+from tilewright._operator import writes
+from tilewright._operator.dispatch import Run, tensors_among
 from tilewright._operator.signature import Signature, by_position, named_parameters
 from tilewright._torch import Tensor, torch
+from tilewright._torch_private import dispatcher
 
 #: For each of some values, its length if it is a list, and otherwise None.
 Lengths = list[int | None]
@@ -21,11 +23,27 @@ class NoDerivativeError(Error, NotImplementedError):
 
 
 def refuse_tangents(signature: Signature, tensors: list[Tensor]) -> None:
-    forward_ad: Any = torch.autograd.forward_ad
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
+    if dispatcher.any_has_tangent(tensors):
         raise NoDerivativeError(f"{signature.name} has no forward-mode derivative")
+
+
+def refuse_transforms(name: str) -> None:
+    if dispatcher.is_transformed():
+        raise NoDerivativeError(
+            f"{name} cannot be differentiated by torch.func; use torch.autograd"
+        )
+
+
+def refuse_lost_gradients(signature: Signature, inputs: tuple[Any, ...]) -> None:
+    """For a call with an input that requires grad. What is written in place gets no history."""
+    for name, value in zip(signature.mutated, signature.mutated_in(inputs), strict=True):
+        for tensor in tensors_among([value]):
+            if tensor.requires_grad or (not signature.outputs and tensor.is_floating_point()):
+                raise NoDerivativeError(
+                    f"{signature.name} writes {name} in place, which has no derivative, but "
+                    f"{name if tensor.requires_grad else 'an input'} requires grad; detach it, "
+                    "call the operator under torch.no_grad(), or write to an output instead"
+                )
 
 
 def flatten(values: Sequence[Any]) -> tuple[list[Any], Lengths]:
@@ -51,6 +69,8 @@ class Backward:
     """A backward function, whose parameters say by their names what it is to be given."""
 
     def __init__(self, function: Callable[..., dict[str, Any]], signature: Signature) -> None:
+        if not signature.outputs:
+            raise ArgumentError(f"{signature.name} returns nothing, so it cannot have a backward")
         values = (*signature.inputs, *signature.outputs)
         gradients = tuple(f"grad_{name}" for name in signature.outputs)
         self.offered = (*gradients, *(f"needs_{name}" for name in signature.inputs))
@@ -101,10 +121,7 @@ class Node(torch.autograd.Function):
         inputs: Sequence[Any],
     ) -> Any:
         """Calls `run`, as a node of the graph."""
-        if torch._C._are_functorch_transforms_active():
-            raise NoDerivativeError(
-                f"{signature.name} cannot be differentiated by torch.func; use torch.autograd"
-            )
+        refuse_transforms(signature.name)
         leaves, lengths = flatten(inputs)
         call = Call(signature, backward, run, lengths, [])
         outputs = unflatten(cls.apply(call, *leaves), call.output_lengths)
@@ -113,7 +130,9 @@ class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *leaves: Any) -> tuple[Tensor | None, ...]:
         inputs = tuple(unflatten(leaves, call.input_lengths))
+        watch = writes.Watch(call.signature.inputs, inputs)
         result = call.run(inputs, tensors_among(leaves))
+        _refuse_writes_in_forward(call, watch)
         outputs = result if call.signature.returns_tuple else (result,)
         results, call.output_lengths = flatten(outputs)
         ctx.call = call
@@ -145,8 +164,21 @@ class Node(torch.autograd.Function):
         needs = unflatten(ctx.needs_input_grad[1:], call.input_lengths)
         offered = unflatten(gradients, call.output_lengths) + needs
         known.update(zip(backward.offered, offered, strict=True))
-        found = without_autocast(backward.function, [known[name] for name in backward.parameters])
+        arguments = [known[name] for name in backward.parameters]
+        watch = writes.Watch(backward.parameters, arguments)
+        found = dispatcher.without_autocast(backward.function, arguments)
+        for name, _ in watch.written():
+            raise ArgumentError(
+                f"the backward of {signature.name} wrote {name}, which other code may still read; "
+                "write to a new tensor, or to a clone"
+            )
         return None, *_in_order(signature, found, needs)
+
+
+def _refuse_writes_in_forward(call: Call, watch: writes.Watch) -> None:
+    for name, tensor in watch.written(call.signature.mutated):
+        if tensor.requires_grad or (call.backward and name in call.backward.saved):
+            raise writes.undeclared(call.signature, name, "its gradients may be wrong")
 
 
 def _save(ctx: Any, values: list[Any]) -> None:

@@ -3,40 +3,55 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tilewright._errors import ArgumentError
-from tilewright._operator import dispatch, fingerprint
-from tilewright._operator.autograd import Backward, Node, refuse_tangents
+from tilewright._operator import dispatch, fingerprint, writes
+from tilewright._operator.autograd import Backward, Node, refuse_lost_gradients, refuse_tangents
 from tilewright._operator.signature import Signature, by_position
 from tilewright._torch import Tensor, torch
+from tilewright._torch_private import dispatcher, launches, write_counters
 
 Inputs = ParamSpec("Inputs")
 Outputs = TypeVar("Outputs")
 BackwardFunction = TypeVar("BackwardFunction", bound=Callable[..., dict[str, Any]])
+
+#: The operator whose eager call goes through the dispatcher only for an observer's sake.
+_observed: ContextVar[object] = ContextVar("observed", default=None)
 
 
 class Operator(Generic[Inputs, Outputs]):
     """A PyTorch operator whose outputs are written by a kernel. `operator` makes one."""
 
     #: The torch.library custom op, for torch.library.opcheck. It takes every input by position.
-    op: torch._ops.OpOverload
+    op: dispatcher.Op
 
-    def __init__(self, declaration: Callable[Inputs, Outputs], kernel: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        declaration: Callable[Inputs, Outputs],
+        kernel: Callable[..., None],
+        *,
+        mutates_args: Iterable[str] = (),
+        tags: Sequence[torch.Tag] = (),
+    ) -> None:
+        if not isinstance(tags, Sequence) or not all(isinstance(tag, torch.Tag) for tag in tags):
+            raise ArgumentError(f"tags is {tags!r}, but must be a list of torch.Tag")
         functools.update_wrapper(self, declaration)
         self._declaration = declaration
-        self._signature = Signature(declaration, kernel)
+        self._signature = Signature(declaration, kernel, mutates_args)
         self._allocate: Callable[..., Outputs] = by_position(declaration)
         self._kernel = by_position(kernel)
         self._backward: Backward | None = None
         self._digest = fingerprint.digest_of(declaration)
         self._node: type[Node] = type(declaration.__name__, (Node,), {})
-        self.op = dispatch.register(
+        self.op, self._op_across_devices = dispatch.register(
             declaration,
             self._signature.schema,
+            tags,
             allocate=self._allocate,
-            compute=self._compute,
+            compute=self._compute_dispatched,
             differentiate=self._differentiate,
         )
 
@@ -56,32 +71,61 @@ class Operator(Generic[Inputs, Outputs]):
         if kwargs or len(inputs) != len(signature.inputs):
             inputs = signature.bind(args, kwargs)
         tensors = signature.tensors_in(inputs)
-        # The dispatcher's round trips through Python cost more than a small kernel does.
-        if not torch.compiler.is_compiling() and dispatch.is_plain(tensors):
-            return self._differentiate(self._compute, inputs, tensors)
+        if not torch.compiler.is_compiling():
+            # The dispatcher's round trips through Python cost more than a small kernel does.
+            if dispatcher.is_plain(tensors):
+                return self._differentiate(self._compute, inputs, tensors)
+            if dispatcher.is_only_watched(tensors) and not launches.is_traced():
+                previous = _observed.set(self)
+                try:
+                    return self._dispatch(inputs, tensors)
+                finally:
+                    _observed.reset(previous)
         fingerprint.mark_graph(self._digest)
-        outputs: Outputs = self.op(*inputs)
-        return outputs
+        return self._dispatch(inputs, tensors)
 
     def __repr__(self) -> str:
-        return f"<operator {self.op._schema.name}>"
+        return f"<operator {self.op.name()}>"  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> str:
         """Pickles and copies by name, as a function does."""
         return self._declaration.__qualname__
 
+    def _dispatch(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Outputs:
+        op = self._op_across_devices if dispatch.spans_devices(tensors) else self.op
+        outputs: Outputs = op(*inputs)
+        return outputs
+
     def _differentiate(
         self, run: dispatch.Run[Outputs], inputs: tuple[Any, ...], tensors: list[Tensor]
     ) -> Outputs:
-        refuse_tangents(self._signature, tensors)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(tensors):
-            outputs: Outputs = self._node.record(self._signature, self._backward, run, inputs)
+        signature = self._signature
+        refuse_tangents(signature, tensors)
+        records = torch.is_grad_enabled() and dispatcher.any_requires_grad(tensors)
+        if signature.mutated:
+            if records:
+                refuse_lost_gradients(signature, inputs)
+            self._bump_versions(inputs)  # of a tracer's tensors too, which `_compute` never sees
+        if records and signature.outputs:
+            outputs: Outputs = self._node.record(signature, self._backward, run, inputs)
             return outputs
         return run(inputs, tensors)
 
+    def _bump_versions(self, inputs: tuple[Any, ...]) -> None:
+        mutated = dispatch.tensors_among(self._signature.mutated_in(inputs))
+        torch.autograd.graph.increment_version(mutated)
+
+    def _compute_dispatched(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Outputs:
+        if self._signature.mutated:
+            self._bump_versions(inputs)  # inference mode skips `_differentiate`
+        if _observed.get() is self:
+            with write_counters.counting():
+                return self._compute(inputs, tensors)
+        return writes.refusing_undeclared(self._signature, self._compute, inputs)
+
     def _compute(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Outputs:
-        if torch._C._is_any_autocast_enabled():
-            return dispatch.without_autocast(self._compute, (inputs, tensors))
+        if dispatcher.is_autocasting():
+            return dispatcher.without_autocast(self._compute, (inputs, tensors))
         signature = self._signature
         result = self._allocate(*inputs)
         values = inputs + signature.outputs_in(result, tensors) + signature.kernel_defaults
@@ -91,6 +135,9 @@ class Operator(Generic[Inputs, Outputs]):
 
 def operator(
     kernel: Callable[..., None],
+    *,
+    mutates_args: Iterable[str] = (),
+    tags: Sequence[torch.Tag] = (),
 ) -> Callable[[Callable[Inputs, Outputs]], Operator[Inputs, Outputs]]:
     """Makes a PyTorch operator from a kernel, or from a Python function that launches kernels.
 
@@ -104,8 +151,11 @@ def operator(
 
     The decorated function checks the inputs and allocates the outputs, reading no tensor's data.
     The kernel then gets the inputs that it names, and the outputs, in order, as its other
-    parameters. Autocast casts no input, and is off inside. See docs/operators.md.
+    parameters. Autocast casts no input, and is off inside.
+
+    `mutates_args` names the inputs that the kernel writes; with any, the function may return None.
+    `tags` go to the custom op. Both are as in torch.library.custom_op. See docs/operators.md.
     """
     if not callable(kernel):
         raise ArgumentError(f"operator takes a kernel or a function, not {type(kernel).__name__}")
-    return lambda declaration: Operator(declaration, kernel)
+    return lambda declaration: Operator(declaration, kernel, mutates_args=mutates_args, tags=tags)

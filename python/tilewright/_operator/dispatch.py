@@ -1,4 +1,4 @@
-"""PyTorch's dispatcher: how to join it, and when a call may go round it."""
+"""An operator's custom ops."""
 
 from __future__ import annotations
 
@@ -7,27 +7,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tilewright._operator import unused_calls
 from tilewright._torch import Tensor, torch
+from tilewright._torch_private import dispatcher, dynamo
+from tilewright._torch_private.dispatcher import Op
 
 Result = TypeVar("Result")
 #: Gives an operator's result, from its inputs and the tensors among them.
 Run = Callable[[tuple[Any, ...], list[Tensor]], Result]
-
-_C: Any = torch._C
-
-# With any other key, on a tensor or on the thread, something wants to see or change the call:
-# a tracer, a mode, a subclass, torch.func, another device or layout, a lazy negation.
-_SPECIAL_KEYS = ~(
-    _C.DispatchKeySet(_C.DispatchKey.CPU)
-    .add(_C.DispatchKey.BackendSelect)
-    .add(_C.DispatchKey.ADInplaceOrView)
-    .add(_C.DispatchKey.AutogradCPU)
-    .add(_C.DispatchKey.AutocastCPU)
-    .add(_C.DispatchKey.CUDA)
-    .add(_C.DispatchKey.AutogradCUDA)
-    .add(_C.DispatchKey.AutocastCUDA)
-    .raw_repr()
-)
 
 _libraries: list[torch.library.Library] = []  # a library takes its operators with it when freed
 
@@ -42,21 +29,10 @@ def tensors_among(values: Sequence[Any]) -> list[Tensor]:
     return tensors
 
 
-def is_plain(tensors: list[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing but call autograd and then the kernel."""
-    if _C._has_torch_function(tensors) or _C._autograd._profiler_enabled():
-        return False
-    keys: int = _C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= _C._dispatch_keys(tensor).raw_repr()
-    return not keys & _SPECIAL_KEYS
-
-
-def without_autocast(function: Callable[..., Result], arguments: Sequence[Any]) -> Result:
-    if not _C._is_any_autocast_enabled():
-        return function(*arguments)
-    with _C._DisableAutocast():
-        return function(*arguments)
+def spans_devices(tensors: list[Tensor]) -> bool:
+    """Whether some of `tensors` are on the CPU, and some are not."""
+    on_cpu = [tensor.is_cpu for tensor in tensors if isinstance(tensor, Tensor)]
+    return any(on_cpu) and not all(on_cpu)
 
 
 def _fresh_name(function: Callable[..., Any]) -> tuple[str, str]:
@@ -74,32 +50,44 @@ def _fresh_name(function: Callable[..., Any]) -> tuple[str, str]:
 def register(
     declaration: Callable[..., Any],
     schema: str,
+    tags: Sequence[torch.Tag],
     *,
     allocate: Callable[..., Any],
     compute: Run[Any],
     differentiate: Callable[[Run[Any], tuple[Any, ...], list[Tensor]], Any],
-) -> torch._ops.OpOverload:
-    """Defines a custom op. `differentiate` is to call the Run that it gets, and record that."""
+) -> tuple[Op, Op]:
+    """Defines a custom op, and an overload of it for calls that span devices.
 
-    # torch.library.register_autograd would drop forward-mode tangents in silence.
-    def autograd(keys: Any, *inputs: Any) -> Any:
-        def run(inputs: tuple[Any, ...], _: list[Tensor]) -> Any:
-            with _C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & _C._after_autograd_keyset, *inputs)
-
-        return differentiate(run, inputs, tensors_among(inputs))
-
-    # As torch.compiler.disable, which would import the whole compiler now.
-    @torch._compile._disable_dynamo
-    def backend(*inputs: Any) -> Any:
-        return compute(inputs, tensors_among(inputs))
-
+    A CUDA graph would not read a CPU tensor again when it is replayed, so the overload is tagged to
+    stay out of one. `differentiate` is to call the Run that it gets, and record that.
+    """
     namespace, name = _fresh_name(declaration)
     library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     _libraries.append(library)
-    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    library.impl(name, backend, "CompositeExplicitAutograd")
-    library.impl(name, autograd, "Autograd", with_keyset=True)
-    op: torch._ops.OpOverload = getattr(getattr(torch.ops, namespace), name).default
-    torch.library.register_fake(op, allocate, lib=library)
-    return op
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags)
+
+    @dynamo.untraced
+    def backend(*inputs: Any) -> Any:
+        return compute(inputs, tensors_among(inputs))
+
+    def define(overload: str, *more_tags: torch.Tag) -> Op:
+        # torch.library.register_autograd would drop forward-mode tangents in silence.
+        def autograd(keys: Any, *inputs: Any) -> Any:
+            def run(inputs: tuple[Any, ...], _: list[Tensor]) -> Any:
+                return dispatcher.call_below_autograd(op, keys, inputs)
+
+            return differentiate(run, inputs, tensors_among(inputs))
+
+        def fake(*inputs: Any) -> Any:
+            unused_calls.keep(op)
+            return allocate(*inputs)
+
+        full_name = f"{name}.{overload}".removesuffix(".default")
+        library.define(full_name + schema, tags=(*tags, *more_tags))
+        library.impl(full_name, backend, "CompositeExplicitAutograd")
+        library.impl(full_name, autograd, "Autograd", with_keyset=True)
+        op: Op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+        torch.library.register_fake(op, fake, lib=library)
+        return op
+
+    return define("default"), define("across_devices", torch.Tag.cudagraph_unsafe)

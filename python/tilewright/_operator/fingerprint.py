@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._torch import torch
+from tilewright._torch_private import dynamo
 
 torch.library.define(
     "tilewright::fingerprint", "(str digest) -> ()", tags=torch.Tag.pt2_compliant_tag
@@ -36,8 +37,5 @@ def digest_of(*functions: Callable[..., Any]) -> str:
 
 
 def mark_graph(digest: str) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        return
-    # PyTorch 2.10's is_exporting() is true under torch.compile too, but its flag is right.
-    if not getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()):
+    if torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting():
         torch.ops.tilewright.fingerprint.default(digest)

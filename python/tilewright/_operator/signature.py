@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
+from tilewright._torch_private import dispatcher
 
 _EMPTY = inspect.Parameter.empty
 
@@ -35,7 +36,12 @@ def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
 class Signature:
     """The declaration's parameters are the inputs, and the kernel's others are the outputs."""
 
-    def __init__(self, declaration: Callable[..., Any], kernel: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        declaration: Callable[..., Any],
+        kernel: Callable[..., None],
+        mutates_args: Iterable[str],
+    ) -> None:
         self.name = declaration.__name__
         parameters = named_parameters(declaration)
         self.inputs = tuple(p.name for p in parameters)
@@ -47,10 +53,14 @@ class Signature:
         returned = hints["return"]
         members = typing.get_args(returned)
         self.returns_tuple = typing.get_origin(returned) is tuple and len(members) > 1
-        results = members if self.returns_tuple else [returned]
         self._types = {name: self._schema_type(name, hints[name]) for name in self.inputs}
+        #: The inputs that the kernel writes.
+        self.mutated = self._checked_mutated(mutates_args)
+        results = members if self.returns_tuple else [returned]
+        if returned is type(None) and self.mutated:
+            results = []
         # The schema has no defaults, because the dispatcher drops arguments that equal theirs.
-        inputs = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
+        inputs = ", ".join(map(self._schema_argument, self.inputs))
         self.schema = f"({inputs}) -> {self._output_schema(results)}"
 
         wanted = named_parameters(kernel)
@@ -114,18 +124,43 @@ class Signature:
 
     def outputs_in(self, result: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         """What the declaration returned, as a tuple that the kernel may write."""
+        if result is None and not self.outputs:
+            return ()
         outputs = result if isinstance(result, tuple) else (result,)
         if isinstance(result, tuple) != self.returns_tuple or len(outputs) != len(self.outputs):
             raise ArgumentError(
                 f"{self.name} returned {len(outputs)} output(s), which is not what its annotation "
                 f"says: {self.schema}"
             )
-        if torch._C._any_output_is_alias_to_input_or_output((tensors,), {}, outputs):
+        if dispatcher.any_is_alias(outputs, tensors):
             raise ArgumentError(
                 f"{self.name} must return new tensors, but one shares memory with an input or "
                 "with another output"
             )
         return outputs
+
+    def mutated_in(self, inputs: tuple[Any, ...]) -> list[Any]:
+        return [inputs[self.inputs.index(name)] for name in self.mutated]
+
+    def _checked_mutated(self, mutates_args: Iterable[str]) -> tuple[str, ...]:
+        tensors = [name for name, kind in self._types.items() if kind.startswith("Tensor")]
+        if isinstance(mutates_args, str) or not isinstance(mutates_args, Iterable):
+            raise ArgumentError(
+                f"mutates_args is {mutates_args!r}, but must be a list of names among {tensors}"
+            )
+        names = list(mutates_args)
+        if unknown := [name for name in names if name not in tensors]:
+            raise ArgumentError(
+                f"mutates_args has {unknown[0]!r}, but the tensor inputs of {self.name} are "
+                f"{tensors}"
+            )
+        return tuple(name for name in tensors if name in names)
+
+    def _schema_argument(self, name: str) -> str:
+        kind = self._types[name]
+        if name in self.mutated:
+            kind = kind.replace("Tensor", f"Tensor(a{self.inputs.index(name)}!)")
+        return f"{kind} {name}"
 
     def _schema_type(self, name: str, hint: Any) -> str:
         def prototype(value: Any) -> None: ...
@@ -150,6 +185,7 @@ class Signature:
             else:
                 raise ArgumentError(
                     f"{self.name} returns {hint}, but an output must be a torch.Tensor, an "
-                    "optional one or a list of them; return two or more as a tuple"
+                    "optional one or a list of them; return two or more as a tuple, or nothing if "
+                    "mutates_args names the inputs that the kernel writes"
                 )
         return f"({', '.join(types)})"

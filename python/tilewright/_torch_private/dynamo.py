@@ -1,0 +1,66 @@
+"""The tracer of torch.compile. Importing it takes seconds, so nothing here does."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from tilewright._torch import torch
+from tilewright._torch_private.assumption import assumption
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """As torch.compiler.disable."""
+    return cast(Function, torch._compile._disable_dynamo(function))
+
+
+def is_exporting() -> bool:
+    """PyTorch 2.10's is_exporting() is true under torch.compile too, but its flag is right."""
+    return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+
+
+def on_finished_graph(callback: Callable[[torch.fx.GraphModule], None]) -> None:
+    """If torch.compile is tracing, `callback` gets its graph before the back end does."""
+    if tracer := sys.modules.get("torch._dynamo.symbolic_convert"):
+        _graphs_can_be_seen()
+        tracing = getattr(tracer.tls, "current_tx", None)
+        if tracing is not None and callback not in tracing.output.register_finalizer_fns:
+            tracing.output.add_graph_finalizer(callback)
+
+
+def keep_unused_calls(target: Callable[..., Any], keep: bool) -> None:
+    """Sets whether a call of `target` stays in a graph though nothing uses its result."""
+    _unused_calls_can_be_kept()
+    _keep(target, keep)
+
+
+def _keep(target: Callable[..., Any], keep: bool) -> None:
+    if keep:
+        torch.fx.node.has_side_effect(target)
+    else:
+        torch.fx.node._side_effectful_functions.discard(target)
+
+
+# Compiling something here would wait for the lock that the caller's own compilation holds.
+@assumption("torch.compile keeps its tracer in a thread's state, and hands out its graphs")
+def _graphs_can_be_seen() -> bool:
+    tracer = sys.modules["torch._dynamo.symbolic_convert"]
+    tracer.tls.current_tx = marker = object()
+    found = tracer.InstructionTranslator.current_tx()
+    return found is marker and hasattr(tracer.OutputGraph, "add_graph_finalizer")
+
+
+@assumption("a function can be said to have side effects, and then to have none")
+def _unused_calls_can_be_kept() -> bool:
+    def function() -> None: ...
+
+    graph, sizes = torch.fx.Graph(), []
+    graph.call_function(function)
+    for keep in (True, False):
+        _keep(function, keep)
+        graph.eliminate_dead_code()
+        sizes.append(len(graph.nodes))
+    return sizes == [1, 0]
