@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +85,41 @@ def test_a_block_reads_the_finished_ones_once(monkeypatch):
     monkeypatch.setattr(_core.attn_res, "mix", lambda *a: (counts.append(len(a[3])), launch(*a)))
     Stack(7, 3)(torch.randn(2, WIDTH))
     assert counts == [1, 2, 3]
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 3])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mix: mix.register_forward_hook(lambda _, sources, hidden: hidden.sin()),
+        lambda mix: prune.l1_unstructured(mix, "query", 0.5),
+        lambda mix: parametrizations.weight_norm(mix, "query"),
+        lambda mix: setattr(mix, "forward", sum),
+        lambda mix: setattr(mix, "eps", 0.5),
+        lambda mix: setattr(mix, "output_weight", torch.nn.Parameter(mix.norm_weight * 2)),
+    ],
+)
+def test_a_mix_that_has_been_changed_is_not_gone_round(change, block_size):
+    model = Stack(4, block_size, dtype=torch.float64)
+    change(model.attn_res.mixes[2])
+
+    def by_calls(embedding):
+        outputs = []
+        for mix, layer in zip(model.attn_res.mixes, [*model.layers, None], strict=True):
+            starts = range(0, len(outputs), block_size)
+            hidden = mix([embedding, *(sum(outputs[i : i + block_size]) for i in starts)])
+            if layer is None:
+                return hidden
+            outputs.append(layer(hidden).tanh())
+
+    embedding = torch.randn(2, 3, WIDTH, dtype=torch.float64)
+    assert_close(results(model, model, embedding), results(model, by_calls, embedding))
+
+
+def test_the_stacks_eps_is_that_of_its_mixes():
+    stack = nn.BlockAttnRes(WIDTH, layers=2)
+    stack.eps = 0.5
+    assert [module.eps for module in (stack, *stack.mixes)] == [0.5] * 4
 
 
 def test_one_mix():

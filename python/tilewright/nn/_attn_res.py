@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tilewright import ops
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
+from tilewright._torch_private import modules
 from tilewright.ops._attn_res.arguments import (
     arithmetic_type,
     check_eps,
@@ -73,6 +75,9 @@ class AttnRes(torch.nn.Module):
         return f"{self.width}, eps={self.eps}, output_norm={self.output_weight is not None}"
 
 
+_MIX_FORWARD = AttnRes.forward  # before anything can patch it
+
+
 class BlockAttnRes(torch.nn.Module):
     """Attention residuals for a stack of `layers` layers, summed in blocks of `block_size`.
 
@@ -82,7 +87,8 @@ class BlockAttnRes(torch.nn.Module):
         output = x.hidden
 
     Attention and MLP each count as a layer. The last block may be short, and blocks of 1 are the
-    Full variant. `mixes` holds an `AttnRes` for each layer's input, and one for the output.
+    Full variant. `mixes` holds an `AttnRes` for each layer's input, and one for the output. If
+    one of them has a hook or has been replaced, each layer calls its own.
     """
 
     def __init__(
@@ -99,11 +105,22 @@ class BlockAttnRes(torch.nn.Module):
         super().__init__()
         _check_count("layers", layers)
         _check_count("block_size", block_size)
-        self.width, self.layers, self.block_size, self.eps = width, layers, block_size, eps
+        self.width, self.layers, self.block_size = width, layers, block_size
         self.mixes = torch.nn.ModuleList(
             AttnRes(width, eps, output_norm=output_norm, device=device, dtype=dtype)
             for _ in range(layers + 1)
         )
+
+    @property
+    def eps(self) -> float:
+        """That of the mixes."""
+        return cast(AttnRes, self.mixes[0]).eps
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        for mix in self.mixes.modules():
+            if isinstance(mix, AttnRes):
+                mix.eps = eps
 
     def forward(self, embedding: Tensor) -> AttnResStream:
         check_rows("embedding", embedding)
@@ -111,19 +128,27 @@ class BlockAttnRes(torch.nn.Module):
             raise ArgumentError(
                 f"embedding has shape {tuple(embedding.shape)}, but the width is {self.width}"
             )
+        mixes = tuple(self.mixes)
+        if not all(modules.calls_only(mix, _MIX_FORWARD) and mix.eps == self.eps for mix in mixes):
+            return _call_mix(_Plan(mixes, self.block_size), 0, (embedding,), None)
 
         # Parameters are read here alone, since sharding gathers them only around this call.
-        def gathered(name: str) -> Tensor:
-            rows = torch.stack([getattr(mix, name) for mix in self.mixes])
-            return rows.to(arithmetic_type(result_type([embedding, rows])))
+        def gathered(rows: Sequence[Tensor]) -> Tensor:
+            stacked = torch.stack(list(rows))
+            return stacked.to(arithmetic_type(result_type([embedding, stacked])))
 
-        queries = (gathered("query") * gathered("norm_weight")).unbind()
-        normed = self.mixes[0].output_weight is not None
-        gains = gathered("output_weight").unbind() if normed else (None,) * len(queries)
+        plain = cast(tuple[AttnRes, ...], mixes)
+        queries = gathered([mix.query for mix in plain])
+        queries = queries * gathered([mix.norm_weight for mix in plain])
+        weights = [mix.output_weight for mix in plain]
+        present = [weight for weight in weights if weight is not None]
+        rows = iter(gathered(present).unbind() if present else ())
+        gains = tuple(None if weight is None else next(rows) for weight in weights)
         eps = self.eps
         if torch.compiler.is_dynamo_compiling():  # a symbolic float cannot leave a checkpoint
             eps = torch.fx.experimental.symbolic_shapes.guard_scalar(eps)
-        return _open_block(_Plan(queries, gains, self.block_size, eps), 0, (embedding,))
+        plan = _Plan(mixes, self.block_size, queries.unbind(), gains, eps)
+        return _open_block(plan, 0, (embedding,))
 
     def extra_repr(self) -> str:
         return f"layers={self.layers}, block_size={self.block_size}"
@@ -131,12 +156,14 @@ class BlockAttnRes(torch.nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
-    """What stays the same all the way up the stack. There is a query and a gain for each mix."""
+    """What stays the same all the way up the stack."""
 
-    queries: tuple[Tensor, ...]
-    gains: tuple[Tensor | None, ...]
+    mixes: tuple[torch.nn.Module, ...]
     block_size: int
-    eps: float
+    #: A query and a gain for each mix, or none if the mixes must be called.
+    queries: tuple[Tensor, ...] = ()
+    gains: tuple[Tensor | None, ...] = ()
+    eps: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -160,6 +187,11 @@ class AttnResStream:
         """The stream after one more layer, whose result was `output`."""
         self._check(output)
         plan, layer, total = self._plan, self._layer + 1, self._running_sum
+        if not plan.queries:
+            total = output if total is None else total + output
+            if layer % plan.block_size:
+                return _call_mix(plan, layer, self._blocks, total)
+            return _call_mix(plan, layer, (*self._blocks, total), None)
         if not self._ahead:
             block = output if total is None else total + output
             return _open_block(plan, layer, (*self._blocks, block))
@@ -178,13 +210,13 @@ class AttnResStream:
         return AttnResStream(hidden, plan, layer, self._blocks, total, self._ahead[1:])
 
     def __repr__(self) -> str:
-        layers = len(self._plan.queries) - 1
+        layers = len(self._plan.mixes) - 1
         return (
             f"<AttnResStream of {tuple(self.hidden.shape)} after {self._layer} of {layers} layers>"
         )
 
     def _check(self, output: Tensor) -> None:
-        if self._layer + 1 == len(self._plan.queries):
+        if self._layer + 1 == len(self._plan.mixes):
             raise ArgumentError(
                 f"BlockAttnRes was made for {self._layer} layers, but this is the output of one "
                 "more; attention and MLP each count as a layer"
@@ -196,6 +228,13 @@ class AttnResStream:
                 f"{name} is added with gradients off, which would cut off the layers before it; "
                 "to checkpoint a function of the stream, pass use_reentrant=False"
             )
+
+
+def _call_mix(
+    plan: _Plan, layer: int, blocks: tuple[Tensor, ...], total: Tensor | None
+) -> AttnResStream:
+    hidden = plan.mixes[layer]([*blocks] if total is None else [*blocks, total])
+    return AttnResStream(hidden, plan, layer, blocks, total, ())
 
 
 def _open_block(plan: _Plan, layer: int, blocks: tuple[Tensor, ...]) -> AttnResStream:

@@ -5,7 +5,8 @@ from typing import Any
 
 from tilewright import ops
 from tilewright._torch import Tensor, torch
-from tilewright.ops._transducer import arguments
+from tilewright.ops._output_layer import linear_parameters
+from tilewright.ops._transducer import arguments, called_layer
 from tilewright.ops._transducer.joint import check_options
 from tilewright.ops._transducer.lattice import Variant
 
@@ -120,10 +121,14 @@ class TransducerJoint(_WithOptions):
 
     `num_classes` counts the blank. The linear layer `output` has that many outputs, and then one
     for each of `durations`. Dropout and `omega` are off in `eval()`.
+
+    If `output` is more than a linear map, as with an adapter or a hook, it is called on a block of
+    cells at a time.
     """
 
     activation: str
     dropout: float
+    _outputs = 1  # for a module that was pickled without its own
 
     def __init__(
         self,
@@ -163,6 +168,7 @@ class TransducerJoint(_WithOptions):
             workspace=workspace,
         )
         self.output = torch.nn.Linear(hidden_size, outputs, bias, device, dtype)
+        self._outputs = outputs
 
     def forward(
         self,
@@ -172,9 +178,10 @@ class TransducerJoint(_WithOptions):
         logit_lengths: Tensor,
         target_lengths: Tensor,
     ) -> Tensor:
-        network = (encoder, predictor, self.output.weight, self.output.bias)
-        integers = (targets, logit_lengths, target_lengths)
-        return ops.joint_rnnt_loss(*network, *integers, **self._options())
+        integers, options = (targets, logit_lengths, target_lengths), self._options()
+        if parameters := linear_parameters(self.output):
+            return ops.joint_rnnt_loss(encoder, predictor, *parameters, *integers, **options)
+        return called_layer.loss(self._network(encoder, predictor), integers, **options)
 
     def align(
         self,
@@ -185,13 +192,19 @@ class TransducerJoint(_WithOptions):
         target_lengths: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each label's frame on the best path, and that path's score: `ops.joint_rnnt_align`."""
-        network = (encoder, predictor, self.output.weight, self.output.bias)
+        integers = (targets, logit_lengths, target_lengths)
         names = ("activation", "blank", "durations", "sigma", "workspace")
         options = {name: getattr(self, name) for name in names}
-        return ops.joint_rnnt_align(*network, targets, logit_lengths, target_lengths, **options)
+        if parameters := linear_parameters(self.output):
+            return ops.joint_rnnt_align(encoder, predictor, *parameters, *integers, **options)
+        return called_layer.align(self._network(encoder, predictor), integers, **options)
 
     def logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
         """The logits of states that broadcast together, in plain PyTorch, for decoding."""
         hidden = getattr(torch, self.activation)(encoder + predictor)
         logits: Tensor = self.output(torch.dropout(hidden, self.dropout, self.training))
         return logits
+
+    def _network(self, encoder: Tensor, predictor: Tensor) -> called_layer.Network:
+        classes = getattr(self.output, "out_features", 0) or self._outputs
+        return called_layer.Network(encoder, predictor, self.output, classes)

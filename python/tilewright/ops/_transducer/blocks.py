@@ -35,6 +35,38 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total += torch.mm(a, b, out_dtype=total.dtype)
 
 
+def rows_within(workspace: int | None, cell: int, device: torch.device) -> int:
+    """How many cells of that many bytes make a block."""
+    if workspace is None:
+        on_cpu = _WORKSPACE_A_THREAD * torch.get_num_threads()
+        return max((on_cpu if device.type == "cpu" else _GPU_WORKSPACE) // cell, _FEWEST_ROWS)
+    if whole_number("workspace", workspace) < cell:
+        raise ArgumentError(f"workspace is {workspace} bytes, but one cell needs {cell}")
+    return workspace // cell
+
+
+def choose_runs(
+    lattice: Lattice, flows: Tensor, scales: Tensor | None, skip_below: float
+) -> tuple[Tensor, Tensor]:
+    """The column and the row at which each frame's run of cells starts."""
+    firsts = flows.new_empty(len(flows) * lattice.frames, dtype=torch.int64)
+    offsets = firsts.new_zeros(len(firsts) + 1)
+    _core.transducer.choose_runs(
+        lattice.sizes, lattice.durations, flows, scales, skip_below, firsts, offsets[1:]
+    )
+    return firsts, offsets.cumsum_(0)
+
+
+def described(
+    lattice: Lattice, place: tuple[object, ...], logits: Tensor, bias: Tensor
+) -> tuple[object, ...]:
+    """What both kernels on a block of logits take first."""
+    return (
+        *(*place, logits[:, : lattice.variant.classes], bias),
+        *(lattice.sizes, lattice.labels, lattice.durations, lattice.variant.blank),
+    )
+
+
 class _Block(NamedTuple):
     place: tuple[object, ...]  # what each kernel on a block takes first
     hidden: Tensor
@@ -68,7 +100,8 @@ class Joint:
         if bias is None:
             bias = weight.new_zeros(classes)
         self._bias = bias[:classes].to(self._real).contiguous()
-        self._rows = self._rows_within(workspace)
+        cell = sum(self._weight.shape) * self._weight.itemsize
+        self._rows = rows_within(workspace, cell, weight.device)
 
     def score(self) -> None:
         """Writes the lattice's normalisers and weights."""
@@ -106,21 +139,12 @@ class Joint:
                 )
 
     def _described(self, block: _Block) -> tuple[object, ...]:
-        lattice = self._lattice
-        return (
-            *(*block.place, block.logits[:, : self._classes], self._bias),
-            *(lattice.sizes, lattice.labels, lattice.durations, lattice.variant.blank),
-        )
+        return described(self._lattice, block.place, block.logits, self._bias)
 
     def _blocks(self, flows: Tensor, scales: Tensor | None, skip_below: float) -> Iterator[_Block]:
         """The real cells, or with `scales` those that have a gradient. All share one memory."""
-        lattice = self._lattice
-        firsts = flows.new_empty(len(flows) * lattice.frames, dtype=torch.int64)
-        offsets = firsts.new_zeros(len(firsts) + 1)
-        _core.transducer.choose_runs(
-            lattice.sizes, lattice.durations, flows, scales, skip_below, firsts, offsets[1:]
-        )
-        starts = offsets.cumsum_(0).tolist()
+        firsts, offsets = choose_runs(self._lattice, flows, scales, skip_below)
+        starts = offsets.tolist()
         total = starts[-1]
         classes, units = self._weight.shape
         hidden = self._weight.new_empty(min(self._rows, total), units)
@@ -132,12 +156,3 @@ class Joint:
             _core.transducer.activate(*block.place, *self._hidden, block.hidden)
             torch.mm(block.hidden, self._weight.T, out=block.logits)
             yield block
-
-    def _rows_within(self, workspace: int | None) -> int:
-        cell = sum(self._weight.shape) * self._weight.itemsize
-        if workspace is None:
-            on_cpu = _WORKSPACE_A_THREAD * torch.get_num_threads()
-            return max((on_cpu if self._weight.is_cpu else _GPU_WORKSPACE) // cell, _FEWEST_ROWS)
-        if whole_number("workspace", workspace) < cell:
-            raise ArgumentError(f"workspace is {workspace} bytes, but one cell needs {cell}")
-        return workspace // cell

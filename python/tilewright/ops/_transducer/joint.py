@@ -9,6 +9,9 @@ from tilewright.ops._transducer import arguments
 from tilewright.ops._transducer.blocks import ACTIVATIONS, Joint
 from tilewright.ops._transducer.lattice import Lattice, Variant, allocate, real_type
 
+# The host reads how many cells there are, which a CUDA graph cannot record.
+_READS_DATA = (torch.Tag.cudagraph_unsafe,)
+
 
 def joint_rnnt_loss(
     encoder: Tensor,
@@ -91,27 +94,36 @@ def check_options(
         raise ArgumentError(f"omega is {omega}, but only TDT has one; give durations too")
 
 
+def check_states(encoder: Tensor, predictor: Tensor, *integers: Tensor) -> None:
+    arguments.check_floats("encoder", encoder, "B", "T", "H")
+    arguments.check_floats("predictor", predictor, "B", "U + 1", "H")
+    arguments.check_batch("encoder", encoder, *integers)
+    arguments.check_same("samples", "encoder", encoder.shape[0], "predictor", predictor.shape[0])
+    _check_fits(encoder, "predictor", predictor)
+
+
+def _check_fits(encoder: Tensor, name: str, other: Tensor) -> None:
+    if other.ndim > 1:
+        arguments.check_same("hidden units", "encoder", encoder.shape[2], name, other.shape[-1])
+    if other.device != encoder.device:
+        raise ArgumentError(f"encoder is on {encoder.device}, but {name} on {other.device}")
+
+
 def _check(
     encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, *integers: Tensor
 ) -> torch.dtype:
     """Gives the type of the costs."""
-    arguments.check_floats("encoder", encoder, "B", "T", "H")
-    arguments.check_floats("predictor", predictor, "B", "U + 1", "H")
+    check_states(encoder, predictor, *integers)
     arguments.check_floats("weight", weight, "classes", "H")
-    arguments.check_batch("encoder", encoder, *integers)
-    arguments.check_same("samples", "encoder", encoder.shape[0], "predictor", predictor.shape[0])
-    for name, x in (("predictor", predictor), ("weight", weight)):
-        arguments.check_same("hidden units", "encoder", encoder.shape[2], name, x.shape[-1])
+    _check_fits(encoder, "weight", weight)
     if bias is not None:
         arguments.check_floats("bias", bias, "classes")
         arguments.check_same("classes", "weight", weight.shape[0], "bias", bias.shape[0])
-    for name, other in (("predictor", predictor), ("weight", weight), ("bias", bias)):
-        if other is not None and other.device != encoder.device:
-            raise ArgumentError(f"encoder is on {encoder.device}, but {name} on {other.device}")
+        _check_fits(encoder, "bias", bias)
     return real_type(encoder, predictor, weight, bias)
 
 
-def _allocate(
+def allocate_lattice(
     encoder: Tensor, predictor: Tensor, dtype: torch.dtype, durations: list[int]
 ) -> list[Tensor]:
     return allocate(encoder, (*encoder.shape[:2], predictor.shape[1]), dtype, durations, [])
@@ -146,7 +158,7 @@ def _launch_loss(
         lattice.write_costs(costs)
 
 
-@operator(_launch_loss)
+@operator(_launch_loss, tags=_READS_DATA)
 def joint_loss(
     encoder: Tensor,
     predictor: Tensor,
@@ -168,7 +180,7 @@ def joint_loss(
     skip_below: float,
 ) -> tuple[Tensor, list[Tensor]]:
     dtype = _check(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths)
-    kept = _allocate(encoder, predictor, dtype, durations)
+    kept = allocate_lattice(encoder, predictor, dtype, durations)
     return encoder.new_empty(encoder.shape[0], dtype=dtype), kept
 
 
@@ -199,7 +211,7 @@ def _launch_backward(
     joint.add_gradients(grad_costs, skip_below, states, grad_weight, grad_bias)
 
 
-@operator(_launch_backward)
+@operator(_launch_backward, tags=_READS_DATA)
 def joint_loss_backward(
     encoder: Tensor,
     predictor: Tensor,
@@ -275,14 +287,14 @@ def _launch_align(
     scores: Tensor,
 ) -> None:
     variant = Variant.checked(len(weight), blank, durations, [], sigma)
-    lattice = Lattice(variant, _allocate(encoder, predictor, scores.dtype, durations))
+    lattice = Lattice(variant, allocate_lattice(encoder, predictor, scores.dtype, durations))
     joint = Joint((encoder, predictor, weight, bias), lattice, activation, workspace)
     with lattice.screened(targets, logit_lengths, target_lengths, joint=True):
         joint.score()
         lattice.write_alignment(frames, scores)
 
 
-@operator(_launch_align)
+@operator(_launch_align, tags=_READS_DATA)
 def joint_align(
     encoder: Tensor,
     predictor: Tensor,

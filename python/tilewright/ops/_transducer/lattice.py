@@ -6,9 +6,8 @@ src/ops/transducer/kernels.h describes the tensors.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilewright import _core
@@ -73,10 +72,18 @@ def _real_number(name: str, value: Any) -> float:
     return float(value)
 
 
-@lru_cache(maxsize=64)
 def _table(durations: tuple[int, ...], device: torch.device) -> Tensor | None:
-    """Kept, because a copy to a GPU would wait for it."""
-    return torch.tensor(durations, device=device) if durations else None
+    """Made on the device for each call.
+
+    A copy from the host would wait for a GPU, and a CUDA graph cannot record it. A table that
+    outlived the call could lie in a graph's memory pool, which reuses all but inputs and outputs.
+    """
+    if not durations:
+        return None
+    table = torch.empty(len(durations), dtype=torch.int64, device=device)
+    for entry, frames in zip(table.unbind(), durations, strict=True):
+        entry.fill_(frames)
+    return table
 
 
 def real_type(*tensors: Tensor | None) -> torch.dtype:
@@ -108,7 +115,7 @@ def allocate(
 
 class Lattice:
     def __init__(self, variant: Variant, kept: list[Tensor]) -> None:
-        self.variant = variant
+        self.variant, self.kept = variant, kept
         self.sizes, self.labels, normalisers, self.weights, self.alpha = kept
         self.normalisers = normalisers if normalisers.shape[1] else None
         self.frames, self.columns = normalisers.shape[2:]
@@ -144,9 +151,11 @@ class Lattice:
     def write_alignment(self, frames: Tensor, scores: Tensor) -> None:
         _core.transducer.align(*self._graph, self.alpha, frames, scores)
 
-    def flows(self, grad_costs: Tensor) -> tuple[Tensor, Tensor]:
+    def flows(
+        self, grad_costs: Tensor, make: Callable[[Tensor], Tensor] = torch.empty_like
+    ) -> tuple[Tensor, Tensor]:
         """Each arc's probability, and the factor on each sample's gradient."""
-        beta, flows = torch.empty_like(self.alpha), torch.empty_like(self.weights)
+        beta, flows = torch.empty_like(self.alpha), make(self.weights)
         scales = flows.new_empty(grad_costs.shape)
         upstream = grad_costs.contiguous()  # or `sum` would compile a kernel of its own
         _core.transducer.sweep_backward(*self._graph, self.alpha, upstream, beta, flows, scales)

@@ -1,0 +1,181 @@
+"""What stands between a call of a module and its `forward`, and where a module keeps its state."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tilewright._torch import Tensor, torch
+from tilewright._torch_private.assumption import assumption
+
+Module = torch.nn.Module
+#: A parameter or a buffer: the module that holds it, and its name there.
+Slot = tuple[Module, str]
+
+_C: Any = torch._C
+_module: Any = torch.nn.modules.module
+_overrides: Any = torch.overrides
+_FAKE = torch._subclasses.fake_tensor.FakeTensor
+_FUNCTIONAL = torch._subclasses.functional_tensor.FunctionalTensor
+
+
+# While torch.fx or torch.export traces, `Module.__call__` is a wrapper that changes no result.
+_CALL_FILES = (_module.__file__, torch.fx._symbolic_trace.__file__)
+
+
+def _is_written_in(files: tuple[str | None, ...], function: Any) -> bool:
+    """A patch can copy a function's name and module, but not its code."""
+    return type(function) is types.FunctionType and function.__code__.co_filename in files
+
+
+#: None if it was patched before this import.
+LINEAR_FORWARD = (
+    torch.nn.Linear.forward
+    if _is_written_in((torch.nn.modules.linear.__file__,), torch.nn.Linear.forward)
+    else None
+)
+
+
+def calls_only(module: Module, forward: Any) -> bool:
+    """Whether a call of `module` runs the method `forward` and nothing else."""
+    _hooks_are_found()
+    kind = type(module)
+    return (
+        kind.forward is forward
+        and _is_written_in(_CALL_FILES, kind.__call__)
+        and _is_written_in(_CALL_FILES, kind._call_impl)
+        and "_call_impl" not in module.__dict__
+        and not _has_its_own_forward(module, forward)
+        and not _has_hooks(module)
+        and not _has_global_hooks()
+    )
+
+
+def _has_its_own_forward(module: Module, forward: Any) -> bool:
+    """Taking a wrapper off often leaves the stock method behind, bound to the instance."""
+    if "forward" not in module.__dict__:
+        return False
+    own = module.__dict__["forward"]
+    return not (
+        type(own) is types.MethodType and own.__func__ is forward and own.__self__ is module
+    )
+
+
+def _has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def is_stock_linear() -> bool:
+    """Whether torch.nn.functional.linear is neither patched nor open to a user's function mode."""
+    return torch.nn.functional.linear is _C._nn.linear and all(
+        type(mode).__module__.startswith("torch.")
+        for mode in _overrides._get_current_function_mode_stack()
+    )
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor that leaves functions alone, or a tracer's stand-in for one."""
+    kind = type(tensor)
+    if issubclass(kind, torch.fx.Proxy):
+        return True
+    if kind not in (Tensor, torch.nn.Parameter, _FAKE, _FUNCTIONAL) and not (
+        isinstance(tensor, Tensor)
+        and kind.__torch_function__ is _C._disabled_torch_function_impl
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _table_of(slot: Slot) -> dict[str, Any]:
+    module, name = slot
+    return module._parameters if name in module._parameters else module._buffers
+
+
+@contextlib.contextmanager
+def substituted(tensors: Mapping[Slot, Tensor]) -> Iterator[None]:
+    """Puts other tensors in the places of parameters and buffers, and runs no hook for that."""
+    originals = {slot: _table_of(slot)[slot[1]] for slot in tensors}
+    try:
+        for slot, tensor in tensors.items():
+            _table_of(slot)[slot[1]] = tensor
+        yield
+    finally:
+        for slot, tensor in originals.items():
+            _table_of(slot)[slot[1]] = tensor
+
+
+class State:
+    """What a call of a module depends on, short of the contents of tensors and other objects.
+
+    That is the attributes, parameters, buffers and hooks of it and its submodules, and the torch
+    function modes.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self._attributes = [(each, _copied(vars(each))) for each in module.modules()]
+        self._modes = _overrides._get_current_function_mode_stack()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Goes back to this state for a while. What is changed meanwhile is forgotten."""
+        present = [(module, dict(vars(module))) for module, _ in self._attributes]
+        modes = _overrides._get_current_function_mode_stack()
+        try:
+            _install([(module, _copied(then)) for module, then in self._attributes], self._modes)
+            yield
+        finally:
+            _install(present, modes)
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.copy() if type(value) in (dict, OrderedDict) else value
+        for name, value in attributes.items()
+    }
+
+
+def _install(attributes: list[tuple[Module, dict[str, Any]]], modes: list[Any]) -> None:
+    for module, values in attributes:
+        vars(module).clear()
+        vars(module).update(values)
+    for _ in _overrides._get_current_function_mode_stack():
+        _overrides._pop_mode()
+    for mode in modes:
+        _overrides._push_mode(mode)
+
+
+@assumption("a module keeps its hooks, parameters and buffers in dictionaries that it reads")
+def _hooks_are_found() -> bool:
+    found = []
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        module = Module()
+        getattr(module, f"register_{kind}_hook")(lambda *_: None)
+        found.append(_has_hooks(module))
+    module = Module()
+    module.register_buffer("buffer", torch.zeros(1))
+    module.register_parameter("parameter", torch.nn.Parameter(torch.zeros(1)))
+    other = torch.ones(1)
+    with substituted({(module, "buffer"): other, (module, "parameter"): other}):
+        found += [module.buffer is other, module.parameter is other]
+    with torch.device("cpu"):
+        found.append(len(_overrides._get_current_function_mode_stack()) == 1)
+    _has_global_hooks()  # registering one would reach other threads' modules
+    return all(found) and not _has_hooks(module) and module.buffer is not other
