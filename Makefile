@@ -80,8 +80,8 @@ test-all: test test-targets test-package test-portable test-sanitized test-threa
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(STEPS)
 
-# BENCH="gelu matmul" runs only some.
-bench: cpp
+# BENCH="gelu matmul" runs only some, and BENCH=--quick tries them at tiny sizes.
+bench: cpp $(BIN)/.test
 	PYTHONPATH=examples $(BIN)/python -m benchmarks --timeline $(BUILD)/release/timeline_benchmark $(BENCH)
 
 lint: cpp $(BIN)/.test

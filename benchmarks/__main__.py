@@ -1,85 +1,84 @@
-"""Runs the benchmarks that are named, or all of them."""
+"""Runs the benchmarks that are named, or all of them, and prints Markdown."""
 
 import argparse
-import platform
+import os
 import subprocess
 import sys
+import time
 
-import torch
-from torch._inductor.cpu_vec_isa import pick_vec_isa
+from benchmarks import MODE
 
-from benchmarks import (
-    accuracy,
-    attn_res,
-    checker,
-    latency,
-    offload,
-    pipeline_runner,
-    pipeline_search,
-    throughput,
-    training,
-    transducer,
-)
-from tilewright import _core
-
+# Each one's function, and the seconds that it takes on two slow cores.
 BENCHMARKS = {
-    "gelu": throughput.gelu,
-    "rows": throughput.rows,
-    "matmul": throughput.matmul,
-    "staged": throughput.staged,
-    "attn-res": attn_res.operator,
-    "attn-res-stack": attn_res.stack,
-    "attn-res-training": attn_res.training,
-    "transducer": transducer.loss,
-    "joint": transducer.joint,
-    "transducer-memory": transducer.memory,
-    "launch": latency.launch,
-    "first-call": latency.first_call,
-    "accuracy": accuracy.transcendentals,
-    "checker": checker.softmax,
-    "offload": offload.transformer_curve,
-    "offload-gpt2": offload.pretrained,
-    "pipeline-published": pipeline_search.published,
-    "pipeline-uneven": pipeline_search.uneven,
-    "pipeline-simulation": pipeline_search.simulation,
-    "pipeline-overhead": pipeline_runner.overhead,
-    "pipeline-prediction": pipeline_runner.prediction,
-    "whole-stack": training.transducer,
+    "whole-stack": ("training.transducer", 240),
+    "transducer": ("transducer.loss", 80),
+    "joint": ("transducer.joint", 120),
+    "parakeet": ("transducer.parakeet", 110),
+    "attn-res": ("attn_res.operator", 110),
+    "attn-res-stack": ("attn_res.stack", 25),
+    "attn-res-training": ("attn_res.training", 45),
+    "offload-gpt2": ("offload.gpt2_curve", 140),
+    "offload-lora": ("offload.lora", 200),
+    "gelu": ("throughput.gelu", 50),
+    "rows": ("throughput.rows", 60),
+    "matmul": ("throughput.matmul", 15),
+    "staged": ("throughput.staged", 15),
+    "launch": ("latency.launch", 5),
+    "first-call": ("latency.first_call", 80),
+    "checker": ("checker.softmax", 15),
+    "pipeline-overhead": ("pipeline_runner.overhead", 45),
+    "pipeline-prediction": ("pipeline_runner.prediction", 70),
+    "pipeline-published": ("pipeline_search.published", 35),
+    "pipeline-uneven": ("pipeline_search.uneven", 25),
+    "pipeline-simulation": ("pipeline_search.simulation", 25),
+    "accuracy": ("accuracy.transcendentals", 30),
 }
 
 
-def main() -> None:
+def _call(function: str, threads: int) -> list[str]:
+    """One process each: the heap that a benchmark leaves changes the next one's page faults."""
+    program = f"from benchmarks.harness import run; run({function!r}, {threads})"
+    return [sys.executable, "-u", "-c", program]
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=", ".join([*BENCHMARKS, "timeline"]))
+    listed = ", ".join(f"{name} ({seconds} s)" for name, (_, seconds) in BENCHMARKS.items())
+    parser.add_argument("names", nargs="*", help=f"{listed}, timeline")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--timeline", help="the path of the timeline's benchmark program")
+    modes = parser.add_mutually_exclusive_group()
+    for mode, summary in (
+        ("quick", "tiny sizes and one round, to see that they work"),
+        ("once", "full sizes and one round, which also fills the compilers' caches"),
+    ):
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=summary)
     options = parser.parse_args()
-    benchmarks = dict(BENCHMARKS)
+    if options.threads < 1:
+        parser.error("--threads must be positive")
+    commands = {name: _call(each, options.threads) for name, (each, _) in BENCHMARKS.items()}
     if options.timeline:
-        benchmarks["timeline"] = lambda: subprocess.run([options.timeline], check=True)
-    if unknown := set(options.names) - set(benchmarks):
-        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(benchmarks)}")
-    # When its probe fails, torch.compile falls back to scalar code without a word.
-    if not pick_vec_isa():
-        parser.error("torch.compile finds no vector instructions here, so it would be no fair peer")
+        commands["timeline"] = [options.timeline, *["10000"] * (options.mode == "quick")]
+    if unknown := set(options.names) - set(commands):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(commands)}")
+    if options.mode:
+        os.environ[MODE] = options.mode
+        print(f"With --{options.mode} the results are checked, but the times mean nothing.\n")
 
-    if len(options.names) != 1:
-        # One process each: the heap that a benchmark leaves changes the next one's page faults.
-        settings = [f"--threads={options.threads}", f"--timeline={options.timeline or ''}"]
-        for name in options.names or benchmarks:
-            subprocess.run([sys.executable, "-m", "benchmarks", *settings, name], check=True)
-        return
-
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    (name,) = options.names
-    print(
-        f"\n## {name}\n\n{platform.machine()}, {options.threads} threads; "
-        f"Tilewright on {_core.cpu_target()}; "
-        f"PyTorch {torch.__version__}, compiling for {str(pick_vec_isa()).split()[0]}\n",
-        flush=True,
-    )
-    benchmarks[name]()
+    if subprocess.call(_call("harness.describe_machine", options.threads)):
+        return 1
+    failed = []
+    for name in options.names or commands:
+        print(f"\n## {name}\n", flush=True)
+        start = time.monotonic()
+        if status := subprocess.call(commands[name]):
+            failed.append(name)
+        ending = "FAILED after" if status else "took"
+        print(f"\n<!-- {name} {ending} {time.monotonic() - start:.0f} s -->", flush=True)
+    if failed:
+        print(f"\nFailed: {' '.join(failed)}")
+    return int(bool(failed))
 
 
-main()
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 
 import tilewright as tw
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import print_header, print_row, sized
 
-STRIDE = 31  # between the bit patterns that are tried
-CHUNK = 1 << 18
+STRIDE = sized(101, 100_001)  # between the bit patterns that are tried
+CHUNK = 1 << 16
 
 
 @tw.kernel

@@ -10,37 +10,42 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.harness import compiled, print_header, print_row, race, type_name
+from benchmarks.harness import (
+    TOLERANCES,
+    assert_near,
+    compiled,
+    fast_times,
+    print_header,
+    print_row,
+    print_times,
+    repeats,
+    sized,
+    slow_times,
+    small_pages,
+    time_beside,
+    timed,
+    type_name,
+)
 from tilewright import nn, ops
-from tilewright._timing import format_time, median_times
-from train_attn_res import BYTES, GPT, AttnResGPT, Trainer
+from tilewright._timing import format_time
+from train_attn_res import BYTES, GPT, AttnResGPT, Trainer, UnfusedGPT
+from whole_stack import EPS, unstacked_attn_res
 
-DTYPES = (torch.float32, torch.bfloat16)
-SHAPES = ((8, 2048, 1024), (9, 4096, 2048), (4, 512, 7168))  # sources, tokens, width
-EPS = 1e-6
-STEPS = 16  # of training; the first is not counted
-
-
-def assert_near(
-    found: tuple[Tensor, ...], expected: tuple[Tensor, ...], dtype: torch.dtype
-) -> None:
-    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
-    for a, b in zip(found, expected, strict=True):
-        assert a.float().dist(b.float()) <= tolerance * b.float().norm(), "the results differ"
+DTYPES = sized((torch.float32, torch.bfloat16), (torch.bfloat16,))
+SHAPES = sized([(8, 2048, 1024), (9, 4096, 2048)], [(2, 16, 64)])  # sources, tokens, width
 
 
-def _eager(sources: list[Tensor], query: Tensor, norm_weight: Tensor) -> Tensor:
-    """In the type of the sources, which is quicker than the reference's float32."""
+def _stacked(sources: list[Tensor], query: Tensor, norm_weight: Tensor) -> Tensor:
+    """As the paper writes it."""
     stacked = torch.stack(sources)
     scores = torch.nn.functional.rms_norm(stacked, query.shape, norm_weight, EPS) @ query
     return (scores.softmax(0).unsqueeze(-1) * stacked).sum(0)
 
 
-def _unstacked(sources: list[Tensor], query: Tensor, norm_weight: Tensor) -> Tensor:
-    values, query = [source.float() for source in sources], query.float() * norm_weight.float()
-    scores = [(v * query).sum(-1) * torch.rsqrt(v.square().mean(-1) + EPS) for v in values]
-    weights = torch.stack(scores).softmax(0).unsqueeze(-1)
-    return sum(weight * v for weight, v in zip(weights, values, strict=True)).to(sources[0].dtype)
+def for_compiling(sources: list[Tensor], query: Tensor, norm_weight: Tensor) -> Tensor:
+    """In float32, as ours is. Once they are fused, the conversions cost no trip through memory."""
+    values = [source.float() for source in sources]
+    return unstacked_attn_res(values, query.float(), norm_weight.float()).to(sources[0].dtype)
 
 
 def _operator_case(dtype: torch.dtype, count: int, tokens: int, width: int) -> None:
@@ -53,20 +58,26 @@ def _operator_case(dtype: torch.dtype, count: int, tokens: int, width: int) -> N
         mix = function(sources, query, norm_weight)
         return mix, *torch.autograd.grad(mix, [*sources, query, norm_weight], upstream)
 
-    # Forward moves n + 1 tensors, and backward 2n + 1. A copy moves two.
-    whole, half = divmod(3 * count + 2, 2)
-    moved = [sources[i % count].detach() for i in range(whole)] + [upstream[: tokens // 2]] * half
-    peer = compiled(_unstacked)
-    assert_near(both_ways(ops.attn_res), both_ways(peer), dtype)
-    race(
-        f"{type_name(dtype)}, {count} x {tokens} x {width}",
-        *(functools.partial(both_ways, function) for function in (ops.attn_res, _eager, peer)),
-        lambda: [tensor.clone() for tensor in moved],
-    )
+    def floor() -> list[Tensor]:
+        """Fills as many new tensors as there are large results."""
+        return [tensor.detach().clone() for tensor in (*sources, upstream)]
+
+    peer = compiled(for_compiling, sources, query, norm_weight)
+    calls = [functools.partial(both_ways, f) for f in (ops.attn_res, peer, unstacked_attn_res)]
+    expected = calls[0]()
+    for call in calls[1:]:
+        assert_near(call(), expected, TOLERANCES[dtype])
+    with small_pages():
+        stock, found = timed(lambda: both_ways(_stacked))
+    assert_near(found, expected, TOLERANCES[dtype])
+    del found, expected
+    label = f"{type_name(dtype)}, {count} x {tokens} x {width}"
+    print_times(label, [*slow_times([*calls, floor], rounds=5), stock])
 
 
 def operator() -> None:
-    print_header("Sources x tokens x width", "`ops.attn_res`", "eager", "`torch.compile`", "copy")
+    peers = "`torch.compile`", "eager", "floor: `clone`", "stock: stacked"
+    print_header("Sources x tokens x width", "`ops.attn_res`", *peers)
     for dtype, shape in itertools.product(DTYPES, SHAPES):
         _operator_case(dtype, *shape)
 
@@ -108,12 +119,12 @@ def _stack_case(dtype: torch.dtype, tokens: int, width: int) -> None:
         return output, torch.autograd.grad(output, leaves, upstream)[0]
 
     calls = [functools.partial(both_ways, stack) for stack in (_two_phase, _call_by_call)]
-    assert_near(calls[0](), calls[1](), dtype)
-    ours, theirs = median_times(calls, 3)
+    assert_near(calls[0](), calls[1](), TOLERANCES[dtype])
+    ours, theirs = slow_times(calls, rounds=5)
     print_row(
         f"{type_name(dtype)}, {tokens} x {width}",
         format_time(ours),
-        f"{format_time(theirs)} ({theirs / ours:.2f}x)",
+        time_beside(theirs, ours),
         *(f"{_peak_bytes(call) >> 20} MiB" for call in calls),
     )
 
@@ -123,8 +134,8 @@ def stack() -> None:
     print_header(
         "Tokens x width", "two-phase", "one call a layer", "peak, two-phase", "peak, calls"
     )
-    for dtype, shape in itertools.product(DTYPES, ((2048, 1024), (4096, 2048))):
-        _stack_case(dtype, *shape)
+    for dtype in DTYPES:
+        _stack_case(dtype, *sized((2048, 1024), (16, 64)))
 
 
 def _plain(embedding: Tensor, layers: int) -> Tensor:
@@ -134,12 +145,15 @@ def _plain(embedding: Tensor, layers: int) -> Tensor:
 
 
 def _training_case(dtype: torch.dtype, batch: int, length: int) -> None:
-    width, layers = 1024, 16
+    width, layers = sized((1024, 16), (64, 4))
     trainers = [Trainer(GPT, width, layers, length), Trainer(AttnResGPT, width, layers, length, 4)]
     tokens = torch.randint(BYTES, (batch, length + 1))
     for trainer in trainers:
         trainer.model.to(dtype)
-    for _ in range(STEPS):
+    with torch.no_grad():
+        unfused = Trainer(UnfusedGPT, width, layers, length, 4).model.to(dtype)(tokens[:, :-1])
+        assert_near([trainers[1].model(tokens[:, :-1])], [unfused], TOLERANCES[dtype])
+    for _ in range(1 + repeats(3)):
         for trainer in trainers:
             trainer.step(tokens)
     plain, ours = (statistics.median(trainer.seconds[1:]) for trainer in trainers)
@@ -148,7 +162,7 @@ def _training_case(dtype: torch.dtype, batch: int, length: int) -> None:
     residuals = trainers[1].model.attn_res
     x = torch.randn(batch, length, width).to(dtype).requires_grad_()
     stacks = (lambda: _plain(x, layers), lambda: _two_phase(residuals, x))
-    sums, mixes = median_times([lambda s=s: s().backward(x.detach()) for s in stacks], 1)
+    sums, mixes = fast_times([lambda s=s: s().backward(x.detach()) for s in stacks])
     print_row(
         f"{type_name(dtype)}, {batch} x {length} tokens",
         format_time(plain),
@@ -160,8 +174,8 @@ def _training_case(dtype: torch.dtype, batch: int, length: int) -> None:
 def training() -> None:
     """The example's GPT at width 1024, with 16 layers in blocks of 4."""
     print_header("Training step", "plain residuals", "`nn.BlockAttnRes`", "extra, without layers")
-    _training_case(torch.float32, 2, 256)
+    _training_case(torch.float32, 2, sized(256, 8))
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        _training_case(torch.bfloat16, 2, 256)
+        _training_case(torch.bfloat16, 2, sized(256, 8))
     else:
         print("\nNo bfloat16 step: PyTorch has no fast matrix product for it on this processor.")

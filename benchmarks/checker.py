@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.harness import print_header, print_times
+from benchmarks.harness import fast_times, print_header, print_times, sized, slow_times
 from softmax import softmax as kernel
-from tilewright._timing import median_times
 
 
 def _triton_softmax(x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:
@@ -17,7 +16,7 @@ def _triton_softmax(x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:
 
 
 def softmax() -> None:
-    x = torch.randn(1024, 1024)
+    x = torch.randn(sized(1024, 4), 1024)
     y = torch.empty_like(x)
     calls = {"`check`": lambda: kernel.check(x, y), "compiled": lambda: kernel(x, y)}
     if importlib.util.find_spec("triton"):
@@ -28,6 +27,7 @@ def softmax() -> None:
         torch.testing.assert_close(y, x.softmax(-1))
     print_header("Softmax", *calls)
     # Not in turn: while an interpreter runs, the threads fall asleep and the caches empty.
-    times = [median_times([call], 1.5)[0] for call in calls.values()]
-    print_times("float32, 1024 x 1024", times)
+    check, kernel_alone, *interpreters = calls.values()
+    times = [*fast_times([check]), *fast_times([kernel_alone]), *slow_times(interpreters, 1)]
+    print_times(f"float32, {len(x)} x 1024", times)
     print(f"\nChecking takes {times[0] / times[1]:.0f} times as long as the compiled run.")

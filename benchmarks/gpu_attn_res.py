@@ -4,13 +4,21 @@ import math
 
 import torch
 
-from benchmarks.attn_res import assert_near
-from benchmarks.gpu_kernels import _seconds
-from benchmarks.harness import print_header, print_row
+from benchmarks.attn_res import for_compiling
+from benchmarks.gpu_kernels import queued_times
+from benchmarks.harness import (
+    TOLERANCES,
+    assert_near,
+    compiled,
+    print_header,
+    print_row,
+    sized,
+    time_beside,
+)
 from tilewright import ops
 from tilewright._timing import format_time
 
-WIDTH = 7168
+WIDTH = sized(7168, 64)
 # The best published forward times on an H100, by sources and tokens (flagos-ai/FlagGems-vllm#737).
 PUBLISHED = {(5, 1024): 30.4e-6, (9, 8192): 398.4e-6}
 TARGET_SHAPE, TARGET = (9, 8192), 398e-6
@@ -28,20 +36,33 @@ def _case(count: int, tokens: int) -> float:
         mix = attn_res(leaves[:count], *leaves[count:])
         return mix, *torch.autograd.grad(mix, leaves, upstream)
 
-    assert_near(both_ways(), both_ways(ops.attn_res_reference), torch.bfloat16)
-    forward, both = _seconds([lambda: ops.attn_res(sources, query, norm_weight), both_ways], 20)
+    peer = compiled(for_compiling, leaves[:count], *leaves[count:])
+    expected = both_ways(ops.attn_res_reference)
+    for each in (ops.attn_res, peer):
+        assert_near(both_ways(each), expected, TOLERANCES[torch.bfloat16])
+    forward, both, theirs, floor = queued_times(
+        [
+            lambda: ops.attn_res(sources, query, norm_weight),
+            both_ways,
+            lambda: both_ways(peer),
+            lambda: [tensor.clone() for tensor in (*sources, upstream)],
+        ],
+        sized(20, 1),
+    )
     print_row(
         f"{count} x {tokens} x {WIDTH}",
         format_time(forward),
         f"{(count + 1) * upstream.nbytes / forward / 1e9:.0f}",
         format_time(PUBLISHED[count, tokens]),
         format_time(both),
+        *(time_beside(each, both) for each in (theirs, floor)),
     )
     return forward
 
 
 def main() -> None:
-    print_header("Sources x tokens x width", "forward", "GB/s", "published, H100", "with backward")
+    both_ways = "with backward", "`torch.compile`, with backward", "floor: `clone`"
+    print_header("Sources x tokens x width", "forward", "GB/s", "published, H100", *both_ways)
     times = {shape: _case(*shape) for shape in PUBLISHED}
     verdict = "met" if times[TARGET_SHAPE] < TARGET else "missed"
     print(f"\nThe target for an H100, {format_time(TARGET)} at {TARGET_SHAPE}: {verdict}")

@@ -2,24 +2,35 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
-from benchmarks.harness import Call, compiled, print_header, print_row, type_name
+from benchmarks.harness import (
+    Call,
+    compiled,
+    fast_times,
+    print_header,
+    print_row,
+    sized,
+    time_beside,
+    type_name,
+)
 from benchmarks.latency import add
 from layer_norm import layer_norm
 from softmax import softmax
 from tilewright import ops
-from tilewright._timing import format_time, median_times
+from tilewright._timing import format_time
 
-SHAPES = ((131072, 1024), (32768, 4096), (8192, 16384))  # each far larger than the L2 cache
+# Each is far larger than the L2 cache.
+SHAPES = sized([(131072, 1024), (32768, 4096), (8192, 16384)], [(64, 1024)])
 EPS = 1e-5
 
 
-def _seconds(calls: list[Call], queued: int) -> list[float]:
+def queued_times(calls: list[Call], queued: int) -> list[float]:
     """For one of each call, when `queued` of them are launched and then waited for."""
 
     def batch(call: Call) -> Call:
@@ -30,7 +41,7 @@ def _seconds(calls: list[Call], queued: int) -> list[float]:
 
         return run
 
-    return [time / queued for time in median_times([batch(call) for call in calls])]
+    return [time / queued for time in fast_times([batch(call) for call in calls])]
 
 
 def _into(kernel: Callable[..., None], *inputs: Tensor, rest: tuple[float, ...] = ()) -> Tensor:
@@ -57,16 +68,17 @@ def _bandwidth(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> bool:
     x = torch.randn(shape, dtype=dtype, device="cuda")
     w, b = torch.randn(2, shape[1], dtype=dtype, device="cuda")
     ours, eager = WORK[name]
-    peer = compiled(eager)
+    peer = compiled(eager, x, w, b)
     assert_close(ours(x, w, b), eager(x.double(), w.double(), b.double()).to(dtype))
-    time, peers, copy = _seconds([lambda: ours(x, w, b), lambda: peer(x, w, b), x.clone], 20)
-    met = copy / time >= 0.9 and time <= peers
+    calls = [partial(each, x, w, b) for each in (ours, peer, eager)]
+    time, *peers, copy = queued_times([*calls, x.clone], 20)
+    met = copy / time >= 0.9 and time <= min(peers)
     print_row(
         f"{name}, {type_name(dtype)}, {shape[0]} x {shape[1]}",
         format_time(time),
         f"{2 * x.nbytes / time / 1e9:.0f}",
         f"{copy / time:.0%}",
-        f"{format_time(peers)} ({peers / time:.2f}x)",
+        *(time_beside(each, time) for each in peers),
         "met" if met else "missed",
     )
     return met
@@ -76,7 +88,7 @@ def _launch() -> bool:
     a, b, c = torch.randn(3, 16, device="cuda")
     add(a, b, c)
     assert torch.equal(c, a + b)
-    ours, theirs = _seconds([lambda: add(a, b, c), lambda: torch.add(a, b, out=c)], 500)
+    ours, theirs = queued_times([lambda: add(a, b, c), lambda: torch.add(a, b, out=c)], 500)
     met = ours <= 2 * theirs
     print_header("Launch", "Tilewright", "`torch.add(a, b, out=c)`", "target: within 2x")
     print_row("three small tensors", *map(format_time, (ours, theirs)), "met" if met else "missed")
@@ -85,7 +97,7 @@ def _launch() -> bool:
 
 def main() -> None:
     target = "target: 90%, and no slower"
-    print_header("Work", "Tilewright", "GB/s", "of a copy's", "`torch.compile`", target)
+    print_header("Work", "Tilewright", "GB/s", "of a copy's", "`torch.compile`", "eager", target)
     cases = itertools.product(WORK, (torch.float32, torch.bfloat16), SHAPES)
     met = [_bandwidth(*case) for case in cases]
     print()

@@ -1,20 +1,21 @@
-"""Activation offload on a GPU: peak memory and time of a training step, against `save_on_cpu`."""
+"""Activation offload on a GPU: peak memory and time of a training step, beside the alternatives."""
 
 import contextlib
 
 import torch
 from torch.testing import assert_close
 
-from benchmarks.harness import Call, print_header, print_row
-from benchmarks.offload import MIB, transformer
-from tilewright._timing import format_time, median_times
+from benchmarks.harness import Call, fast_times, print_header, print_row, sized
+from benchmarks.offload import CHECKPOINTING, MIB, transformer
+from tilewright._timing import format_time
 from tilewright.offload import Offloader
 
 PEER = "save_on_cpu"
-BUDGETS = ["0", "16MiB", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB"]
+LAYERS = sized(12, 1)
+BUDGETS = sized(["0", "16MiB", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB"], ["0"])
 
 
-def _peak_growth(step: Call) -> int:
+def peak_growth(step: Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
@@ -22,13 +23,13 @@ def _peak_growth(step: Call) -> int:
 
 
 def main() -> None:
-    model, loss_of = transformer(12, checkpointed=False, device="cuda")
+    model, loss_of = transformer(False, LAYERS, "cuda")
 
-    def step_in(block: contextlib.AbstractContextManager) -> Call:
+    def step_in(block: contextlib.AbstractContextManager, checkpointed: bool = False) -> Call:
         def step() -> None:
             model.zero_grad(set_to_none=False)
             with block:
-                loss = loss_of()
+                loss = loss_of(checkpointed)
             loss.backward()
             torch.cuda.synchronize()
 
@@ -36,16 +37,17 @@ def main() -> None:
 
     ours = {f"budget {budget}": step_in(Offloader(budget)) for budget in BUDGETS}
     peer = step_in(torch.autograd.graph.save_on_cpu(pin_memory=True))
-    steps = {"plain": step_in(contextlib.nullcontext()), PEER: peer} | ours
+    plain, checkpointing = (step_in(contextlib.nullcontext(), each) for each in (False, True))
+    steps = {"plain": plain, CHECKPOINTING: checkpointing, PEER: peer} | ours
     steps["plain"]()
     expected = [parameter.grad.clone() for parameter in model.parameters()]
     peaks = {}
     for name, step in steps.items():
         step()  # the first pins memory, and has no plan
-        peaks[name] = _peak_growth(step)
+        peaks[name] = peak_growth(step)
         # Attention's backward adds in no fixed order, so even plain steps differ.
         assert_close([parameter.grad for parameter in model.parameters()], expected)
-    times = dict(zip(steps, median_times(list(steps.values()), 10), strict=True))
+    times = dict(zip(steps, fast_times(list(steps.values()), 10), strict=True))
 
     print_header("12 layers, width 768, 4 x 512", "peak growth", "step")
     for name in steps:
@@ -54,5 +56,7 @@ def main() -> None:
             f"{peaks[name] / MIB:.0f} MiB ({peaks[name] / peaks['plain']:.0%})",
             f"{format_time(times[name])} ({times[name] / times['plain']:.2f}x)",
         )
-    is_met = any(peaks[name] <= peaks[PEER] and times[name] < times[PEER] for name in ours)
-    print(f"\nThe target, faster than {PEER} in no more memory: {'met' if is_met else 'missed'}")
+    for other in (CHECKPOINTING, PEER):
+        is_met = any(peaks[name] <= peaks[other] and times[name] < times[other] for name in ours)
+        verdict = "met" if is_met else "missed"
+        print(f"\nThe target, faster than {other} in no more memory: {verdict}")

@@ -1,6 +1,7 @@
 """Training steps on two processes of one thread each, joined by gloo on loopback."""
 
 import copy
+import math
 import os
 import statistics
 import sys
@@ -14,7 +15,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.functional import mse_loss
 
-from benchmarks.harness import Call, print_header, print_row, print_times
+from benchmarks.harness import Call, print_header, print_row, print_times, repeats, sized
 from tilewright import pipeline
 from tilewright._timing import format_time
 
@@ -48,7 +49,7 @@ def _seconds(call: Call) -> float:
 
 def _median_times(calls: Sequence[Call], rounds: int) -> list[float]:
     """Both ranks must make the same number of calls, so no clock can decide it."""
-    samples = [[_seconds(call) for call in calls] for _ in range(rounds)]
+    samples = [[_seconds(call) for call in calls] for _ in range(repeats(rounds))]
     return [statistics.median(each) for each in zip(*samples, strict=True)]
 
 
@@ -82,7 +83,7 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
         module.zero_grad()
         peer.step(target=y, return_outputs=False) if rank else peer.step(x)
 
-    _median_times([ours, theirs], 2)
+    _median_times([ours, theirs], 1)
     for weight, other in zip(runner.parameters(), module.parameters(), strict=True):
         torch.testing.assert_close(weight.grad, other.grad)
     print_times(f"width {width}, length {length}", _median_times([ours, theirs], rounds))
@@ -90,16 +91,17 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
 
 def _overhead() -> None:
     print_header("1f1b step", "Runner", "PyTorch's `Schedule1F1B`")
-    for width, length, rounds in ((64, 32, 151), (256, 64, 61), (256, 256, 21)):
+    for width, length, rounds in sized([(64, 32, 41), (256, 64, 15), (256, 256, 7)], [(16, 4, 1)]):
         _race_pytorch(width, length, rounds)
 
 
 def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
     """The machine's speed drifts, so each profile is held against the steps around it."""
     runner = pipeline.Runner(plan, stages, mse_loss)
-    runner.step(x, target=y)
+    unsplit = mse_loss(nn.Sequential(*stages)(x), y).item()
+    assert math.isclose(runner.step(x, target=y), unsplit, rel_tol=1e-5), "the losses differ"
     before, pairs = _seconds(lambda: runner.step(x, target=y)), []
-    for _ in range(11):
+    for _ in range(repeats(5)):
         costs = pipeline.profile(stages, mse_loss, x[:1], target=y[:1], seconds=0)
         after = _seconds(lambda: runner.step(x, target=y))
         pairs.append((pipeline.simulate(plan, costs).makespan, (before + after) / 2))
@@ -109,7 +111,7 @@ def _predict_and_measure(plan, stages, x, y) -> tuple[float, float]:
 
 def _prediction() -> None:
     print_header("Schedule", "Predicted", "Measured", "Error")
-    layers, x, y = _transformer(256, 96, 4)
+    layers, x, y = _transformer(*sized((256, 96), (16, 4)), 4)
     plans = {name: pipeline.build(name, 2, MICROBATCHES) for name in pipeline.NAMES}
     costs = pipeline.profile(_stages(layers, 2), mse_loss, x[:1], target=y[:1])
     plans["search, memory=4"] = pipeline.search(2, MICROBATCHES, costs, memory=4)

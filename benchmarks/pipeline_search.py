@@ -7,7 +7,7 @@ import time
 
 from tests.python.published_rows import ROWS
 
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import print_header, print_row, sized
 from tilewright import pipeline
 from tilewright._timing import format_time
 
@@ -15,9 +15,10 @@ SIMULATE = """
 import re, sys, time
 from tilewright import pipeline
 start = time.perf_counter()
-report = pipeline.simulate(pipeline.build(sys.argv[1], 1024, 4096))
+ranks, microbatches = map(int, sys.argv[2:])
+report = pipeline.simulate(pipeline.build(sys.argv[1], ranks, microbatches))
 seconds = time.perf_counter() - start
-assert report.busy == [8192] * 1024
+assert report.busy == [2 * microbatches] * ranks
 print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -35,7 +36,7 @@ def _search(ranks, microbatches, costs, memory, chunks, objective):
 
 def published() -> None:
     print_header("Width, ranks x microbatches", "Peer", "Published", "Search", "Bound", "Time")
-    for row in ROWS:
+    for row in sized(ROWS, ROWS[:1]):
         for name, memory, rate in row.searches():
             sizes = row.ranks, row.microbatches
             report, bound, seconds = _search(*sizes, row.costs(), memory, row.chunks, "span")
@@ -54,7 +55,7 @@ def uneven() -> None:
     """Each rank is up to 20% faster or slower than the first published row's."""
     titles = ("Best named", "Search", "Above the bound", "Time")
     print_header("Ranks x microbatches", "Chunks", "Memory", "Offloads", *titles)
-    for ranks, microbatches in ((4, 8), (8, 32), (32, 256)):
+    for ranks, microbatches in sized([(4, 8), (8, 32), (32, 256)], [(4, 8)]):
         generator, even = random.Random(ranks), ROWS[0].costs()
         speeds = [generator.uniform(0.8, 1.2) for _ in range(ranks)]
         times = (even.forward, even.backward_input, even.backward_weight)
@@ -89,7 +90,10 @@ def uneven() -> None:
 
 def simulation() -> None:
     """Each in a process of its own, whose peak memory Linux reports."""
-    print_header("1,024 ranks x 4,096 microbatches", "Build and simulate", "Peak memory")
-    for name in ("1f1b", "zb-h1", "zb-v", "v-min"):
-        seconds, kib = subprocess.check_output([sys.executable, "-c", SIMULATE, name]).split()
+    ranks, microbatches = sized((1024, 4096), (4, 16))
+    title = f"{ranks:,} ranks x {microbatches:,} microbatches"
+    print_header(title, "Build and simulate", "Peak memory")
+    for name in ("1f1b", "zb-v"):
+        command = [sys.executable, "-c", SIMULATE, name, str(ranks), str(microbatches)]
+        seconds, kib = subprocess.check_output(command).split()
         print_row(f"`{name}`", format_time(float(seconds)), f"{int(kib) * 1024 / 1e9:.2f} GB")

@@ -12,7 +12,19 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from attention import attention
-from benchmarks.harness import compiled, print_header, race, type_name
+from benchmarks.harness import (
+    TOLERANCES,
+    assert_near,
+    compiled,
+    fast_times,
+    print_header,
+    print_times,
+    race,
+    sized,
+    slow_times,
+    small_pages,
+    type_name,
+)
 from gelu import gelu as gelu_plain
 from gelu_staged import gelu_staged, plan
 from layer_norm import layer_norm
@@ -21,7 +33,7 @@ from rms_norm import rms_norm
 from softmax import softmax
 from tilewright import ops
 
-DTYPES = (torch.float32, torch.bfloat16)
+DTYPES = sized((torch.float32, torch.bfloat16), (torch.bfloat16,))
 EPS = 1e-5
 
 
@@ -32,15 +44,20 @@ def _count(n: int) -> str:
 def _gelu_case(dtype: torch.dtype, n: int) -> None:
     x = torch.randn(n).to(dtype)
     eager = functools.partial(F.gelu, approximate="tanh")
-    peer = compiled(lambda x: F.gelu(x, approximate="tanh"))
-    assert_close(ops.gelu(x, "tanh"), eager(x))
-    label = f"{type_name(dtype)}, {_count(n)}"
-    race(label, lambda: ops.gelu(x, "tanh"), lambda: eager(x), lambda: peer(x), x.clone)
+    peer = compiled(lambda x: F.gelu(x, approximate="tanh"), x)
+    calls = [lambda: ops.gelu(x, "tanh"), lambda: peer(x), lambda: eager(x), x.clone]
+    assert_close(calls[0](), eager(x))
+    assert_near([peer(x)], [eager(x)], TOLERANCES[dtype])
+    times = fast_times(calls)
+    with small_pages():
+        times += slow_times([lambda: eager(x)], rounds=5)
+    print_times(f"{type_name(dtype)}, {_count(n)}", times)
 
 
 def gelu() -> None:
-    print_header("tanh GELU", "`ops.gelu`", "eager", "`torch.compile`", "`clone`")
-    for dtype, power in itertools.product(DTYPES, (18, 20, 22, 24, 26)):
+    peers = "`torch.compile`", "eager", "floor: `clone`", "stock: small pages"
+    print_header("tanh GELU", "`ops.gelu`", *peers)
+    for dtype, power in itertools.product(DTYPES, sized((18, 22, 25), (12,))):
         _gelu_case(dtype, 1 << power)
 
 
@@ -59,22 +76,24 @@ def _rows_case(name: str, dtype: torch.dtype, shape: tuple[int, int]) -> float:
         ),
     }
     kernel, eager = kernels[name]
-    peer = compiled(eager)
+    peer = compiled(eager, x, w, b)
 
     def ours() -> Tensor:
         y = torch.empty_like(x)
         kernel(y)
         return y
 
-    assert_close(ours(), eager(x.double(), w.double(), b.double()).to(dtype))
+    expected = eager(x.double(), w.double(), b.double()).to(dtype)
+    assert_close(ours(), expected)
+    assert_near([peer(x, w, b), eager(x, w, b)], [expected] * 2, TOLERANCES[dtype])
     label = f"{name}, {type_name(dtype)}, {shape[0]} x {shape[1]}"
-    times = race(label, ours, lambda: eager(x, w, b), lambda: peer(x, w, b), x.clone)
+    times = race(label, ours, lambda: peer(x, w, b), lambda: eager(x, w, b), x.clone)
     return min(times[1:3]) / times[0]
 
 
 def rows() -> None:
-    print_header("Row kernel", "Tilewright", "eager", "`torch.compile`", "`clone`")
-    shapes = ((4096, 768), (4096, 1000), (128, 32000))
+    print_header("Row kernel", "Tilewright", "`torch.compile`", "eager", "floor: `clone`")
+    shapes = sized([(4096, 768), (128, 32000)], [(8, 100)])
     cases = itertools.product(("softmax", "layer norm", "RMS norm"), DTYPES, shapes)
     gains = [_rows_case(*case) for case in cases]
     mean = statistics.geometric_mean(gains)
@@ -92,28 +111,31 @@ def _matmul_case(n: int) -> None:
 
 def matmul() -> None:
     print_header("float32", "Tilewright", "PyTorch")
-    _matmul_case(1024)
-    _matmul_case(1000)
-    q, k, v, out = torch.randn(4, 8, 1024, 64)
+    for n in sized((1024, 1000), (70,)):
+        _matmul_case(n)
+    tokens = sized(1024, 70)
+    q, k, v, out = torch.randn(4, 8, tokens, 64)
     peer = functools.partial(
         F.scaled_dot_product_attention, q[None], k[None], v[None], is_causal=True
     )
     attention(q, k, v, out)
     assert_close(out, peer()[0])
-    race("causal attention, 8 x 1024 x 64", lambda: attention(q, k, v, out), peer)
+    race(f"causal attention, 8 x {tokens} x 64", lambda: attention(q, k, v, out), peer)
 
 
 def _staged_case(dtype: torch.dtype, n: int) -> None:
     x = torch.randn(n).to(dtype)
     y = torch.empty_like(x)
     tile, cores = plan(n, x.element_size(), tw.Device())
-    gelu_staged(x, y, tile, cores)
-    assert_close(y, F.gelu(x, approximate="tanh"))
-    label = f"{type_name(dtype)}, {_count(n)}"
-    race(label, lambda: gelu_plain(x, y), lambda: gelu_staged(x, y, tile, cores))
+    calls = [lambda: gelu_plain(x, y), lambda: gelu_staged(x, y, tile, cores)]
+    for call in calls:
+        y.zero_()
+        call()
+        assert_close(y, F.gelu(x, approximate="tanh"))
+    race(f"{type_name(dtype)}, {_count(n)}", *calls)
 
 
 def staged() -> None:
     print_header("tanh GELU", "plain example", "staged example")
-    for dtype, power in itertools.product(DTYPES, (22, 26)):
+    for dtype, power in itertools.product(DTYPES, sized((22, 25), (14,))):
         _staged_case(dtype, 1 << power)

@@ -84,6 +84,7 @@ int main(int argc, char** argv) {
       return EXIT_FAILURE;
     }
   }
-  std::printf("%d tasks on %d resources: build %.3f s, simulate %.3f s (medians of %d)\n",
-              2 * kRanks * microbatches, kRanks, median(building), median(simulating), kRepeats);
+  std::printf("| Tasks | Resources | Build | Simulate |\n|---|---|---|---|\n");
+  std::printf("| %d | %d | %.3f s | %.3f s |\n", 2 * kRanks * microbatches, kRanks,
+              median(building), median(simulating));
 }

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ GET_PYTORCH = "pip install 'tilewright[torch]'"
 
 _KERNEL_TOLERANCE = 1e-5  # from float64, as a share of the largest result
 _EPS = 1e-5
-_STEPS = 4
+_STEPS = 3
 
 
 @tw.kernel
@@ -78,6 +79,7 @@ class _Case:
     shapes: list[tuple[int, ...]]  # of the inputs; the output is like the first
     in_numpy: Callable[..., Any]
     in_torch: Callable[..., Any]  # given torch.nn.functional first
+    bound_by_memory: bool = True  # so a copy is its floor
 
 
 _CASES = [
@@ -90,7 +92,7 @@ _CASES = [
         _numpy_layer_norm,
         lambda f, x, weight, bias: f.layer_norm(x, weight.shape, weight, bias, _EPS),
     ),
-    _Case("matmul", matmul, [(512, 512), (512, 512)], np.matmul, lambda f, a, b: a @ b),
+    _Case("matmul", matmul, [(512, 512), (512, 512)], np.matmul, lambda f, a, b: a @ b, False),
 ]
 
 
@@ -117,30 +119,28 @@ def _measure(case: _Case, torch: Any, table: Table) -> bool:
         case.kernel(*inputs, output)
         return output
 
-    def theirs() -> Any:
-        return case.in_torch(torch.nn.functional, *inputs) if torch else case.in_numpy(*inputs)
-
     start = time.perf_counter()
     result = ours()
     first_call = time.perf_counter() - start
     error = np.abs(np.asarray(result) - expected).max() / np.abs(expected).max()
     right = bool(error <= _KERNEL_TOLERANCE)
-    our_time, their_time = median_times([ours, theirs])
-    table.add_row(
-        case.name,
-        "x".join(map(str, case.shapes[0])),
-        _judged(error, right),
-        *map(format_time, (first_call, our_time, their_time)),
-        f"{their_time / our_time:.1f}x",
-    )
+    peers = [lambda: case.in_torch(torch.nn.functional, *inputs), inputs[0].clone] if torch else []
+    our_time, *others = median_times([ours, *peers])
+    cells = [format_time(first_call), format_time(our_time)]
+    if torch:
+        their_time, floor = others
+        cells += [format_time(their_time), f"{their_time / our_time:.1f}x"]
+        cells += [format_time(floor) if case.bound_by_memory else ""]
+    table.add_row(case.name, "x".join(map(str, case.shapes[0])), _judged(error, right), *cells)
     return right
 
 
 def _compare_kernels(console: Console, torch: Any) -> bool:
-    peer = "PyTorch" if torch else "NumPy"
+    # NumPy has no fused kernels and one thread, so it is no fair peer.
+    peers = ("PyTorch", "gain", "a copy") if torch else ()
     table = _table(
         "Kernels in float32, with their error from float64",
-        *("kernel", "shape", "error", "1st call", "Tilewright", peer, "speed-up"),
+        *("kernel", "shape", "error", "1st call", "ours", *peers),
     )
     with console.status("Compiling and timing"):
         verdicts = [_measure(case, torch, table) for case in _CASES]
@@ -152,14 +152,14 @@ def _compare_training(console: Console) -> bool:
     """The build installs examples/whole_stack.py under this name."""
     example = importlib.import_module("tilewright._whole_stack")
     table = _table(
-        "Training a transducer, with one more part of Tilewright in each row",
+        "Training a transducer: twice in tuned eager PyTorch, then with Tilewright",
         *("", "peak growth", "step", "first loss", "last loss", "difference"),
     )
-    verdicts, plain = [], None
-    with console.status("Training in plain PyTorch") as status:
+    verdicts, first = [], None
+    with console.status("Training in PyTorch") as status:
         for label, result in example.runs(example.SMALL, _STEPS):
-            plain = plain or result
-            distance = result.distance_from(plain)
+            first = first or result
+            distance = result.distance_from(first)
             verdicts.append(distance <= example.LOSS_TOLERANCE)
             table.add_row(
                 label,
@@ -168,13 +168,15 @@ def _compare_training(console: Console) -> bool:
                 *(f"{result.losses[step]:.2f}" for step in (0, -1)),
                 _judged(distance, verdicts[-1]),
             )
-            status.update(f"Training: {len(verdicts)} of {len(example.Part)} runs are done")
+            status.update(f"Training: {len(verdicts)} of {len(example.RUNS)} runs are done")
     console.print(table)
     return all(verdicts)
 
 
 def run(console: Console) -> int:
     """Returns the exit status: 1 if a result is wrong."""
+    # A launch asks for huge pages, so the peer gets them too. PyTorch reads this once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     torch = None
     if importlib.util.find_spec("torch") is not None:
         torch = importlib.import_module("tilewright._torch").torch

@@ -100,8 +100,9 @@ def test_no_command_shows_the_commands(capsys):
 def test_demo_with_numpy_alone(python):
     done = python("-c", WITHOUT_TORCH + command("demo"), PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stdout + done.stderr
-    for text in ("GELU", "softmax", "layer norm", "matmul", "NumPy", EXTRA, "result is right"):
+    for text in ("GELU", "softmax", "layer norm", "matmul", EXTRA, "result is right"):
         assert text in done.stdout
+    assert not re.search(r"\d\.\dx\b", done.stdout)  # no gain is claimed without a fair peer
 
 
 def test_demo_without_a_compiler(python, tmp_path):
@@ -125,6 +126,7 @@ def trained(monkeypatch):
         return [(f"run {i}", _whole_stack.Result(curve, 1.0, 0)) for i, curve in enumerate(curves)]
 
     monkeypatch.setattr(_whole_stack, "runs", runs)
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")  # or the demo sets it for later tests
     return curves
 
 
@@ -132,7 +134,7 @@ def test_demo_trains_the_whole_stack(python):
     done = python("-m", "tilewright", "demo")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = re.findall(r"^ *(\S.*?) +(\d+) MiB .* (\d+\.\d\d) +(\d+\.\d\d) ", done.stdout, re.M)
-    assert [label for label, *_ in rows] == _whole_stack.LABELS
+    assert [label for label, *_ in rows] == [run.label for run in _whole_stack.RUNS]
     (plain_growth, *plain_losses), *others = ([*map(float, row[1:])] for row in rows)
     assert plain_losses[1] < 0.9 * plain_losses[0]
     for _, *losses in others:
