@@ -11,7 +11,6 @@ model alongside, and compares the loss and every gradient at every step.
 
 import argparse
 import copy
-import time
 from pathlib import Path
 
 import torch
@@ -50,15 +49,14 @@ def batches_of(text: str, tokenizer, steps: int, batch: int, length: int) -> tor
     return windows[torch.randint(len(windows), (steps, batch), generator=generator)]
 
 
-def train_step(model: torch.nn.Module, optimiser, tokens: torch.Tensor) -> tuple[float, float]:
-    """Returns the loss and the seconds taken, and leaves the gradients in the model."""
-    start = time.perf_counter()
+def train_step(model: torch.nn.Module, optimiser, tokens: torch.Tensor) -> float:
+    """Returns the loss, and leaves the gradients in the model."""
     optimiser.zero_grad()
     logits = model(tokens[:, :-1], use_cache=False).logits
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
     optimiser.step()
-    return loss.item(), time.perf_counter() - start
+    return loss.item()
 
 
 def gradient_error(model: torch.nn.Module, stock: torch.nn.Module) -> float:
@@ -71,15 +69,12 @@ def finetune(model: torch.nn.Module, stock: torch.nn.Module, batches: torch.Tens
     """Trains both models, asserts that they agree, and returns the first one's losses."""
     optimiser, stock_optimiser = (torch.optim.SGD(m.parameters(), lr=1e-3) for m in (model, stock))
     losses = []
-    print("step      loss  stock loss  gradient error  seconds  stock seconds")
+    print("step      loss  stock loss  gradient error")
     for step, tokens in enumerate(batches):
-        loss, seconds = train_step(model, optimiser, tokens)
-        stock_loss, stock_seconds = train_step(stock, stock_optimiser, tokens)
+        loss = train_step(model, optimiser, tokens)
+        stock_loss = train_step(stock, stock_optimiser, tokens)
         error = gradient_error(model, stock)
-        print(
-            f"{step:4} {loss:9.5f} {stock_loss:11.5f} {error:15.1e} "
-            f"{seconds:8.2f} {stock_seconds:14.2f}"
-        )
+        print(f"{step:4} {loss:9.5f} {stock_loss:11.5f} {error:15.1e}")
         assert abs(loss - stock_loss) <= LOSS_TOLERANCE * stock_loss, "the losses differ"
         assert error <= GRADIENT_TOLERANCE, "the gradients differ"
         losses.append(loss)

@@ -1,7 +1,8 @@
 """Fine-tune pretrained GPT-2 on a text file, with its activations offloaded and then without.
 
 Offloading is one line: `offloader.attach(model)`. Both runs use dropout and the same seed, and must
-end with the same weights, bit for bit.
+end with the same weights, bit for bit. The report says how much forward saved, and how much of that
+was in memory at once. `make bench BENCH=offload-gpt2` compares memory and time with checkpointing.
 
     pip install transformers
     python examples/offload_gpt2.py [TEXT_FILE] [--budget 256MiB] [--steps 3]
@@ -9,8 +10,6 @@ end with the same weights, bit for bit.
 
 import argparse
 import hashlib
-import resource
-import sys
 
 import torch
 
@@ -21,12 +20,6 @@ from tilewright.offload import Offloader
 MODEL = "openai-community/gpt2"
 
 
-def peak_mib() -> float:
-    """Of the whole process so far, weights and gradients included."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
-
-
 def finetune(text: str, options: argparse.Namespace, offloader: Offloader | None) -> bytes:
     """Returns a digest of the trained weights."""
     tokenizer, model = load(MODEL)
@@ -35,10 +28,9 @@ def finetune(text: str, options: argparse.Namespace, offloader: Offloader | None
     optimiser = torch.optim.SGD(model.train().parameters(), lr=1e-3)
     batches = batches_of(text, tokenizer, options.steps, options.batch, options.length)
     torch.manual_seed(0)
-    print("step      loss  seconds  peak MiB")
+    print("step      loss")
     for step, tokens in enumerate(batches):
-        loss, seconds = train_step(model, optimiser, tokens)
-        print(f"{step:4} {loss:9.5f} {seconds:8.2f} {peak_mib():9.0f}", flush=True)
+        print(f"{step:4} {train_step(model, optimiser, tokens):9.5f}", flush=True)
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(weight.detach().numpy())
@@ -54,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
     except tw.ArgumentError as error:
         parser.error(str(error))
 
-    print("Offloaded")  # first, since a process's peak never falls
+    print("Offloaded")
     offloaded = finetune(text, options, offloader)
     print(offloader.report(), "\nPlain", sep="\n")
     plain = finetune(text, options, None)

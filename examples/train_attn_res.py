@@ -2,7 +2,8 @@
 
 Three models start from the same weights and see the same batches: one with plain residuals, one
 with `tilewright.nn.BlockAttnRes`, and one with the same attention residuals in plain PyTorch. The
-script prints each one's loss and step time, and checks that the last two follow one curve.
+script prints each one's loss, and checks that the last two follow one curve. The step times show
+what attention residuals cost. The third model is written for clarity, so its time is left out.
 
     python examples/train_attn_res.py [TEXT_FILE] [--steps 200]
 """
@@ -131,7 +132,7 @@ def train(text: bytes, options: argparse.Namespace) -> dict[str, Trainer]:
             trainer.step(tokens)
         if step in (1, options.steps) or step % max(options.steps // 10, 1) == 0:
             print(f"{step:14}" + "".join(f"{t.losses[-1]:10.4f}" for t in trainers.values()))
-    times = (1e3 * statistics.median(trainer.seconds) for trainer in trainers.values())
+    times = (1e3 * statistics.median(trainers[name].seconds) for name in ("plain", "AttnRes"))
     print(f"{'ms a step':>14}" + "".join(f"{each:10.1f}" for each in times))
     return trainers
 
