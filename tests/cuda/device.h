@@ -90,15 +90,24 @@ INLINE double mul(double a, double b) { return a * b; }
 // One thread runs at a time.
 
 template <class T>
-INLINE void atomic_add(T* to, T x) {
+INLINE void atomic_add(T* to, T x, LINE) {
+  emulation::check_access(to, sizeof x, emulation::Access::Atomic, line);
   *to += x;
 }
 
 template <class T>
-INLINE T compare_and_swap(T* at, T expected, T desired) {
+INLINE T compare_and_swap(T* at, T expected, T desired, LINE) {
+  static_assert(sizeof(T) >= 4, "a narrower atomic would touch the whole word around it");
+  emulation::check_access(at, sizeof(T), emulation::Access::Atomic, line);
   const T found = *at;
   if (found == expected) *at = desired;
   return found;
+}
+
+template <class Work>
+INLINE void exclusively(unsigned* lock, Work work, LINE) {
+  emulation::check_access(lock, sizeof *lock, emulation::Access::Atomic, line);
+  work();
 }
 
 INLINE void fence_for_host() {}

@@ -53,7 +53,7 @@ struct Position {
 };
 extern Position position;
 
-enum class Access { Load, ConstantLoad, Store };
+enum class Access { Load, ConstantLoad, Store, Atomic };
 void check_access(const void* memory, int bytes, Access access, int line);
 
 bool barrier_or(bool vote, int line);

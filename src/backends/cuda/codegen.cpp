@@ -20,7 +20,7 @@ std::string prelude(const ir::Graph& graph) {
 #include "cuda_prelude.inc"
   };
   std::string text = cat(files.at("device"), "\nnamespace tw {\n\n");
-  for (const char* name : {"abi", "types", "arithmetic", "memory", "block", "launch"})
+  for (const char* name : {"abi", "types", "arithmetic", "memory", "atomics", "block", "launch"})
     text += cat(files.at(name), "\n");
   if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
     text += cat(files.at("matmul"), "\n");

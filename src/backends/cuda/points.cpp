@@ -13,9 +13,24 @@ std::string guard_of(Writer& out, const Node* access) {
   return ir::is_constant(access->mask(), true) ? "" : cat("if (", out.scalar(access->mask()), ") ");
 }
 
-std::string update_of(const Node* sink, const std::string& to, const std::string& value) {
+std::string update_of(const Node* sink, const std::string& to, const std::string& operands) {
   constexpr const char* kFunctions[] = {"write", "add_to", "atomic_add_to"};
-  return cat(kFunctions[static_cast<int>(sink->update)], "(", to, ", ", value, ");");
+  return cat(kFunctions[static_cast<int>(sink->update)], "(", to, ", ", operands, ");");
+}
+
+/// The address of a tensor's lowest element with Min, and that of its highest with Max.
+std::string end_of(Writer& out, Node* tensor, Op extreme) {
+  ir::Graph& graph = *tensor->graph;
+  Node* offset = graph.integer(0);
+  const ir::Nodes shape = ir::extents(tensor);
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    Node* stride =
+        graph.intern({.op = Op::Stride, .dtype = DType::Int64, .args = {tensor}, .number = axis});
+    Node* last = ir::mul(ir::add(shape[axis], -1), stride);
+    offset = ir::add(offset, ir::compute(extreme, {last, graph.integer(0)}));
+  }
+  const std::string memory = out.scalar(tensor);
+  return cat(memory, " + ", out.scalar(offset));
 }
 
 }  // namespace
@@ -32,7 +47,14 @@ std::string write_of(Writer& out, const Node* sink) {
   const std::string memory = out.scalar(sink->memory());
   const std::string to = cat(memory, " + ", out.scalar(sink->offset()));
   const std::string guard = guard_of(out, sink);
-  return guard + update_of(sink, to, out.scalar(sink->stored()));
+  std::string operands = out.scalar(sink->stored());
+  if (sink->update == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
+      size_of(sink->memory()->dtype) < 4) {
+    for (const Op extreme : {Op::Min, Op::Max})
+      operands += ", " + end_of(out, sink->memory(), extreme);
+    operands += ", p.mailbox()";
+  }
+  return guard + update_of(sink, to, operands);
 }
 
 Points::Points(const Context& context, const Node* nest)

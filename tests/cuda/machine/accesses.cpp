@@ -52,9 +52,10 @@ void check_access(const void* memory, int bytes, Access access, int line) {
   require_aligned(memory, bytes, line);
   if (access != Access::ConstantLoad && is_shared(memory, bytes)) return;
   if (!is_global(memory, bytes)) {
-    if (access != Access::ConstantLoad && is_local(memory)) return;
-    fail(line, "a %s of %d bytes at %p is outside every tensor and allocation",
-         access == Access::Store ? "store" : "load", bytes, memory);
+    if ((access == Access::Load || access == Access::Store) && is_local(memory)) return;
+    constexpr const char* kNames[] = {"a load", "a load", "a store", "an atomic"};
+    fail(line, "%s of %d bytes at %p is outside every tensor and allocation",
+         kNames[static_cast<int>(access)], bytes, memory);
   }
   if (access != Access::ConstantLoad || constants.size() == kMostConstants) return;
   std::memcpy(constants.emplace_back(Constant{memory, {}, bytes, line}).was, memory, bytes);

@@ -33,6 +33,7 @@ struct Ring {
 struct Mailbox {
   Ring<1024> faults;  ///< It takes a message only when it is empty, and loses the others silently.
   Ring<1 << 17> prints;
+  alignas(128) unsigned lock;  ///< For `device::exclusively`. The host leaves it alone.
 };
 
 }  // namespace abi

@@ -141,6 +141,28 @@ INLINE T compare_and_swap(T* at, T expected, T desired) {
   return atomicCAS(at, expected, desired);
 }
 
+template <class Work>
+INLINE void holding(unsigned* lock, Work work) {
+  // Working inside the loop keeps the holder from waiting for the rest of its warp.
+  for (bool done = false; !done;) {
+    if (atomicCAS(lock, 0U, 1U) != 0) continue;
+    __threadfence();
+    work();
+    __threadfence();
+    atomicExch(lock, 0U);
+    done = true;
+  }
+}
+
+__device__ unsigned module_lock = 0;
+
+/// Calls `work`, whose accesses must be volatile, while no other thread of any kernel holds `lock`.
+/// That lies in host memory, so a module's threads first queue for one in device memory.
+template <class Work>
+INLINE void exclusively(unsigned* lock, Work work) {
+  holding(&module_lock, [&] { holding(lock, work); });
+}
+
 /// The host sees this thread's earlier writes before its later ones.
 INLINE void fence_for_host() { __threadfence_system(); }
 

@@ -64,30 +64,3 @@ template <class S>
 INLINE void add_to(S* to, Value<S> x) {
   write(to, add(read(to), x));
 }
-
-template <class S>
-INLINE void atomic_add_to(S* to, Value<S> x) {
-  if constexpr (same<S, f64>) {
-    device::atomic_add(to, x);
-  } else if constexpr (same<S, i32> || same<S, i64>) {
-    device::atomic_add(reinterpret_cast<Unsigned<S>*>(to), Unsigned<S>(x));
-  } else {
-    if constexpr (same<S, f32>) {
-      // The instruction flushes subnormals, which a term of this size can neither notice nor leave.
-      if (fabs(x) >= 0x1p-100f) return device::atomic_add(to, x);
-    }
-    const int place = reinterpret_cast<u64>(to) % 4;
-    u32* word = reinterpret_cast<u32*>(reinterpret_cast<char*>(to) - place);
-    using Bits =
-        typename Choice<sizeof(S) == 1, u8, typename Choice<sizeof(S) == 2, u16, u32>::Type>::Type;
-    for (u32 seen = 0;;) {
-      S element = as<S>(Bits(seen >> 8 * place));
-      add_to(&element, x);
-      const u32 others = seen & ~(u32{Bits(~0U)} << 8 * place);
-      const u32 found =
-          device::compare_and_swap(word, seen, others | u32{as<Bits>(element)} << 8 * place);
-      if (found == seen) return;
-      seen = found;
-    }
-  }
-}
