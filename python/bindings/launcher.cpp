@@ -1,5 +1,4 @@
 #include <nanobind/stl/filesystem.h>
-#include <unistd.h>
 
 #include <deque>
 
@@ -8,6 +7,7 @@
 #include "runtime/cuda/session.h"
 #include "runtime/dispatcher.h"
 #include "runtime/tuner.h"
+#include "signals.h"
 #include "tilewright/ops.h"
 
 namespace tilewright::python {
@@ -15,20 +15,6 @@ namespace {
 
 using Kind = ir::Parameter::Kind;
 using runtime::Dispatcher;
-
-/// Calls a function that may wait for the GIL. While Python shuts down, that ends a daemon thread
-/// by unwinding its stack, which would abort the process. It sleeps instead, as from Python 3.14.
-template <class Function>
-[[gnu::noinline]] void outlasting_python(Function function) {
-  struct SleepIfUnwound {
-    bool unwound = true;
-    ~SleepIfUnwound() {
-      while (unwound) pause();
-    }
-  } guard;
-  function();
-  guard.unwound = false;
-}
 
 void resume(PyThreadState* thread) {
   outlasting_python([&] { PyEval_RestoreThread(thread); });
@@ -54,9 +40,7 @@ class PythonHost : public runtime::Host {
   /// Throws what Python raised during `run`, or else what `run` returned.
   void raise(const std::exception_ptr& failure) {
     if (error) throw nb::python_error(std::move(*error));
-    if (!failure) return;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C reaches the compiler too
-    std::rethrow_exception(failure);
+    if (failure) std::rethrow_exception(failure);
   }
 
   bool interrupted() noexcept override {
@@ -182,6 +166,7 @@ class Launcher {
         call.add(objects[i], parameters[i].name);
       }
     }
+    const HandlingSignals handling_signals;
     const auto trace = [&] { self.attr("_record")(parameters_of(objects)); };
     return use(record_ ? dispatcher->specialise(call.arguments, record_)
                        : dispatcher->specialise(call.arguments, trace),
@@ -277,6 +262,7 @@ nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, siz
     PythonHost host;
     host.raise(host.run(work));
   };
+  const HandlingSignals handling_signals;
   const Tuning best =
       runtime::tune({choices, candidate, identity, with_host, {seconds, again, [&](double done) {
                                                                  progress(done);

@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "offload/report.h"
 #include "offload_engine.h"
+#include "signals.h"
 #include "support/text.h"
 
 namespace tilewright::python {
@@ -71,8 +72,8 @@ void bind_planner(nb::module_& module) {
       .def_ro("backward_wait", &Plan::backward_wait, "Seconds spent waiting for reloads.")
       .def_ro("seconds", &Plan::seconds, "The whole step, with its waits.")
       .def("timeline", &Plan::timeline, "The predicted timeline, for a terminal.")
-      .def("svg", &Plan::svg, "The predicted timeline, as a picture.")
-      .def("trace", &Plan::trace, "The predicted timeline, as JSON for Perfetto.")
+      .def("svg", &Plan::svg, LongCall(), "The predicted timeline, as a picture.")
+      .def("trace", &Plan::trace, LongCall(), "The predicted timeline, as JSON for Perfetto.")
       .def("__repr__", &Plan::summary);
 
   module.def(
@@ -80,7 +81,7 @@ void bind_planner(nb::module_& module) {
       [](const std::vector<Activation>& activations, int64_t budget, double write, double read) {
         return plan(activations, {budget, write, read});
       },
-      nb::call_guard<nb::gil_scoped_release>());
+      LongCall());
   module.def("parse_size", parse_size);
 }
 

@@ -14,6 +14,7 @@
 #include "bindings.h"
 #include "pipeline/check.h"
 #include "pipeline/decode.h"
+#include "signals.h"
 #include "support/replace_files.h"
 #include "support/text.h"
 
@@ -22,7 +23,6 @@ namespace {
 
 using namespace nb::literals;
 using namespace pipeline;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 /// Any Python integer, so that one too large for C++ is refused like any other that is too large.
 int64_t count(std::string_view name, nb::handle value) {
@@ -147,6 +147,7 @@ Schedule from_cells(const std::vector<std::vector<std::variant<Action, std::stri
   Rows rows(cells.size());
   for (int rank = 0; rank < std::ssize(cells); ++rank) {
     for (const auto& cell : cells[rank]) {
+      poll_interrupt(rows[rank].size());
       try {
         const Action* action = std::get_if<Action>(&cell);
         rows[rank].push_back(action ? *action : Action::parse(std::get<std::string>(cell)));
@@ -170,7 +171,8 @@ void bind_schedule(nb::module_& module) {
              const std::vector<std::vector<std::variant<Action, std::string>>>& rows) {
             new (self) Schedule(from_cells(rows));
           },
-          "rows"_a, "Checks a row of actions for each rank, with all of its transfers or none.")
+          "rows"_a, nb::call_guard<HandlingSignals>(),
+          "Checks a row of actions for each rank, with all of its transfers or none.")
       .def_prop_ro("name", &Schedule::name, "One of `NAMES`, 'search' or 'custom'.")
       .def_prop_ro("ranks", &Schedule::ranks, "How many ranks run it.")
       .def_prop_ro("stages", &Schedule::stages, "How many stages all ranks have together.")
@@ -201,22 +203,25 @@ void bind_schedule(nb::module_& module) {
           [](const Schedule& self, int64_t rank, const std::optional<Costs>& costs, bool training) {
             return self.program(rank, costs.value_or(Costs{}), training);
           },
-          "rank"_a, "costs"_a = nb::none(), nb::kw_only(), "training"_a = true, Unlocked(),
+          "rank"_a, "costs"_a = nb::none(), nb::kw_only(), "training"_a = true, LongCall(),
           "All that the rank executes, with its sends, receives and offloads, in an order that "
           "cannot deadlock. `costs` only say when best to post a receive, and must be the same on "
           "every rank. Unless `training`, there are only forwards.")
-      .def("csv", &Schedule::csv, nb::kw_only(), "transfers"_a = false, Unlocked(),
+      .def("csv", &Schedule::csv, nb::kw_only(), "transfers"_a = false, LongCall(),
            "The text that `to_csv` writes.")
       .def(
-          "to_csv", write_csv, "path"_a, nb::kw_only(), "transfers"_a = false, Unlocked(),
+          "to_csv", write_csv, "path"_a, nb::kw_only(), "transfers"_a = false, LongCall(),
           "Saves PyTorch's `compute_only` form or, with `transfers`, its `compute_comms` form. The "
           "file is replaced whole, or left as it was.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
       .def("__hash__", [](const Schedule& self) { return nb::hash(nb::cast(self.csv())); })
-      .def("__getstate__",
-           [](const Schedule& self) { return State(self.csv(), self.name(), self.lower_bound()); })
+      .def(
+          "__getstate__",
+          [](const Schedule& self) { return State(self.csv(), self.name(), self.lower_bound()); },
+          LongCall())
       .def("__setstate__",
            [](Schedule* self, const State& state) {
+             const HandlingSignals handling_signals;
              Plan plan = *Plan::of(parse_csv(std::get<0>(state)));
              std::tie(std::ignore, plan.name, plan.lower_bound) = state;
              new (self) Schedule(Plan::trusted(std::move(plan)));
@@ -249,10 +254,10 @@ void bind_report(nb::module_& module) {
             return found;
           },
           "rank"_a, "Each computation of the rank, then each copy, with its start and its finish.")
-      .def("timeline", &Report::timeline, "columns"_a = 100, Unlocked(),
+      .def("timeline", &Report::timeline, "columns"_a = 100, LongCall(),
            "A picture for a terminal.")
-      .def("svg", &Report::svg, Unlocked(), "A picture, with each rank's memory curve.")
-      .def("trace", &Report::trace, "microseconds_per_unit"_a = 1000.0, Unlocked(),
+      .def("svg", &Report::svg, LongCall(), "A picture, with each rank's memory curve.")
+      .def("trace", &Report::trace, "microseconds_per_unit"_a = 1000.0, LongCall(),
            "JSON for Perfetto.")
       .def("__repr__", [](const Report& self) {
         return cat("Report(makespan=", self.makespan, ", bubble=", self.bubble,
@@ -273,6 +278,7 @@ Schedule search_from_python(nb::handle ranks, nb::handle microbatches,
                               objective == "span" ? Objective::Span : Objective::Makespan,
                               placement.value_or(std::vector<int>{})};
   const int64_t sizes[] = {count("ranks", ranks), count("microbatches", microbatches)};
+  const HandlingSignals handling_signals;
   const nb::gil_scoped_release unlocked;
   return search(sizes[0], sizes[1], costs.value_or(Costs{}), options);
 }
@@ -293,6 +299,7 @@ void bind_pipeline(nb::module_ module) {
                      chunks.is_none() ? std::nullopt : std::optional(count("chunks", chunks)));
       },
       "name"_a, "ranks"_a, "microbatches"_a, nb::kw_only(), "chunks"_a = nb::none(),
+      nb::call_guard<HandlingSignals>(),
       "The published schedule with one of `NAMES`, for any positive counts. Only `interleaved` has "
       "a choice of `chunks`, the stages on each rank; it has 2 unless told.");
   module.def(
@@ -300,7 +307,7 @@ void bind_pipeline(nb::module_ module) {
       [](const Schedule& schedule, const std::optional<Costs>& costs) {
         return simulate(schedule, costs.value_or(Costs{}));
       },
-      "schedule"_a, "costs"_a = nb::none(), Unlocked(),
+      "schedule"_a, "costs"_a = nb::none(), LongCall(),
       "The times and the memory of one step, with every action as early as it can be.");
   module.def("search", search_from_python, "ranks"_a, "microbatches"_a, "costs"_a = nb::none(),
              "memory"_a = nb::none(), "chunks"_a = 1, "objective"_a = "makespan", nb::kw_only(),
@@ -309,14 +316,14 @@ void bind_pipeline(nb::module_ module) {
              "one.\n\n`objective` is 'makespan' or 'span'. With several `chunks` a rank the search "
              "also chooses where the stages go, unless `placement` gives each stage's rank. It "
              "offloads where `costs` have an `offload_bandwidth` and offloading pays.");
-  module.def("read_csv", read_csv, "path"_a, Unlocked(),
+  module.def("read_csv", read_csv, "path"_a, LongCall(),
              "Reads and checks a schedule in PyTorch's grammar, with or without its transfers.");
   module.def(
       "replace_file",
       [](const std::filesystem::path& path, std::string_view text) {
         replace_files({{path, text}});
       },
-      "path"_a, "text"_a, Unlocked());
+      "path"_a, "text"_a, LongCall());
 }
 
 }  // namespace tilewright::python

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "ir/range.h"
+#include "support/interrupt.h"
 
 namespace tilewright::ir {
 namespace {
@@ -100,6 +101,7 @@ Nodes extents(Node* node) {
 }
 
 void walk(const Block& block, const std::function<void(Node*)>& visit) {
+  poll_interrupt();
   for (Node* node : block.nodes) {
     visit(node);
     for (const Block& inner : node->blocks) walk(inner, visit);
@@ -107,6 +109,7 @@ void walk(const Block& block, const std::function<void(Node*)>& visit) {
 }
 
 void walk_expression(Node* root, const std::function<void(Node*)>& visit) {
+  poll_interrupt();
   std::unordered_set<Node*> seen = {root};
   Nodes pending = {root};
   while (!pending.empty()) {

@@ -5,6 +5,7 @@
 
 #include "offload/course.h"
 #include "offload/units.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "tilewright/offload.h"
@@ -35,6 +36,7 @@ std::vector<Move> choose_moves(const Course& course, int64_t room) {
     idle.erase({course.lives[activation].need, activation});
   };
   for (const auto& [time, kind, index] : course.points) {
+    poll_interrupt(index);
     const Activation& activation = course.activations[index];
     const int need = course.lives[index].need;
     if (kind == Kind::kSave) {
@@ -91,6 +93,7 @@ void time_reloads(const Course& course, const Limits& limits, std::span<Move> mo
   std::vector<int64_t> levels = least_levels(course, moves);
   int previous = 0;
   for (const int index : queue) {
+    poll_interrupt();
     const Course::Life& life = course.lives[index];
     const int64_t bytes = course.activations[index].bytes;
     const bool forced = life.lead != course.end();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "pipeline/tasks.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::pipeline {
@@ -47,7 +48,10 @@ class Checker {
 
   void for_each(auto visit) const {
     for (int rank = 0; rank < std::ssize(plan_.rows); ++rank) {
-      for (size_t index = 0; index < plan_.rows[rank].size(); ++index) visit(Spot{rank, index});
+      for (size_t index = 0; index < plan_.rows[rank].size(); ++index) {
+        poll_interrupt(index);
+        visit(Spot{rank, index});
+      }
     }
   }
 
@@ -167,6 +171,7 @@ class Checker {
   void check_complete() const {
     for (int stage = 0; stage < shape_.stages(); ++stage) {
       for (int microbatch = 0; microbatch < shape_.microbatches; ++microbatch) {
+        poll_interrupt(microbatch);
         check_complete(act(stage, Kind::Forward, microbatch));
       }
     }

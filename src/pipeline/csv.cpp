@@ -9,6 +9,7 @@
 #include "pipeline/check.h"
 #include "pipeline/decode.h"
 #include "pipeline/program.h"
+#include "support/interrupt.h"
 #include "support/replace_files.h"
 #include "support/text.h"
 #include "timeline/escape.h"
@@ -27,6 +28,7 @@ std::string read_bytes(const std::filesystem::path& path) {
   std::string bytes;
   std::string block(1 << 16, '\0');
   while (file) {
+    poll_interrupt();
     if ((unknown ? bytes.size() : size) > kMostBytes) {
       throw ScheduleError(cat("the file is larger than the limit of ", kMostBytes >> 20, " MiB"));
     }
@@ -85,6 +87,7 @@ void parse_cell(std::string_view cell, Row& row) {
 
 void write_row(const Row& row, std::string& text) {
   for (size_t at = 0; at < row.size(); ++at) {
+    poll_interrupt(at);
     const bool continues = at + 1 < row.size() && row[at + 1].joined;
     if (continues && !row[at].joined) text += '(';
     text += row[at].text();
@@ -122,6 +125,7 @@ Schedule parse_csv(std::string_view bytes) {
   std::vector<std::vector<uint32_t>> columns;
   std::string_view rest = text;
   for (size_t line_number = 1; !rest.empty(); ++line_number) {
+    poll_interrupt();
     std::string_view line = take_until(rest, '\n');
     const std::string start = upper_case(trimmed(line).substr(0, 5));
     if (start.starts_with('#') || start.starts_with("SEP=") || start == "\"SEP=") continue;
@@ -131,6 +135,7 @@ Schedule parse_csv(std::string_view bytes) {
     Row row;
     std::vector<uint32_t> row_columns;
     for (uint32_t column = 1; !line.empty(); ++column) {
+      poll_interrupt(column);
       try {
         parse_cell(unquoted(take_cell(line, tabs_separate)), row);
       } catch (const ScheduleError& error) {

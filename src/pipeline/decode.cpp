@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/escape.h"
@@ -82,6 +83,7 @@ std::string decode(std::string_view bytes) {
   std::string text;
   text.reserve(bytes.size() / encoding.width);
   for (char32_t previous = 0; !bytes.empty();) {
+    poll_interrupt(bytes.size() / encoding.width);
     const char32_t character = take_character(bytes, encoding);
     const bool after_return = std::exchange(previous, character) == '\r';
     if (after_return && character == '\n') continue;

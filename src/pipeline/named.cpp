@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "pipeline/decode.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::pipeline {
@@ -31,6 +32,7 @@ class RowWriter {
 
   /// Returns whether the step was kept.
   bool add(int chunk, Kind kind) {
+    poll_interrupt(steps_++);
     auto& [forwards, backwards, waiting] = counts_[chunk];
     int microbatch = 0;
     if (kind == Weight) {
@@ -80,6 +82,7 @@ class RowWriter {
   std::vector<Counts> counts_;
   std::deque<int> splits_;  ///< The chunk of each waiting weight gradient, oldest first.
   Row row_;
+  uint64_t steps_ = 0;
 };
 
 Row gpipe(Size size, int rank) {
@@ -187,7 +190,10 @@ Row dualpipe_v(Size size, int r) {
 template <Row (*kRow)(Size, int)>
 Rows each_rank(Size size) {
   Rows rows;
-  for (int rank = 0; rank < size.ranks; ++rank) rows.push_back(kRow(size, rank));
+  for (int rank = 0; rank < size.ranks; ++rank) {
+    poll_interrupt();
+    rows.push_back(kRow(size, rank));
+  }
   return rows;
 }
 

@@ -12,6 +12,7 @@
 #include <cmath>
 
 #include "pipeline/tasks.h"
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -47,10 +48,15 @@ Rows with_transfers(const Plan& plan, const Costs& costs) {
   times.timeline.tasks().for_each([&](timeline::TaskId task, const timeline::Task&) {
     if (!tasks.is_copy(task)) order.push_back(task);
   });
-  std::ranges::stable_sort(order, {}, [&](timeline::TaskId task) { return times.finish(task); });
+  uint64_t steps = 0;
+  std::ranges::stable_sort(order, {}, [&](timeline::TaskId task) {
+    poll_interrupt(++steps);
+    return times.finish(task);
+  });
 
   Rows rows(shape.ranks);
   for (const timeline::TaskId task : order) {
+    poll_interrupt(++steps);
     const auto [rank, index] = tasks.spot(task);
     const Action action = plan.rows[rank][index];
     const auto send = [&, rank = rank](Kind kind) {

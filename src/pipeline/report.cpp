@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "pipeline/tasks.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "timeline/chart.h"
 #include "timeline/escape.h"
@@ -143,6 +144,7 @@ Report simulate(const Schedule& schedule, const Costs& costs) {
   report.bubble = idle_share(busy, report.makespan);
   report.span_bubble = idle_share(busy, report.span);
   for (const timeline::TaskId task : times.critical_path) {
+    poll_interrupt(report.critical_path.size());
     const Action action = report.simulation_->action(task);
     if (computes(action) || tasks.is_copy(task)) report.critical_path.push_back(action);
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::pipeline {
@@ -42,6 +43,7 @@ void Tasks::for_each_action(auto visit) const {
   TaskId task{0};
   for (const Row& row : plan_.rows) {
     for (const Action action : row) {
+      poll_interrupt(task.index);
       visit(task, action);
       ++task.index;
     }

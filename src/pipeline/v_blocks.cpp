@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "pipeline/named.h"
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -105,19 +106,25 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
   int peak = 0;
   int slots = 0;
   for (int rank = 0; rank < ranks; ++rank) {
+    poll_interrupt();
     blocks.push_back(make_block(rank, 2 * ranks - 1 - rank, offsets_of(rank)));
     peak = std::max(peak, peak_of(blocks.back()));
     slots = std::max(slots, std::ranges::max(blocks.back(), {}, &Step::offset).offset);
   }
   slots += kPeriod * microbatches;
 
-  std::vector<Lane> lanes(ranks, Lane(slots + peak, peak));
+  std::vector<Lane> lanes;
+  for (int rank = 0; rank < ranks; ++rank) {
+    poll_interrupt();
+    lanes.emplace_back(slots + peak, peak);
+  }
   std::vector<int> ready(microbatches);  // the slot after the microbatch's latest F or I
   std::vector<int> forwards_left(ranks, 2 * microbatches);
   // Once no forward needs their room, weight gradients give way to all else.
   std::vector<std::vector<std::pair<Action, int>>> waiting(ranks);
   for (int slot = 0; slot < slots; ++slot) {
     for (int rank = 0; rank < ranks; ++rank) {
+      poll_interrupt(slot + rank);
       const auto [stage, kind, offset] = blocks[rank][slot % kPeriod];
       const int microbatch = (slot - offset) / kPeriod;
       if (microbatch < 0 || microbatch >= microbatches) continue;
@@ -137,6 +144,7 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
 
   Rows rows;
   for (int rank = 0; rank < ranks; ++rank) {
+    poll_interrupt();
     for (const auto& [action, slot] : waiting[rank]) lanes[rank].place(action, slot);
     rows.push_back(lanes[rank].finish());
   }

@@ -5,12 +5,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <iterator>
 #include <sstream>
+#include <thread>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 
@@ -42,6 +44,22 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
   for (std::string& text : texts) pointers.push_back(text.data());
   pointers.push_back(nullptr);
   return pointers;
+}
+
+/// The exit status of a child that leads a process group. An interrupt kills the whole group.
+int wait_for(pid_t child) {
+  int status = 0;
+  try {
+    while (waitpid(child, &status, WNOHANG) == 0) {
+      poll_interrupt();
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  } catch (...) {
+    kill(-child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    throw;
+  }
+  return status;
 }
 
 }  // namespace
@@ -94,16 +112,19 @@ Compiler::Result Compiler::run(const std::vector<std::string>& arguments,
   posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
                                    0600);
   posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  // In a group of its own, the compiler can be killed with all the programs that it starts.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
-  const int error = posix_spawn(&child, words[0].c_str(), &files, nullptr,
+  const int error = posix_spawn(&child, words[0].c_str(), &files, &attributes,
                                 pointers_to(words).data(), pointers_to(settings).data());
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0)
     return {false, cat("it could not be started: ", std::strerror(error), "\n", kAdvice)};
 
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
+  const int status = wait_for(child);
   std::ifstream stream(log);
   const std::string output(std::istreambuf_iterator<char>(stream), {});
   if (status == 0) return {true, output};

@@ -18,7 +18,7 @@ class Compiler {
     std::string output;
   };
 
-  /// Runs it, without a shell, with its temporary files in `folder`.
+  /// Runs it, without a shell, with its temporary files in `folder`. An interrupt kills it.
   Result run(const std::vector<std::string>& arguments, const fs::path& folder) const;
 
   std::string command() const;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "timeline/timeline.h"
 
 namespace tilewright::timeline {
@@ -20,6 +21,7 @@ class ByTask {
     std::partial_sum(first_.begin(), first_.end(), first_.begin());
     // Filling backwards turns each task's end into its beginning, and keeps its rows in order.
     for (uint32_t index = rows.size(); index-- > 0;) {
+      poll_interrupt(index);
       order_[--first_[rows[{index}].task.index]] = {index};
     }
   }

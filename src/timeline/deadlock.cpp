@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/escape.h"
@@ -110,6 +111,7 @@ std::vector<Wait> find_deadlock(const Schedule& schedule, Ledger& ledger) {
   std::vector<Wait> trail;
   std::unordered_map<uint32_t, ptrdiff_t> place_on_trail;
   while (place_on_trail.emplace(task.index, std::ssize(trail)).second) {
+    poll_interrupt();
     trail.push_back(blame.wait_of(task));
     task = trail.back().on;
     if (!task) return {trail.back()};

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "support/interrupt.h"
+
 namespace tilewright::timeline {
 
 /// Names one `Thing` of a timeline, counting from 0 in the order they were added. By default it
@@ -24,7 +26,8 @@ struct Id {
 [[noreturn]] void refuse_unknown_id(std::string_view noun, uint32_t index, size_t count);
 [[noreturn]] void refuse_too_many(std::string_view noun);
 
-/// A `Row` for each `Thing`. An id that has no row is an `ArgumentError`.
+/// A `Row` for each `Thing`. An id that has no row is an `ArgumentError`. Every long job on a
+/// timeline fills or walks tables, so that is where it polls for an interrupt.
 template <class Thing, class Row = Thing>
 class Table {
  public:
@@ -33,6 +36,7 @@ class Table {
 
   Id<Thing> add(Row row) {
     if (rows_.size() == Id<Thing>::kNone) refuse_too_many(Thing::kNoun);
+    poll_interrupt(rows_.size());
     rows_.push_back(std::move(row));
     return {size() - 1};
   }
@@ -55,7 +59,10 @@ class Table {
   /// Calls `visit(id, row)` for each row, in order.
   template <class Visit>
   void for_each(Visit visit) const {
-    for (uint32_t index = 0; index < size(); ++index) visit(Id<Thing>{index}, rows_[index]);
+    for (uint32_t index = 0; index < size(); ++index) {
+      poll_interrupt(index);
+      visit(Id<Thing>{index}, rows_[index]);
+    }
   }
 
   bool contains(Id<Thing> id) const { return id.index < rows_.size(); }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "timeline/chart.h"
 #include "timeline/escape.h"
@@ -59,6 +60,7 @@ struct Swing {
 std::vector<Swing> swings(const PoolUse& use, const TimeAxis& axis) {
   std::vector<Swing> found;
   for (size_t at = 0; at < use.curve.size(); ++at) {
+    poll_interrupt(at);
     const auto [time, level] = use.curve[at];
     const int column = axis.column(time);
     if (found.empty() || found.back().column != column) found.push_back({column, kUnlimited, 0, 0});
@@ -180,6 +182,7 @@ class Painter {
   }
 
   void draw_bar(const Bar& bar, bool critical) {
+    poll_interrupt();
     const Task& task = timeline_.tasks()[bar.task];
     const int x = left_ + bar.begin;
     const int columns = bar.end - bar.begin;

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/chart.h"
@@ -102,6 +103,7 @@ std::string render_text(const Schedule& schedule, const RenderOptions& options) 
 
   std::string text;
   const auto add_line = [&](const std::string& line) {
+    poll_interrupt();
     if (!line.empty()) text += line + '\n';
   };
 

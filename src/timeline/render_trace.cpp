@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/escape.h"
@@ -107,6 +108,7 @@ class TraceWriter {
 
   template <class... Fields>
   void event(std::string_view phase, std::string_view name, int process, const Fields&... fields) {
+    poll_interrupt();
     json_ << std::exchange(separator_, ",\n") << R"({"ph":")" << phase << R"(","name":)"
           << json_string(name) << R"(,"pid":)" << process << ',';
     (json_ << ... << fields) << '}';

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/by_task.h"
@@ -177,7 +178,7 @@ class Simulator {
   }
 
   void finish(TaskId task) {
-    ++finished_;
+    poll_interrupt(++finished_);
     if (finishes_after(task, last_to_finish_)) last_to_finish_ = task;
     ledger_.release(task, now_, [&](PoolId pool) {
       pools_[pool].last_releaser = task;
@@ -236,6 +237,7 @@ class Simulator {
 
     std::vector<TaskId>& path = schedule_.critical_path;
     for (TaskId task = last_to_finish_; task; task = progress_[leader(task)].cause) {
+      poll_interrupt(path.size());
       path.push_back(task);
     }
     std::reverse(path.begin(), path.end());

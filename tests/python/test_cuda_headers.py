@@ -36,6 +36,11 @@ template <class R, class... P> struct Plain<R(P...)> {{
 #define EXPANDED(x) TEXT(x)
 
 static_assert(sizeof(CUresult) == sizeof(Status) && sizeof(nvrtcResult) == sizeof(Status));
+#if CUDA_VERSION >= 12080
+static_assert(
+    std::is_same_v<decltype(Nvrtc::set_flow_callback), Plain<decltype(&nvrtcSetFlowCallback)>::type>
+);
+#endif
 static_assert(sizeof(PoolProperties) == sizeof(CUmemPoolProps));
 static_assert(offsetof(PoolProperties, allocation) == offsetof(CUmemPoolProps, allocType));
 static_assert(offsetof(PoolProperties, handles) == offsetof(CUmemPoolProps, handleTypes));

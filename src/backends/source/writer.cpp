@@ -4,6 +4,7 @@
 
 #include "backends/source/spelling.h"
 #include "ir/arith.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::source {
@@ -40,7 +41,10 @@ void Writer::reading(const std::string& header, const std::function<void()>& fil
   });
 }
 
-std::string Writer::fresh_name(std::string_view prefix) { return cat(prefix, "_", names_++); }
+std::string Writer::fresh_name(std::string_view prefix) {
+  poll_interrupt(names_);
+  return cat(prefix, "_", names_++);
+}
 
 std::string Writer::declare(const std::string& type, std::string_view prefix,
                             const std::string& value) {

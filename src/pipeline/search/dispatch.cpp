@@ -4,6 +4,7 @@
 #include <cmath>
 #include <queue>
 #include <utility>
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -40,7 +41,8 @@ class Dispatcher {
 
   Solution run() {
     wake(problem_.rank_at(0), 0);
-    while (!alarms_.empty()) {
+    for (uint64_t step = 0; !alarms_.empty(); ++step) {
+      poll_interrupt(step);
       const auto [time, rank] = alarms_.top();
       alarms_.pop();
       if (ranks_[rank].alarm != time) continue;

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "pipeline/search/methods.h"
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -113,6 +114,7 @@ class ExactSearch {
 
   void branch() {
     if (--effort_ <= 0) return;
+    poll_interrupt(effort_);
     const double score = bound();
     if (!beats(score, best_.score)) return;
     if (const std::optional<Choice> choice = first_to_finish()) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "pipeline/search/methods.h"
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -138,6 +139,7 @@ class RankBound {
 double lower_bound(const Problem& problem, bool may_offload) {
   double bound = problem.remainder.front();
   for (int rank = 0; rank < problem.shape().ranks; ++rank) {
+    poll_interrupt();
     bound = std::max(bound, RankBound(problem, rank, may_offload).best());
   }
   return bound;

@@ -7,6 +7,7 @@
 
 #include "pipeline/search/methods.h"
 #include "pipeline/tasks.h"
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -81,6 +82,7 @@ class RowOffloader {
     double level = 0;
     auto next = stays_.begin();
     for (size_t at = 0; at < row_.size(); ++at) {
+      poll_interrupt(at);
       const auto [taken, freed] = model_.footprint(row_[at]);
       level += taken + returning_[at];
       if (propagates(row_[at]))

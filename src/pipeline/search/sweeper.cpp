@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include "support/interrupt.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -177,6 +178,7 @@ void Sweeper::split_or_fuse(Lane& lane) {
 
 /// Times the node at the front, and moves past it.
 inline void Sweeper::pass(Lane& lane) {
+  poll_interrupt(lane.ahead.size());
   Node node{lane.next().action};
   lane.ahead.pop_back();
   const Operation& done = operation(node);

@@ -1,10 +1,13 @@
 #include "runtime/cuda/compile.h"
 
 #include <algorithm>
+#include <exception>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "runtime/cache.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
 
@@ -49,6 +52,29 @@ std::string output(Program program, const Api::Call<Program, size_t*>& measure,
   return bytes;
 }
 
+/// Polls for an interrupt on behalf of NVRTC, through which no exception may pass.
+class Cancellation {
+ public:
+  static int is_wanted(void* payload, void*) {
+    auto& self = *static_cast<Cancellation*>(payload);
+    const std::lock_guard lock(self.mutex_);
+    try {
+      if (!self.interrupt_) poll_interrupt();
+    } catch (...) {
+      self.interrupt_ = std::current_exception();
+    }
+    return self.interrupt_ ? 1 : 0;
+  }
+
+  void rethrow() const {
+    if (interrupt_) std::rethrow_exception(interrupt_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::exception_ptr interrupt_;
+};
+
 std::string compile(const std::string& source, const Target& target) {
   const Nvrtc& api = nvrtc();
   Program program = nullptr;
@@ -58,7 +84,10 @@ std::string compile(const std::string& source, const Target& target) {
   const std::vector<std::string> options = target.options();
   std::vector<const char*> pointers;
   for (const std::string& option : options) pointers.push_back(option.c_str());
+  Cancellation cancellation;
+  if (api.set_flow_callback) api.set_flow_callback(program, Cancellation::is_wanted, &cancellation);
   const Status status = api.compile.unchecked(program, std::ssize(pointers), pointers.data());
+  cancellation.rethrow();
   if (status == kSuccess) {
     return target.exact ? output(program, api.cubin_size, api.cubin)
                         : output(program, api.ptx_size, api.ptx);

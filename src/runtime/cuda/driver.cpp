@@ -108,7 +108,11 @@ std::string Driver::explain(Status status) const {
   }
 }
 
-Nvrtc::Nvrtc(void* library) : Api(library), path(file_holding(find("nvrtcVersion"))) {
+Nvrtc::Nvrtc(void* library)
+    : Api(library),
+      path(file_holding(find("nvrtcVersion"))),
+      set_flow_callback(
+          reinterpret_cast<decltype(set_flow_callback)>(dlsym(library, "nvrtcSetFlowCallback"))) {
   int major = 0;
   int minor = 0;
   get_version(&major, &minor);

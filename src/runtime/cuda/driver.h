@@ -177,6 +177,10 @@ class Nvrtc final : public Api {
   int version = 0;
   std::string path;
 
+  /// nvrtcSetFlowCallback, or null before NVRTC 12.8. A callback that gives 1 cancels a
+  /// compilation.
+  Status (*set_flow_callback)(Program, int (*callback)(void*, void*), void* payload);
+
   Call<int*, int*> get_version{this, "nvrtcVersion"};
   Call<int*> architecture_count{this, "nvrtcGetNumSupportedArchs"};
   Call<int*> architectures{this, "nvrtcGetSupportedArchs"};
