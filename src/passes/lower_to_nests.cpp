@@ -10,8 +10,6 @@ namespace {
 
 using namespace ir;
 
-constexpr int64_t kRowsPerSum = 256;
-
 class Lowering {
  public:
   Lowering(Graph& graph, const Layout& layout, Processor processor)
@@ -115,48 +113,9 @@ class Lowering {
 
   void lower_reduce(Node* reduce) {
     Node* result = buffers_[reduce] = new_buffer(reduce->dtype, scalar_(reduce->shape));
-    Nodes shape = scalar_(reduce->args[0]->shape);
-    const std::optional<int> down = long_column_sum(reduce, shape);
-    if (!down) return fold(reduce, shape, 0, zero());
-
-    // Row after row, a float32 sum would lose its terms. Blocks of rows are added up in float64.
-    Node* total = new_buffer(DType::Float64, result->shape);
-    const auto set = [&](Node* buffer, const std::function<Node*(const Point&)>& value) {
-      nest(result->shape,
-           [&](const Point& at) { return write(buffer, at, cast(value(at), buffer->dtype)); });
-    };
-    set(total, [&](const Point&) { return zero(); });
-    Node* index = new_index({zero(), shape[*down], graph_.integer(kRowsPerSum)});
-    shape[*down] = tile_extent(index);
-    pin({.op = Op::For, .args = {index}, .blocks = {within([&] {
-                                           fold(reduce, shape, *down, index);
-                                           set(total, [&](const Point& at) {
-                                             return add(read(total, at),
-                                                        cast(read(result, at), DType::Float64));
-                                           });
-                                         })}});
-    set(result, [&](const Point& at) { return read(total, at); });
-  }
-
-  /// An axis of no known bound that a float32 sum runs down, outside one that it keeps.
-  static std::optional<int> long_column_sum(const Node* reduce, const Nodes& shape) {
-    const std::vector<int> kept = long_axes(reduce->shape);
-    if (reduce->combiner != Op::Add || reduce->dtype != DType::Float32 || kept.empty()) return {};
-    for (const int axis : reduce->axes) {
-      const Node* extent = reduce->args[0]->shape[axis];
-      const bool is_chosen = extent->op == Op::Size && extent->args[0]->step()->op == Op::TileSize;
-      if (axis < kept.back() && !is_chosen && shape[axis]->range.high > kRowsPerSum) return axis;
-    }
-    return {};
-  }
-
-  /// Reduces a part of the operand: `shape`, from `start` along `axis`.
-  void fold(Node* reduce, const Nodes& shape, int axis, Node* start) {
-    nest(shape, [&](Point at) {
+    nest(scalar_(reduce->args[0]->shape), [&](const Point& at) {
       Point target = at;
       for (const int reduced : reduce->axes) target[reduced] = zero();
-      at[axis] = add(at[axis], start);
-      Node* result = buffers_[reduce];
       return Node{.op = Op::Fold,
                   .dtype = reduce->dtype,
                   .args = {result, offset(result, target), element(reduce->args[0], at)},

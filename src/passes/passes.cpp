@@ -42,20 +42,20 @@ void lower(ir::Graph& graph, const Layout& layout, Processor processor) {
     return processor == wanted ? pass : nullptr;
   };
   using enum Processor;
-  run_in_order(
-      graph,
-      {
-          {"drop_waits", only_on(Cpu, drop_waits)},
-          {"narrow_dots", only_on(Gpu, narrow_dots)},
-          {"privatise_accumulators", [&](ir::Graph& g) { privatise_accumulators(g, processor); }},
-          {"remove_dead_code", remove_dead_code},
-          {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout, processor); }},
-          {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
-          {"remove_dead_code", remove_dead_code},
-          {"separate_folds", only_on(Gpu, separate_folds)},
-          {"estimate_work", only_on(Cpu, estimate_work)},
-          {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
-      });
+  run_in_order(graph,
+               {
+                   {"drop_waits", only_on(Cpu, drop_waits)},
+                   {"narrow_dots", only_on(Gpu, narrow_dots)},
+                   {"privatise_accumulators",
+                    [&](ir::Graph& g) { privatise_accumulators(g, layout, processor); }},
+                   {"remove_dead_code", remove_dead_code},
+                   {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout, processor); }},
+                   {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
+                   {"remove_dead_code", remove_dead_code},
+                   {"separate_folds", only_on(Gpu, separate_folds)},
+                   {"estimate_work", only_on(Cpu, estimate_work)},
+                   {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
+               });
 }
 
 }  // namespace tilewright::passes

@@ -63,9 +63,14 @@ ir::Nodes open_tile_sizes(const ir::Graph& graph);
 /// the other accesses, and has them report lanes that are out of range.
 std::vector<Precondition> guard_accesses(ir::Graph& graph);
 
-/// Splits each parallel loop that accumulates into groups of iterations. Each group adds to a
-/// buffer of its own, and a second loop sums those in order.
-void privatise_accumulators(ir::Graph& graph, Processor processor);
+/// The stores of `accumulate` in a top-level statement that add to private sums, which reach their
+/// tensors when it ends. In a parallel loop all do. Elsewhere it is those that would round an
+/// element more than once, if the statement does nothing else with their tensor.
+ir::Nodes private_accumulations(ir::Node* statement, const Layout& layout);
+
+/// Splits each parallel loop that accumulates into groups of iterations; any other statement is one
+/// group. Each group adds to a buffer of its own, and a second loop sums those in order.
+void privatise_accumulators(ir::Graph& graph, const Layout& layout, Processor processor);
 
 /// Has each Dot of two widened 16-bit tiles take them as they were, which tensor cores need.
 void narrow_dots(ir::Graph& graph);

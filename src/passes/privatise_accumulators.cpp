@@ -1,6 +1,9 @@
-#include <map>
+#include <algorithm>
+#include <set>
+#include <utility>
 
 #include "ir/builder/typing.h"
+#include "passes/bounds.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -17,36 +20,105 @@ struct Sizes {
 constexpr Sizes kForCpu = {64, 1 << 22, 1024};
 constexpr Sizes kForGpu = {1024, 1 << 23, 128};
 constexpr int64_t kFewestGroups = 2;
+constexpr int64_t kIterationsPerBlock = 64;
+
+Node* iterations_of(const Node* loop) {
+  Node* count = loop->graph->integer(1);
+  for (Node* index : loop->indices()) count = mul(count, trip_count(index));
+  return count;
+}
 
 Node* group_count(const Node* loop, const Nodes& targets, const Sizes& sizes) {
   Graph& graph = *loop->graph;
   Node* elements = graph.integer(1);
   for (Node* target : targets) elements = add(elements, product(graph, extents(target)));
-  Node* iterations = graph.integer(1);
-  for (Node* index : loop->indices()) iterations = mul(iterations, trip_count(index));
   Node* affordable = max(floordiv(graph.integer(sizes.budget_elements), elements), kFewestGroups);
-  return max(min(min(iterations, affordable), sizes.most_groups), 1);
+  return max(min(min(iterations_of(loop), affordable), sizes.most_groups), 1);
 }
 
-// By hand, since the language lets no parallel loop write to a buffer from outside it.
-void clear(Node* partial, Node* group) {
-  Graph& graph = *partial->graph;
-  const Nodes shape(partial->shape.begin() + 1, partial->shape.end());
-  const int rank = partial->rank() - 1;
-  Nodes args = {partial, graph.boolean(true), group};
+/// Each group's sums for one target. A group may get any number of terms, and float32 stops
+/// counting at 2^24, so the totals of floats are float64. Where that would be slow, terms first go
+/// to float32 sums of a block of iterations, and a launch in which no group has more needs no
+/// totals.
+struct PartialSums {
+  Node* target;
+  Node* totals;
+  Node* block = nullptr;
+};
+
+/// Whether each iteration adds one tile of float32 to the same place, as for a weight's gradient.
+bool adds_to_a_fixed_tile(Node* store, const Node* loop) {
+  const Block& body = loop->blocks[0];
+  const auto is_fixed = [](const Node* at) { return at->scope == 0 && is_regular(at); };
+  return store->rank() > 0 && store->stored()->dtype == DType::Float32 &&
+         std::ranges::count(body.nodes, store) > 0 && is_constant(store->mask(), true) &&
+         std::ranges::all_of(store->coordinates(), is_fixed) &&
+         !contains(body, [](const Node* node) { return node->op == Op::Continue; });
+}
+
+// These build accesses by hand, since the language lets no parallel loop write to a buffer from
+// outside it.
+
+Node* append(Block& block, Node node) {
+  node.where = builder().where;
+  return block.nodes.emplace_back(builder().graph.add(std::move(node), block.scope));
+}
+
+Block& append_if(Block& block, Node* condition) {
+  Graph& graph = *condition->graph;
+  const std::vector<Block> branches = {{{}, graph.new_scope()}, {{}, graph.new_scope()}};
+  return append(block, {.op = Op::If, .args = {condition}, .blocks = branches})->blocks[0];
+}
+
+void clear(Node* sums, Node* group, Block& block) {
+  Graph& graph = *sums->graph;
+  const Nodes shape(sums->shape.begin() + 1, sums->shape.end());
+  const int rank = sums->rank() - 1;
+  Nodes args = {sums, graph.boolean(true), group};
   for (int axis = 0; axis < rank; ++axis)
     args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, rank));
-  args.push_back(graph.constant({}, partial->dtype));
-  builder().pin({.op = Op::Store, .dtype = partial->dtype, .args = args, .shape = shape});
+  args.push_back(graph.constant({}, sums->dtype));
+  append(block, {.op = Op::Store, .dtype = sums->dtype, .args = args, .shape = shape});
 }
 
-void add_partial_sums(const Tensor& partial, const Tensor& target, const Sizes& sizes) {
+void clear(const PartialSums& sums, Node* group, Block& block) {
+  if (!sums.block) return clear(sums.totals, group, block);
+  clear(sums.block, group, block);
+  clear(sums.totals, group, append_if(block, less(group, sums.totals->shape[0])));
+}
+
+/// Has the last iteration of each block move what `store` has added to the totals.
+void end_blocks(Node* loop, const Node* store, Node* totals) {
+  Graph& graph = *loop->graph;
+  Node* number = graph.integer(0);
+  for (Node* index : loop->indices())
+    number =
+        add(mul(number, trip_count(index)), floordiv(sub(index, index->start()), index->step()));
+  Node* place = compute(Op::Mod, {add(number, 1), graph.integer(kIterationsPerBlock)});
+  Block& block = append_if(loop->blocks[0], both(less(graph.integer(0), totals->shape[0]),
+                                                 less(place, graph.integer(1))));
+
+  Node load = {.op = Op::Load, .dtype = DType::Float32, .args = store->args, .shape = store->shape};
+  load.args.pop_back();
+  Node move = *store;
+  move.args.front() = totals;
+  move.args.back() = append(block, load);
+  append(block, move);
+  Node reset = *store;
+  reset.update = Update::Assign;
+  reset.args.back() = graph.constant({}, DType::Float32);
+  append(block, reset);
+}
+
+void add_to_target(const PartialSums& sums, const Sizes& sizes) {
+  const auto target = Access::wrap<Tensor>(sums.target);
   const auto add_part = [&](Indices index) {
     const Tile old = load(target, index);
     index.insert(index.begin(), all);
-    const Tile total = old + sum(load(partial, index), 0);
+    Tile total = sum(load(Access::wrap<Tensor>(sums.totals), index), 0);
+    if (sums.block) total = total + sum(load(Access::wrap<Tensor>(sums.block), index), 0);
     index.erase(index.begin());
-    store(target, index, total);
+    store(target, index, old + total);
   };
   if (target.rank() == 0) return add_part({});
   Tile row = 1;
@@ -66,58 +138,119 @@ void add_partial_sums(const Tensor& partial, const Tensor& target, const Sizes& 
       builder().where);
 }
 
-void privatise(Node* loop, Block& body, const Sizes& sizes) {
-  Nodes stores;
-  Nodes targets;
-  walk(loop->blocks[0], [&](Node* node) {
-    if (node->update != Update::Accumulate) return;
-    stores.push_back(node);
-    if (!std::count(targets.begin(), targets.end(), node->memory()))
-      targets.push_back(node->memory());
-  });
-  Builder in(*loop->graph, body);
-  in.where = loop->where;
-  if (!targets.empty()) loop->groups() = group_count(loop, targets, sizes);
+/// Has the stores in `block` that now add to float64 buffers convert their values first.
+void widen_terms(Block& block) {
+  for (Node* node : std::exchange(block.nodes, {})) {
+    for (Block& inner : node->blocks) widen_terms(inner);
+    if (node->op == Op::Store && node->memory()->dtype == DType::Float64 &&
+        node->stored()->dtype != DType::Float64) {
+      Node*& terms = node->args.back();
+      node->dtype = DType::Float64;
+      terms = terms->rank() == 0 ? cast(terms, node->dtype)
+                                 : block.nodes.emplace_back(node->graph->add({.op = Op::Cast,
+                                                                              .dtype = node->dtype,
+                                                                              .args = {terms},
+                                                                              .shape = terms->shape,
+                                                                              .where = node->where},
+                                                                             block.scope));
+    }
+    block.nodes.push_back(node);
+  }
+}
 
-  std::map<Node*, Node*> partials;
-  for (Node* target : targets) {
+void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& sizes) {
+  Nodes targets;
+  for (const Node* access : stores) {
+    if (!std::count(targets.begin(), targets.end(), access->memory()))
+      targets.push_back(access->memory());
+  }
+  Builder in(*statement->graph, body);
+  in.where = statement->where;
+  Node* groups = in.graph.integer(1);
+  Node* own_group = in.graph.integer(0);
+  if (statement->op == Op::Parallel) {
+    groups = statement->groups() = group_count(statement, targets, sizes);
+    own_group = in.graph.intern(
+        {.op = Op::Group, .dtype = DType::Int64, .args = {statement->indices()[0]}});
+  }
+
+  const auto new_sums = [&](Node* target, DType dtype, Node* copies) {
     Nodes shape = extents(target);
-    shape.insert(shape.begin(), loop->groups());
-    partials[target] =
-        in.pin({.op = Op::Buffer, .dtype = arithmetic_type(target->dtype), .shape = shape});
-  }
-  if (!targets.empty()) {
-    grid(
-        weak(loop->groups()),
-        [&](const Tile& group) {
-          for (Node* target : targets) clear(partials[target], node_of(group));
-        },
-        loop->where);
-  }
-  for (Node* access : stores) {
-    Node* group =
-        in.graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}});
-    access->args[0] = partials[access->memory()];
-    access->args.insert(access->args.begin() + 2, group);
-    access->update = Update::Add;
-  }
-  body.nodes.push_back(loop);
+    shape.insert(shape.begin(), copies);
+    return in.pin({.op = Op::Buffer, .dtype = dtype, .shape = shape});
+  };
+  std::vector<PartialSums> partials;
   for (Node* target : targets) {
-    add_partial_sums(Access::wrap<Tensor>(partials[target]), Access::wrap<Tensor>(target), sizes);
+    const bool in_blocks =
+        statement->op == Op::Parallel && std::ranges::all_of(stores, [&](Node* access) {
+          return access->memory() != target || adds_to_a_fixed_tile(access, statement);
+        });
+    if (in_blocks) {
+      Node* is_long = less(mul(groups, kIterationsPerBlock), iterations_of(statement));
+      partials.push_back(
+          {target, new_sums(target, DType::Float64, mul(groups, cast(is_long, DType::Int64))),
+           new_sums(target, DType::Float32, groups)});
+    } else {
+      partials.push_back(
+          {target,
+           new_sums(target, is_float(target->dtype) ? DType::Float64 : target->dtype, groups)});
+    }
   }
+  grid(
+      weak(groups),
+      [&](const Tile& group) {
+        for (const PartialSums& sums : partials) clear(sums, node_of(group), in.block());
+      },
+      statement->where);
+  for (Node* access : stores) {
+    const PartialSums& sums = *std::ranges::find(partials, access->memory(), &PartialSums::target);
+    access->args[0] = sums.block ? sums.block : sums.totals;
+    access->args.insert(access->args.begin() + 2, own_group);
+    access->update = Update::Add;
+    if (sums.block) end_blocks(statement, access, sums.totals);
+  }
+  body.nodes.push_back(statement);
+  for (const PartialSums& sums : partials) add_to_target(sums, sizes);
 }
 
 }  // namespace
 
-void privatise_accumulators(Graph& graph, Processor processor) {
+Nodes private_accumulations(Node* statement, const Layout& layout) {
+  const Block alone = {{statement}};
+  const bool loops = contains(alone, [](const Node* node) { return is_loop(node->op); });
+  const auto rounds_again = [&](const Node* store) {
+    const Node* target = store->memory();
+    return target->args.empty() && is_float(target->dtype) && target->dtype != DType::Float64 &&
+           (loops || !std::ranges::all_of(store->coordinates(), is_regular));
+  };
+  Nodes stores;
+  std::set<const Node*> used;
+  walk(alone, [&](Node* node) {
+    if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
+    if (node->update == Update::Accumulate || (node->update == Update::Add && rounds_again(node))) {
+      stores.push_back(node);
+    } else {
+      used.insert(node->memory());
+    }
+  });
+  std::erase_if(stores, [&](const Node* store) {
+    return store->update == Update::Add && std::ranges::any_of(used, [&](const Node* other) {
+             return layout.may_alias(store->memory(), other);
+           });
+  });
+  return stores;
+}
+
+void privatise_accumulators(Graph& graph, const Layout& layout, Processor processor) {
   Block body;
   for (Node* node : graph.body.nodes) {
-    if (node->op == Op::Parallel) {
-      privatise(node, body, processor == Processor::Gpu ? kForGpu : kForCpu);
+    if (const Nodes stores = private_accumulations(node, layout); !stores.empty()) {
+      privatise(node, stores, body, processor == Processor::Gpu ? kForGpu : kForCpu);
     } else {
       body.nodes.push_back(node);
     }
   }
+  widen_terms(body);
   graph.body = std::move(body);
 }
 

@@ -92,7 +92,7 @@ void Kernel::launch(std::span<const Argument> arguments, void* stream) const {
 CheckReport Kernel::check(const std::vector<Argument>& arguments,
                           const CheckOptions& options) const {
   runtime::Host host;
-  return dispatcher_->specialise(arguments, record_).check(arguments, options, host).value();
+  return dispatcher_->specialise(arguments, record_).check(arguments, options, host);
 }
 
 std::string Kernel::source(const std::vector<Argument>& arguments, std::string_view target) const {

@@ -2,8 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <chrono>
-
 #include "backends/check/interpreter.h"
 #include "backends/cpu/export.h"
 #include "backends/cuda/codegen.h"
@@ -200,10 +198,11 @@ void Specialisation::launch_on_cpu(Arguments arguments, const passes::Layout& la
   }
 }
 
-std::optional<CheckReport> Specialisation::check(Arguments arguments, const CheckOptions& options,
-                                                 Host& host) const {
+CheckReport Specialisation::check(Arguments arguments, const CheckOptions& options,
+                                  Host& host) const {
   device_of(*safe_, arguments);
-  check_sharing(*safe_, layout_of(*safe_, written_, arguments));
+  const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  check_sharing(*safe_, layout);
   for (const auto& golden : options.expect)
     check_golden(golden.first, golden.second, written_, arguments);
 
@@ -213,29 +212,13 @@ std::optional<CheckReport> Specialisation::check(Arguments arguments, const Chec
   for (size_t i = 0; i < copies.size(); ++i) mirror.add(copies[i], written_[i]);
   for (auto& golden : copied_options.expect) mirror.add(golden.second, false);
   std::optional<CheckReport> report;
-  mirror.on_host(host, [&] { report = interpret(copies, copied_options, host); });
-  return report;
-}
-
-std::optional<CheckReport> Specialisation::interpret(Arguments arguments,
-                                                     const CheckOptions& options,
-                                                     Host& host) const {
-  struct Interrupted {};
-  auto asked = std::chrono::steady_clock::now();
-  const auto poll = [&] {
-    const auto now = std::chrono::steady_clock::now();
-    if (now - asked < Host::kPatience) return;
-    asked = now;
-    if (host.interrupted()) throw Interrupted();
-  };
-  host.started = true;
-  try {
-    return check::interpret({*written_as_, arguments, written_, options,
-                             chosen_tile_sizes(*safe_, arguments),
-                             [&](const std::string& text) { host.print(text); }, poll});
-  } catch (const Interrupted&) {
-    return std::nullopt;
-  }
+  mirror.on_host(host, [&] {
+    host.started = true;
+    report = check::interpret({*written_as_, copies, written_, layout, copied_options,
+                               chosen_tile_sizes(*safe_, copies),
+                               [&](const std::string& text) { host.print(text); }});
+  });
+  return report.value();
 }
 
 std::string Specialisation::source(Arguments arguments, std::string_view target) const {

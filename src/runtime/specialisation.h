@@ -36,9 +36,7 @@ class Specialisation {
   /// `stream` matters only if the tensors are on a GPU.
   void launch(Arguments arguments, Host& host, void* stream = nullptr);
 
-  /// Gives nothing if the host interrupts it.
-  std::optional<CheckReport> check(Arguments arguments, const CheckOptions& options,
-                                   Host& host) const;
+  CheckReport check(Arguments arguments, const CheckOptions& options, Host& host) const;
 
   std::string source(Arguments arguments, std::string_view target) const;
 
@@ -96,9 +94,6 @@ class Specialisation {
   void check_preconditions(Arguments arguments) const;
   void launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host);
   const cuda::Executable& executable_for(const passes::Layout& layout, int device);
-  std::optional<CheckReport> interpret(Arguments arguments, const CheckOptions& options,
-                                       Host& host) const;
-
   std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;

@@ -5,6 +5,7 @@
 #include "backends/check/machine.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
+#include "support/interrupt.h"
 
 namespace tilewright::check {
 namespace {
@@ -26,7 +27,13 @@ class Interpreter {
 
   CheckReport run() {
     try {
-      run(job_.graph.body);
+      visits_[job_.graph.body.scope] = ++visit_count_;
+      for (Node* statement : job_.graph.body.nodes) {
+        machine_.begin_sums(passes::private_accumulations(statement, job_.layout));
+        run(statement);
+        machine_.end_sums();
+      }
+      machine_.free_since(0);
     } catch (const std::bad_alloc&) {
       progress_.fail(
           running_, "there is not enough memory to check this tile; work through it with tw.steps");
@@ -197,12 +204,13 @@ class Interpreter {
       flow = run(*node);
     machine_.free_since(allocations);
     progress_.steps.resize(progress_.steps.size() - steps.size());
-    job_.poll();
+    poll_interrupt();
     return flow;
   }
 
   Flow run(const Node* node) {
     running_ = node;
+    if (node->rank() > 0) poll_interrupt();
     switch (node->op) {
       case Op::If: return run(node->blocks[integer(node->args[0]) ? 0 : 1]);
       case Op::Break: return Flow::Break;

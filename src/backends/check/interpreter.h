@@ -5,6 +5,7 @@
 #include <span>
 
 #include "ir/graph.h"
+#include "passes/passes.h"
 #include "tilewright/check.h"
 
 namespace tilewright::check {
@@ -19,15 +20,13 @@ struct Job {
   const ir::Graph& graph;  ///< As its author wrote it.
   std::span<const Argument> arguments;
   const std::vector<bool>& written;  ///< For each parameter.
+  const passes::Layout& layout;
   const CheckOptions& options;
 
   /// By node id, the sizes that the compiler chose, so that the iterations are as compiled.
   std::map<int, int64_t> tile_sizes;
 
   std::function<void(const std::string&)> print;
-
-  /// Called now and then; it throws to stop the run.
-  std::function<void()> poll;
 };
 
 /// Runs a kernel one tile at a time, and throws a CheckError at its first mistake. What this does

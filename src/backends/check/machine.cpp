@@ -159,7 +159,8 @@ void Machine::add_at(const Node* site, Region& region, int64_t element, int64_t 
 void Machine::write(const Access& access, const Lanes& lanes, const Value& value) {
   if (lanes.active == 0) return;
   Region& region = access.region;
-  const Update update = access.site->update;
+  const Update update =
+      summed_apart_.contains(access.site) ? Update::Accumulate : access.site->update;
   const DType dtype = region.dtype;
   const int64_t size = size_of(dtype);
   if (region.is_tensor) report_.bytes_written += lanes.active * size;
@@ -252,8 +253,9 @@ void Machine::add_sums(Region& tensor, const std::vector<Sum>& sums) {
   }
 }
 
-void Machine::end_parallel_loop() {
-  begin_parallel_loop({});
+void Machine::end_parallel_loop() { begin_parallel_loop({}); }
+
+void Machine::end_sums() {
   for (const auto& entry : std::exchange(sums_, {})) add_sums(*entry.first, entry.second);
 }
 

@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "backends/check/copies.h"
 #include "backends/check/golden.h"
@@ -46,6 +47,10 @@ class Machine {
   void compute(int64_t operations);
   void barrier();
 
+  /// Between these two, what `stores` add is summed apart, and then rounded once.
+  void begin_sums(const ir::Nodes& stores) { summed_apart_ = {stores.begin(), stores.end()}; }
+  void end_sums();
+
   void begin_parallel_loop(Races::Iterations iterations);
   void begin_iteration(int64_t number);
   void end_parallel_loop();
@@ -85,6 +90,7 @@ class Machine {
   std::unordered_map<const ir::Node*, Ring> rings_;
   std::unordered_map<const ir::Node*, Ring::Held> leases_;
   std::vector<Allocation> staged_;
+  std::unordered_set<const ir::Node*> summed_apart_;
   std::map<Region*, std::vector<Sum>> sums_;
   Lanes lanes_[2];
   Value in_transit_;

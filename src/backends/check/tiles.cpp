@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::check {
@@ -107,6 +108,7 @@ void dot(const Value& a, const Value& b, DType dtype, Value& result) {
     const Scalar* right = matrix_at(b, row.at);
     Scalar* sums = &result.data[row.first];
     for (int64_t k = 0; k < depth; ++k, right += row.length) {
+      poll_interrupt(k);
       const double factor = left[k].real();
       for (int64_t j = 0; j < row.length; ++j)
         sums[j] = Scalar::of(sums[j].real() + factor * right[j].real());

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/scalar.h"
+#include "support/interrupt.h"
 
 namespace tilewright::check {
 
@@ -45,7 +46,9 @@ class Rows {
   explicit operator bool() const { return first < end_; }
 
   void operator++() {
+    constexpr int64_t kElementsBetweenPolls = 1 << 16;
     first += length;
+    if (first % kElementsBetweenPolls < length) poll_interrupt();
     for (int axis = static_cast<int>(at.size()) - 2; axis >= 0 && ++at[axis] == shape_[axis];
          --axis)
       at[axis] = 0;

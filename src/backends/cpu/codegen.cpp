@@ -29,7 +29,7 @@ class KernelWriter {
     });
     return {cat("INLINE void ", name, "(Worker* worker, const abi::Argument* arguments) ", body,
                 "\n\n"),
-            out_.sites, slots_};
+            out_.sites, out_.scratch_slots()};
   }
 
  private:
@@ -65,8 +65,7 @@ class KernelWriter {
       out_.line(cat(most > 1 ? "alignas(VECTOR_BYTES) " : "", type, " ", name, "_array[",
                     std::max<int64_t>(most, 1), "], *const ", name, " = ", name, "_array;"));
     } else {
-      out_.line(cat("const auto ", name, " = scratch<", type, ">(worker, ", slots_++, ", ",
-                    out_.list(buffer->shape), ");"));
+      out_.line(cat("const auto ", name, " = ", out_.scratch(buffer->dtype, buffer->shape), ";"));
       out_.line(cat("if (!", name, ") return;"));
     }
     out_.bind(buffer, name);
@@ -134,7 +133,6 @@ class KernelWriter {
   const Target& target_;
   const Streamable& streamable_;
   Writer out_;
-  int slots_ = 0;
 };
 
 }  // namespace
@@ -149,7 +147,8 @@ std::string_view prelude_file(std::string_view name) {
 std::string prelude(const ir::Graph& graph, const Target& target) {
   std::string text =
       cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
-  for (const char* name : {"abi", "vector", "arithmetic", "memory", "table", "launch", "math"})
+  for (const char* name :
+       {"abi", "vector", "arithmetic", "memory", "sums", "table", "launch", "math"})
     text += cat(prelude_file(name), "\n");
   if (contains(graph.body,
                [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/column_sum.h"
 #include "backends/cpu/tables.h"
 #include "backends/cpu/vector_body.h"
 #include "ir/arith.h"
@@ -20,8 +21,6 @@ constexpr int kCopies = 4;
 constexpr int kRegistersPerChain = 8;
 constexpr int kCheapBody = 16;
 constexpr int kLongestInterleaved = 48;
-// A lane adds at most this many floats before the sum moves to float64, which bounds its error.
-constexpr int kVectorsPerBlock = 256;
 constexpr int kCacheLine = 64;
 
 std::string combine(const Node* fold, const std::string& a, const std::string& b) {
@@ -43,6 +42,7 @@ class NestWriter {
     lanes_ = target.vector_bytes / (needs_wide_lanes(nest, axes_.back()) ? 8 : 4);
     for (const Node* sink : sinks_) {
       if (sink->op == Op::Fold) note_reduction(sink);
+      if (const auto sum = ColumnSum::of(sink, nest)) column_sums_.push_back(*sum);
     }
     // A sum must not depend on whether a table was ready, as the order of its terms would.
     if (reductions_.empty()) tabulated_ = tabulate(nest, lanes_);
@@ -61,8 +61,12 @@ class NestWriter {
                  reduction && reduction->once ? ir::negation(any) : nest_->graph->boolean(true));
     }
     // Reads are hoisted out of inner loops, so an empty nest must not be entered at all.
-    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"),
-                 [&] { axes_.empty() ? write_point() : write_axis(0); });
+    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"), [&] {
+      if (axes_.empty()) return write_point();
+      for (ColumnSum& sum : column_sums_) sum.write_before_nest(out_);
+      write_axis(0);
+      for (const ColumnSum& sum : column_sums_) sum.write_after_nest(out_);
+    });
   }
 
  private:
@@ -165,6 +169,8 @@ class NestWriter {
       out_.block(cat("for (i64 ", i, " = 0; ", i, " < ", extent, "; ++", i, ")"), [&] {
         out_.bind(axes_[axis], i);
         write_axis(axis + 1);
+        for (const ColumnSum& sum : column_sums_)
+          sum.write_after_step(out_, static_cast<int>(axis));
       });
     } else {
       write_innermost(i, extent);
@@ -187,7 +193,7 @@ class NestWriter {
     };
     if (std::any_of(sinks_.begin(), sinks_.end(), may_stream))
       streams_ = out_.declare("Streams", "streams", cat("{worker, ", extent, "}"));
-    const int64_t block = int64_t{kVectorsPerBlock} * copies_ * lanes_;
+    const int64_t block = int64_t{kTermsPerBlock} * copies_ * lanes_;
     if (nest_->shape.back()->range.high <= block ||
         std::none_of(reductions_.begin(), reductions_.end(), is_float_sum)) {
       return write_vectors(i, extent);
@@ -289,6 +295,7 @@ class NestWriter {
   const Streamable& streamable_;
   ir::Nodes axes_;
   std::vector<Reduction> reductions_;
+  std::vector<ColumnSum> column_sums_;
   Tabulated tabulated_;
   std::string streams_;
   int lanes_ = 1;

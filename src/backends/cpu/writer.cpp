@@ -16,6 +16,10 @@ std::string view_of(const Node* tensor, const std::vector<std::string>& position
 
 }  // namespace
 
+std::string Writer::scratch(DType dtype, const ir::Nodes& shape) {
+  return cat("scratch<", storage_type(dtype), ">(worker, ", slots_++, ", ", list(shape), ")");
+}
+
 std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
   switch (node->op) {
     case Op::Argument:

@@ -19,7 +19,8 @@ using ir::Op;
 // A thread keeps several loads in flight, which hides their latency.
 constexpr int64_t kBytesInFlight = 128;
 constexpr int64_t kMostPacksInFlight = 4;
-constexpr int64_t kLongSum = 1 << 16;
+// A thread adds at most this many floats one after another, which bounds the error of a sum.
+constexpr int64_t kTermsPerBlock = 256;
 
 void write_point(const Context& context, const Node* nest) {
   Writer& out = context.out;
@@ -86,10 +87,34 @@ class NestWriter {
   std::string inside(int axis) { return cat(positions_[axis], " < ", extent(axis)); }
   void bind(int axis) { out_.bind(ir::nest_axis(graph_, axis), positions_[axis]); }
 
-  /// A float32 sum along a row of any length is moved to float64 as it goes.
+  /// Whether a thread may get so many terms that it must add them in blocks.
   bool is_long_sum(const Node* fold) const {
-    return fold->combiner == Op::Add && fold->dtype == DType::Float32 && !is_kept(inner_) &&
-           ir::product(graph_, nest_->shape)->range.high > kLongSum;
+    Node* terms = graph_.integer(1);
+    for (int axis = 0; axis <= inner_; ++axis) {
+      if (!is_kept(axis)) terms = ir::mul(terms, nest_->shape[axis]);
+    }
+    return fold->combiner == Op::Add && is_float(fold->dtype) && !spread_.is_fixed() &&
+           terms->range.high > kTermsPerBlock;
+  }
+
+  /// How many totals a thread keeps for each fold.
+  int totals_per_fold() const { return is_kept(inner_) ? spread_.pack : 1; }
+
+  std::string for_each_total() const {
+    return totals_per_fold() > 1 ? cat("UNROLLED for (int l = 0; l < ", totals_per_fold(), "; ++l)")
+                                 : "";
+  }
+
+  /// Follows a step that added up to `terms` to each of a thread's totals.
+  void end_step(int64_t terms) {
+    if (step_count_.empty()) return;
+    const auto steps = kTermsPerBlock / terms;
+    out_.block(cat("if (++", step_count_, " % ", steps, " == 0) ", for_each_total()), [&] {
+      for (const Node* fold : folds_) {
+        const std::string& total = points_.totals[fold];
+        if (is_long_sum(fold)) out_.line(cat("end_block(long_", total, ", ", total, ");"));
+      }
+    });
   }
 
   /// Takes `count` steps at a time along an axis, from `begin` until all threads have passed `end`.
@@ -132,14 +157,18 @@ class NestWriter {
   }
 
   void write_totals(const std::string& active) {
-    const int count = is_kept(inner_) ? spread_.pack : 1;
+    const int count = totals_per_fold();
     for (const Node* fold : folds_) {
       const std::string name = out_.fresh_name("total");
       points_.totals[fold] = count > 1 ? name + "[l]" : name;
       const std::string start = join(std::vector(count, identity_of(fold)), ", ");
-      out_.line(cat(value_type(fold->dtype), " ", name,
-                    count > 1 ? cat("[] = {", start, "};") : cat(" = ", start, ";")));
-      if (is_long_sum(fold)) out_.line(cat("f64 long_", name, " = 0;"));
+      const std::string declarator =
+          name + (count > 1 ? cat("[] = {", start, "};") : cat(" = ", start, ";"));
+      out_.line(cat(value_type(fold->dtype), " ", declarator));
+      if (!is_long_sum(fold)) continue;
+      out_.line(cat(value_type(fold->dtype), " long_", declarator));
+      if (step_count_.empty())
+        out_.line(cat("u32 ", step_count_ = out_.fresh_name("steps"), " = 0;"));
     }
     out_.block(cat("if (", active, ")"), [&] {
       for (int axis = 0; axis < inner_; ++axis) {
@@ -148,7 +177,7 @@ class NestWriter {
       write_other_axes(0);
     });
     if (folds_.empty()) return;
-    out_.block(count > 1 ? cat("UNROLLED for (int l = 0; l < ", count, "; ++l)") : "", [&] {
+    out_.block(for_each_total(), [&] {
       if (count > 1) positions_[inner_] = out_.declare("i64", "i", positions_[inner_] + " + l");
       for (int axis = 0; axis <= inner_; ++axis) {
         if (is_kept(axis)) bind(axis);
@@ -166,11 +195,11 @@ class NestWriter {
     const std::string& own = points_.totals[fold];
     const std::string type = value_type(fold->dtype);
     const std::string bits = out_.scalar(among);
-    const std::string total =
-        out_.declare(type, "s",
-                     cat("fold_across(", is_long_sum(fold) ? cat("f32(long_", own, ")") : own, ", ",
-                         bits, ", [](", type, " a, ", type, " b) -> ", type, " { return ",
-                         combine(fold, "a", "b"), "; })"));
+    const std::string total = out_.declare(
+        type, "s",
+        cat("fold_across(", is_long_sum(fold) ? combine(fold, "long_" + own, own) : own, ", ", bits,
+            ", [](", type, " a, ", type, " b) -> ", type, " { return ", combine(fold, "a", "b"),
+            "; })"));
     const std::string memory = out_.scalar(fold->memory());
     out_.line(cat(is_private(fold) ? "" : cat("if (", active, " && (thread & ", bits, ") == 0) "),
                   "write(", memory, " + ", out_.scalar(fold->offset()), ", ", total, ");"));
@@ -203,6 +232,7 @@ class NestWriter {
     const std::string whole = points_.has_wide_accesses() ? end_of_packs() : "";
     if (!whole.empty()) points_.write_packs(pack(false), 1, whole);
     write_rest(whole);
+    end_step(1);
   }
 
   int packs_in_flight() const {
@@ -217,11 +247,7 @@ class NestWriter {
                               const std::function<void()>& fill) {
       walk(inner_, count, begin, end, [&] {
         fill();
-        for (const Node* fold : folds_) {
-          const std::string& total = points_.totals[fold];
-          if (is_long_sum(fold))
-            out_.line(cat("long_", total, " += ", total, ", ", total, " = 0;"));
-        }
+        end_step(kMostPacksInFlight * spread_.pack);
       });
     };
     if (!points_.has_wide_accesses())
@@ -246,6 +272,7 @@ class NestWriter {
   unsigned kept_ = 0;
   std::vector<std::string> positions_;
   std::vector<std::string> steps_;
+  std::string step_count_;  ///< The name of a counter, if any sum is long.
 };
 
 }  // namespace

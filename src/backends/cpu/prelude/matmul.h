@@ -17,6 +17,7 @@ struct Product {
   static constexpr int kRows = AVX512 ? 4 : 6;
   static constexpr int kWidest = AVX512 ? 4 : 2;  // vectors in a row of the panel
   static constexpr int kDepth = 128;
+  static constexpr int kDeepest = 64 * kDepth;  // before the sums move to float64
   using V = Vec<T, N>;
 
   Matrix<T> c, a, b;
@@ -105,8 +106,7 @@ struct Product {
     }
   }
 
-  /// c = a b, where the rows of c are contiguous.
-  void run() const {
+  void run_panels() const {
     V panel[kDepth * kWidest];
     for (i64 left = 0, width; left < n; left += width * N) {
       width = n - left > kWidest / 2 * N ? kWidest : kWidest / 2;
@@ -120,4 +120,29 @@ struct Product {
       }
     }
   }
+
+  /// Takes c a square at a time, so that its totals fit on the stack.
+  __attribute__((noinline)) void run_deep() const {
+    constexpr int kSide = 64;
+    for (i64 row = 0; row < m; row += kSide) {
+      for (i64 left = 0; left < n; left += kSide) {
+        f64 totals[kSide][kSide] = {};
+        Product part = *this;
+        part.c.data = c.at(row, left);
+        part.m = lesser<i64>(m - row, kSide);
+        part.n = lesser<i64>(n - left, kSide);
+        for (i64 top = 0; top < k; top += kDeepest) {
+          part.a.data = a.at(row, top);
+          part.b.data = b.at(top, left);
+          part.k = lesser<i64>(k - top, kDeepest);
+          part.run_panels();
+          for (i64 i = 0; i < part.m; ++i) end_block(totals[i], part.c.at(i, 0), part.n);
+        }
+        for (i64 i = 0; i < part.m; ++i) end_sums(totals[i], part.c.at(i, 0), part.n);
+      }
+    }
+  }
+
+  /// c = a b, where the rows of c are contiguous.
+  INLINE void run() const { k > kDeepest ? run_deep() : run_panels(); }
 };

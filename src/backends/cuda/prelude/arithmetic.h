@@ -39,6 +39,15 @@ INLINE T neg(T x) {
   return is_real<T> ? -x : sub(T(0), x);
 }
 
+/// A long sum would soon be too large to notice its terms, so it is taken in blocks. This moves a
+/// block's sum to the total, and leaves in it what the total had no room for (Kahan's method).
+template <class T>
+INLINE void end_block(T& total, T& sum) {
+  const T both = add(total, sum);
+  sum = fabs(both) < infinity<T>() ? sub(sum, sub(both, total)) : T(0);
+  total = both;
+}
+
 template <class T>
 INLINE T abs(T x) {
   if constexpr (is_real<T>)

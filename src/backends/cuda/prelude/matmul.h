@@ -1,5 +1,7 @@
 // c = a b, by a whole block.
 
+constexpr int kDepthPerBlock = 256;  // terms that are added one after another
+
 template <class S>
 struct Matrix {
   S* data;
@@ -33,6 +35,7 @@ INLINE void multiply_halves(Matrix<f32> c, Matrix<S> a, Matrix<S> b, i64 m, i64 
     const i64 top = block / blocks_across * 16 + group;
     const i64 left = block % blocks_across * 8 * kAcross;
     f32 sums[kAcross][4] = {};
+    f32 totals[kAcross][4] = {};
     ROLLED for (i64 depth = 0; depth < k; depth += 16) {
       u32 rows[4];
       UNROLLED for (int i = 0; i < 4; ++i) rows[i] =
@@ -43,11 +46,14 @@ INLINE void multiply_halves(Matrix<f32> c, Matrix<S> a, Matrix<S> b, i64 m, i64 
                                pair_of(b.transposed(), column, n, depth + pair + 8, k)};
         device::mma<same<S, bf16>>(sums[j], rows, columns);
       }
+      if ((depth + 16) % kDepthPerBlock != 0) continue;
+      UNROLLED for (int i = 0; i < 4 * kAcross; ++i)
+          end_block(totals[i / 4][i % 4], sums[i / 4][i % 4]);
     }
     UNROLLED for (int i = 0; i < 4 * kAcross; ++i) {
       const i64 row = top + i / 2 % 2 * 8;
       const i64 column = left + i / 4 * 8 + pair + i % 2;
-      if (row < m && column < n) *c.at(row, column) = sums[i / 4][i % 4];
+      if (row < m && column < n) *c.at(row, column) = add(totals[i / 4][i % 4], sums[i / 4][i % 4]);
     }
   }
 }
@@ -69,6 +75,7 @@ INLINE void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m, i64 n, i64 k)
   ROLLED for (i64 top = device::thread() / kSide; top < m; top += kSide * kEach) {
     ROLLED for (i64 left = device::thread() % kSide; left < n; left += kSide * kEach) {
       T sums[kEach][kEach] = {};
+      T totals[kEach][kEach] = {};
       for (i64 depth = 0; depth < k; ++depth) {
         T row[kEach];
         UNROLLED for (int j = 0; j < kEach; ++j) row[j] =
@@ -78,11 +85,15 @@ INLINE void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m, i64 n, i64 k)
           UNROLLED for (int j = 0; j < kEach; ++j) sums[i][j] =
               multiply_add(factor, row[j], sums[i][j]);
         }
+        if ((depth + 1) % kDepthPerBlock != 0) continue;
+        UNROLLED for (int i = 0; i < kEach * kEach; ++i)
+            end_block(totals[i / kEach][i % kEach], sums[i / kEach][i % kEach]);
       }
       UNROLLED for (int i = 0; i < kEach * kEach; ++i) {
         const i64 row = top + i / kEach * kSide;
         const i64 column = left + i % kEach * kSide;
-        if (row < m && column < n) *c.at(row, column) = sums[i / kEach][i % kEach];
+        if (row < m && column < n)
+          *c.at(row, column) = add(totals[i / kEach][i % kEach], sums[i / kEach][i % kEach]);
       }
     }
   }
