@@ -1,7 +1,7 @@
 #pragma once
 
 #include <compare>
-#include <set>
+#include <map>
 
 #include "offload/record.h"
 #include "offload/store.h"
@@ -46,11 +46,11 @@ struct Entry {
 
   State state = State::kInUse;
   Advice advice;
-  bool counted = false;  ///< Against the budget.
-  bool reading = false;  ///< A read has been started and not finished.
-  bool lent = false;     ///< In use by backward, rather than by the program.
-  int age = 0;           ///< How many times in a row it has been found in use.
-  std::set<Ticket*> tickets;
+  bool counted = false;                ///< Against the budget.
+  bool reading = false;                ///< A read has been started and not finished.
+  bool lent = false;                   ///< In use by backward, rather than by the program.
+  int age = 0;                         ///< How many times in a row it has been found in use.
+  std::map<int64_t, Ticket*> tickets;  ///< By number.
 };
 
 }  // namespace tilewright::offload

@@ -13,11 +13,21 @@ bool is_outstanding(const std::weak_ptr<Forward>& weak) {
   return forward && !forward->awaited.empty() && !forward->last_loaded;
 }
 
+/// The ticket of `entry` that `forward` will redeem first, if any.
+const Ticket* next_ticket(const Entry& entry, const Forward& forward) {
+  if (forward.awaited.empty()) return nullptr;
+  auto above = entry.tickets.upper_bound(forward.awaited.rbegin()->first);
+  while (above != entry.tickets.begin() && (--above)->first >= forward.first_ticket) {
+    if (forward.awaited.contains(above->first)) return above->second;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 void Order::begin_forward(std::optional<Appointment> appointment) {
   const int64_t turn = appointment ? appointment->needed_at : --front_;
-  current_ = std::make_shared<Forward>(Forward{turn, appointment});
+  current_ = std::make_shared<Forward>(Forward{turn, appointment, tickets_ + 1});
   if (recent_.size() == kMostOutstanding) recent_.erase(recent_.begin());
   recent_.push_back(current_);
 }
@@ -27,14 +37,14 @@ bool Order::awaits_backward() const { return std::ranges::any_of(recent_, is_out
 std::unique_ptr<Ticket> Order::issue(Entry& entry) {
   auto ticket = std::make_unique<Ticket>(Ticket{&entry, current_, ++tickets_});
   current_->awaited[ticket->number] = ticket.get();
-  entry.tickets.insert(ticket.get());
+  entry.tickets[ticket->number] = ticket.get();
   return ticket;
 }
 
 void Order::withdraw(Ticket& ticket) {
   ticket.forward->awaited.erase(ticket.number);
   ticket.forward->spent.erase(ticket.number);
-  ticket.entry->tickets.erase(&ticket);
+  ticket.entry->tickets.erase(ticket.number);
 }
 
 std::vector<Entry*> Order::redeem(Ticket& ticket) {
@@ -46,7 +56,7 @@ std::vector<Entry*> Order::redeem(Ticket& ticket) {
       to.insert(from.extract(first++));
     }
   };
-  auto& [turn, appointment, awaited, spent, last_loaded] = forward;
+  auto& [turn, appointment, first_ticket, awaited, spent, last_loaded] = forward;
   if (!appointment && turn != front_) {
     turn = --front_;
     for (const auto& [number, other] : awaited) changed.push_back(other->entry);
@@ -66,10 +76,14 @@ std::vector<Entry*> Order::redeem(Ticket& ticket) {
 
 Entry::Advice Order::advise(const Entry& entry) {
   Entry::Advice advice;
-  for (const Ticket* ticket : entry.tickets) {
-    const Forward& forward = *ticket->forward;
+  // One turn for each forward, since a recurrence may save a storage at each of its many steps.
+  for (auto later = entry.tickets.end(); later != entry.tickets.begin();) {
+    const Forward& forward = *std::prev(later)->second->forward;
+    later = entry.tickets.lower_bound(forward.first_ticket);
+    const Ticket* const ticket = next_ticket(entry, forward);
+    if (!ticket) continue;
     const Need need = {forward.turn, -ticket->number};
-    if (!forward.awaited.contains(ticket->number) || need >= advice.need) continue;
+    if (need >= advice.need) continue;
     advice = {need};
     if (const auto& appointment = forward.appointment) {
       advice.leave = appointment->reload_at.has_value();

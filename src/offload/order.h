@@ -21,6 +21,7 @@ struct Appointment {
 struct Forward {
   int64_t turn;
   std::optional<Appointment> appointment;
+  int64_t first_ticket;  ///< Its tickets are numbered consecutively from this.
   std::map<int64_t, Ticket*> awaited = {}, spent = {};  ///< By number.
   std::optional<int64_t> last_loaded = {};
 };

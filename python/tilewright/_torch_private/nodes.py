@@ -20,15 +20,17 @@ def _safe_to_free(node: Node) -> Node:
     pending = [node]
     while pending:
         each = pending.pop()
-        if each is not None and _EDGES not in each.metadata:
-            each.metadata[_EDGES] = edges = each.next_functions
-            pending += [earlier for earlier, _ in edges]
+        if each is not None and _EDGES not in (metadata := each.metadata):
+            metadata[_EDGES] = edges = each.next_functions
+            for earlier, _ in edges:
+                pending.append(earlier)
     return node
 
 
 def producer(tensor: Tensor) -> Node | None:
     """`tensor.grad_fn`, for code that reads it of every tensor."""
-    return _safe_to_free(tensor.grad_fn)
+    node = tensor.grad_fn
+    return None if node is None else _safe_to_free(node)
 
 
 def name(node: Node) -> str:

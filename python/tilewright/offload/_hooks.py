@@ -79,7 +79,7 @@ class Hooks:
             engine.await_offload(reload_at, current_stream(device))
 
     def _reason_to_stay(self, tensor: Tensor, root: Tensor, node: nodes.Node | None) -> str | None:
-        if isinstance(root, torch.nn.Parameter):
+        if type(root) is not Tensor and isinstance(root, torch.nn.Parameter):
             return "parameters"
         if node is not None and nodes.is_cast_parameter(node):
             return "autocast's weight copies"
@@ -97,7 +97,8 @@ class Hooks:
         root = aliases.root(tensor)
         node = nodes.producer(root)
         inputs = compiled_code.inputs_by_storage(sys._getframe().f_back)
-        watch = Watch(_tensors.describe(tensor, node), self._steps, inputs is not None)
+        name = _tensors.Description(tensor, None if node is None else nodes.name(node))
+        watch = Watch(name, self._steps, inputs is not None)
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return Kept(tensor, watch)  # unreported: an engine would wait for its events
         if not aliases.is_plain(tensor):

@@ -84,7 +84,7 @@ class Managed(Saved):
         watch.follow_counter(self._shell)
         hold_for_current_stream(tensor)
         stream = current_stream(tensor.device)
-        self._stored = engine.save(tensor.untyped_storage(), watch.name, stream)
+        self._stored = engine.save(tensor.untyped_storage(), str(watch.name), stream)
         warn_of_failure(engine)
 
     def load(self) -> Tensor:

@@ -10,7 +10,7 @@ from tilewright._torch import Tensor, torch
 from tilewright._torch_private import nodes
 from tilewright._torch_private.aliases import hollow, is_plain, version
 from tilewright._torch_private.storages import identity
-from tilewright.offload._tensors import name_in_a_module
+from tilewright.offload._tensors import Description, name_in_a_module
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
@@ -89,7 +89,7 @@ class Watch:
 
     __slots__ = ("_counters", "_digest", "_identity", "_steps", "_time", "has_seen_inputs", "name")
 
-    def __init__(self, name: str, steps: OptimizerSteps, has_seen_inputs: bool) -> None:
+    def __init__(self, name: Description, steps: OptimizerSteps, has_seen_inputs: bool) -> None:
         """`has_seen_inputs` is about the function that saves it, in case that is compiled."""
         self.name, self.has_seen_inputs = name, has_seen_inputs
         self._counters: list[tuple[Tensor, int]] = []

@@ -3,7 +3,6 @@
 import gc
 
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import nodes
 from tilewright._torch_private.aliases import is_plain, stored_elements
 from tilewright._torch_private.storages import identity
 
@@ -14,11 +13,19 @@ def rough_bytes(tensor: Tensor) -> int:
     return (stored_elements(tensor) if is_sparse else tensor.numel()) * tensor.element_size()
 
 
-def describe(tensor: Tensor, node: nodes.Node | None) -> str:
-    """As in "float32 (4, 768) from TanhBackward0"."""
-    shape = "nested" if tensor.is_nested else tuple(tensor.shape)
-    source = "" if node is None else f" from {nodes.name(node)}"
-    return f"{str(tensor.dtype).removeprefix('torch.')} {shape}{source}"
+class Description:
+    """Its text is as in "float32 (4, 768) from TanhBackward0". Most are never read."""
+
+    __slots__ = ("_dtype", "_shape", "_source")
+
+    def __init__(self, tensor: Tensor, source: str | None) -> None:
+        self._dtype, self._source = tensor.dtype, source
+        self._shape = None if tensor.is_nested else tensor.shape
+
+    def __str__(self) -> str:
+        shape = "nested" if self._shape is None else tuple(self._shape)
+        source = f" from {self._source}" if self._source else ""
+        return f"{str(self._dtype).removeprefix('torch.')} {shape}{source}"
 
 
 def name_in_a_module(tensor: Tensor) -> str | None:
