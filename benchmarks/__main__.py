@@ -10,15 +10,15 @@ from benchmarks import MODE
 
 # Each one's function, and the seconds that it takes on two slow cores.
 BENCHMARKS = {
-    "whole-stack": ("training.transducer", 240),
+    "whole-stack": ("training.transducer", 220),
     "transducer": ("transducer.loss", 80),
-    "joint": ("transducer.joint", 120),
-    "parakeet": ("transducer.parakeet", 110),
+    "joint": ("transducer.joint", 100),
+    "parakeet": ("transducer.parakeet", 105),
     "attn-res": ("attn_res.operator", 110),
     "attn-res-stack": ("attn_res.stack", 25),
-    "attn-res-training": ("attn_res.training", 45),
-    "offload-gpt2": ("offload.gpt2_curve", 140),
-    "offload-lora": ("offload.lora", 200),
+    "attn-res-training": ("attn_res.training", 35),
+    "offload-gpt2": ("offload.gpt2_curve", 190),
+    "offload-lora": ("offload.lora", 170),
     "gelu": ("throughput.gelu", 50),
     "rows": ("throughput.rows", 60),
     "matmul": ("throughput.matmul", 15),

@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -175,7 +176,7 @@ def training() -> None:
     """The example's GPT at width 1024, with 16 layers in blocks of 4."""
     print_header("Training step", "plain residuals", "`nn.BlockAttnRes`", "extra, without layers")
     _training_case(torch.float32, 2, sized(256, 8))
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if "bf16" in Path("/proc/cpuinfo").read_text():
         _training_case(torch.bfloat16, 2, sized(256, 8))
     else:
-        print("\nNo bfloat16 step: PyTorch has no fast matrix product for it on this processor.")
+        print("\nNo bfloat16 step: this processor has no instructions to multiply it.")

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.harness import Call, fast_times, print_header, print_row, sized
-from benchmarks.offload import CHECKPOINTING, MIB, transformer
+from benchmarks.offload import CHECKPOINTING, LENGTH, MIB, transformer
 from tilewright._timing import format_time
 from tilewright.offload import Offloader
 
@@ -49,7 +49,7 @@ def main() -> None:
         assert_close([parameter.grad for parameter in model.parameters()], expected)
     times = dict(zip(steps, fast_times(list(steps.values()), 10), strict=True))
 
-    print_header("12 layers, width 768, 4 x 512", "peak growth", "step")
+    print_header(f"{LAYERS} layers, width 768, 4 x {LENGTH}", "peak growth", "step")
     for name in steps:
         print_row(
             name,
