@@ -1,4 +1,4 @@
-"""Runs the body of a test on several real processes, joined by gloo on loopback."""
+"""Runs the body of a test on several real processes, joined by gloo on loopback or by NCCL."""
 
 import atexit
 import datetime
@@ -22,17 +22,20 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Importing PyTorch is most of the cost of a process, so a server does that once, and forks.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "tilewright.pipeline._runner"])
+_CONTEXT.set_forkserver_preload(["pytest", "tilewright.pipeline._runner", "torch._dynamo"])
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, backend, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", "The .grad attribute", module="torch")  # torch.compile's own
     # Longer than a test waits, so that no test passes because the group timed out.
     timeout = datetime.timedelta(seconds=2 * PATIENCE)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
+    if backend != "gloo":
+        os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", timeout, world_size=size, rank=rank)
     while True:
         module, name, arguments = pipe.recv()
         torch.manual_seed(0)
@@ -44,12 +47,12 @@ def _serve(rank, size, store, pipe):
 
 
 class _Group:
-    def __init__(self, size):
+    def __init__(self, size, backend):
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-ranks-")
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            arguments = rank, size, f"{self._folder.name}/store", theirs
+            arguments = rank, size, backend, f"{self._folder.name}/store", theirs
             self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -84,19 +87,19 @@ class _Group:
 _idle_groups = {}
 
 
-def on_ranks(size, *, breaks_group=False, victim=None):
+def on_ranks(size, *, backend="gloo", breaks_group=False, victim=None):
     """Tests share their processes, unless one fails or says that it `breaks_group`."""
 
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            group = _idle_groups.pop(size, None) or _Group(size)
+            group = _idle_groups.pop((size, backend), None) or _Group(size, backend)
             try:
                 group.run(test, arguments, victim)
                 if not breaks_group:
-                    _idle_groups[size] = group
+                    _idle_groups[size, backend] = group
             finally:
-                if size not in _idle_groups:
+                if (size, backend) not in _idle_groups:
                     group.close()
 
         return run

@@ -104,7 +104,7 @@ class Unsplit:
     """A copy of all the stages, run in one process by plain autograd."""
 
     def __init__(self, modules, loss=functional.mse_loss):
-        self.model, self._loss = copy.deepcopy(nn.ModuleList(modules)), loss
+        self.model, self.loss = copy.deepcopy(nn.ModuleList(modules)), loss
 
     def predict(self, *values, **keywords):
         for module in self.model:
@@ -113,7 +113,7 @@ class Unsplit:
         return output
 
     def step(self, *inputs, target, loss_scale=1, **keywords):
-        loss = self._loss(self.predict(*inputs, **keywords), target)
+        loss = self.loss(self.predict(*inputs, **keywords), target)
         (loss * loss_scale).backward()
         return loss.detach()
 

@@ -277,10 +277,12 @@ def test_two_pipelines_share_a_batch(name):
 
 @on_ranks(2)
 def test_finding_the_shapes_leaves_no_trace():
-    """Running means and dropout masks are those of the microbatches alone."""
+    """Hooks, running means and dropout masks are those of the microbatches alone."""
     modules = [nn.Sequential(linear(), nn.BatchNorm1d(6).double(), nn.Dropout()), linear()]
     runner, unsplit = with_unsplit(plan_for("1f1b", 2), modules)
     x, y = samples(8)
+    calls = []
+    modules[dist.get_rank()].register_forward_hook(lambda *_: calls.append(None))
     torch.manual_seed(1)
     runner.step(x, target=y)
     torch.manual_seed(1)
@@ -289,10 +291,6 @@ def test_finding_the_shapes_leaves_no_trace():
     unsplit.check(runner)
     for index, module in runner.stages.items():
         close(module.state_dict(), unsplit.model[index].state_dict())
-
-    calls = []
-    modules[dist.get_rank()].register_forward_hook(lambda *_: calls.append(None))
-    runner.step(x, target=y)
     assert len(calls) == 2
 
 

@@ -125,6 +125,24 @@ def test_what_the_model_cannot_do_is_refused():
         pipeline.Runner(plan, perceptron(2)).grad_norm(0)
 
 
+@pytest.mark.parametrize("name", ["interleaved", "zb-v"])
+@on_ranks(4)
+def test_any_stage_may_refuse_a_new_shape_and_training_goes_on(name):
+    def fail(*_):
+        raise tw.ArgumentError("not this batch")
+
+    plan = plan_for(name, 5)
+    modules = perceptron(plan.stages)
+    runner, unsplit = with_unsplit(plan, modules)
+    for stage, module in enumerate(modules):
+        x, y = samples(3 + stage)
+        for call in (runner.step, runner.evaluate):
+            message = f"on rank {plan.placement[stage]}: not this batch"
+            with module.register_forward_hook(fail), pytest.raises(tw.Error, match=message):
+                call(x, target=y)
+        unsplit.check_step(runner, x, target=y)
+
+
 @on_ranks(1)
 def test_a_loss_must_be_one_number():
     runner = pipeline.Runner(plan_for("1f1b"), [linear()], torch.sub)

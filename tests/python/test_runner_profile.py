@@ -1,6 +1,7 @@
 """`pipeline.profile`. Times come from a clock that only the stages advance."""
 
 import copy
+import random
 import time
 
 import pytest
@@ -103,6 +104,29 @@ def test_the_model_is_left_as_it_was():
     with torch.no_grad():
         pipeline.profile(model, mse_loss, x, target=y, seconds=0)
     close(state(), before)
+
+
+def test_python_state_weights_and_the_batch_are_left_as_they_were():
+    def restless(self, x):
+        self.calls += 1
+        self.history["sizes"].append(len(x))
+        self.table = torch.rand(self.calls, generator=self.generator)
+        self.layer.bias.data.add_(random.random())
+        self.new = True
+        return self.layer(x.mul_(2))
+
+    table, generator, head = torch.ones(1), torch.Generator(), linear()
+    members = {"calls": 0, "history": {"sizes": []}, "generator": generator, "table": table}
+    stage, (x, y) = Custom(restless, layer=linear(), **members), samples(4)
+
+    def state():
+        return stage.state_dict(), x, y, generator.get_state(), random.getstate()
+
+    before = copy.deepcopy(state())
+    pipeline.profile([stage], lambda o, y: mse_loss(head(o), y.add_(1)), x, target=y, seconds=0)
+    close(state(), before)
+    assert (stage.calls, stage.history) == (0, {"sizes": []}) and stage.table is table
+    assert not hasattr(stage, "new") and head.weight.grad is None
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
-"""Separate input and weight passes are right, even on graphs that PyTorch splits wrongly."""
+"""Separate input and weight passes are right, and run nothing of the user's twice."""
+
+import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import tilewright as tw
 from ranks import on_ranks
 from split_models import WIDTH, Custom, linear, perceptron, samples, with_unsplit
 from tilewright import pipeline
@@ -34,6 +37,39 @@ def two_outputs(self, x):
     return first.sin() * second.cos()
 
 
+class Overwriting(torch.autograd.Function):
+    """Reuses its incoming gradient and its saved result, as fused kernels do."""
+
+    @staticmethod
+    def forward(context, x):
+        context.result = x.exp()
+        return context.result.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient.mul_(context.result)
+        context.result.data.zero_()
+        return gradient
+
+
+def selective(self, x):
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+    return checkpoint(chain, self, x, use_reentrant=False, context_fn=contexts)
+
+
+def unpacked_once(self, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach()], lambda box: box.pop()):
+        return chain(self, x)
+
+
+def with_a_node_hook(self, x):
+    y = self.a(x)
+    y.grad_fn.register_hook(lambda found, _: tuple(g if g is None else 3 * g for g in found))
+    return self.b(y.tanh())
+
+
 def with_a_hook(self, x):
     y = self.a(x)
     y.register_hook(lambda gradient: 3 * gradient)
@@ -60,6 +96,11 @@ STAGES = {
     "reentrant": (False, lambda self, x: checkpoint(chain, self, x, use_reentrant=True)),
     "layer used twice": (False, lambda self, x: self.a(self.b(self.a(x).tanh()).tanh())),
     "two outputs": (False, two_outputs),
+    "overwriting": (False, lambda self, x: self.b(Overwriting.apply(self.a(x)))),
+    "selective checkpoint": (False, selective),
+    "unpacked once": (False, unpacked_once),
+    "node hook": (False, with_a_node_hook),
+    "edited view": (False, lambda self, x: x[:, :2].mul_(self.a.bias[:2]).repeat(1, 3)),
     "input unused": (False, lambda self, x: self.a.bias.expand(x.shape)),
     "recurrent": (False, lambda self, x: self.lstm(x[:, None].expand(-1, 3, -1))[0][:, -1]),
 }
@@ -115,3 +156,71 @@ def test_a_compiled_stage():
     check_middle_stage(
         Custom(chain, a=linear(), b=linear()), splits=False, compile_with="aot_eager"
     )
+
+
+def one_rank_runner(last):
+    plan = pipeline.Schedule([["0F0", "1F0", "1I0", "0B0", "1W0"]])
+    return with_unsplit(plan, [linear(), last])
+
+
+@on_ranks(1)
+def test_hooks_run_once_and_retained_gradients_are_not_doubled():
+    calls, kept = [], []
+
+    def watched(self, x):
+        y = self.a(x)
+        y.retain_grad()
+        kept.append(y)
+        y.register_hook(lambda _: calls.append("tensor"))
+        y.grad_fn.register_prehook(lambda _: calls.append("node"))
+        return self.b(y.tanh())
+
+    last, (x, y) = Custom(watched, a=linear(), b=linear()), samples(3)
+    runner, unsplit = one_rank_runner(last)
+    last.b.register_full_backward_hook(lambda *_: calls.append("module"))
+    last.a.weight.register_hook(lambda _: calls.append("weight"))
+    runner.step(x, target=y)
+    assert calls == ["module", "tensor", "node", "weight"]
+    unsplit.step(x, target=y)
+    unsplit.check(runner)
+    torch.testing.assert_close(kept[0].grad, kept[1].grad)
+
+
+@tw.kernel
+def scale_kernel(x, weight, y):
+    for rows in tw.tiles(x.shape[0]):
+        y[rows, :] = x[rows, :] * weight[:]
+
+
+@on_ranks(1)
+def test_our_own_operators_run_their_backward_once_and_let_other_weights_wait():
+    calls = []
+
+    @tw.operator(scale_kernel)
+    def scaled(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    @scaled.backward
+    def _(x, weight, grad_y):
+        calls.append("operator")
+        return {"weight": (grad_y * x).sum(0), "x": grad_y.mul_(weight)}
+
+    last = Custom(lambda self, x: self.b(scaled(x, self.a.bias)), a=linear(), b=linear())
+    runner, unsplit = one_rank_runner(last)
+    last.b.weight.register_hook(lambda _: calls.append("weight"))
+    x, y = samples(3)
+    unsplit.check_step(runner, x, target=y)
+    assert calls == ["operator", "weight", "operator"]  # the last is the unsplit model's
+
+
+@on_ranks(1)
+def test_a_hook_that_overwrites_a_waiting_gradient_is_refused():
+    def overwritten(self, x):
+        x = x.clone()
+        x.register_hook(lambda gradient: gradient.mul_(2))
+        return x + self.a.bias
+
+    runner, _ = one_rank_runner(Custom(overwritten, a=linear()))
+    x, y = samples(3)
+    with pytest.raises(tw.StaleTensorError, match="return a new tensor from the hook"):
+        runner.step(x, target=y)

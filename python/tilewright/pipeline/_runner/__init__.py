@@ -1,4 +1,4 @@
-"""Runs and measures pipelines on `torch.distributed.pipelining`."""
+"""Runs and measures pipelines on `torch.distributed`."""
 
 import tilewright._torch  # noqa: F401  (first, so that a missing PyTorch is explained)
 from tilewright.pipeline._runner.profiling import profile

@@ -1,14 +1,24 @@
-"""The arguments of a step, and how they divide into microbatches."""
+"""The arguments of a step, and the rows that they have."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tilewright._errors import ArgumentError
-from tilewright.pipeline._runner.torch_private import flatten, map_tensors, named_leaves
+from tilewright.pipeline._runner.containers import Build, Leaf, flatten, hidden_rows
+
+INPUTS, TARGET = "inputs", "target"
+
+
+class Rows(NamedTuple):
+    """The lengths of a batch's tensors and arrays, by their names."""
+
+    required: dict[str, int]  # these must have the batch's rows
+    optional: dict[str, dict[str, int]]  # and so must all in a holder, if one does
+    hidden: dict[str, list[int]]  # these cannot be divided, so they must not
 
 
 @dataclass(frozen=True)
@@ -18,46 +28,107 @@ class Batch:
     keywords: dict[str, Any]  # for every stage that takes them
 
     @functools.cached_property
-    def _leaves(self) -> list[list[tuple[str, Any]]]:
-        keywords = [leaf for item in self.keywords.items() for leaf in named_leaves(*item)]
-        return [named_leaves("inputs", self.inputs), named_leaves("target", self.target), keywords]
+    def _trees(self) -> list[tuple[str, list[Leaf], Build]]:
+        arguments = [(INPUTS, self.inputs), (TARGET, self.target), *self.keywords.items()]
+        return [(name, *flatten(name, value)) for name, value in arguments]
+
+    @functools.cached_property
+    def leaves(self) -> list[Leaf]:
+        return [leaf for _, leaves, _ in self._trees for leaf in leaves]
+
+    def tensors(self, argument: str) -> list[Tensor]:
+        """Those of `INPUTS`, `TARGET` or a keyword."""
+        found = [
+            leaf.value for name, leaves, _ in self._trees if name == argument for leaf in leaves
+        ]
+        return [each for each in found if isinstance(each, Tensor)]
+
+    def variables(self) -> dict[str, str]:
+        """The tensors that need gradients, by `label`, with the argument that each is in."""
+        return {
+            label(leaf): name
+            for name, leaves, _ in self._trees
+            for leaf in leaves
+            if isinstance(leaf.value, Tensor) and leaf.value.requires_grad
+        }
 
     def signature(self) -> Iterator[object]:
         """What the shapes that stages return may depend on."""
-        for leaves in self._leaves:
-            for name, leaf in leaves:
-                if isinstance(leaf, Tensor):
-                    yield name, tuple(leaf.shape), leaf.dtype, leaf.requires_grad
-                else:
-                    yield name, leaf if isinstance(leaf, int | float | str | None) else type(leaf)
+        for name, value, _ in self.leaves:
+            if hasattr(value, "shape") and hasattr(value, "dtype"):
+                yield name, tuple(value.shape), value.dtype
+            else:
+                yield name, value if isinstance(value, int | float | str | None) else type(value)
 
-    def rows(self) -> dict[str, int]:
-        """The length of each tensor that must be divided, by its name."""
-        inputs, target, keywords = (
-            [(name, len(leaf)) for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
-            for leaves in self._leaves
-        )
-        if self.target is not None and not target:
-            raise ArgumentError(
-                "target must be a tensor with a row for each sample, or tuples, lists and dicts "
-                f"of them, not this {type(self.target).__name__}"
-            )
-        # A single row is broadcast, but the first input and the first target set the size.
-        others = [each for each in inputs[1:] + target[1:] + keywords if each[1] != 1]
-        return dict(inputs[:1] + target[:1] + others)
+    def rows(self) -> Rows:
+        rows = Rows({}, {}, {})
+        for position, (_, leaves, _) in enumerate(self._trees):
+            sized = [(leaf, leaf.rows) for leaf in leaves if leaf.rows is not None]
+            if position == 1 and self.target is not None and not sized:
+                raise ArgumentError(
+                    "target must be a tensor with a row for each sample, or tuples, lists, "
+                    f"mappings and dataclasses of them, not this {type(self.target).__name__}"
+                )
+            # A single row is broadcast, but the first input and the first target set the size.
+            plain = [each for each in sized if each[0].holder is None]
+            if position < 2 and sized:
+                first, length = (plain or [each for each in sized if each[1] != 1] or sized)[0]
+                rows.required[first.name] = length
+            for leaf, length in sized:
+                if length != 1 and leaf.holder is None:
+                    rows.required[leaf.name] = length
+                elif length != 1 and leaf.holder is not None:
+                    rows.optional.setdefault(leaf.holder, {})[leaf.name] = length
+            for leaf in leaves:
+                if lengths := hidden_rows(leaf):
+                    rows.hidden[f"{leaf.name}, a {type(leaf.value).__name__},"] = sorted(lengths)
+        return rows
+
+    def with_leaves(self, values: Iterable[Any]) -> "Batch":
+        remaining = iter(values)
+        inputs, target, *keywords = [build(remaining) for _, _, build in self._trees]
+        return Batch(inputs, target, dict(zip(self.keywords, keywords, strict=True)))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*map_tensors(function, (self.inputs, self.target, self.keywords)))
+        values = [leaf.value for leaf in self.leaves]
+        return self.with_leaves(function(v) if isinstance(v, Tensor) else v for v in values)
 
-    def divide(self, sizes: list[int]) -> list["Batch"]:
-        leaves, build = flatten((self.inputs, self.target, self.keywords))
-        columns = [
-            leaf.split_with_sizes(sizes)
-            if isinstance(leaf, Tensor) and leaf.shape[:1] == (sum(sizes),)
-            else [leaf] * len(sizes)
-            for leaf in leaves
-        ]
-        return [Batch(*build(row)) for row in zip(*columns, strict=True)]
+
+def label(leaf: Leaf) -> str:
+    """The same for a tensor of the batch on all the ranks that were given it."""
+    return f"{leaf.name}, {leaf.value.dtype}{list(leaf.value.shape)}"
+
+
+def common_rows(by_rank: Sequence[Rows], microbatches: int) -> int:
+    """The number of rows in the batch, on which all its tensors must agree."""
+
+    def listed(lengths: dict[str, int], rank: int) -> list[tuple[int, str, int]]:
+        return [(length, name, rank) for name, length in lengths.items()]
+
+    tensors = [each for rank, rows in enumerate(by_rank) for each in listed(rows.required, rank)]
+    holders = [listed(h, rank) for rank, rows in enumerate(by_rank) for h in rows.optional.values()]
+    if not tensors and not holders:
+        raise ArgumentError("the batch has no tensor to divide into microbatches")
+    rows, first, first_rank = (tensors or holders[0])[0]
+    for holder in holders:
+        if any(length == rows for length, _, _ in holder):
+            tensors += holder
+    for other_rows, name, rank in tensors:
+        if other_rows != rows:
+            raise ArgumentError(
+                f"{first} has {rows} rows on rank {first_rank}, but {name} has {other_rows} on "
+                f"rank {rank}; tensors are divided along their first axis, so give one that all "
+                "rows share a first axis of length 1"
+            )
+    if rows == 0:
+        raise ArgumentError(f"the batch is empty: {first} has no rows")
+    for name, lengths in (item for each in by_rank for item in each.hidden.items()):
+        if rows in lengths and min(rows, microbatches) > 1:
+            raise ArgumentError(
+                f"{name} holds a tensor with the batch's {rows} rows, but cannot be divided into "
+                "microbatches; make it a mapping or a dataclass"
+            )
+    return rows
 
 
 def microbatch_sizes(rows: int, microbatches: int) -> list[int]:

@@ -1,51 +1,24 @@
-"""Makes the ranks' gradients those of one model: tied weights, replicas, and the norm."""
+"""Makes the ranks' gradients those of one model: tied weights, replicas, overflow and the norm."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._errors import ArgumentError
+from tilewright.pipeline._runner.splitting import graph_below, leaves_among
 from tilewright.pipeline._runner.stage import Stage
+from tilewright.pipeline._runner.sums import sum_over, total
 from tilewright.pipeline._runner.team import Team
-
-Place = tuple[int, str]  # a stage, and the name of a parameter in it
-
-
-def shared_places(modules: Mapping[int, nn.Module]) -> list[set[Place]]:
-    """Where one parameter belongs to several of `modules`."""
-    places: dict[nn.Parameter, set[Place]] = {}
-    for index, module in modules.items():
-        for name, weight in module.named_parameters():
-            places.setdefault(weight, set()).add((index, name))
-    return [each for each in places.values() if len(each) > 1]
-
-
-def declared_places(tied: Sequence[Mapping[int, str]], stages: int) -> list[set[Place]]:
-    for tie in tied:
-        if not isinstance(tie, Mapping) or len(tie) < 2:
-            raise ArgumentError(
-                "each entry of tied must map two or more stages to the name of the weight in "
-                f"them, as {{0: 'embed.weight', -1: 'head.weight'}} does, not {tie!r}"
-            )
-        for index in tie:
-            if not isinstance(index, int) or not -stages <= index < stages:
-                raise ArgumentError(f"tied names stage {index!r}, but there are {stages} stages")
-    return [{(index % stages, name) for index, name in tie.items()} for tie in tied]
-
-
-def merge_overlapping(groups: Iterable[set[Place]]) -> list[list[Place]]:
-    merged: list[set[Place]] = []
-    for group in groups:
-        joined = group.union(*(other for other in merged if other & group))
-        merged = [other for other in merged if not other & group] + [joined]
-    return sorted(map(sorted, merged))
+from tilewright.pipeline._runner.ties import Place
 
 
 class _Tie(NamedTuple):
     ranks: list[int]  # the first holds the original
-    copies: list[nn.Parameter]  # on this rank
+    copies: list[Tensor]  # on this rank
 
 
 class Gradients:
@@ -56,20 +29,37 @@ class Gradients:
         placement: Sequence[int],
         stages: Mapping[int, Stage],
         ties: list[list[Place]],
+        visible: Mapping[Tensor, set[Place]],
     ) -> None:
-        """Sends nothing, so that a mistake on one rank can still be reported to all."""
+        """Sends nothing, so that a mistake on one rank can still be reported to all.
+
+        `visible` has the weights of all the stages that this rank was given, its own or not.
+        """
         self._team, self._replicas = team, replicas
         self._owned = nn.ModuleList(stage.owned for stage in stages.values())
+        self._captured = [w for stage in stages.values() for w in stage.loss_weights.values()]
+        self._visible = WeakIdKeyDictionary(visible)  # type: ignore[no-untyped-call]
         self._ties = {}
         for places in ties:
-            copies = [_parameter(stages[index], name) for index, name in places if index in stages]
-            ranks = [placement[index] for index, _ in places]
+            copies = [each.weight_in(stages[each.stage]) for each in places if each.stage in stages]
+            ranks = [placement[each.stage] for each in places]
             if copies:
-                label = " and ".join(f"{name} of stage {index}" for index, name in places)
+                label = " and ".join(map(str, places))
                 self._ties[label] = _Tie(list(dict.fromkeys(ranks)), list(dict.fromkeys(copies)))
+            for copy in copies:
+                if copy.device != team.device:  # the loss has it from another rank's stage
+                    copy.data = copy.data.to(team.device)
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(self._owned.parameters())
+        """Those of the modules, and any other copy of a tied weight."""
+        copies = [copy for tie in self._ties.values() for copy in tie.copies]
+        found = dict.fromkeys([*self._owned.parameters(), *copies])
+        return [each for each in found if isinstance(each, nn.Parameter)]
+
+    def weights(self) -> list[Tensor]:
+        """The parameters, and whatever else the loss trains."""
+        trained = [each for each in self._captured if each.requires_grad]
+        return list(dict.fromkeys([*self.parameters(), *trained]))
 
     def tie_signatures(self) -> dict[str, list[str]]:
         """What must be the same for all copies of each tied weight."""
@@ -80,6 +70,18 @@ class Gradients:
             ]
             for label, tie in self._ties.items()
         }
+
+    def check_reached(self, stage: int, outputs: Iterable[Tensor]) -> None:
+        """Refuses outputs that depend on a weight whose gradient nothing would add up."""
+        for weight in set(leaves_among(graph_below(outputs))) - set(self.weights()):
+            places = self._visible.get(weight)  # type: ignore[no-untyped-call]
+            if places or (self._replicas and isinstance(weight, nn.Parameter)):
+                name = min(places) if places else f"a weight of shape {list(weight.shape)}"
+                raise ArgumentError(
+                    f"stage {stage} or its loss uses {name} without holding it, so the ranks "
+                    "cannot add up its gradient; make it a parameter of the stage's module, or of "
+                    "a loss that is an nn.Module"
+                )
 
     @torch.no_grad()
     def equalise(self) -> None:
@@ -93,12 +95,12 @@ class Gradients:
             for copy in copies:
                 copy.copy_(value)
         if self._replicas:
-            for tensor in (*self._owned.parameters(), *self._owned.buffers()):
-                value = tensor.detach().contiguous()
+            for tensor in (*self.weights(), *self._owned.buffers()):
+                value = tensor.detach().to(self._team.device).contiguous()
                 self._replicas.broadcast(value, 0)
                 tensor.copy_(value)
 
-    def _duplicates(self) -> set[nn.Parameter]:
+    def _duplicates(self) -> set[Tensor]:
         """The copies of tied weights that are not the originals."""
         return {
             copy
@@ -109,67 +111,85 @@ class Gradients:
     def begin_step(self) -> None:
         """Every copy holds the gradient of earlier steps, and the next sum must count it once."""
         is_replica = self._replicas is not None and self._replicas.rank > 0
-        for weight in self.parameters() if is_replica else self._duplicates():
+        for weight in self.weights() if is_replica else self._duplicates():
             if weight.requires_grad and weight.grad is not None:
                 weight.grad.zero_()
 
     @torch.no_grad()
-    def end_step(self) -> None:
-        for tie in self._ties.values():
-            if tie.copies[0].requires_grad:
-                self._add_up_tie(tie)
-        if self._replicas:
-            self._add_up_replicas(self._replicas)
+    def add_up_ties(self) -> None:
+        for ranks, copies in self._ties.values():
+            if copies[0].requires_grad and (len(ranks) > 1 or len(copies) > 1):
+                own = total(copy.grad for copy in copies)
+                _set_gradients(copies, sum_over(self._team, ranks, copies[0], own))
 
-    def _add_up_tie(self, tie: _Tie) -> None:
-        if len(tie.ranks) == len(tie.copies) == 1:
+    @torch.no_grad()
+    def add_up_replicas(self) -> None:
+        if not (replicas := self._replicas):
             return
-        own, *others = map(_dense_gradient, tie.copies)
-        for other in others:
-            own += other
-        sent = own.contiguous()
-        received = [(rank, torch.empty_like(sent)) for rank in tie.ranks if rank != self._team.rank]
-        self._team.exchange([(rank, sent) for rank, _ in received], received)
-        # Every rank adds in the same order, so that the copies never drift apart.
-        terms = dict(received) | {self._team.rank: own}
-        total = terms[tie.ranks[0]]
-        for rank in tie.ranks[1:]:
-            total += terms[rank]
-        for gradient in (own, *others):
-            gradient.copy_(total)
-
-    def _add_up_replicas(self, replicas: Team) -> None:
-        weights = self.parameters()
-        used = [weight.requires_grad and weight.grad is not None for weight in weights]
-        users = torch.tensor(used, dtype=torch.int32, device=replicas.device)
+        weights = self.weights()
+        found = [weight.grad if weight.requires_grad else None for weight in weights]
+        kinds = [[g is not None and g.is_sparse == s for g in found] for s in (False, True)]
+        users = torch.tensor(kinds, dtype=torch.int32, device=replicas.device)
         replicas.add_up(users)
-        gradients = [_dense_gradient(w) for w, n in zip(weights, users.tolist(), strict=True) if n]
-        sums = [gradient.contiguous() for gradient in gradients]
-        replicas.add_up(*sums)
-        for gradient, total in zip(gradients, sums, strict=True):
-            gradient.copy_(total)
+        sums = {}
+        for weight, own, dense, sparse in zip(weights, found, *users.tolist(), strict=True):
+            if dense:
+                own = torch.zeros_like(weight) if own is None else own.to_dense()
+                sums[weight] = own.to(replicas.device).contiguous()
+            elif sparse:  # NCCL cannot reduce these
+                _set_gradients([weight], sum_over(replicas, range(replicas.size), weight, own))
+        replicas.add_up(*sums.values())
+        for weight, gradient in sums.items():
+            _set_gradients([weight], gradient)
+
+    def _values(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        found = [weight.grad for weight in weights if weight.grad is not None]
+        values = [each.coalesce().values() if each.is_sparse else each for each in found]
+        return [each for each in values if each.numel()]
+
+    @torch.no_grad()
+    def has_overflowed(self) -> bool:
+        sums = [each.sum(dtype=_wide(each)).isfinite() for each in self._values(self.weights())]
+        return bool(sums) and not torch.stack([each.to(self._team.device) for each in sums]).all()
+
+    @torch.no_grad()
+    def multiply(self, factor: Tensor) -> None:
+        for weight in self.weights():
+            if weight.grad is not None:
+                weight.grad.mul_(factor.to(weight.device))
+
+    def spoil(self) -> None:
+        """Makes every gradient NaN, so that a GradScaler skips the step, whatever it looks at."""
+        self.multiply(torch.tensor(math.nan, device=self._team.device))
+
+    def drop(self) -> None:
+        for weight in self.weights():
+            weight.grad = None
 
     @torch.no_grad()
     def norm(self, order: float) -> Tensor:
-        duplicates = self._duplicates()
-        norms = [torch.zeros((), dtype=torch.float64, device=self._team.device)]
-        for weight in self.parameters():
-            if weight.grad is not None and weight.grad.numel() and weight not in duplicates:
-                values = weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad
-                wide = torch.promote_types(values.dtype, torch.float32)
-                norms.append(torch.linalg.vector_norm(values, order, dtype=wide).double())
+        duplicates, device = self._duplicates(), self._team.device
+        norms = [torch.zeros((), dtype=torch.float64, device=device)]
+        for values in self._values(each for each in self.weights() if each not in duplicates):
+            norm = torch.linalg.vector_norm(values, order, dtype=_wide(values))
+            norms.append(norm.to(device, torch.float64))
         own = torch.linalg.vector_norm(torch.stack(norms), order)
-        total: Tensor = torch.linalg.vector_norm(self._team.stack(own), order)
-        return total
+        result: Tensor = torch.linalg.vector_norm(self._team.stack(own), order)
+        return result
 
 
-def _parameter(stage: Stage, name: str) -> nn.Parameter:
-    try:
-        return stage.module.get_parameter(name)
-    except AttributeError:
-        raise ArgumentError(f"stage {stage.index} has no parameter {name!r} to tie") from None
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _dense_gradient(weight: Tensor) -> Tensor:
-    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-    return weight.grad
+def _set_gradients(weights: Sequence[Tensor], gradient: Tensor | None) -> None:
+    """A dense `.grad` stays the same tensor, since it may be part of the caller's flat buffer."""
+    for weight in weights:
+        if gradient is None or weight.grad is gradient:
+            continue
+        if gradient.is_sparse:
+            weight.grad = gradient.clone()
+        else:
+            if weight.grad is None or weight.grad.is_sparse:
+                weight.grad = torch.empty_like(weight)
+            weight.grad.copy_(gradient)

@@ -1,131 +1,102 @@
 """One microbatch on its way through one stage, there and back."""
 
 import contextlib
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import P2POp
 
-from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.boundary import Boundary, Load, values_of
-from tilewright.pipeline._runner.splitting import find_split
-from tilewright.pipeline._runner.stage import Stage
-from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.torch_private import Lane
-
-
-class Route:
-    """What all the microbatches of one shape have in common, in one stage."""
-
-    def __init__(
-        self, team: Team, placement: Sequence[int], stage: Stage, boundaries: Mapping[int, Boundary]
-    ) -> None:
-        self.stage, self.device = stage, team.device
-        self.is_last = stage.index == len(placement) - 1
-        self.before = boundaries[stage.index]
-        self.after = Boundary() if self.is_last else boundaries[stage.index + 1]
-        lane = functools.partial(Lane, stage.index, placement, team.group, team.device)
-        inputs, outputs = self.before.examples(), self.after.examples()
-        self.has_input_gradients = bool(inputs.variables)
-        self.lane = lane(inputs.variables, outputs.variables, gradients=torch.is_grad_enabled())
-        self.side_lane = None
-        if inputs.constants or outputs.constants:
-            self.side_lane = lane(inputs.constants, outputs.constants, gradients=False)
+from tilewright._torch_private.edits import editable_alias
+from tilewright.pipeline._runner.boundary import Boundary, Values
+from tilewright.pipeline._runner.splitting import Split, find_split
 
 
 class Passage:
-    """Its methods return the transfers that they need, and leave it to the caller to post them."""
+    """The ends of a stage's autograd graph. What it takes and returns is outside any graph."""
 
-    def __init__(self, route: Route) -> None:
-        self._route, self._lane = route, route.lane.open()
-        self._side_lane = route.side_lane and route.side_lane.open()
-        self._constants: tuple[Tensor, ...] = ()
-        self._inputs: Sequence[Tensor] = ()
-        self._outputs: tuple[Tensor, ...] = ()
-        self._scaled_loss: Tensor | None = None
-        self._left_for_weight_pass = "nothing"
-        self.result: Any = None  # of the last stage: the loss, or without one the output
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inputs: list[Tensor] = []  # those with gradients, as leaves
+        self._outputs: list[Tensor] = []  # those that get gradients
+        self._waiting_gradients: Sequence[Tensor] | None = None
+        self._split: Split | None = None
 
-    def receive_inputs(self) -> list[P2POp]:
-        side = self._side_lane.receive_inputs() if self._side_lane else []
-        self._constants = tuple(transfer.tensor for transfer in side)
-        return self._lane.receive_inputs() + side
+    def enter(self, boundary: Boundary, tensors: Sequence[Tensor]) -> Values:
+        """The stage's arguments, which it may change in place."""
+        remaining, values = iter(tensors), list[Tensor | None]()
+        for spec in boundary.specs:
+            value = None if spec is None else next(remaining)
+            if value is not None and spec is not None and spec.gradient:
+                self._inputs.append(value.detach().requires_grad_())
+                value = editable_alias(self._inputs[-1])
+            values.append(value)
+        return values
 
-    def forward(self, batch: Batch, scale: float | None) -> list[P2POp]:
-        """`scale` multiplies the gradient of the loss. None asks for the output instead."""
-        route, index = self._route, self._route.stage.index
+    def leave(self, boundary: Boundary, values: Values) -> list[Tensor]:
+        """The tensors for the next stage."""
+        tensors = [value.contiguous() for value in values if value is not None]
+        specs = boundary.tensors
+        self._outputs = [each for each, spec in zip(tensors, specs, strict=True) if spec.gradient]
+        return [_plain(each) for each in tensors]
 
-        def compute(*inputs: Tensor) -> tuple[Tensor, ...]:
-            output = route.stage(route.before.merge(Load(inputs, self._constants)), batch)
-            self._inputs, self._constants = inputs, ()
-            if route.is_last:
-                self._conclude(output, batch, scale)
-                return ()
-            values = values_of(output, index, route.device)
-            self._outputs, self._constants = route.after.separate(values, index)
-            return self._outputs
+    def conclude(self, loss: Tensor, scale: float) -> list[Tensor]:
+        """The last stage's `leave`. Returns the gradients for its own backward pass."""
+        if not scale:  # the mean over no tokens is NaN, and so may its gradient be
+            return []
+        self._outputs = [loss]
+        return [torch.ones_like(loss) * scale]
 
-        sends = self._lane.forward(compute)
-        if self._side_lane:
-            sends += self._side_lane.forward(lambda *_: self._constants)
-        self._side_lane, self._constants = None, ()
-        return sends
+    def backward(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """The whole backward pass. Returns the gradients of the inputs."""
+        outputs, gradients = self._roots(gradients)
+        with self._backward_mode():
+            torch.autograd.backward(outputs, gradients)
+        return self._input_gradients()
 
-    def _conclude(self, output: Any, batch: Batch, scale: float | None) -> None:
-        if scale is None:
-            self.result = output
-            return
-        # The mean over no tokens is NaN, so a microbatch that counts for nothing has no loss.
-        route = self._route
-        loss = route.stage.loss_of(output, batch) if scale else torch.zeros((), device=route.device)
-        self.result = loss.detach()
-        if torch.is_grad_enabled():
-            self._scaled_loss = (loss * scale).requires_grad_()
-            self._outputs = (self._scaled_loss,)
-            self._lane.receive_gradients()  # of which there are none, but it readies the lane
+    def backward_input(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        if not self._inputs:  # the first stage, or one that follows frozen ones
+            self._waiting_gradients = gradients
+            return []
+        outputs, kept = self._roots(gradients)
+        self._split = find_split(outputs, self._inputs)
+        if self._split is None:
+            return self.backward(gradients)
+        with self._backward_mode():
+            self._split.backward_input(outputs, kept)
+        return self._input_gradients()
 
-    def receive_gradients(self) -> list[P2POp]:
-        return self._lane.receive_gradients()
+    def backward_weight(self) -> None:
+        if self._waiting_gradients is not None:
+            self.backward(self._waiting_gradients)
+        elif self._split is not None:
+            with self._backward_mode():
+                self._split.backward_weight()
+
+    def _roots(self, gradients: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = [
+            pair for pair in zip(self._outputs, gradients, strict=True) if pair[0].requires_grad
+        ]
+        return [output for output, _ in pairs], [gradient for _, gradient in pairs]
+
+    def _input_gradients(self) -> list[Tensor]:
+        # An unused input has no gradient, but the stage before waits for one.
+        found = [
+            torch.zeros_like(each) if each.grad is None else each.grad for each in self._inputs
+        ]
+        for each in self._inputs:
+            each.grad = None
+        self._inputs, self._outputs = [], []
+        return [_plain(each.to_dense().contiguous()) for each in found]
 
     def _backward_mode(self) -> AbstractContextManager[Any]:
         """A backward pass follows the types of its forward pass, not an autocast around it."""
-        kind = self._route.device.type
-        if torch.is_autocast_enabled(kind):
-            return torch.autocast(kind, enabled=False)
+        if torch.is_autocast_enabled(self._device.type):
+            return torch.autocast(self._device.type, enabled=False)
         return contextlib.nullcontext()
 
-    def backward(self) -> list[P2POp]:
-        with self._backward_mode():
-            return self._lane.backward(self._scaled_loss)
 
-    def backward_input(self) -> list[P2POp]:
-        if not self._route.has_input_gradients:  # the first stage, or one that follows frozen ones
-            self._left_for_weight_pass = "all"
-            return []
-        split = find_split(self._outputs, self._inputs)
-        if split is None:
-            sends = self.backward()
-        else:
-            split.prepare()
-            self._left_for_weight_pass = "weights"
-            with self._backward_mode():
-                sends = self._lane.backward_input(self._scaled_loss, split.weights)
-        self._inputs, self._outputs, self._scaled_loss = (), (), None
-        return sends
-
-    def backward_weight(self) -> None:
-        if self._left_for_weight_pass == "all":
-            self.backward()
-        elif self._left_for_weight_pass == "weights":
-            with self._backward_mode():
-                self._lane.backward_weight()
-
-
-def deliver(sends: Sequence[P2POp], receives: Sequence[P2POp]) -> None:
-    """Carries out transfers between two stages of one rank."""
-    for send, receive in zip(sends, receives, strict=True):
-        receive.tensor.detach().copy_(send.tensor.detach())
+def _plain(tensor: Tensor) -> Tensor:
+    """Only memory is sent, so a lazy conjugation or negation must be carried out."""
+    return tensor.detach().resolve_conj().resolve_neg()

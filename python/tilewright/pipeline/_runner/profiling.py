@@ -1,7 +1,5 @@
 """Turns real stages into `Costs`."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,22 +7,14 @@ import torch.distributed as dist
 
 from tilewright._core.pipeline import Costs
 from tilewright._errors import ArgumentError
-from tilewright.pipeline._runner.agreement import Call, check_calls
+from tilewright.pipeline._runner.agreement import Agreement, Call
 from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.boundary import trial_run
-from tilewright.pipeline._runner.measuring import Figures, memory, pass_times, transfer_times
-from tilewright.pipeline._runner.passage import Route
-from tilewright.pipeline._runner.stage import (
-    Loss,
-    Modules,
-    Stage,
-    choose_device,
-    modules_by_stage,
-    settle,
-    undisturbed,
-)
+from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.measuring import Figures, Measurer
+from tilewright.pipeline._runner.stage import Loss, Modules, Stage, modules_by_stage, settle
+from tilewright.pipeline._runner.state import undisturbed
+from tilewright.pipeline._runner.step import Rank
 from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.torch_private import some_process_group
 
 
 def profile(
@@ -45,7 +35,7 @@ def profile(
     `stages`, `loss`, `group` and `device` are those of a `Runner`, and `inputs`, `target` and
     `keywords` are one microbatch of what its `step` takes. All ranks of the group share the work,
     and get the same result. Without a process group, this process measures all stages, and
-    transfers count as free. Gradients, buffers and random generators are left as they were.
+    transfers count as free. Modules, batch and random generators are left as they were.
 
     Args:
         ranks: How many ranks will share the stages, which sets the unit of memory: a microbatch on
@@ -54,32 +44,34 @@ def profile(
         in_bytes: Count memory in bytes instead, and include the weights and their gradients.
         seconds: About how long to measure.
     """
-    with some_process_group(), torch.enable_grad():
-        team = Team(group, choose_device(device, group))
+    team = Team(group, device)
 
-        def check() -> list[int]:
-            if not 0 <= seconds < float("inf"):
-                raise ArgumentError(f"seconds must be finite and not negative, not {seconds}")
-            if ranks is not None and ranks < 1:
-                raise ArgumentError(f"ranks must be positive, not {ranks}")
-            return list(modules_by_stage(stages))
+    def check() -> list[int]:
+        if not 0 <= seconds < float("inf"):
+            raise ArgumentError(f"seconds must be finite and not negative, not {seconds}")
+        if ranks is not None and ranks < 1:
+            raise ArgumentError(f"ranks must be positive, not {ranks}")
+        return list(modules_by_stage(stages))
 
-        placement = _share_out(team.together(check))
-        last, batch = len(placement) - 1, Batch(inputs, target, keywords)
-        own: dict[int, Stage] = {}
+    placement = _share_out(team.together(check))
+    last, batch = len(placement) - 1, Batch(inputs, target, keywords)
+    own: dict[int, Stage] = {}
 
-        def adopt() -> Call:
-            for index, module in sorted(modules_by_stage(stages).items()):
-                if placement[index] == team.rank:
-                    own[index] = Stage(index, module, loss if index == last else None)
-            settle(own.values(), team.device, move=device is not None)
-            if last in own and (target is None or not callable(loss)):
-                raise ArgumentError("profile needs a loss and a target for the last stage")
-            return Call.of("profile", batch, own, {})
+    def adopt() -> None:
+        for index, module in sorted(modules_by_stage(stages).items()):
+            if placement[index] == team.rank:
+                own[index] = Stage(index, module, loss if index == last else None)
+        if last in own and (target is None or not callable(loss)):
+            raise ArgumentError("profile needs a loss and a target for the last stage")
 
-        check_calls(team, own, team.together(adopt))
-        with undisturbed(own.values(), team.device), _setting_gradients_aside(list(own.values())):
-            figures = _measure(team, placement, own, batch, seconds)
+    team.together(adopt)
+    settle(team, own.values(), device)
+    agreement = Agreement(team, placement, own, microbatches=1)
+    layout, _ = agreement.reach(lambda: Call.of("profile", batch, own, {}), batch, 1.0)
+    rank = Rank(own, Links(team, placement))
+    state = [(stage.module, stage.loss, stage.loss_weights) for stage in own.values()]
+    with torch.enable_grad(), undisturbed(state, team.device):
+        figures = _measure(rank, Measurer(rank, batch, layout), seconds)
 
     ranks = ranks or (team.size if team.size > 1 else len(placement))
     return _costs(figures, None if in_bytes else len(placement) / ranks)
@@ -98,40 +90,27 @@ def _share_out(stages_by_rank: list[list[int]]) -> list[int]:
     return placement
 
 
-@contextlib.contextmanager
-def _setting_gradients_aside(stages: list[Stage]) -> Iterator[None]:
-    gradients = {weight: weight.grad for stage in stages for weight in stage.owned.parameters()}
-    for weight in gradients:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in gradients.items():
-            weight.grad = gradient
-
-
-def _measure(
-    team: Team, placement: list[int], stages: dict[int, Stage], batch: Batch, seconds: float
-) -> list[Figures]:
-    batch = batch.map(lambda each: each.detach().requires_grad_(each.requires_grad))
-    boundaries, values = trial_run(team, placement, stages, batch)
-    routes = {index: Route(team, placement, stage, boundaries) for index, stage in stages.items()}
+def _measure(rank: Rank, measurer: Measurer, seconds: float) -> list[Figures]:
+    team = rank.links.team
 
     def weigh(index: int) -> Figures:
-        weights = stages[index].owned.parameters()
+        weights = rank.stages[index].owned.parameters()
         resident = sum(weight.nbytes * (1 + weight.requires_grad) for weight in weights)
-        return memory(routes[index], values[index], batch) | {"resident": resident}
+        return measurer.memory(index) | {"resident": resident}
 
-    sizes = team.together(lambda: {index: weigh(index) for index in stages})
     try:
-        times = team.gather(pass_times(team, placement, routes, batch, seconds))
+        refusal = measurer.begin()
+        times = [] if refusal else team.gather(measurer.pass_times(seconds))
     except BaseException:
         team.hang_up()
         raise
-    transfers = transfer_times(team, placement, boundaries)
+    if refusal:
+        raise refusal
+    sizes = team.together(lambda: {index: weigh(index) for index in rank.stages})
+    transfers = measurer.transfer_times()
     return [
-        sizes[rank][index] | times[rank][index] | {"transfer": transfers[index]}
-        for index, rank in enumerate(placement)
+        sizes[holder][index] | times[holder][index] | {"transfer": transfers[index]}
+        for index, holder in enumerate(rank.links.placement)
     ]
 
 

@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, SupportsFloat
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,27 +15,25 @@ from torch import Tensor, nn
 from tilewright._core.pipeline import Costs, Schedule
 from tilewright._errors import ArgumentError, Error, ScheduleError
 from tilewright.offload import Offloader
-from tilewright.pipeline._runner import gradients
-from tilewright.pipeline._runner.agreement import Agreement, Call, check_ties
+from tilewright.pipeline._runner import ties
+from tilewright.pipeline._runner.agreement import Agreement, Call, check_scales
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
-from tilewright.pipeline._runner.stage import (
-    Loss,
-    Modules,
-    Stage,
-    choose_device,
-    modules_by_stage,
-    settle,
-)
-from tilewright.pipeline._runner.step import Microbatch, Program, Step
+from tilewright.pipeline._runner.containers import flatten
+from tilewright.pipeline._runner.division import Division, divide
+from tilewright.pipeline._runner.first_step import FirstStep
+from tilewright.pipeline._runner.gradients import Gradients
+from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.shares import Shares
+from tilewright.pipeline._runner.stage import Loss, Modules, Stage, modules_by_stage, settle
+from tilewright.pipeline._runner.step import Program, Rank, Step, Work
 from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.torch_private import zip_leaves
 
 
 class Runner:
     """Trains the stages of a model in the order of a schedule, on `torch.distributed`.
 
     Every rank of the group makes the Runner, and then makes the same calls. A mistake in the
-    arguments of one rank raises on all, before any microbatch is sent.
+    arguments of one rank raises on all.
 
     Args:
         schedule: The same on every rank.
@@ -43,13 +42,13 @@ class Runner:
         loss: `loss(output, target)` of a microbatch. Only `predict` works without it.
         reduction: Whether `loss` returns a "mean" or a "sum".
         count: `count(target)` is the number of things, such as tokens, that a microbatch's loss is
-            the mean of. The default is its rows.
-        tied: Weights that are one, each as a dict from stages to its name in them. Weights that
-            the modules in `stages` visibly share need no entry.
+            the mean of. By default it is found from the loss, or else taken to be the rows.
+        tied: Weights that are one, each as a dict from stages, or "loss", to its name in them.
+            Weights that the modules in `stages` and the loss visibly share need no entry.
         group: The ranks of this pipeline; all ranks by default.
         data_group: The ranks that run these same stages on other data.
-        device: Where to move this rank's stages. By default they must be on the CPU for gloo, and
-            on the current GPU for NCCL.
+        device: Where to move this rank's stages. By default they must be on the CPU or the
+            current GPU, whichever the group can send from.
         costs: Those that the schedule was planned for, the same on every rank. They only say when
             best to post each receive.
         offloader: Takes saved activations, and returns them in the order of the schedule.
@@ -63,7 +62,7 @@ class Runner:
         *,
         reduction: Literal["mean", "sum"] = "mean",
         count: Callable[[Any], SupportsFloat] | None = None,
-        tied: Sequence[Mapping[int, str]] = (),
+        tied: ties.Tied = (),
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
@@ -75,13 +74,13 @@ class Runner:
                 "a Runner needs a process group: start the program with torchrun, and call "
                 "torch.distributed.init_process_group first"
             )
-        self._team = team = Team(group, choose_device(device, group))
-        self._replicas = None if data_group is None else Team(data_group, team.device)
+        self._team = team = Team(group, device)
+        self._replicas = replicas = None if data_group is None else Team(data_group, team.device)
         self._schedule, self._offloader = schedule, offloader
         self._reduction, self._count = reduction, count
         self._is_broken = False
 
-        def adopt() -> tuple[bytes, list[set[gradients.Place]]]:
+        def adopt() -> tuple[bytes, ties.Sighting]:
             self._check_options(costs)
             self._programs = {
                 training: Program(schedule.program(team.rank, costs, training=training))
@@ -89,31 +88,34 @@ class Runner:
             }
             modules = modules_by_stage(stages)
             self._stages = self._own_stages(modules, loss)
-            settle(self._stages.values(), team.device, move=device is not None)
-            ties = gradients.shared_places(modules)
-            ties += gradients.declared_places(tied, schedule.stages)
-            return hashlib.sha256(f"{schedule.csv()}{costs or Costs()}".encode()).digest(), ties
+            digest = hashlib.sha256(f"{schedule.csv()}{costs or Costs()}".encode()).digest()
+            return digest, ties.look(modules, loss, tied, schedule.stages)
 
         def tie() -> dict[str, list[str]]:
-            self._gradients = gradients.Gradients(
-                team, self._replicas, self._placement, self._stages, ties
+            places = ties.agree(sightings, self._placement[-1])
+            visible = ties.places_of(modules_by_stage(stages))
+            self._gradients = Gradients(
+                team, replicas, self._placement, self._stages, places, visible
             )
             return self._gradients.tie_signatures()
 
         with self._with_replicas():
-            digests, places = zip(*team.together(adopt), strict=True)
+            digests, sightings = zip(*team.together(adopt), strict=True)
             if len(set(digests)) > 1:
                 raise ScheduleError(
                     "the ranks were given different schedules or costs; a search must start from "
                     "the same costs on all"
                 )
             self._placement = schedule.placement
-            ties = gradients.merge_overlapping(each for found in places for each in found)
-            check_ties(team.together(tie))
-        if self._replicas:
+            settle(team, self._stages.values(), device)
+            ties.check_ties(team.together(tie))
+        if replicas:
             with team.sharing_refusals():
-                self._check_replicas(self._replicas)
+                self._join_replicas(replicas)
+        links = Links(team, self._placement)
+        links.separate(replicas)
         self._gradients.equalise()
+        self._rank = Rank(self._stages, links, replicas, offloader, self._gradients.check_reached)
         self._agreement = Agreement(team, self._placement, self._stages, schedule.microbatches)
 
     @property
@@ -132,7 +134,8 @@ class Runner:
 
         `inputs` go to the first stage and `target` to the loss; other ranks may leave them out.
         `keywords` go to every stage that takes them. Tensors are divided along their first axis.
-        Returns the loss, unscaled, on every rank.
+        Returns the loss, unscaled, on every rank. If a scaled gradient overflows on one rank, the
+        gradients of all become NaN, so that their GradScalers skip the step together.
         """
         loss: Tensor = self._run("step", Batch(inputs, target, keywords), loss_scale)
         return loss
@@ -147,7 +150,7 @@ class Runner:
     def predict(self, /, *inputs: Any, **keywords: Any) -> Any:
         """The last stage's output for the whole batch on its rank, and None on the others."""
         outputs = self._run("predict", Batch(inputs, None, keywords))
-        return zip_leaves(_join, outputs) if outputs else None
+        return _join_outputs(outputs) if outputs else None
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient, on every rank. A tied weight counts once."""
@@ -161,10 +164,7 @@ class Runner:
         if not max_norm >= 0:
             raise ArgumentError(f"max_norm must not be negative, but is {max_norm}")
         norm = self.grad_norm(norm_type)
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for weight in self.parameters():
-            if weight.grad is not None:
-                weight.grad.mul_(factor)
+        self._gradients.multiply((max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     def _check_options(self, costs: Costs | None) -> None:
@@ -188,8 +188,6 @@ class Runner:
             raise ArgumentError(f'reduction must be "mean" or "sum", not {self._reduction!r}')
         if self._reduction == "sum" and self._count is not None:
             raise ArgumentError('count weights means, so it has no use with reduction="sum"')
-        if team.size > 1 and team.device.type != "cpu" and dist.get_backend(team.group) == "gloo":
-            raise ArgumentError(f"gloo cannot send tensors on {team.device}; use NCCL")
 
     def _own_stages(self, modules: dict[int, nn.Module], loss: Loss | None) -> dict[int, Stage]:
         count, own = self._schedule.stages, self._schedule.stages_of(self._team.rank)
@@ -203,11 +201,13 @@ class Runner:
             raise ArgumentError(f'the loss returns a {declared}, so give reduction="{declared}"')
         return {i: Stage(i, modules[i], loss if i == count - 1 else None) for i in own}
 
-    def _check_replicas(self, replicas: Team) -> None:
-        weights = [(weight.shape, weight.dtype) for weight in self.parameters()]
-        own = list(self._stages), weights
+    def _join_replicas(self, replicas: Team) -> None:
+        weights = [(weight.shape, weight.dtype) for weight in self._gradients.weights()]
+        own = list(self._stages), weights, self._team.device.type
         if any(other != own for other in replicas.gather(own)):
             raise ArgumentError("the ranks of data_group must all run the same stages")
+        replicas.use(self._team.device)
+        replicas.connect()
 
     def _with_replicas(self) -> AbstractContextManager[None]:
         return self._replicas.sharing_refusals() if self._replicas else contextlib.nullcontext()
@@ -215,69 +215,105 @@ class Runner:
     def _run(self, method: str, batch: Batch, loss_scale: float = 1.0) -> Any:
         if self._is_broken:
             raise RuntimeError("an earlier call failed part-way, and broke the process group")
-        microbatches, shares = self._prepare(method, batch, loss_scale)
-        training = method == "step"
+        with self._hanging_up_on_failure(unless=Error):
+            work = self._prepare(method, batch, loss_scale)
+        training, layout = method == "step", work.layout
+        program = self._programs[training]
+        step: Step
+        if layout.boundaries is None:
+            step = FirstStep(self._rank, program, work)
+        else:
+            step = Step(self._rank, program, work, layout.boundaries)
+
         with self._hanging_up_on_failure():
             if training:
                 self._gradients.begin_step()
-            results = Step(self._programs[training], microbatches, self._offloader).run()
+            step.run()
             if training:
-                self._gradients.end_step()
-            return results if method == "predict" else self._total_loss(results, shares)
+                self._gradients.add_up_ties()
+                # What made the batch may have weights of the stages, so it precedes the replicas.
+                work.division.backward(self._team, layout.holders)
+                self._gradients.add_up_replicas()
+        if isinstance(step, FirstStep) and step.refusal:
+            raise step.refusal
+        layout.boundaries = step.boundaries
+        with self._hanging_up_on_failure(unless=Error):
+            loss = self._conclude(work, training=training)
+        return (
+            [output for _, output in sorted(step.outputs.items())] if method == "predict" else loss
+        )
 
-    def _prepare(
-        self, method: str, batch: Batch, loss_scale: float
-    ) -> tuple[list[Microbatch], list[float]]:
-        """Returns the microbatches and, on the last stage's rank, their shares of the loss."""
-        counts: list[float] = []
+    def _prepare(self, method: str, batch: Batch, loss_scale: float) -> Work:
+        last = self._stages.get(len(self._placement) - 1) if method != "predict" else None
+        counts: list[float] | None = None
 
         def describe() -> Call:
+            nonlocal counts
             call = Call.of(method, batch, self._stages, self._gradients.tie_signatures())
             if method == "step" and not torch.is_grad_enabled():
                 raise ArgumentError("step needs gradients enabled; evaluate works without them")
             if not 0 < loss_scale < math.inf:
                 raise ArgumentError(f"loss_scale must be positive and finite, not {loss_scale}")
-            if method != "predict" and self._placement[-1] == self._team.rank:
-                counts[:] = self._counts(batch, call)
+            if last and last.loss is None:
+                raise ArgumentError(f"{method} needs a Runner that was given a loss")
+            if last and batch.target is None:
+                raise ArgumentError(f"{method} needs a target on the rank of the last stage")
+            if last:
+                counts = self._counts(batch, set(call.rows.required.values()))
             return call
 
-        with self._hanging_up_on_failure(unless=Error), self._with_replicas():
-            sizes, routes = self._agreement.reach(describe, batch)
+        with self._with_replicas():
+            layout, scale = self._agreement.reach(describe, batch, loss_scale)
+        if self._replicas:
+            are_new, scales = self._replicas.compare(layout.boundaries is None, scale)
+            check_scales(scales)
+            if any(are_new):  # a first step may be refused, and then all replicas must stop
+                layout.boundaries = None
 
-        shares = counts
-        if counts and self._reduction == "mean":
-            total = torch.tensor(sum(counts), dtype=torch.float64, device=self._team.device)
-            if self._replicas:
-                with self._hanging_up_on_failure():
-                    self._replicas.add_up(total)
-            shares = [each / (total.item() or 1.0) for each in counts]
-        scales = [float(share * loss_scale) for share in shares] if shares else [None] * len(sizes)
-        return list(map(Microbatch, batch.divide(sizes), routes, scales)), shares
+        division, shares = Division(batch, layout.sizes), None
+        if last and last.loss is not None:
+            shares = Shares(
+                last.loss,
+                division.parts,
+                layout.sizes,
+                counts=counts,
+                reduction=self._reduction,
+                replicas=self._replicas,
+            )
+        return Work(layout, division, shares, scale)
 
-    def _counts(self, batch: Batch, call: Call) -> list[float]:
-        """How much each microbatch weighs."""
-        if self._stages[len(self._placement) - 1].loss is None:
-            raise ArgumentError(f"{call.method} needs a Runner that was given a loss")
-        if batch.target is None:
-            raise ArgumentError(f"{call.method} needs a target on the rank of the last stage")
-        if len(set(call.rows.values())) > 1:
-            return []  # the ranks are about to refuse the batch
-        sizes = microbatch_sizes(max(call.rows.values()), self._schedule.microbatches)
-        if self._count is None:
-            return [size if self._reduction == "mean" else 1 for size in sizes]
-        counts = [float(self._count(part.target)) for part in batch.divide(sizes)]
+    def _counts(self, batch: Batch, rows: set[int]) -> list[float] | None:
+        if self._count is None or len(rows) > 1:  # the ranks are about to refuse such a batch
+            return None
+        sizes = microbatch_sizes(rows.pop(), self._schedule.microbatches)
+        counts = [float(self._count(part.target)) for part in divide(batch, sizes)]
         if not all(0 <= each < math.inf for each in counts):
             raise ArgumentError(f"count must be finite and not negative, but returned {counts}")
         return counts
 
-    def _total_loss(self, losses: list[Tensor], shares: list[float]) -> Tensor:
-        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
-        for loss, share in zip(losses, shares, strict=True):
-            total.add_(loss, alpha=share)
-        if losses and self._replicas:
-            self._replicas.add_up(total)
-        self._team.broadcast(total, self._placement[-1])
-        return total
+    def _conclude(self, work: Work, *, training: bool) -> Tensor:
+        """Tells all ranks the loss, and what only the whole step could show."""
+        team, own_loss, refusal = self._team, 0.0, None
+        try:
+            with self._with_replicas():
+                own_loss = work.shares.total() if work.shares else 0.0
+                work.division.return_edits()
+        except Error as error:
+            refusal = team.refusal(error)
+        # A GradScaler's scale passes through 1, but then float16 shows that there is one.
+        kind = team.device.type
+        is_half = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.half
+        is_scaled = training and (work.loss_scale != 1 or is_half)
+        overflowed = is_scaled and self._gradients.has_overflowed()
+        losses, refused, overflows = team.compare(own_loss, refusal is not None, overflowed)
+        if any(refused) and (refusal := team.any_refusal(refusal)):
+            if not training:
+                raise refusal
+            self._gradients.drop()
+            raise ArgumentError(f"{refusal}. The gradients were wrong, and are now None")
+        if any(overflows):
+            self._gradients.spoil()
+        return torch.tensor(losses[self._placement[-1]], dtype=torch.float64, device=team.device)
 
     @contextlib.contextmanager
     def _hanging_up_on_failure(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
@@ -286,14 +322,23 @@ class Runner:
         except unless:
             raise
         except BaseException:
-            for team in (self._team, self._replicas):
-                if team is not None and team.size > 1:
-                    self._is_broken = True
-                    team.hang_up()
+            self._is_broken = any(team and team.size > 1 for team in (self._team, self._replicas))
+            self._rank.links.hang_up()
+            if self._replicas:
+                self._replicas.hang_up()
             raise
 
 
+def _join_outputs(outputs: list[Any]) -> Any:
+    trees = [flatten("output", each) for each in outputs]
+    columns = zip(*([leaf.value for leaf in leaves] for leaves, _ in trees), strict=True)
+    _, build = trees[0]
+    return build(_join(*column) for column in columns)
+
+
 def _join(*parts: Any) -> Any:
+    if isinstance(parts[0], numpy.ndarray) and parts[0].ndim:
+        return numpy.concatenate(parts)
     if not isinstance(parts[0], Tensor):
         return parts[0]
     return torch.cat(parts) if parts[0].ndim else torch.stack(parts)

@@ -1,53 +1,105 @@
-"""Says where PyTorch's split of a backward pass, into input and weight gradients, is right.
+"""Splits a backward pass into an input pass and a weight pass, and runs no hook twice.
 
-The input pass notes the gradient at each *fork*, a node with edges towards both the inputs and
-some weights. The weight pass restarts from each fork. That silently drops or doubles gradients
-unless every weight hangs from exactly one fork.
+A *fork* is a node that leads both to the stage's inputs and to some weights. The input pass notes
+the gradient that reaches each fork, and the weight pass calls the fork for its other results. Where
+that is not known to be safe, the fork's weights get their gradients in the input pass.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from tilewright.pipeline._runner.torch_private import has_accumulation_hooks
+from tilewright._errors import StaleTensorError
+from tilewright._torch_private import autograd_graph as graphs
+from tilewright._torch_private.edits import edit_count
 
-# torch.compile and reentrant checkpointing each run a whole backward pass in one node, once.
-_INDIVISIBLE = {"CompiledFunctionBackward", "CheckpointFunctionBackward"}
+Edges = dict[Node, list[Node]]
 
-
-class Split(NamedTuple):
-    forks: list[Node]
-    weights: list[Tensor]
-
-    def prepare(self) -> None:
-        """Call before the input pass."""
-        for fork in self.forks:
-            _repeat_first_gradient(fork)
-        for weight in self.weights:
-            # PyTorch would adopt the first gradient and add to it in place, though it may be the
-            # very tensor that is on its way to another rank.
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+# Modules whose autograd functions leave the tensors that other nodes have saved as they are.
+_TRUSTED_FUNCTIONS = ("tilewright", "torch.nn.modules")
+# Modules whose hooks can return a saved tensor more than once.
+_REPEATABLE_HOOKS = ("tilewright", "torch.autograd.graph")
 
 
-def _repeat_first_gradient(fork: Node) -> None:
-    """Restarting a fork runs its output's hooks again, on a gradient that they have changed."""
-    noted: list[Any] = []
+class Split:
+    def __init__(self, leaves: list[Tensor], forks: dict[Node, list[int]], *, copies: bool) -> None:
+        """`leaves` get their gradients first, and `forks` has the numbers of the edges that wait.
 
-    def hook(gradients: Any) -> Any:
-        if noted:
-            return noted.pop()
-        noted.append(gradients)
+        `copies` protects the noted gradients from a custom backward that reuses its argument.
+        """
+        self._leaves, self._forks, self._copies = leaves, forks, copies
+        self._noted: dict[Node, graphs.Gradients] = {}
+        self._edits: list[tuple[Tensor, int]] = []
+
+    def backward_input(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        def note(fork: Node, found: graphs.Gradients) -> None:
+            if self._copies:
+                found = [each if each is None else each.clone() for each in found]
+            self._noted[fork] = found
+            self._edits += [(each, edit_count(each)) for each in found if each is not None]
+
+        hooks = [fork.register_prehook(lambda g, fork=fork: note(fork, g)) for fork in self._forks]
+        try:
+            torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=self._leaves)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def backward_weight(self) -> None:
+        if any(edit_count(gradient) != count for gradient, count in self._edits):
+            raise StaleTensorError(
+                "a hook changed in place a gradient that the weight pass still needs; return a "
+                "new tensor from the hook, or use a schedule with whole backward passes"
+            )
+        graphs.finish_nodes([(fork, g, self._forks[fork]) for fork, g in self._noted.items()])
+
+
+def graph_below(outputs: Iterable[Tensor]) -> Edges:
+    """Each node that the gradients of `outputs` reach, with the nodes that follow it."""
+    graphs.require_graphs()
+    children: Edges = {}
+    pending = [get_gradient_edge(each).node for each in outputs if each.requires_grad]
+    while pending:
+        node = pending.pop()
+        if node not in children:
+            children[node] = [child for child, _ in node.next_functions if child is not None]
+            pending += children[node]
+    return children
+
+
+def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
+    return [leaf for node in nodes if (leaf := graphs.leaf_of(node)) is not None]
+
+
+def find_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Split | None:
+    """None if the pass from `outputs` to the leaves `inputs` must be run in one piece."""
+    children = graph_below(outputs)
+    if any(map(graphs.runs_a_whole_pass, children)):
         return None
+    parents: Edges = {node: [] for node in children}
+    for node, below in children.items():
+        for child in below:
+            parents[child].append(node)
 
-    fork.register_prehook(hook)
+    early = _reach({get_gradient_edge(each).node for each in inputs} & children.keys(), parents)
+    if not all(get_gradient_edge(each).node in early for each in outputs):
+        return None
+    while stuck := _cannot_wait(early, children):
+        early |= _reach(_reach(stuck, children), parents)
+
+    # A custom backward may overwrite what it saved, which a fork may have saved too.
+    functions = {graphs.function_of(node) for node in early} - {None}
+    forks = _forks(early, children)
+    if not forks or not all(_is_from(each, _TRUSTED_FUNCTIONS) for each in functions):
+        return None
+    return Split(leaves_among(early), forks, copies=bool(functions))
 
 
-def _reach(starts: Sequence[Node], neighbours: dict[Node, list[Node]]) -> set[Node]:
-    reached, pending = set(starts), list(starts)
+def _reach(starts: Iterable[Node], neighbours: Edges) -> set[Node]:
+    reached = set(starts)
+    pending = list(reached)
     while pending:
         fresh = set(neighbours[pending.pop()]) - reached
         reached |= fresh
@@ -55,46 +107,47 @@ def _reach(starts: Sequence[Node], neighbours: dict[Node, list[Node]]) -> set[No
     return reached
 
 
-def find_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Split | None:
-    """None if the pass from `outputs` to the leaves `inputs` must be run in one piece."""
-    roots = [get_gradient_edge(output).node for output in outputs]
-    children: dict[Node, list[Node]] = {}
-    parents: dict[Node, list[Node]] = {root: [] for root in roots}
-    several_outputs = set()  # 2.10 adds up such a fork's gradients
-    pending = list(parents)
-    while pending:
-        node = pending.pop()
-        if node.name() in _INDIVISIBLE:
-            return None
-        children[node] = []
-        for child, output_number in node.next_functions:
-            if child is None:
-                continue
-            if child not in parents:
-                parents[child] = []
-                pending.append(child)
-            parents[child].append(node)
-            children[node].append(child)
-            if output_number:
-                several_outputs.add(child)
+def _forks(early: set[Node], children: Edges) -> dict[Node, list[int]]:
+    """The nodes of the input pass with edges that leave it, and the numbers of those edges."""
+    return {
+        node: [n for n, (to, _) in enumerate(node.next_functions) if to and to not in early]
+        for node, below in children.items()
+        if node in early and not early.issuperset(below)
+    }
 
-    sinks = [get_gradient_edge(tensor).node for tensor in inputs]
-    if not all(sink in parents for sink in sinks):
-        return None
-    input_side = _reach(sinks, parents)
-    if not input_side.issuperset(roots):
-        return None
 
-    forks: list[Node] = []
-    weight_side: set[Node] = set()
-    for node, below in children.items():
-        if node in input_side and not input_side.issuperset(below):
-            branch = _reach([child for child in below if child not in input_side], children)
-            if node in several_outputs or not weight_side.isdisjoint(branch):
-                return None
-            forks.append(node)
-            weight_side |= branch
-    weights = [node.variable for node in weight_side if hasattr(node, "variable")]
-    if not weights or any(map(has_accumulation_hooks, weights)):
-        return None
-    return Split(forks, weights)
+def _cannot_wait(early: set[Node], children: Edges) -> set[Node]:
+    """Nodes outside the input pass that must join it, with all that follows them."""
+    stuck: set[Node] = set()
+    owners: dict[Node, Node] = {}
+    for fork in _forks(early, children):
+        pending = [child for child in children[fork] if child not in early]
+        if not _is_repeatable(fork):
+            stuck.update(pending)
+        while pending:
+            node = pending.pop()
+            if node not in owners:
+                owners[node] = fork
+                pending += children[node]
+                # Such a hook may update the weight, so it keeps its place in the step.
+                if any(map(graphs.has_accumulation_hooks, leaves_among([node]))):
+                    stuck.add(node)
+            elif owners[node] is not fork:  # it would run once for each fork
+                stuck.add(node)
+    return stuck
+
+
+def _is_repeatable(fork: Node) -> bool:
+    return (
+        graphs.is_generated(fork)
+        and not graphs.has_hooks_on_results(fork)
+        and all(
+            _is_from(hook, _REPEATABLE_HOOKS) or graphs.is_plain_checkpoint(hook)
+            for hook in graphs.unpack_hooks(fork)
+        )
+    )
+
+
+def _is_from(thing: object, packages: tuple[str, ...]) -> bool:
+    module = getattr(getattr(thing, "__self__", thing), "__module__", None)
+    return f"{module}.".startswith(tuple(f"{each}." for each in packages))

@@ -1,18 +1,18 @@
 """The caller's modules, as the stages of a pipeline."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from tilewright._errors import ArgumentError
+from tilewright._torch_private.wrappers import uncompiled
 from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.torch_private import uncompiled
+from tilewright.pipeline._runner.captures import captured_weights
+from tilewright.pipeline._runner.team import Team
 
 Modules: TypeAlias = Mapping[int, nn.Module] | Sequence[nn.Module | None] | nn.ModuleList
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
@@ -25,6 +25,7 @@ class Stage:
         """Only the last stage has a `loss`."""
         self.index, self.module, self.loss = index, module, loss
         self.owned = nn.ModuleList(each for each in (module, loss) if isinstance(each, nn.Module))
+        self.loss_weights = captured_weights(loss)
         for part in self.owned.modules():
             if isinstance(part, _DATA_PARALLEL):
                 raise ArgumentError(
@@ -42,18 +43,17 @@ class Stage:
         keywords = {name: value for name, value in batch.keywords.items() if self.takes(name)}
         return self.module(*(received if self.index else batch.inputs), **keywords)
 
-    def loss_of(self, output: Any, batch: Batch) -> Tensor:
-        assert self.loss is not None
-        loss = self.loss(output, batch.target)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
-            raise ArgumentError(f"loss must return a tensor of one number, not {found}")
-        return loss.reshape(())
-
     def signature(self) -> Iterator[object]:
         """What, besides the batch, decides the tensors that it returns."""
         yield self.module.training
         yield [(weight.requires_grad, weight.dtype) for weight in self.owned.parameters()]
+
+
+def one_number(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+        raise ArgumentError(f"loss must return a tensor of one number, not {found}")
+    return loss.reshape(())
 
 
 def modules_by_stage(stages: Modules) -> dict[int, nn.Module]:
@@ -72,43 +72,30 @@ def modules_by_stage(stages: Modules) -> dict[int, nn.Module]:
     return modules
 
 
-def choose_device(device: torch.device | str | None, group: dist.ProcessGroup | None) -> Any:
-    if device is None:
-        device = (
-            "cuda" if dist.get_rank(group) >= 0 and dist.get_backend(group) == "nccl" else "cpu"
-        )
-    return torch.empty(0, device=device).device  # with its index
+def settle(team: Team, stages: Collection[Stage], device: torch.device | str | None) -> None:
+    """All ranks call this. It moves the stages to `device`, or else has the team follow them."""
+    own = {weight.device.type for stage in stages for weight in stage.module.parameters()}
+    kinds = {kind for each in team.gather(own) for kind in each if team.can_send(kind)}
+    if device is None and len(kinds) == 1:
+        team.use(kinds.pop())
 
+    def check() -> str:
+        kind = team.device.type
+        if team.size > 1 and not team.can_send(kind):
+            backend = team.backends.get(kind, "the process group")
+            cure = "gloo" if kind == "cpu" else "NCCL"
+            raise ArgumentError(f"{backend} cannot send tensors on {team.device}; use {cure}")
+        for stage in stages:
+            if device is not None:
+                stage.owned.to(team.device)
+            for name, weight in stage.module.named_parameters():
+                if weight.device != team.device:
+                    raise ArgumentError(
+                        f"{name} of stage {stage.index} is on {weight.device}, but this rank runs "
+                        f"on {team.device}; name the right one as device"
+                    )
+        return kind
 
-def settle(stages: Iterable[Stage], device: torch.device, *, move: bool) -> None:
-    """Makes sure that the stages are on `device`."""
-    for stage in stages:
-        if move:
-            stage.owned.to(device)
-        for name, weight in stage.module.named_parameters():
-            if weight.device != device:
-                raise ArgumentError(
-                    f"{name} of stage {stage.index} is on {weight.device}, but this rank runs on "
-                    f"{device}; name the right one as device"
-                )
-
-
-@contextlib.contextmanager
-def undisturbed(stages: Iterable[Stage], device: torch.device) -> Iterator[None]:
-    """Puts back the random generators, and buffers such as running means, after a trial run."""
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for stage in stages
-        for module in stage.owned.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        for module, name, buffer, before in buffers:
-            # Through .data, since a graph that the caller holds may have saved the buffer.
-            if not torch.equal(buffer, before):
-                buffer.data.copy_(before)
-            setattr(module, name, buffer)
+    if len(found := set(team.together(check))) > 1:
+        raise ArgumentError(f"the ranks must run on one type of device, not {sorted(found)}")
+    team.connect()

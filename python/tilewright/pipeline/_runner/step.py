@@ -1,28 +1,25 @@
 """Carries out one rank's part of a schedule, for one batch."""
 
-import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-from torch.distributed import P2POp
+from torch import Tensor
 
 from tilewright._core.pipeline import Action
 from tilewright.offload import Offloader
-from tilewright.pipeline._runner.batch import Batch
-from tilewright.pipeline._runner.passage import Passage, Route, deliver
+from tilewright.pipeline._runner.agreement import Boundaries, Layout
+from tilewright.pipeline._runner.boundary import Boundary, values_of
+from tilewright.pipeline._runner.division import Division
+from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.passage import Passage
+from tilewright.pipeline._runner.shares import Shares
+from tilewright.pipeline._runner.stage import Stage
+from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.traffic import Message, Traffic
 
 _Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
-
-_AWAITED = {"F": "RECV_F", "B": "RECV_B", "I": "RECV_B"}
-
-
-class Microbatch(NamedTuple):
-    batch: Batch
-    routes: Mapping[int, Route]  # through the stages of this rank
-    scale: float | None  # of its loss; None asks for its output
 
 
 class Program:
@@ -31,137 +28,142 @@ class Program:
         self.positions = {key: position for position, key in enumerate(self.actions)}
 
 
-class _Posted(NamedTuple):
-    position: int
-    transfers: list[P2POp]  # they keep their tensors alive
-    works: list[dist.Work]
+class Rank(NamedTuple):
+    """What all the steps of one rank have in common."""
 
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
+    stages: Mapping[int, Stage]
+    links: Links
+    replicas: Team | None = None
+    offloader: Offloader | None = None
+    # Is shown a stage and its results, in the first step of each layout.
+    inspect: Callable[[int, list[Tensor]], None] = lambda *_: None
 
 
-class _Traffic:
-    """The transfers that are under way."""
+class Work(NamedTuple):
+    """What one step does."""
 
-    def __init__(self) -> None:
-        self._receives: dict[_Key, _Posted] = {}
-        self._sends: dict[int, collections.deque[_Posted]] = collections.defaultdict(
-            collections.deque
-        )
-
-    def send(self, position: int, transfers: list[P2POp]) -> None:
-        if transfers:
-            posted = _Posted(position, transfers, dist.batch_isend_irecv(transfers))
-            self._sends[transfers[0].peer].append(posted)
-
-    def receive(self, key: _Key, position: int, transfers: list[P2POp]) -> None:
-        if transfers:
-            self._receives[key] = _Posted(position, transfers, dist.batch_isend_irecv(transfers))
-
-    def wait_for(self, key: _Key) -> None:
-        if posted := self._receives.pop(key, None):
-            posted.wait()
-            # Two ranks post their transfers in one order, so the peer has by now asked for all
-            # that we sent earlier. Waiting for that costs little, and frees its memory.
-            sends = self._sends[posted.transfers[0].peer]
-            while sends and sends[0].position < posted.position:
-                sends.popleft().wait()
-
-    def finish(self) -> None:
-        for sends in self._sends.values():
-            while sends:
-                sends.popleft().wait()
+    layout: Layout
+    division: Division
+    shares: Shares | None  # on the rank of the last stage, unless the step only predicts
+    loss_scale: float = 1.0
 
 
 class Step:
-    def __init__(
-        self, program: Program, microbatches: Sequence[Microbatch], offloader: Offloader | None
-    ) -> None:
-        self._program, self._microbatches, self._offloader = program, microbatches, offloader
-        self._traffic = _Traffic()
-        self._passages: dict[tuple[int, int], Passage] = {}
-        self._unsent: dict[_Key, list[P2POp]] = {}
-        self._results: dict[int, Any] = {}
+    """A step whose boundaries are known."""
 
-    def run(self) -> list[Any]:
-        """On the rank of the last stage, returns each microbatch's loss or output."""
+    def __init__(self, rank: Rank, program: Program, work: Work, boundaries: Boundaries) -> None:
+        self._rank, self._program, self._work = rank, program, work
+        self._team, self._last = rank.links.team, len(rank.links.placement) - 1
+        self._traffic = Traffic(rank.links)
+        self._passages: dict[tuple[int, int], Passage] = {}
+        self._mail: dict[Message, list[Tensor]] = {}  # until it is sent, or used
+        self.boundaries = boundaries
+        self.outputs: dict[int, Any] = {}  # of the last stage, if there is no loss
+
+    def run(self) -> None:
+        offloader = self._rank.offloader
         for position, (kind, stage, microbatch) in enumerate(self._program.actions):
             # Whatever part of a proven order is left out on all ranks, the rest cannot deadlock.
-            if microbatch >= len(self._microbatches):
+            if microbatch >= len(self._work.layout.sizes):
                 continue
-            if self._offloader is not None and kind in ("F", "B", "I", "W", "RELOAD"):
-                self._offloader._reach(position)
-            if kind in _AWAITED:
-                self._traffic.wait_for((_AWAITED[kind], stage, microbatch))
+            if offloader is not None and kind in ("F", "B", "I", "W", "RELOAD"):
+                offloader._reach(position)
+            if kind in ("F", "B", "I"):
+                sender = stage - 1 if kind == "F" else stage + 1
+                self._traffic.wait_for(Message(sender, stage, microbatch))
             self.perform(position, kind, stage, microbatch)
         self._traffic.finish()
-        return [result for _, result in sorted(self._results.items())]
-
-    def _passage(self, stage: int, microbatch: int) -> Passage:
-        if (stage, microbatch) not in self._passages:
-            route = self._microbatches[microbatch].routes[stage]
-            self._passages[stage, microbatch] = Passage(route)
-        return self._passages[stage, microbatch]
 
     def perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
         """An action whose inputs have arrived."""
-        key = kind, stage, microbatch
+        onward = 1 if kind.endswith("F") else -1
         match kind:
-            case "RECV_F":
-                transfers = self._passage(stage, microbatch).receive_inputs()
-                self._traffic.receive(key, position, transfers)
-            case "RECV_B":
-                transfers = self._passage(stage, microbatch).receive_gradients()
-                self._traffic.receive(key, position, transfers)
+            case "RECV_F" | "RECV_B":
+                self._receive(Message(stage - onward, stage, microbatch), position)
             case "SEND_F" | "SEND_B":
-                self._traffic.send(position, self._unsent.pop(key))
+                self._send(Message(stage, stage + onward, microbatch), position)
             case "F":
                 self._forward(stage, microbatch)
-            case "B" | "I":
-                self._backward(stage, microbatch, whole=kind == "B")
-            case "W":
-                self._passages.pop((stage, microbatch)).backward_weight()
-            case "WAIT_OFFLOAD" if self._offloader is not None:
-                self._offloader._await_offload(self._program.positions["RELOAD", stage, microbatch])
+            case "B" | "I" | "W":
+                self._backward(kind, stage, microbatch)
+            case "WAIT_OFFLOAD" if (offloader := self._rank.offloader) is not None:
+                offloader._await_offload(self._program.positions["RELOAD", stage, microbatch])
+
+    def _before(self, stage: int, microbatch: int) -> Boundary:
+        return self.boundaries[stage, self._work.layout.sizes[microbatch]] if stage else Boundary()
+
+    def _receive(self, message: Message, position: int) -> None:
+        sender, receiver, microbatch = message
+        boundary = self._before(max(sender, receiver), microbatch)
+        specs = boundary.tensors if sender < receiver else boundary.gradients
+        self._mail[message] = [spec.empty(self._team.device) for spec in specs]
+        self._traffic.receive(message, position, self._mail[message])
+
+    def _send(self, message: Message, position: int) -> None:
+        self._traffic.send(message, position, self._mail.pop(message))
 
     def _forward(self, stage: int, microbatch: int) -> None:
-        passage = self._passage(stage, microbatch)
-        batch, routes, scale = self._microbatches[microbatch]
+        passage = Passage(self._team.device)
         needed_at = self._first_use(stage, microbatch)
         with self._offloading(stage, microbatch, needed_at):
-            sends = passage.forward(batch, scale)
-        if needed_at is None:
-            del self._passages[stage, microbatch]
+            results = self._compute(passage, stage, microbatch)
+        if stage < self._last:
+            self._pass_on(passage, stage, microbatch, results)
+        elif shares := self._work.shares:
+            scale = shares.share(microbatch) * self._work.loss_scale
+            if needed_at is not None:
+                gradients = passage.conclude(results[0], scale)
+                self._mail[Message(stage + 1, stage, microbatch)] = gradients
+        if needed_at is not None:
+            self._passages[stage, microbatch] = passage
 
-        if stage + 1 in routes:
-            deliver(sends, self._passage(stage + 1, microbatch).receive_inputs())
-        elif not routes[stage].is_last:
-            self._unsent["SEND_F", stage, microbatch] = sends
-        else:
-            self._results[microbatch] = passage.result
+    def _compute(self, passage: Passage, stage: int, microbatch: int) -> Sequence[Any]:
+        """Runs the user's code. Returns the values for the next stage, or the loss alone."""
+        layout, division, shares, _ = self._work
+        received = self._mail.pop(Message(stage - 1, stage, microbatch), [])
+        arguments = passage.enter(self._before(stage, microbatch), received)
+        output = self._rank.stages[stage](arguments, division.parts[microbatch])
+        if stage < self._last:
+            division.check_edits(microbatch, layout.read_elsewhere[stage])
+            return values_of(output, stage, self._team.device)
+        if shares:
+            return [shares.loss(microbatch, output)]
+        self.outputs[microbatch] = output
+        return []
 
-    def _backward(self, stage: int, microbatch: int, *, whole: bool) -> None:
-        if whole:
-            sends = self._passages.pop((stage, microbatch)).backward()
+    def _pass_on(self, passage: Passage, stage: int, microbatch: int, values: Any) -> None:
+        key = stage + 1, self._work.layout.sizes[microbatch]
+        if key not in self.boundaries:
+            self.boundaries[key] = Boundary.of(values)
+        self.boundaries[key].check(values, stage)
+        tensors = passage.leave(self.boundaries[key], values)
+        if stage + 1 in self._rank.stages:  # which may change them in place
+            tensors = [each.clone() for each in tensors]
+        self._mail[Message(stage, stage + 1, microbatch)] = tensors
+
+    def _backward(self, kind: str, stage: int, microbatch: int) -> None:
+        if kind == "W":
+            self._passages.pop((stage, microbatch)).backward_weight()
+            return
+        gradients = self._mail.pop(Message(stage + 1, stage, microbatch))
+        if kind == "B":
+            gradients = self._passages.pop((stage, microbatch)).backward(gradients)
         else:
-            sends = self._passages[stage, microbatch].backward_input()
-        if stage - 1 in self._microbatches[microbatch].routes:
-            deliver(sends, self._passages[stage - 1, microbatch].receive_gradients())
-        elif stage > 0:
-            self._unsent["SEND_B", stage, microbatch] = sends
+            gradients = self._passages[stage, microbatch].backward_input(gradients)
+        if stage > 0:
+            self._mail[Message(stage, stage - 1, microbatch)] = gradients
 
     def _first_use(self, stage: int, microbatch: int) -> int | None:
         """The position of the action that first needs what a forward pass saves, if any does."""
         positions = self._program.positions
-        has_input_pass = self._microbatches[microbatch].routes[stage].has_input_gradients
+        has_input_pass = bool(self._before(stage, microbatch).gradients)
         split = positions.get(("I" if has_input_pass else "W", stage, microbatch))
         return positions.get(("B", stage, microbatch), split)
 
     def _offloading(
         self, stage: int, microbatch: int, needed_at: int | None
     ) -> AbstractContextManager[Any]:
-        if self._offloader is None or needed_at is None:
+        if self._rank.offloader is None or needed_at is None:
             return contextlib.nullcontext()
         reload_at = self._program.positions.get(("RELOAD", stage, microbatch))
-        return self._offloader._forward(needed_at=needed_at, reload_at=reload_at)
+        return self._rank.offloader._forward(needed_at=needed_at, reload_at=reload_at)

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -18,11 +18,38 @@ _UNUSED_TAG = 0x7117E
 
 
 class Team:
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if self.rank < 0:
-            raise ArgumentError(f"rank {dist.get_rank()} is not in the process group that it gave")
+    """Without a process group, this process is a team of one."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device | str | None) -> None:
+        self.group, self.rank, self.size = group, 0, 1
+        self.backends = {"cpu": "gloo", "cuda": "gloo"}  # by the type of device
+        if dist.is_initialized():
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+            if self.rank < 0:
+                raise ArgumentError(
+                    f"rank {dist.get_rank()} is not in the process group that it gave"
+                )
+            # The group's own name for its back end may be "undefined", or name several.
+            pairs = [each.split(":") for each in dist.get_backend_config(group).split(",")]
+            self.backends = {kind: backend for kind, backend in pairs}
+        self.use("cpu" if "cpu" in self.backends else next(iter(self.backends)))
+        if device is not None:
+            self.use(device)
+
+    def use(self, device: torch.device | str) -> None:
+        self.device = torch.empty(0, device=device).device  # with its index
+
+    @property
+    def is_gloo(self) -> bool:
+        return self.backends.get(self.device.type) == "gloo"
+
+    def can_send(self, kind: str) -> bool:
+        """Whether tensors on that type of device can go from one rank to another."""
+        return kind in self.backends and (kind == "cpu" or self.backends[kind] != "gloo")
+
+    def connect(self) -> None:
+        """NCCL needs all ranks in a group's first call, and objects may have gone by gloo."""
+        self.add_up(torch.zeros(1, device=self.device))
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """NCCL sends objects through the current device."""
@@ -57,6 +84,11 @@ class Team:
         dist.all_gather(parts, tensor, group=self.group)
         return torch.stack(parts)
 
+    def compare(self, *numbers: float) -> list[tuple[float, ...]]:
+        """For each of `numbers`, its value on every rank."""
+        own = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        return list(zip(*self.stack(own).tolist(), strict=True))
+
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
@@ -67,43 +99,59 @@ class Team:
             for work in [dist.all_reduce(t, group=self.group, async_op=True) for t in tensors]:
                 work.wait()
 
-    def exchange(self, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> None:
+    def exchange(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> None:
         """Each entry is a peer and a contiguous tensor. Returns when all have moved."""
         operations = [
             dist.P2POp(move, tensor, group=self.group, group_peer=peer)
             for move, entries in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in entries
+            if tensor.numel()
         ]
         for work in dist.batch_isend_irecv(operations) if operations else ():
             work.wait()
+
+    def refusal(self, error: Exception) -> Error:
+        """`error` in a form that can be sent to the other ranks, and that names this one."""
+        kind = ScheduleError if isinstance(error, ScheduleError) else ArgumentError
+        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        refusal = kind(f"on rank {dist.get_rank()}: {cause}" if self.size > 1 else cause)
+        refusal.__cause__ = None if isinstance(error, Error) else error
+        return refusal
 
     def together(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. If `function` raises on any rank, this raises an `Error` on all."""
         try:
             result = function()
         except Exception as error:
-            kind = ScheduleError if isinstance(error, ScheduleError) else ArgumentError
-            cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            refusal = kind(f"on rank {dist.get_rank()}: {cause}" if self.size > 1 else cause)
+            refusal = self.refusal(error)
             self.gather(refusal)
-            raise refusal from (None if isinstance(error, Error) else error)
+            raise refusal from refusal.__cause__
         results = self.gather(result)
         for each in results:
             if isinstance(each, Error):
                 raise each
         return results
 
+    def any_refusal(self, own: Error | None) -> Error | None:
+        """This rank's refusal, or else another's. Cheap where there is none."""
+        (refused,) = self.compare(own is not None)
+        if not any(refused):
+            return None
+        refusals = self.gather(own)
+        return own or refusals[refused.index(True)]
+
     @contextlib.contextmanager
     def sharing_refusals(self) -> Iterator[None]:
-        """If the block raises an `Error` on any rank, it does on all. Cheap where none does."""
-        refusal = None
+        """If the block raises an `Error` on any rank, it does on all."""
+        own = None
         try:
             yield
         except Error as error:
-            refusal = error
-        if self.stack(torch.tensor(int(refusal is not None), device=self.device)).any():
-            refusals = self.gather(refusal)
-            raise refusal or next(each for each in refusals if each is not None)
+            own = error
+        if refusal := self.any_refusal(own):
+            raise refusal
 
     def hang_up(self) -> None:
         """Breaks the group, so that ranks that wait for this one fail instead.
@@ -112,7 +160,7 @@ class Team:
         """
         if self.size == 1:
             return
-        if self.device.type != "cpu":
+        if not self.is_gloo:
             (self.group or dist.group.WORLD).abort()  # type: ignore[union-attr]
             return
         # gloo has no call for it, but closes all its connections when a wait times out.

@@ -1,0 +1,34 @@
+"""Tensors that share memory, and the counters by which autograd notices edits in place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright._torch_private.assumption import assumption
+
+
+def editable_alias(tensor: Tensor) -> Tensor:
+    """The same memory and gradient, as neither a leaf nor a view, with its own count of edits."""
+    _aliases_are_separate()
+    return _alias(tensor)
+
+
+def edit_count(tensor: Tensor) -> int:
+    """How often `tensor` or a view of it was changed in place. Inference tensors keep no count."""
+    _aliases_are_separate()
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return result
+
+
+@assumption("_unsafe_view shares a tensor's memory, but not its version counter")
+def _aliases_are_separate() -> bool:
+    leaf = torch.ones(2, 3, device="cpu").T.requires_grad_()
+    alias = _alias(leaf)
+    alias.mul_(3)
+    (gradient,) = torch.autograd.grad(alias.sum(), leaf)
+    return (alias._version, leaf._version) == (1, 0) and leaf[0, 0].item() == gradient[0, 0] == 3

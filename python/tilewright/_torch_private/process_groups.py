@@ -1,0 +1,18 @@
+"""The settings of a process group."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta | None:
+    """None, which asks `new_group` for its default, where the back end does not say.
+
+    No result depends on this, and testing it would need a group, so nothing is assumed.
+    """
+    backend: Any = getattr(group, "_get_backend", lambda _: None)(device)
+    return getattr(getattr(backend, "options", None), "_timeout", None)

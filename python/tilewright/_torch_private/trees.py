@@ -1,0 +1,29 @@
+"""Nested tuples, lists and dicts, and the containers that libraries register with PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.utils import _pytree
+
+from tilewright._torch_private.assumption import assumption
+
+Flat = tuple[list[tuple[str, Any]], Callable[[Iterable[Any]], Any]]
+
+
+def flatten(tree: Any) -> Flat:
+    """Each leaf with its path, such as "[0]['x']", and what builds the tree around other leaves."""
+    _trees_flatten()
+    return _flatten(tree)
+
+
+def _flatten(tree: Any) -> Flat:
+    leaves, structure = _pytree.tree_flatten_with_path(tree)
+    return [(_pytree.keystr(path), leaf) for path, leaf in leaves], structure.unflatten
+
+
+@assumption("torch.utils._pytree opens tuples, lists and dicts")
+def _trees_flatten() -> bool:
+    leaves, build = _flatten(({"x": [1]}, None))
+    return leaves == [("[0]['x'][0]", 1), ("[1]", None)] and build([2, 3]) == ({"x": [2]}, 3)
