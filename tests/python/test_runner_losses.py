@@ -77,6 +77,7 @@ RIGHT = {
     "row by row": row_by_row,
 }
 UNFORESEEN = {
+    "in chunks": lambda o, y: sum(map(torch.sum, each_token(o, y).split(3))) / (y >= 0).sum(),
     "two kinds of mean": lambda o, y: (
         flat(F.cross_entropy)(o, y.clamp(min=0)) + o[y >= 0].sum() / (y >= 0).sum().clamp(min=1)
     ),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy
 from torch import Tensor
 
 from tilewright._errors import ArgumentError
@@ -55,10 +56,12 @@ class Batch:
     def signature(self) -> Iterator[object]:
         """What the shapes that stages return may depend on."""
         for name, value, _ in self.leaves:
-            if hasattr(value, "shape") and hasattr(value, "dtype"):
+            if isinstance(value, Tensor | numpy.ndarray):
                 yield name, tuple(value.shape), value.dtype
+            elif isinstance(value, int | float | str | numpy.generic | None):
+                yield name, value
             else:
-                yield name, value if isinstance(value, int | float | str | None) else type(value)
+                yield name, type(value)
 
     def rows(self) -> Rows:
         rows = Rows({}, {}, {})

@@ -45,8 +45,8 @@ def _parts(thing: Any) -> Named:
         yield "forward", thing.forward
     elif isinstance(thing, functools.partial):
         yield from {"func": thing.func, "args": thing.args, **thing.keywords}.items()
-    elif isinstance(thing, Mapping | list | tuple):
-        items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)
+    elif isinstance(thing, dict | list | tuple):
+        items = dict.items(thing) if isinstance(thing, dict) else enumerate(thing)
         yield from ((str(k), v) for k, v in items if not isinstance(v, str | int | float))
     elif inspect.ismethod(thing) and inspect.isfunction(inspect.unwrap(thing.__func__)):
         function = inspect.unwrap(thing.__func__)
@@ -109,6 +109,10 @@ def _expressions(code: types.CodeType, scope: dict[str, Any], module: dict[str, 
 
 
 def _attribute(value: Any, name: str) -> Any:
+    """A property is followed as a method, since running it may have effects."""
+    member = inspect.getattr_static(type(value), name, None)
+    if isinstance(member, property) and member.fget:
+        return types.MethodType(member.fget, value)
     try:
         return getattr(value, name)
     except Exception:

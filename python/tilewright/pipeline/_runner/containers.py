@@ -62,8 +62,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     slots = [
         name
         for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
         for name, member in vars(kind).items()
-        if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(kind)
+        if isinstance(member, types.MemberDescriptorType)
     ]
     found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return found | getattr(value, "__dict__", {})

@@ -66,17 +66,16 @@ class Division:
 
     def check_edits(self, microbatch: int, arguments: Sequence[str]) -> None:
         """Refuses an edit that a later stage on another rank should see, in one of `arguments`."""
-        for cut in self._cuts.values():
-            if not edit_count(cut.parts[microbatch]):
-                continue
-            memory = cut.leaf.value.untyped_storage()
-            for argument in arguments:
-                if any(each.untyped_storage() is memory for each in self._batch.tensors(argument)):
-                    raise ArgumentError(
-                        f"a stage changed {cut.leaf.name} in place, but another rank reads that "
-                        f"memory as {argument} and would not see the change; change a copy, and "
-                        "return it if later stages need it"
-                    )
+        for argument, cut in itertools.product(arguments, self._cuts.values()):
+            if edit_count(cut.parts[microbatch]) and any(
+                each.untyped_storage() is cut.leaf.value.untyped_storage()
+                for each in self._batch.tensors(argument)
+            ):
+                raise ArgumentError(
+                    f"a stage changed {cut.leaf.name} in place, but another rank reads that "
+                    f"memory as {argument} and would not see the change; change a copy, and "
+                    "return it if later stages need it"
+                )
 
     @torch.no_grad()
     def return_edits(self) -> None:

@@ -38,7 +38,8 @@ class Gradients:
         self._team, self._replicas = team, replicas
         self._owned = nn.ModuleList(stage.owned for stage in stages.values())
         self._captured = [w for stage in stages.values() for w in stage.loss_weights.values()]
-        self._visible = WeakIdKeyDictionary(visible)  # type: ignore[no-untyped-call]
+        foreign = {w: at for w, at in visible.items() if not any(p.stage in stages for p in at)}
+        self._foreign = WeakIdKeyDictionary(foreign)  # type: ignore[no-untyped-call]
         self._ties = {}
         for places in ties:
             copies = [each.weight_in(stages[each.stage]) for each in places if each.stage in stages]
@@ -74,7 +75,7 @@ class Gradients:
     def check_reached(self, stage: int, outputs: Iterable[Tensor]) -> None:
         """Refuses outputs that depend on a weight whose gradient nothing would add up."""
         for weight in set(leaves_among(graph_below(outputs))) - set(self.weights()):
-            places = self._visible.get(weight)  # type: ignore[no-untyped-call]
+            places = self._foreign.get(weight)  # type: ignore[no-untyped-call]
             if places or (self._replicas and isinstance(weight, nn.Parameter)):
                 name = min(places) if places else f"a weight of shape {list(weight.shape)}"
                 raise ArgumentError(

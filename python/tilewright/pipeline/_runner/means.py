@@ -36,7 +36,8 @@ _DIVIDED_BY_WEIGHTS = {"l1_loss", "mse_loss"}
 
 _CASTS = {"to", "float", "double", "cpu", "cuda", "clone", "type_as", "squeeze", "reshape", "view"}
 _SUMS = {"sum", "count_nonzero"}
-_GUARDS = {"clamp", "clamp_min", "clip", "add", "max", "maximum"}  # against dividing by zero
+_CLAMPS = {"clamp", "clamp_min", "clip"}
+_GUARDS = _CLAMPS | {"add", "max", "maximum"}  # against dividing by zero
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _PRODUCTS = {"mul", "mul_", "multiply"}
 _CUTS = {"__iter__", "unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
@@ -132,45 +133,41 @@ class Watcher(TorchFunctionMode):
         )
         if origin.of_target:
             self._tape.append((function, (args, kwargs), results))
-        if isinstance(result, Tensor) and not origin.is_part:
-            origin = self._classify(function, name, args, kwargs, result, origin, operands)
+        if name in _DIVISIONS and len(args) == 2 and self._of(args[1]).is_sum:
+            origin = self._classify_division(args[0], args[1], origin)
+        elif isinstance(result, Tensor) and not result.ndim and not origin.is_part:
+            origin = self._classify_scalar(function, args, kwargs, result, origin)
         for each in results:
             self._origins[each] = origin
 
-    def _classify(
-        self,
-        function: Any,
-        name: str,
-        args: Any,
-        kwargs: dict[str, Any],
-        result: Tensor,
-        origin: _Origin,
-        operands: list[_Origin],
+    def _classify_division(self, dividend: object, divisor: Tensor, origin: _Origin) -> _Origin:
+        known = self._of(divisor)
+        count = divisor if known.unguarded is None else known.unguarded
+        mean = Mean("a division by a sum", count.detach(), known.of_target)
+        if known.of_target and known.unguarded is not None:
+            mean = mean._replace(measure=Tensor.detach, operands=(count,))
+        return self._with_mean(origin, mean, is_it=self._of(dividend).unguarded is not None)
+
+    def _classify_scalar(
+        self, function: Any, args: Any, kwargs: dict[str, Any], result: Tensor, origin: _Origin
     ) -> _Origin:
+        name, tensors = getattr(function, "__name__", ""), list(_tensors((args, kwargs)))
+        operands = [self._of(each) for each in tensors]
         first = operands[0]
-        if name in _DIVISIONS and len(args) == 2 and (divisor := self._of(args[1])).is_sum:
-            count = args[1] if divisor.unguarded is None else divisor.unguarded
-            mean = Mean("a division by a sum", count.detach(), divisor.of_target)
-            if divisor.of_target and divisor.unguarded is not None:
-                mean = mean._replace(measure=Tensor.detach, operands=(count,))
-            return self._with_mean(origin, mean, is_it=first.unguarded is not None)
-        if result.ndim:
-            return origin
         if function in _STOCK:
             return self._classify_stock(name, _stock_call(function, args, kwargs), result, origin)
         if name in _CASTS or (name in ("mean", "sum") and first.mean is not None):
             return first._replace(of_target=origin.of_target)
-        if name == "mean" and args:
-            return self._with_mean(origin, Mean("mean", args[0].numel(), False), is_it=False)
+        if name == "mean":
+            return self._with_mean(origin, Mean("mean", tensors[0].numel(), False), is_it=False)
         if name in _SUMS:
             return origin._replace(is_sum=True, unguarded=result)
         if name in _GUARDS and first.is_sum:
-            is_mild = (*args[1:], *kwargs.values()) == (1,) if len(operands) == 1 else False
-            is_mild = (
-                is_mild and name != "add" and "max" not in kwargs and not result.is_floating_point()
-            )
+            bounds = [*args[1:], *kwargs.values()] if len(tensors) == 1 else []
+            is_floor = name in _CLAMPS and "max" not in kwargs
+            is_mild = is_floor and bounds == [1] and not result.is_floating_point()
             return origin._replace(is_sum=True, unguarded=first.unguarded if is_mild else None)
-        if name in _PRODUCTS and any(each.is_sum for each in operands):
+        if name in _PRODUCTS and any(each.is_sum and not each.means for each in operands):
             return origin._replace(means=frozenset())  # the loss undoes the division itself
         return origin
 

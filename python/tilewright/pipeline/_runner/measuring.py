@@ -132,7 +132,8 @@ class Measurer:
         with counting_bytes(device) as first:
             gradients = forward()
         with counting_bytes(device) as second:
-            passage.backward_input(gradients or [s.empty(device).zero_() for s in after.gradients])
+            gradients = gradients or [spec.empty(device).zero_() for spec in after.gradients]
+            gradients = passage.backward_input(gradients)  # these stay until they have been sent
         return {"activations": max(sum(first), 0), "kept": max(sum(first + second), 0)}
 
     def pass_times(self, seconds: float) -> dict[int, Figures]:

@@ -70,7 +70,8 @@ def profile(
     layout, _ = agreement.reach(lambda: Call.of("profile", batch, own, {}), batch, 1.0)
     rank = Rank(own, Links(team, placement))
     state = [(stage.module, stage.loss, stage.loss_weights) for stage in own.values()]
-    with torch.enable_grad(), undisturbed(state, team.device):
+    objects = [leaf.value for leaf in batch.leaves if not isinstance(leaf.value, torch.Tensor)]
+    with torch.enable_grad(), undisturbed(state + objects, team.device):
         figures = _measure(rank, Measurer(rank, batch, layout), seconds)
 
     ranks = ranks or (team.size if team.size > 1 else len(placement))

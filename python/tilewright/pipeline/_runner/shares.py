@@ -112,7 +112,7 @@ class Shares:
         mean = watcher.mean_that_is(loss)
         if self._reduction == "mean" and watcher.is_stock_sum(loss):
             raise ArgumentError('the loss returns a sum, so give reduction="sum"')
-        if self._reduction == "sum" and mean and mean.of_target and mean.name.isidentifier():
+        if self._reduction == "sum" and mean and mean.of_target:
             raise ArgumentError('the loss returns a mean, so give reduction="mean"')
         if mean is None or mean.measure is None or self._reduction == "sum":
             return

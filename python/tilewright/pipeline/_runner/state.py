@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -57,6 +58,8 @@ def _remember(thing: Any, later: Callable[..., object]) -> list[Any]:
         return list(thing)
     elif isinstance(thing, tuple):
         return list(thing)
+    elif inspect.ismethod(thing):
+        return [thing.__self__]
     elif isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
     elif isinstance(thing, nn.modules.lazy.LazyModuleMixin):  # it cannot be made lazy again

@@ -32,9 +32,9 @@ class Team:
             # The group's own name for its back end may be "undefined", or name several.
             pairs = [each.split(":") for each in dist.get_backend_config(group).split(",")]
             self.backends = {kind: backend for kind, backend in pairs}
-        self.use("cpu" if "cpu" in self.backends else next(iter(self.backends)))
-        if device is not None:
-            self.use(device)
+        if device is None:
+            device = "cpu" if "cpu" in self.backends else next(iter(self.backends))
+        self.use(device)
 
     def use(self, device: torch.device | str) -> None:
         self.device = torch.empty(0, device=device).device  # with its index
@@ -44,8 +44,10 @@ class Team:
         return self.backends.get(self.device.type) == "gloo"
 
     def can_send(self, kind: str) -> bool:
-        """Whether tensors on that type of device can go from one rank to another."""
-        return kind in self.backends and (kind == "cpu" or self.backends[kind] != "gloo")
+        """Whether tensors on that type of device can go from one stage to another."""
+        if kind not in self.backends:
+            return False
+        return self.size == 1 or kind == "cpu" or self.backends[kind] != "gloo"
 
     def connect(self) -> None:
         """NCCL needs all ranks in a group's first call, and objects may have gone by gloo."""
