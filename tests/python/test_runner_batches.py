@@ -96,6 +96,8 @@ def test_tables_go_whole_and_what_cannot_be_divided_is_refused():
         runner.step(x, target=y, shift=Opaque(x))
     with pytest.raises(tw.ArgumentError, match=r"shift\['b'\] has 4 on rank 0"):
         runner.step(x, target=y, shift=collections.UserDict(a=x, b=x[:4]))
+    with pytest.raises(tw.ArgumentError, match="the inputs are plain values"):
+        runner.step(x.tolist(), target=y, shift=1)
 
 
 @on_ranks(2)

@@ -78,7 +78,7 @@ def _captured(function: Any, name: str) -> Any:
     return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
-def finish_nodes(nodes: Sequence[tuple[Node, Gradients, Sequence[int]]]) -> None:
+def finish_nodes(nodes: Sequence[tuple[Any, Gradients, Sequence[int]]]) -> None:
     """Gives each node its gradients, and carries on the backward pass along the listed edges.
 
     The nodes' own hooks do not run, and nor is anything computed for their other edges.
@@ -86,7 +86,7 @@ def finish_nodes(nodes: Sequence[tuple[Node, Gradients, Sequence[int]]]) -> None
 
     def run(_: Tensor) -> None:
         for node, gradients, numbers in nodes:
-            results, edges = node(*gradients), node.next_functions  # type: ignore[operator]
+            results, edges = node(*gradients), node.next_functions
             found = [number for number in numbers if results[number] is not None]
             if found:
                 # Unlike the public function, this sums a gradient over broadcast axes.
@@ -128,7 +128,7 @@ def _nodes_can_be_read() -> bool:
     class Copy(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x.clone())
 
-    custom = Copy.apply(x).grad_fn  # type: ignore[no-untyped-call]
+    custom = Copy.apply(x).grad_fn
     return (
         (is_generated(plain), is_generated(custom)) == (True, False)
         and (function_of(plain), function_of(custom)) == (None, Copy)
@@ -142,7 +142,7 @@ def _nodes_can_be_read() -> bool:
 @assumption("a node that is called by hand computes only what the running pass asks for")
 def _nodes_can_be_finished() -> bool:
     x, weight = _product()
-    y, calls, computed = x * weight, [], []
+    y, calls, computed = x * weight, list[Tensor](), list[Tensor | None]()
     y.register_hook(calls.append)  # type: ignore[no-untyped-call]
 
     class Watched:
@@ -152,7 +152,7 @@ def _nodes_can_be_finished() -> bool:
             computed.extend(y.grad_fn(gradient))  # type: ignore[misc, operator]
             return computed
 
-    finish_nodes([(Watched(), [torch.ones_like(y)], [1])])  # type: ignore[list-item]
+    finish_nodes([(Watched(), [torch.ones_like(y)], [1])])
     skipped = not calls and computed[0] is None and x.grad is None
     return skipped and weight.grad is not None and weight.grad.tolist() == [2, 2, 2]
 

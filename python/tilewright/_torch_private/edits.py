@@ -31,4 +31,5 @@ def _aliases_are_separate() -> bool:
     alias = _alias(leaf)
     alias.mul_(3)
     (gradient,) = torch.autograd.grad(alias.sum(), leaf)
-    return (alias._version, leaf._version) == (1, 0) and leaf[0, 0].item() == gradient[0, 0] == 3
+    found = alias._version, leaf._version, leaf[0, 0].item(), gradient[0, 0].item()
+    return found == (1, 0, 3, 3)

@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     required: dict[str, int]  # these must have the batch's rows
     optional: dict[str, dict[str, int]]  # and so must all in a holder, if one does
     hidden: dict[str, list[int]]  # these cannot be divided, so they must not
+    loose: int  # how many inputs there are, if no input or keyword has rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class Batch:
                 yield name, type(value)
 
     def rows(self) -> Rows:
-        rows = Rows({}, {}, {})
+        given = [leaf for name, leaves, _ in self._trees if name != TARGET for leaf in leaves]
+        has_rows = any(leaf.rows is not None for leaf in given)
+        rows = Rows({}, {}, {}, 0 if has_rows else len(self._trees[0][1]))
         for position, (_, leaves, _) in enumerate(self._trees):
             sized = [(leaf, leaf.rows) for leaf in leaves if leaf.rows is not None]
             if position == 1 and self.target is not None and not sized:
@@ -125,13 +128,23 @@ def common_rows(by_rank: Sequence[Rows], microbatches: int) -> int:
             )
     if rows == 0:
         raise ArgumentError(f"the batch is empty: {first} has no rows")
+    if min(rows, microbatches) > 1:
+        _check_divisible(by_rank, rows)
+    return rows
+
+
+def _check_divisible(by_rank: Sequence[Rows], rows: int) -> None:
+    if any(each.loose >= rows for each in by_rank):
+        raise ArgumentError(
+            "the inputs are plain values, so every microbatch would get them all; give tensors or "
+            'arrays, as a tokenizer does with return_tensors="pt"'
+        )
     for name, lengths in (item for each in by_rank for item in each.hidden.items()):
-        if rows in lengths and min(rows, microbatches) > 1:
+        if rows in lengths:
             raise ArgumentError(
                 f"{name} holds a tensor with the batch's {rows} rows, but cannot be divided into "
                 "microbatches; make it a mapping or a dataclass"
             )
-    return rows
 
 
 def microbatch_sizes(rows: int, microbatches: int) -> list[int]:

@@ -123,6 +123,6 @@ def _item(value: Any, key: Any) -> Any:
     if not isinstance(value, Mapping | list | tuple | nn.Module) or hasattr(value, "__missing__"):
         return _NOTHING
     try:
-        return value[key]  # type: ignore[index]
+        return value[key]
     except Exception:
         return _NOTHING

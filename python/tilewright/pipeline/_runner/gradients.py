@@ -39,7 +39,7 @@ class Gradients:
         self._owned = nn.ModuleList(stage.owned for stage in stages.values())
         self._captured = [w for stage in stages.values() for w in stage.loss_weights.values()]
         foreign = {w: at for w, at in visible.items() if not any(p.stage in stages for p in at)}
-        self._foreign = WeakIdKeyDictionary(foreign)  # type: ignore[no-untyped-call]
+        self._foreign = WeakIdKeyDictionary(foreign)
         self._ties = {}
         for places in ties:
             copies = [each.weight_in(stages[each.stage]) for each in places if each.stage in stages]

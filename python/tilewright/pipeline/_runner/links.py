@@ -75,6 +75,6 @@ def _copies_of(team: Team, count: int) -> list[dist.ProcessGroup]:
     for ranks, backend, missing in sorted(set(Team(None, team.device).gather(wish))):
         for _ in range(missing):
             group = dist.new_group(list(ranks), timeout_of(parent, team.device), backend)
-            if ranks == members:
+            if ranks == members and isinstance(group, dist.ProcessGroup):
                 copies.append(group)
     return copies[:count]

@@ -45,9 +45,9 @@ _CUTS = {"__iter__", "unbind", "split", "chunk", "tensor_split", "split_with_siz
 
 class Mean(NamedTuple):
     name: str
-    count: Count
-    of_target: bool  # whether the count comes from the target alone
-    # If so, `measure(*operands)` is the count.
+    divisor: Count
+    of_target: bool  # whether the divisor comes from the target alone
+    # If so, `measure(*operands)` is the divisor.
     measure: Callable[..., Count] | None = None
     operands: tuple[Tensor, ...] = ()
 
@@ -70,9 +70,9 @@ class Watcher(TorchFunctionMode):
     """Changes no result. `targets` are the target's tensors that have the microbatch's rows."""
 
     def __init__(self, targets: Sequence[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._targets = targets
-        self._origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._origins: Any = WeakIdKeyDictionary()
         self._origins.update((each, _Origin(of_target=True)) for each in targets)
         self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # what the target went through
         self._means: list[Mean] = []

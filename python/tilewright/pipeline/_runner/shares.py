@@ -23,7 +23,7 @@ class _Seen(NamedTuple):
     """One mean in one microbatch's loss."""
 
     name: str
-    count: float
+    divisor: float
     of_target: bool
 
 
@@ -95,7 +95,7 @@ class Shares:
             _Record(
                 self.share(index),
                 float(loss),
-                [_Seen(m.name, float(m.count), m.of_target) for m in self._means.get(index, ())],
+                [_Seen(m.name, float(m.divisor), m.of_target) for m in self._means.get(index, ())],
             )
             for index, loss in sorted(self._losses.items())
         ]
@@ -118,7 +118,7 @@ class Shares:
             return
 
         def recount(index: int) -> Count:
-            return mean.count if index == first else watcher.recount(mean, self._targets(index))
+            return mean.divisor if index == first else watcher.recount(mean, self._targets(index))
 
         # The loss may have used sizes that only suit its own microbatch.
         with contextlib.suppress(RuntimeError, IndexError, ValueError, KeyError), torch.no_grad():
@@ -130,7 +130,7 @@ def _check(records: list[_Record]) -> None:
     """Refuses a step in which some mean's counts were not in proportion to the shares."""
     for means in itertools.zip_longest(*(record.means for record in records)):
         name = next(each.name for each in means if each)
-        counts = [each.count if each else 0.0 for each in means]
+        counts = [each.divisor if each else 0.0 for each in means]
         if len(set(counts)) == 1 and not any(each and each.of_target for each in means):
             continue  # it has nothing to do with the batch, as a penalty on the weights does not
         total = sum(counts)
