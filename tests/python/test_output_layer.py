@@ -21,6 +21,7 @@ from tilewright import nn, ops
 from tilewright.ops._output_layer import linear_parameters
 
 CELLS = sum(frames * (labels + 1) for frames, labels in LENGTHS)
+TRIAL = 2 * 8  # rows that show whether the layer mixes them
 
 
 def make_joint(classes=CLASSES, **options):
@@ -194,15 +195,15 @@ def test_blocks_fit_the_workspace_and_are_not_kept():
     joint, batch, rows, alive = make_joint(), make_batch(), [], weakref.WeakSet()
 
     def spy(_, inputs, logits):
-        assert len(alive) <= 2
+        assert len(alive) <= 4
         rows.append(len(logits))
         alive.update(x.untyped_storage() for x in (*inputs, logits))
 
     joint.output.register_forward_hook(spy)
     costs = joint(*batch)
-    assert (sum(rows), max(rows), len(alive)) == (CELLS, 9, 0)
+    assert (sum(rows), max(rows), len(alive)) == (CELLS + TRIAL, 9, 0)
     costs.sum().backward()
-    assert (sum(rows), len(alive)) == (2 * CELLS, 0)
+    assert (sum(rows), len(alive)) == (2 * CELLS + TRIAL, 0)
 
 
 def test_backward_lets_go_of_the_states():
@@ -296,11 +297,13 @@ def test_inside_checkpoints_compilation_and_modes(call):
     assert_agrees(changed(lambda _: Adapted()), make_batch(), call=call)
 
 
-def test_a_compiled_joint_notices_a_new_layer():
+@pytest.mark.parametrize("name", ["own forward", "pre-hook"])
+def test_a_compiled_joint_notices_a_change(name):
+    torch.compiler.reset()
     joint, batch = make_joint(), make_batch()
     compiled = torch.compile(joint, backend="eager")
     compiled(*batch)
-    joint.output = Adapted()
+    CHANGES[name](joint.output)
     assert_close(compiled(*batch), unfused(joint, *batch))
 
 
@@ -367,9 +370,24 @@ def test_quantised_weights():
     assert_close(joint.state_dict(), stock.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_dynamic_quantisation_is_called():
+    joint, batch = torch.ao.quantization.quantize_dynamic(make_joint()), make_batch()
+    with torch.no_grad():
+        assert_close(joint(*batch), unfused(joint, *batch), rtol=1 / 127, atol=0)  # one step
+
+
+def test_a_weight_that_changes_before_backward_is_caught():
+    joint = changed(harmless_hook)
+    loss = joint(*make_batch()).sum()
+    joint.output.weight.data *= 1.01
+    with pytest.raises(tw.StaleTensorError, match="gave other logits in backward"):
+        loss.backward()
+
+
 def with_a_running_mean(layer):
     layer.register_buffer("mean", torch.zeros(CLASSES))
-    layer.register_forward_hook(lambda m, x, y: y - m.mean.lerp_(y.detach().mean(0), 0.1))
+    layer.register_forward_hook(lambda m, x, y: y - m.mean.lerp_(y.detach().mean(0), 0.001))
 
 
 def after(module):
@@ -385,8 +403,9 @@ def after(module):
         (after(torch.nn.GRU(CLASSES, CLASSES)), "but gave tuple"),
         (
             lambda layer: layer.register_forward_hook(lambda _, x, y: y * random.random()),
-            "gave other logits in backward",
+            "random numbers that are not PyTorch's",
         ),
+        (after(torch.nn.Softmax(0)), "a row's logits depend on the other rows"),
     ],
 )
 def test_a_layer_that_cannot_be_called_in_blocks_is_refused(change, message):

@@ -44,24 +44,19 @@ def calls_only(module: Module, forward: Any) -> bool:
     _hooks_are_found()
     kind = type(module)
     return (
-        kind.forward is forward
+        _is_bound(module.forward, forward, module)
         and _is_written_in(_CALL_FILES, kind.__call__)
         and _is_written_in(_CALL_FILES, kind._call_impl)
         and "_call_impl" not in module.__dict__
-        and not _has_its_own_forward(module, forward)
         and not _has_hooks(module)
         and not _has_global_hooks()
     )
 
 
-def _has_its_own_forward(module: Module, forward: Any) -> bool:
-    """Taking a wrapper off often leaves the stock method behind, bound to the instance."""
-    if "forward" not in module.__dict__:
-        return False
-    own = module.__dict__["forward"]
-    return not (
-        type(own) is types.MethodType and own.__func__ is forward and own.__self__ is module
-    )
+def _is_bound(method: Any, function: Any, module: Module) -> bool:
+    """It may be the instance's own: taking a wrapper off often leaves the stock method there."""
+    is_method = type(method) is types.MethodType
+    return is_method and method.__func__ is function and method.__self__ is module
 
 
 def _has_hooks(module: Module) -> bool:

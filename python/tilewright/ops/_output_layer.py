@@ -20,6 +20,10 @@ from tilewright._torch_private.modules import Module, Slot
 
 Result = TypeVar("Result")
 
+_TRIAL_ROWS = 8
+#: How far a row's logits may move with the other rows. Dynamic 8-bit quantisation gives about 0.01.
+_MOST_MIXING = 0.05
+
 _ALL_AT_ONCE = "compute the logits all at once, and give them to the unfused loss"
 
 
@@ -108,7 +112,24 @@ class BlockCalls:
         for slot, buffer in _buffers_of(self._layer).items():
             if slot in before and not _are_close(before[slot], buffer, exactly=True):
                 self._changes[slot] = before[slot], buffer
+        self._refuse_mixing(rows[:_TRIAL_ROWS])
         return logits
+
+    @torch.no_grad()
+    def _refuse_mixing(self, rows: Tensor) -> None:
+        """Tries the first row among others, and then among copies of itself."""
+        if len(rows) < 2:
+            return
+        found = []
+        devices = [] if rows.is_cpu else [rows.device]
+        for trial in (rows.clone(), rows[:1].repeat(len(rows), 1)):
+            with torch.random.fork_rng(devices), self._as_at_first():
+                found.append(self._call(trial)[0].float().nan_to_num(0, 0, 0))
+        if found[0].dist(found[1]) > _MOST_MIXING * found[0].norm():
+            raise ArgumentError(
+                f"{self._name} is called a block of rows at a time, but a row's logits depend on "
+                f"the other rows, or on random numbers that are not PyTorch's; {_ALL_AT_ONCE}"
+            )
 
     def _later(self, rows: Tensor) -> Tensor:
         with self._first_buffers():
@@ -122,8 +143,7 @@ class BlockCalls:
         return logits
 
     def _repeat(self, rows: Tensor, norms: Tensor) -> Tensor:
-        assert self._state is not None
-        with self._state.restored(), self._first_buffers():
+        with self._as_at_first():
             logits = self._call(rows)
         if not _are_close(_norms_of(logits), norms, precision=logits.dtype):
             raise StaleTensorError(
@@ -131,6 +151,12 @@ class BlockCalls:
                 f"backward, draw its random numbers from PyTorch's generator, or {_ALL_AT_ONCE}"
             )
         return logits
+
+    @contextlib.contextmanager
+    def _as_at_first(self) -> Iterator[None]:
+        assert self._state is not None
+        with self._state.restored(), self._first_buffers():
+            yield
 
     def _first_buffers(self) -> contextlib.AbstractContextManager[None]:
         return modules.substituted({slot: x.clone() for slot, (x, _) in self._changes.items()})
