@@ -69,6 +69,10 @@ void bind_flow(nb::module_& module) {
       .def("carry", [](Variable& self, Any first, Any next, const std::string& name) {
         return ir::carry(self, to_tile(first), to_tile(next), name);
       });
+  module.def("widen", [](Any held, Any first, Any next, const std::string& name) {
+    return ir::widen(to_tile(held), to_tile(first), to_tile(next), name);
+  });
+  module.def("is_in_scope", [](const Tile& x) { return builder().visible(ir::Access::peek(x)); });
   nb::class_<Branch>(module, "Branch")
       .def("__init__",
            [](Branch* self, const Tile& condition, const Body& then, const Body& otherwise) {
@@ -96,6 +100,7 @@ void bind_control(nb::module_& module) {
   module.def(
       "describe", [](Any object) { return describe(object); }, nb::arg().none());
   module.def("constant_in", constant_in, nb::sig("def constant_in(tile: Tile, /) -> float | None"));
+  module.def("is_weak", [](const Tile& x) { return ir::Access::weak(x); });
   module.def("truth", [](Any x) { return ir::weak(ir::truth(to_tile(x))); });
   module.def("as_number", [](const Tile& x, DType dtype) {
     if (x.rank() > 0)

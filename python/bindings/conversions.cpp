@@ -121,7 +121,7 @@ int64_t to_constant(nb::handle object, const char* role) {
   if (tile.rank() > 0 || is_float(tile.dtype()))
     builder().fail(role, " must be an integer, not ", describe(object));
   const std::optional<int64_t> value = ir::constant_value(builder().resolve(ir::node_of(tile)));
-  if (!value) need_constant(role);
+  if (!value) need_constant(role, tile);
   return *value;
 }
 
@@ -130,11 +130,13 @@ int to_axis(nb::handle object) {
       std::clamp<int64_t>(to_constant(object, "an axis"), INT32_MIN, INT32_MAX));
 }
 
-void need_constant(const std::string& role) {
+void need_constant(const std::string& role, const Tile& value) {
   const std::string message = builder().where.annotate(
       role + " must be known at compile time; use a literal, a tw.Const parameter or tw.static(n)");
-  PyErr_SetString(nb::module_::import_("tilewright._errors").attr("NeedsConstantError").ptr(),
-                  message.c_str());
+  const nb::object type = nb::module_::import_("tilewright._errors").attr("NeedsConstantError");
+  const nb::object error = type(message);
+  error.attr("value") = value;
+  PyErr_SetObject(type.ptr(), error.ptr());
   throw nb::python_error();
 }
 

@@ -50,6 +50,6 @@ int to_axis(nb::handle object);
 nb::object constant_in(const Tile& tile);
 
 /// Raises the error on which the tracer unrolls a loop and tries again.
-[[noreturn]] void need_constant(const std::string& role);
+[[noreturn]] void need_constant(const std::string& role, const Tile& value);
 
 }  // namespace tilewright::python

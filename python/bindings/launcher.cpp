@@ -9,6 +9,7 @@
 #include "runtime/tuner.h"
 #include "signals.h"
 #include "tilewright/ops.h"
+#include "tracing.h"
 
 namespace tilewright::python {
 namespace {
@@ -77,54 +78,8 @@ class PythonHost : public runtime::Host {
   PyThreadState* thread_ = nullptr;
 };
 
-/// Whether a captured value is as it was. A property may make a new, equal number each time.
-bool unchanged(PyObject* now, PyObject* then) {
-  if (now == then) return true;
-  if (Py_TYPE(now) != Py_TYPE(then)) return false;
-  if (PyFloat_Check(now))
-    return ir::Scalar::of(PyFloat_AS_DOUBLE(now)).integer ==
-           ir::Scalar::of(PyFloat_AS_DOUBLE(then)).integer;
-  if (PyTuple_Check(now)) {
-    bool same = PyTuple_GET_SIZE(now) == PyTuple_GET_SIZE(then);
-    for (Py_ssize_t i = 0; same && i < PyTuple_GET_SIZE(now); ++i)
-      same = unchanged(PyTuple_GET_ITEM(now, i), PyTuple_GET_ITEM(then, i));
-    return same;
-  }
-  const bool comparable =
-      PyLong_Check(now) || PyUnicode_Check(now) || PyMethod_Check(now) || PyCFunction_Check(now);
-  return comparable && PyObject_RichCompareBool(now, then, Py_EQ) == 1;
-}
-
-/// Each guard is a tuple: a value, then a function and the arguments for which it gave that value.
-bool all_hold(nb::handle guards) {
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(guards.ptr()); ++i) {
-    PyObject* guard = PyList_GET_ITEM(guards.ptr(), i);
-    PyObject** items = PySequence_Fast_ITEMS(guard);
-    const nb::object now =
-        nb::steal(PyObject_Vectorcall(items[1], items + 2, PyTuple_GET_SIZE(guard) - 2, nullptr));
-    if (!now.is_valid() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
-    PyErr_Clear();
-    if (!now.is_valid() || !unchanged(now.ptr(), items[0])) return false;
-  }
-  return true;
-}
-
-/// The parameters of the kernel that is being defined. A constant is the caller's own object.
-nb::list parameters_of(const nb::tuple& objects) {
-  nb::list values;
-  for (int i = 0; i < static_cast<int>(objects.size()); ++i) {
-    switch (ir::builder().graph.parameters[i].kind) {
-      case Kind::Scalar: values.append(detail::parameter<Tile>(i)); break;
-      case Kind::Tensor: values.append(detail::parameter<Tensor>(i)); break;
-      case Kind::List: values.append(detail::parameter<TensorList>(i)); break;
-      default: values.append(objects[i]);
-    }
-  }
-  return values;
-}
-
 /// Calls a kernel. One written in C++ has its definition here. For one written in Python, this is
-/// the base of a class that has `_bind`, `_token`, `_record` and `_guards`.
+/// the base of a class that has `_bind`, and what `find_or_trace` needs.
 class Launcher {
  public:
   explicit Launcher(const Kernel& kernel)
@@ -148,42 +103,29 @@ class Launcher {
           positional_ != dispatcher_->parameters.size()) {
         objects = nb::tuple(self.attr("_bind")(objects, has_keywords ? keywords : nb::dict()));
       }
-      forget_if_stale(self);
     } else if (keywords.is_valid() && nb::len(keywords) > 0) {
       throw ArgumentError(dispatcher_->name + " takes no keywords");
     }
-    const std::shared_ptr<Dispatcher> dispatcher = dispatcher_;
-    const auto& parameters = dispatcher->parameters;
+    const auto& parameters = dispatcher_->parameters;
     if (objects.size() != parameters.size()) {
       throw ArgumentError(
-          cat(dispatcher->name, " takes ", parameters.size(), " arguments, not ", objects.size()));
+          cat(dispatcher_->name, " takes ", parameters.size(), " arguments, not ", objects.size()));
     }
     Call call(objects.size());
     for (size_t i = 0; i < objects.size(); ++i) {
       if (!record_ && parameters[i].kind == Kind::Constant) {
-        call.arguments.emplace_back(nb::cast<int64_t>(self.attr("_token")(i, objects[i])));
+        call.arguments.emplace_back(int64_t{0});  // guards tell the values apart
       } else {
         call.add(objects[i], parameters[i].name);
       }
     }
     const HandlingSignals handling_signals;
-    const auto trace = [&] { self.attr("_record")(parameters_of(objects)); };
-    return use(record_ ? dispatcher->specialise(call.arguments, record_)
-                       : dispatcher->specialise(call.arguments, trace),
-               call);
+    if (record_) return use(dispatcher_->specialise(call.arguments, record_), call);
+    const auto traced = find_or_trace(self, *dispatcher_, objects, call.arguments);
+    return use(traced->tuned_for(call.arguments), call);
   }
-
-  /// What keeps the specialisations alive, should a guard fail meanwhile.
-  const std::shared_ptr<Dispatcher>& dispatcher() const { return dispatcher_; }
 
  private:
-  void forget_if_stale(nb::handle self) {
-    static const nb::handle name = PyUnicode_InternFromString("_guards");
-    if (all_hold(nb::getattr(self, name))) return;
-    dispatcher_ = std::make_shared<Dispatcher>(dispatcher_->name, dispatcher_->parameters);
-    nb::setattr(self, name, nb::list());
-  }
-
   std::shared_ptr<Dispatcher> dispatcher_;
   std::function<void()> record_;
   size_t positional_ = 0;
@@ -238,14 +180,13 @@ CheckReport check(const runtime::Specialisation& kernel, const Call& call, const
   return report.value();
 }
 
-/// `keywords_for(i)` gives the keyword arguments of choice i.
+/// `keywords_for(i)` gives the keyword arguments of choice i. The caller keeps every specialisation
+/// alive meanwhile.
 nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, size_t choices,
                const nb::callable& keywords_for, const std::string& identity, double seconds,
                bool again, const nb::callable& progress) {
   std::deque<Call> calls;
-  std::vector<std::shared_ptr<Dispatcher>> owners;
   const auto keep = [&](runtime::Specialisation& kernel, Call& call) {
-    owners.push_back(self.p->dispatcher());
     void* stream = call.stream();
     return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
   };

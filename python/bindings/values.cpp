@@ -111,9 +111,11 @@ void bind_tile(nb::module_& module) {
       .def("__bool__",
            [](const Tile& x) {
              const nb::object known = constant_in(x);
-             if (known.is_none()) need_constant("this condition");
+             if (known.is_none()) need_constant("this condition", x);
              return static_cast<bool>(nb::bool_(known));
            })
+      // A hash by identity would miss the dict's equal key without an error.
+      .def("__hash__", [](const Tile& x) { need_constant("a key", x); })
       .def("__repr__", [](nb::handle x) { return "<" + describe(x) + ">"; });
 }
 

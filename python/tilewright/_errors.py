@@ -40,6 +40,9 @@ class RefusedError(CheckError, ArgumentError):
 class NeedsConstantError(KernelError):
     """A run-time value where a constant is needed. Unrolling a loop may cure it."""
 
+    # The tile at fault, if it is known. Only a loop that computes it is worth unrolling.
+    value: object = None
+
 
 for _public in (
     Error,

@@ -12,6 +12,9 @@ class Dispatcher {
   Dispatcher(std::string name, std::vector<ir::Parameter> parameters)
       : name(std::move(name)), parameters(std::move(parameters)) {}
 
+  /// Refuses arguments that no specialisation could take.
+  void check_arguments(Arguments arguments) const;
+
   /// Calls `record` to define the kernel if no specialisation suits.
   Specialisation& specialise(Arguments arguments, const std::function<void()>& record);
 

@@ -129,6 +129,10 @@ void Specialisation::make_safe(const passes::TileScales& scales) {
 }
 
 bool Specialisation::accepts(Arguments arguments) const {
+  return accepts_types(arguments) && static_sizes_.first_unmet(arguments) < 0;
+}
+
+bool Specialisation::accepts_types(Arguments arguments) const {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const ir::Parameter& parameter = safe_->parameters[i];
     const bool same =
@@ -138,7 +142,13 @@ bool Specialisation::accepts(Arguments arguments) const {
             : matches(parameter, arguments[i]);
     if (!same) return false;
   }
-  return static_sizes_.first_unmet(arguments) < 0;
+  return true;
+}
+
+std::optional<std::string> Specialisation::changed_size(Arguments arguments) const {
+  const int unmet = static_sizes_.first_unmet(arguments);
+  if (unmet < 0) return std::nullopt;
+  return ir::describe(assumptions_[unmet].first);
 }
 
 void Specialisation::check_preconditions(Arguments arguments) const {

@@ -22,6 +22,13 @@ class Specialisation {
                  const std::function<void()>& record);
 
   bool accepts(Arguments arguments) const;
+
+  /// As `accepts`, but whatever the static sizes.
+  bool accepts_types(Arguments arguments) const;
+
+  /// Describes the first static size that is another for these arguments, whose types it accepts.
+  std::optional<std::string> changed_size(Arguments arguments) const;
+
   bool reads(size_t parameter) const { return read_[parameter]; }
   bool writes(size_t parameter) const { return written_[parameter]; }
 

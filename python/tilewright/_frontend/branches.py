@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from tilewright import _core
 from tilewright._core import Span, Tile
 from tilewright._frontend.frame import Trace
-from tilewright._frontend.values import fail, is_traced, map_leaves, same_structure
+from tilewright._frontend.heap import Region
+from tilewright._frontend.values import describe, fail, is_number, is_sequence
 
 NOTHING: Any = object()
 """The value on a side that jumps away before its end."""
 
 
-@contextmanager
-def region(trace: Trace) -> Iterator[None]:
-    outer, trace.region = trace.region, object()
-    try:
-        yield
-    finally:
-        trace.region = outer
-
-
-def decided(value: Any) -> bool | Tile:
-    """The truth of `value`: a bool if that is known now, and otherwise a boolean scalar."""
-    if not is_traced(value) or isinstance(value, tuple | list | dict):
-        return bool(value)
-    condition = _core.truth(value)
-    known = _core.constant_in(condition)
-    return condition if known is None else bool(known)
+def negate(condition: bool | Tile) -> bool | Tile:
+    return not condition if isinstance(condition, bool) else ~condition
 
 
 class Fork:
@@ -38,50 +25,60 @@ class Fork:
 
     def __init__(self, trace: Trace, condition: Tile, *sides: Callable[[], Any]) -> None:
         self.results: list[Any] = []
+        self._heap = trace.heap
+        # Two names for one list on both sides are still two names for one list afterwards.
+        self._merged: dict[tuple[int, int], Any] = {}
+        regions: list[Region] = []
 
         def run(side: Callable[[], Any]) -> None:
-            with region(trace):
+            with self._heap.enter("branch") as region:
+                regions.append(region)
                 self.results.append(side())
 
         self._branch = _core.Branch(condition, lambda: run(sides[0]), lambda: run(sides[1]))
+        self._heap.commit(*regions)
 
     def merge(self, name: str, then: Any, otherwise: Any) -> Any:
         """The value of `name` afterwards."""
-        if then is NOTHING or otherwise is NOTHING:
-            only = otherwise if then is NOTHING else then
-            return map_leaves(lambda leaf: self._keep(name, leaf, then is not NOTHING), only)
-        if not same_structure(then, otherwise):
-            self._refuse(name, then, otherwise)
-        return map_leaves(lambda a, b: self._merge_leaves(name, a, b), then, otherwise)
+        if then is otherwise:
+            return then
+        pair = id(then), id(otherwise)
+        if pair not in self._merged:
+            self._merged[pair] = self._merge(name, then, otherwise), then, otherwise
+        return self._merged[pair][0]
 
-    def _keep(self, name: str, value: Any, from_then: bool) -> Any:
-        if isinstance(value, Span):
-            return _core.span(
-                *(self._keep(name, end, from_then) for end in (value.start, value.stop))
-            )
-        if not isinstance(value, Tile):
-            return value
-        return (
-            self._branch.merge(value, None, name)
-            if from_then
-            else self._branch.merge(None, value, name)
-        )
-
-    def _merge_leaves(self, name: str, a: Any, b: Any) -> Any:
-        if a is b or (type(a) is type(b) and isinstance(a, int | str) and a == b):
+    def _merge(self, name: str, a: Any, b: Any) -> Any:
+        given = [side for side in (a, b) if side is not NOTHING]
+        if all(map(is_sequence, given)) and len(given[0]) == len(given[-1]):
+            return self._merge_sequences(name, a, b, given)
+        if all(isinstance(side, Span) for side in given):
+            ends = (side if side is NOTHING else (side.start, side.stop) for side in (a, b))
+            return self._heap.copied(_core.span(*self.merge(name, *ends)))
+        if len(given) == 1 and (not isinstance(given[0], Tile) or _core.is_in_scope(given[0])):
+            return given[0]
+        if type(a) is type(b) and type(a) in (int, str, range) and repr(a) == repr(b):
             return a
-        if isinstance(a, Span) and isinstance(b, Span):
-            return _core.span(*self.merge(name, (a.start, a.stop), (b.start, b.stop)))
-        if not isinstance(a, Tile | int | float) or not isinstance(b, Tile | int | float):
+        if not all(isinstance(side, Tile) or is_number(side) for side in given):
             self._refuse(name, a, b)
-        return self._branch.merge(a, b, name)
+        a, b = (None if side is NOTHING else side for side in (a, b))
+        return self._heap.copied(self._branch.merge(a, b, name))
+
+    def _merge_sequences(self, name: str, a: Any, b: Any, given: list[Any]) -> Any:
+        first = given[0]
+        sides = ([NOTHING] * len(first) if side is NOTHING else side for side in (a, b))
+        items = [self.merge(name, *pair) for pair in zip(*sides, strict=True)]
+        made_in = self._heap.region_of(first)
+        is_older = len(given) == 1 and (made_in is None or made_in.is_open)
+        if is_older and all(new is old for new, old in zip(items, first, strict=True)):
+            return first
+        return self._heap.join(items, *given)
 
     @staticmethod
     def _refuse(name: str, a: Any, b: Any) -> NoReturn:
         fail(
-            f"'{name}' is {_core.describe(a)} or {_core.describe(b)}, depending on a run-time "
-            "condition, which can choose only between numbers and tiles; branch on a tw.Const, "
-            "or use the value inside each branch"
+            f"'{name}' is {describe(a)} or {describe(b)}, depending on a run-time condition, "
+            "which can choose only between numbers and tiles; branch on a tw.Const, or use the "
+            "value inside each branch"
         )
 
 
@@ -93,3 +90,18 @@ def choose(
         return then() if condition else otherwise()
     fork = Fork(trace, condition, then, otherwise)
     return fork.merge("the result", *fork.results)
+
+
+def any_of(trace: Trace, conditions: Iterable[bool | Tile]) -> bool | Tile:
+    """Python's `any`, without branches."""
+    found: bool | Tile = False
+    with ExitStack() as stack:
+        for condition in conditions:
+            if condition is True:
+                return True
+            if condition is not False and found is False:
+                found = condition
+                stack.enter_context(trace.heap.speculating())
+            elif condition is not False:
+                found = found | condition
+    return found

@@ -1,159 +1,260 @@
-"""Calls. Plain Python functions are inlined; a few libraries are run as the kernel is traced."""
+"""Calls. Python functions are inlined, a few libraries run on constants. Others are refused."""
 
 from __future__ import annotations
 
 import ast
+import enum
 import functools
 import inspect
-import itertools
+import operator
 import re
 import sys
-from collections.abc import Iterator
-from types import FunctionType, MethodType
+from collections.abc import Collection, Iterator
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
 from tilewright._errors import KernelError, NeedsConstantError
-from tilewright._frontend import library
-from tilewright._frontend.expressions import Evaluator
+from tilewright._frontend import containers, library, loops
+from tilewright._frontend.advice import NEEDS_F_STRING, USE_STATIC, counterpart
+from tilewright._frontend.expressions import Evaluator, refuse
 from tilewright._frontend.frame import Closure, Frame, Trace
-from tilewright._frontend.liveness import rebound
-from tilewright._frontend.source import Definition, Source, source_of
+from tilewright._frontend.iterators import Lazy, to_list
+from tilewright._frontend.liveness import liveness_of
+from tilewright._frontend.objects import constant, natively, override
+from tilewright._frontend.source import Definition, source_of, without_type_checks
 from tilewright._frontend.statements import Executor
-from tilewright._frontend.values import NEEDS_F_STRING, fail, is_opaque, is_traced
-
-# Their functions depend on their arguments alone, so the results need no guard.
-_PURE_FOR_ANY_VALUES = ("tilewright", "_operator", "itertools")
-_PURE_FOR_CONSTANTS = ("math", "numpy")
-_PURE_BUILTINS = (
-    *(abs, all, any, bool, callable, dict, divmod, float, hasattr, int, isinstance, len, list, max),
-    *(getattr, min, pow, range, round, slice, sorted, str, sum, tuple, type),
+from tilewright._frontend.values import (
+    BUILDER_VALUES,
+    StandIn,
+    describe,
+    fail,
+    is_atom,
+    is_object,
+    is_plain,
+    owner_of,
 )
-_MOST_ITEMS = 65536
-# What these say of an object can change while the object stays the same.
-_INSPECTORS = (bool, float, getattr, hasattr, int, len, str)
+
+_DEEPEST_RECURSION = 20
+_LOOPS = (loops.tiles, loops.grid, loops.split, loops.steps)
+_WITH_EFFECTS = (
+    *("store", "accumulate", "atomic_add", "copy_async", "barrier", "probe"),
+    *("acquire", "push", "pop", "release"),
+)
+# Their results depend on their arguments alone.
+_PURE_PACKAGES = ("math", "numpy")
+_PURE_FUNCTIONS = (
+    *(bin, chr, divmod, float, format, hex, int, issubclass, ord, pow, range, repr, round),
+    *(operator.index, _core.DType),
+)
+# Their code is no kernel's, though it may be Python.
+_NOT_INLINED = ("torch", "numpy", "random", "tilewright")
+_READING_METHODS = ("get", "items", "keys", "values", "index", "count")
 
 
-def call(frame: Frame, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    captures = frame.trace.captures
-    if (replacement := library.replacement(function, arguments)) is not None:
-        return replacement(*arguments, **keywords)
+def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    for value in arguments:
+        trace.heap.check(value)
+    owner = owner_of(function)
     if isinstance(function, Closure):
         outer = function.frame
-        names = _bind(function.tree, function.defaults, arguments, keywords)
-        return _inline(
-            Frame(outer.trace, outer.function, outer.source, names, outer), function.tree
+        names = _bind(trace, function.tree, function.defaults, arguments, keywords)
+        return _inline(Frame(trace, outer.function, outer.source, names, outer), function.tree)
+    if _is_builders(function):
+        return _call_builder(trace, function, arguments, keywords)
+    if isinstance(function, BuiltinMethodType) and (
+        type(owner) in (list, dict) or isinstance(owner, tuple)
+    ):
+        return containers.call_method(trace, function, *arguments, **keywords)
+    if (replacement := library.replacement(function, arguments)) is not None:
+        return replacement(trace, *arguments, **keywords)
+    if type(function) is functools.partial:
+        return call(
+            trace, function.func, [*function.args, *arguments], function.keywords | keywords
         )
-    if isinstance(function, functools.partial):
-        fixed, named = captures.watch(function.args), captures.watch(function.keywords)
-        return call(frame, function.func, [*fixed, *arguments], named | keywords)
     if isinstance(function, _core.Launcher):
         if not hasattr(function, "__wrapped__"):
             fail("a kernel that is written in C++ cannot be inlined; launch it separately")
-        return call(frame, function.__wrapped__, arguments, keywords)
-    if function is functools.reduce:
-        return functools.reduce(
-            lambda *pair: call(frame, arguments[0], [*pair], {}), *arguments[1:]
+        return call(
+            trace, trace.captures.read(getattr, function, "__wrapped__"), arguments, keywords
         )
-    if function is map:
-        return [call(frame, arguments[0], [*row], {}) for row in zip(*arguments[1:], strict=False)]
-    if arguments and is_opaque(arguments[0]) and any(function is f for f in _INSPECTORS):
-        return captures.watch(captures.read(function, *arguments))
-    if _is_pure(function, is_traced([*arguments, *keywords.values()])):
-        result = _call_directly(function, arguments, keywords)
-        if type(result).__module__ == "itertools":
-            return _exhausted(result)
-        return captures.watch(result) if type(result).__module__ == "numpy" else result
-    if isinstance(function, MethodType):
-        return call(frame, function.__func__, [function.__self__, *arguments], keywords)
-    if isinstance(function, FunctionType) and _package_of(function) not in (
-        "torch",
-        "numpy",
-        "random",
-    ):
-        return _call_python(frame.trace, function, arguments, keywords)
-    if callable(function) and isinstance(type(function).__call__, FunctionType):
-        method = captures.attribute(type(function), "__call__")
-        return call(frame, method, [function, *arguments], keywords)
-    name = getattr(function, "__name__", _core.describe(function))
-    advice = library.counterpart(name) or "compute it outside, and pass the result as an argument"
-    fail(f"a kernel cannot call {name}; {advice}")
-
-
-def _exhausted(items: Iterator[Any]) -> list[Any]:
-    """A loop's body may be traced more than once, and an iterator would serve only the first."""
-    taken = list(itertools.islice(items, _MOST_ITEMS + 1))
-    if len(taken) > _MOST_ITEMS:
-        fail(f"this iterator has more than {_MOST_ITEMS} items; loop over a range")
-    return taken
-
-
-def _call_directly(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    name = getattr(function, "__name__", "")
-    if name in ("finfo", "iinfo") and arguments and isinstance(arguments[0], _core.DType):
-        arguments = [getattr(sys.modules[_package_of(function)], arguments[0].name)]
-    if isinstance(getattr(function, "__self__", None), str) and is_traced([arguments, keywords]):
-        fail(NEEDS_F_STRING)
-    try:
+    if _makes_named_tuple(function):
         return function(*arguments, **keywords)
+    if _is_pure(function):
+        return _call_natively(trace, function, arguments, keywords)
+    if isinstance(function, MethodType):
+        return call(trace, function.__func__, [owner, *arguments], keywords)
+    if isinstance(function, FunctionType) and _package_of(function) not in _NOT_INLINED:
+        return _call_python(trace, function, arguments, keywords)
+    if isinstance(function, operator.itemgetter | operator.attrgetter) and len(arguments) == 1:
+        return _call_getter(trace, function, arguments[0])
+    if not isinstance(function, FunctionType) and (method := override(trace, function, "__call__")):
+        return call(trace, method, [function, *arguments], keywords)
+    fail(_cannot_call(function, "compute it outside, and pass the result as an argument"))
+
+
+def _cannot_call(function: Any, advice: str) -> str:
+    name = getattr(function, "__name__", None) or describe(function)
+    return f"a kernel cannot call {name}; {counterpart(name) or advice}"
+
+
+def _package_of(function: Any) -> str:
+    if isinstance(function, FunctionType):  # `functools.wraps` copies `__module__`
+        module = function.__globals__.get("__name__")
+    else:
+        module = getattr(function, "__module__", None) or type(function).__module__
+    return str(module).partition(".")[0]
+
+
+def _is_builders(function: Any) -> bool:
+    if type(function).__module__ != "nanobind":
+        return any(function is loop for loop in _LOOPS)
+    is_method = isinstance(getattr(function, "__self__", None), BUILDER_VALUES)
+    return is_method or getattr(sys.modules["tilewright"], function.__name__, None) is function
+
+
+def _call_builder(
+    trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
+) -> Any:
+    def prepared(value: Any) -> Any:
+        if is_object(value) and not isinstance(value, tuple | int | float | str):
+            trace.captures.pin(value)
+        trace.heap.check(value)
+        return to_list(trace, value) if isinstance(value, Lazy) else value
+
+    trace.captures.pin(function)
+    if function.__name__ in _WITH_EFFECTS:
+        trace.heap.check_effect()
+    try:
+        return function(*map(prepared, arguments), **{k: prepared(v) for k, v in keywords.items()})
     except TypeError as error:
         if "incompatible function arguments" not in str(error):
             raise
     # The bindings would list their C++ signature.
     names = re.findall(r"(\w+): ", function.__doc__.partition("\n")[0])
     prefix = "." if hasattr(function, "__self__") else "tw."
-    fail(f"these arguments do not match: {prefix}{name} takes ({', '.join(names)})")
+    fail(f"these arguments do not match: {prefix}{function.__name__} takes ({', '.join(names)})")
 
 
-def _package_of(function: Any) -> str:
-    module = (
-        getattr(function, "__module__", None)
-        or type(getattr(function, "__self__", function)).__module__
-    )
-    return str(module).partition(".")[0]
+def _makes_named_tuple(function: Any) -> bool:
+    """Whether it is a class whose constructor only stores its arguments."""
+    if not isinstance(function, type) or not issubclass(function, tuple):
+        return False
+    maker = next(base for base in function.__mro__ if "__new__" in vars(base))
+    return "_fields" in vars(maker) and function.__init__ is object.__init__
 
 
-def _is_pure(function: Any, traced: bool) -> bool:
-    owner = getattr(function, "__self__", None)
-    if (
-        any(function is builtin for builtin in _PURE_BUILTINS)
-        or is_traced(owner)
-        or type(owner) in (tuple, list, dict, str)
-    ):
+def _is_pure(function: Any) -> bool:
+    owner, name = owner_of(function), getattr(function, "__name__", "")
+    if isinstance(function, StandIn):
+        return False
+    if isinstance(function, BuiltinMethodType) and owner is not None:
+        is_value = is_atom(owner) and not isinstance(owner, type)
+        return (
+            is_value
+            or isinstance(owner, str)
+            or (isinstance(owner, Collection) and name in _READING_METHODS)
+        )
+    if any(function is pure for pure in _PURE_FUNCTIONS) or hasattr(function, "cache_info"):
         return True
-    if isinstance(function, type) and issubclass(function, tuple):
+    if isinstance(function, type) and issubclass(function, tuple | enum.Enum):
         return True
     package = _package_of(function)
-    if package in _PURE_FOR_ANY_VALUES or type(function).__module__ == "nanobind":
-        return True
-    is_random = "random" in str(getattr(function, "__module__", None) or type(owner).__module__)
-    is_limits = package == "torch" and getattr(function, "__name__", "") in ("finfo", "iinfo")
-    return not traced and ((package in _PURE_FOR_CONSTANTS and not is_random) or is_limits)
+    if package == "torch":
+        return name in ("finfo", "iinfo")
+    module = getattr(function, "__module__", None) or type(owner).__module__
+    return package in _PURE_PACKAGES and "random" not in module
+
+
+def _call_natively(
+    trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
+) -> Any:
+    owner, name, package = (
+        owner_of(function),
+        getattr(function, "__name__", ""),
+        _package_of(function),
+    )
+    if name in ("finfo", "iinfo") and arguments and isinstance(arguments[0], _core.DType):
+        arguments = [getattr(sys.modules[package], arguments[0].name)]
+    advice = f"it takes only values that are known at compile time, so {USE_STATIC}"
+    problem = NEEDS_F_STRING if isinstance(owner, str) else _cannot_call(function, advice)
+    given, named = constant((tuple(arguments), keywords), problem)
+    # Only a library's own function is known to have no state, and without arguments it reads some.
+    is_fixed = is_atom(owner) if owner is not None else _is_in_library(function, name, package)
+    if not (is_fixed and (given or owner is not None) and is_plain((given, named))):
+        for value in given:
+            trace.heap.check(value)
+        return trace.captures.read(_call_with, function, given, tuple(named.items()))
+    trace.captures.pin(function)
+    result = function(*given, **named)
+    if isinstance(result, Iterator):
+        return Lazy(trace, lambda: function(*given, **named))
+    is_new = type(result) is list and not any(result is value for value in given)
+    return trace.heap.new(result) if is_new else result
+
+
+def _is_in_library(function: Any, name: str, package: str) -> bool:
+    if package in (*_PURE_PACKAGES, "torch"):
+        return getattr(sys.modules[package], name, None) is function
+    return any(function is pure for pure in _PURE_FUNCTIONS)
+
+
+def _call_with(function: Any, arguments: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    return function(*arguments, **dict(keywords))
+
+
+def _call_getter(trace: Trace, getter: Any, value: Any) -> Any:
+    keys = natively(trace, _keys_of, getter)
+    if isinstance(getter, operator.itemgetter):
+        parts = [trace.call(operator.getitem, value, key) for key in keys]
+    else:
+        get = functools.partial(trace.call, getattr)
+        parts = [functools.reduce(get, key.split("."), value) for key in keys]
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _keys_of(getter: Any) -> Any:
+    return getter.__reduce__()[1]
 
 
 def _call_python(
     trace: Trace, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
+    frame = _frame_for(trace, function, arguments, keywords)
+    return _inline(frame, frame.source.tree)
+
+
+def _frame_for(
+    trace: Trace, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]
+) -> Frame:
+    read = trace.captures.read
+    # Notebooks reload a module by changing its functions in place.
+    read(getattr, function, "__code__")
+    if without_type_checks(function) is not function:
+        return _frame_for(trace, read(getattr, function, "__wrapped__"), arguments, keywords)
     try:
         source = source_of(function)
     except KernelError as error:
+        if not trace.calls:
+            raise
         fail(str(error))
-    # Notebooks reload a module by changing its functions in place.
-    trace.captures.read(getattr, function, "__code__")
     spec = source.tree.args
-    given = trace.captures.attribute(function, "__defaults__") or ()
+    defaults: dict[str, Any] = {}
     positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
-    defaults = dict(zip(positional[::-1], given[::-1], strict=False))
-    if spec.kwonlyargs:
-        defaults |= trace.captures.attribute(function, "__kwdefaults__") or {}
-    return _inline(
-        Frame(trace, function, source, _bind(source.tree, defaults, arguments, keywords)),
-        source.tree,
-    )
+    if len(arguments) < len(positional):
+        given = read(getattr, function, "__defaults__") or ()
+        defaults |= zip(positional[::-1], given[::-1], strict=False)
+    if any(arg.arg not in keywords for arg in spec.kwonlyargs):
+        defaults |= read(getattr, function, "__kwdefaults__") or {}
+    return Frame(trace, function, source, _bind(trace, source.tree, defaults, arguments, keywords))
 
 
 def _bind(
-    tree: Definition, defaults: dict[str, Any], arguments: list[Any], keywords: dict[str, Any]
+    trace: Trace,
+    tree: Definition,
+    defaults: dict[str, Any],
+    arguments: list[Any],
+    keywords: dict[str, Any],
 ) -> dict[str, Any]:
     spec, kind = tree.args, inspect.Parameter
     groups: list[tuple[Any, list[ast.arg | None] | list[ast.arg]]] = [
@@ -171,41 +272,59 @@ def _bind(
     ]
     bound = inspect.Signature(parameters).bind(*arguments, **keywords)
     bound.apply_defaults()
+    if spec.kwarg:
+        trace.heap.new(bound.arguments[spec.kwarg.arg])
     return dict(bound.arguments)
 
 
 def _inline(frame: Frame, tree: Definition) -> Any:
     name = getattr(tree, "name", "lambda")
-    if (frame.function, tree) in frame.trace.calls:
-        fail(f"'{name}' calls itself, but calls are inlined, so there is no recursion; use a loop")
+    if frame.trace.calls.count(tree) == _DEEPEST_RECURSION:
+        fail(
+            f"'{name}' calls itself, but calls are inlined, so constants must end that within "
+            f"{_DEEPEST_RECURSION} levels; use a loop"
+        )
     call_site = _core.annotate(f"which is in '{name}', called here")
     try:
-        return run_function(frame, tree)
+        return _run_function(frame, tree)
     except KernelError as error:
-        raise type(error)(f"{error}\n{call_site}") from None
+        if not str(error).endswith(call_site):
+            error.args = (f"{error}\n{call_site}",)
+        raise
 
 
-def run_function(frame: Frame, tree: Definition) -> Any:
+def _run_function(frame: Frame, tree: Definition) -> Any:
     """Traces the body of `tree`, whose parameters `frame` holds."""
-    evaluator = Evaluator(frame, call)
-    frame.trace.calls.append((frame.function, tree))
+    evaluator = Evaluator(frame)
+    frame.trace.calls.append(tree)
     try:
         if isinstance(tree, ast.Lambda):
             return evaluator.value(tree.body)
-        frame.locals = rebound(tree.body)
-        return Executor(evaluator, tree.body).run_to_end(tree.body)
+        liveness = liveness_of(tree)
+        if liveness.first_yield:
+            frame.source.locate(liveness.first_yield)
+            refuse(liveness.first_yield)
+        frame.locals = (liveness.locals | frame.names.keys()) - liveness.foreign
+        return Executor(evaluator, liveness).run_function(tree.body)
     finally:
         frame.trace.calls.pop()
 
 
 def trace_kernel(
-    trace: Trace, function: FunctionType, source: Source, names: dict[str, Any]
+    trace: Trace, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]
 ) -> None:
     try:
-        result = run_function(Frame(trace, function, source, names), source.tree)
+        frame = _frame_for(trace, function, arguments, keywords)
+        result = _run_function(frame, frame.source.tree)
     except KernelError as error:
         # A new exception leaves the tracer's own frames out of the user's traceback.
         kind = KernelError if isinstance(error, NeedsConstantError) else type(error)
         raise kind(*error.args) from None
+    except RecursionError:
+        fail(
+            "this is nested too deeply in branches, loops and calls for Python's recursion limit, "
+            f"which is {sys.getrecursionlimit()}; write a long elif chain as early returns, or "
+            "index a tensor instead"
+        )
     if result is not None:
         fail("a kernel returns nothing; pass an output tensor, and store the result to it")

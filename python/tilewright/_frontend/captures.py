@@ -1,96 +1,198 @@
-"""What a kernel takes from Python around it, and the guards that notice when that changes."""
+"""What a kernel takes from the Python around it, and the guards that notice when that changes.
+
+Whatever a trace learns about the outside, it learns through `Captures.read`. The reads form a
+straight-line program, which bindings/guards.cpp runs again before every launch. An operand of a
+read is the result of an earlier one, not the object that the trace saw. So a new object that
+behaves alike, such as an equal lambda, passes the same guards.
+"""
 
 from __future__ import annotations
 
 import builtins
+import enum
+import functools
 import operator
-from collections.abc import Callable, Mapping, MutableSequence, MutableSet
-from types import FunctionType, ModuleType
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-from tilewright._frontend.values import fail, is_traced
+from tilewright._frontend.values import (
+    DICT_VIEWS,
+    fail,
+    is_atom,
+    owner_of,
+    parts_of,
+    rebuilt,
+    walk,
+)
 
-Guard = tuple[Any, ...]
-"""A value, then a function and the arguments for which it must still give that value."""
+# How a result must match the trace's. These are `Expect` in bindings/guards.cpp.
+_IDENTICAL, _EQUAL, _TYPE = range(3)
+_MISSING: Any = type("Missing", (), {})  # a class, which one step can compare
 
-_MISSING = object()
-_UNCHANGING_MODULES = ("tilewright", "math", "builtins", "operator")
-_CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
+# What the tracer uses directly of an object of each kind, and so reads when it first meets one.
+_CONTENTS: dict[type, Callable[[Any], object]] = {
+    list: tuple,
+    dict: lambda mapping: tuple(mapping.items()),
+    slice: operator.attrgetter("start", "stop", "step"),
+    range: repr,
+    complex: repr,
+    MethodType: operator.attrgetter("__func__", "__self__"),
+    BuiltinMethodType: operator.attrgetter("__name__", "__self__"),
+    functools.partial: operator.attrgetter("func", "args", "keywords"),
+}
+_BASE_VALUES: dict[type, Callable[[Any], object]] = {
+    int: int.__int__,
+    float: float.__float__,
+    str: str.__str__,
+}
 
 
-def refuse_outer_tensor(value: object) -> None:
-    if hasattr(type(value), "__dlpack__"):
-        fail("this tensor comes from outside the kernel; pass it as an argument")
+class Guards(NamedTuple):
+    """Each step is (how to match, what to match, function, *arguments).
+
+    The function and its arguments are numbers: 0 for the tuple of the call's arguments, n for the
+    result of the n-th step, and ~n for `constants[n]`. `subjects` says what each step is about.
+    """
+
+    constants: tuple[object, ...]
+    steps: tuple[tuple[object, ...], ...]
+    subjects: tuple[str, ...]
 
 
-def _items(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
-    return tuple(mapping.items())
+def _is_comparable(value: object) -> bool:
+    """Whether one step can tell `value` from every value that a kernel could treat otherwise."""
+    return all(
+        type(part) is tuple
+        or (is_atom(part) and type(part) not in _CONTENTS)
+        or isinstance(part, type | ModuleType | CodeType | enum.Enum)
+        or (isinstance(part, BuiltinMethodType) and owner_of(part) is None)
+        for part in walk(value)
+    )
 
 
 class Captures:
-    def __init__(self, guards: list[Guard]) -> None:
-        self._guards = guards
-        self._seen = {(guard[1], *map(id, guard[2:])) for guard in guards}
-        # Containers from outside the kernel, which it may read but not change.
-        self._watched: dict[int, object] = {}
+    def __init__(self, arguments: tuple[object, ...]) -> None:
+        self.arguments = arguments
+        self._constants: list[object] = []
+        self._steps: list[tuple[object, ...]] = []
+        self._subjects: list[str] = []
+        self._results: dict[tuple[int, ...], Any] = {}
+        # The next three go by `id`. Their objects stay alive in `_constants` and `_results`.
+        self._operands: dict[int, int] = {id(arguments): 0}
+        self._read_by: dict[int, list[int]] = defaultdict(list)
+        self._opened: set[int] = set()
 
-    def read(self, getter: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `getter`, now and before every launch."""
-        value = getter(*arguments)
-        key = (getter, *map(id, arguments))
-        if key not in self._seen:
-            self._seen.add(key)
-            self._guards.append((value, getter, *arguments))
+    def guards(self) -> Guards:
+        return Guards(tuple(self._constants), tuple(self._steps), tuple(self._subjects))
+
+    def read(self, function: Callable[..., Any], *arguments: Any, subject: str = "") -> Any:
+        """Calls `function`, now and before every launch."""
+        value = self._call(function, arguments, subject)
+        self._open(value)
         return value
 
-    def watch(self, value: Any) -> Any:
-        """Guards what `value` holds, and gives a NumPy scalar as a Python number."""
-        if (
-            type(value).__module__ == "numpy"
-            and hasattr(value, "item")
-            and not hasattr(value, "__dlpack__")
-        ):
-            return value.item()
-        refuse_outer_tensor(value)
-        if isinstance(value, _CONTAINERS) and id(value) not in self._watched:
-            self._watched[id(value)] = value
-            if not isinstance(value, tuple):
-                self.read(_items if isinstance(value, Mapping) else tuple, value)
-            for item in value.values() if isinstance(value, Mapping) else value:
-                if isinstance(item, _CONTAINERS):
-                    self.watch(item)
-        return value
+    def pin(self, value: object) -> None:
+        """From now on only this very object will do, and no other that behaves alike."""
+        for number in self._read_by.get(id(value), ()):
+            self._steps[number] = (_IDENTICAL, value, *self._steps[number][2:])
+
+    def argument(self, position: int, subject: str) -> Any:
+        return self.read(operator.getitem, self.arguments, position, subject=subject)
 
     def name(self, function: FunctionType, name: str) -> Any:
         """A closure variable, a global or a builtin of `function`."""
         free = function.__code__.co_freevars
-        if name in free and function.__closure__:
+        if name in free:
+            cells = self._field(function, "__closure__")
+            cell = self.read(tuple.__getitem__, cells, free.index(name))
             try:
-                return self.watch(
-                    self.read(getattr, function.__closure__[free.index(name)], "cell_contents")
-                )
+                subject = f"the closure variable '{name}'"
+                return self.read(getattr, cell, "cell_contents", subject=subject)
             except ValueError:
                 fail(f"'{name}' has no value yet in the enclosing function")
-        value = self.read(dict.get, function.__globals__, name, _MISSING)
+        subject = f"the global '{name}'"
+        namespace = self._field(function, "__globals__")
+        value = self.read(dict.get, namespace, name, _MISSING, subject=subject)
         if value is _MISSING:
             value = getattr(builtins, name, _MISSING)
+            if getattr(value, "__module__", None) != "builtins":
+                value = self.read(getattr, builtins, name, _MISSING, subject=subject)
         if value is _MISSING:
             fail(f"'{name}' is not defined")
-        return self.watch(value)
+        return value
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, ModuleType):
-            unchanging = owner.__name__ in _UNCHANGING_MODULES
+    def _field(self, function: FunctionType, name: str) -> Any:
+        """A function's cells or globals. They are not opened, since the trace needs only a few."""
+        value = getattr(function, name)
+        if self._operand(function) > 0:
+            self._call(getattr, (function, name), "")
+        elif id(value) in self._operands:
+            self.pin(value)
         else:
-            unchanging = (
-                type(owner).__module__ == "tilewright._core"
-                or type(owner) in (list, dict, str)
-                or isinstance(owner, tuple)
-            )
-        return getattr(owner, name) if unchanging else self.watch(self.read(getattr, owner, name))
+            self._constant(value)
+        return value
 
-    def item(self, owner: Any, key: Any) -> Any:
-        if isinstance(owner, tuple | list | dict | str | range) or is_traced(owner):
-            item = owner[key]
-            return self.watch(item) if id(owner) in self._watched else item
-        return self.watch(self.read(operator.getitem, owner, key))
+    def _call(self, function: Callable[..., Any], arguments: tuple[Any, ...], subject: str) -> Any:
+        """Adds a step, unless the same call has one already."""
+        operands = tuple(map(self._operand, (function, *arguments)))
+        if operands in self._results:
+            return self._results[operands]
+        value = self._results[operands] = function(*arguments)
+        earlier = self._operands.get(id(value))
+        if _is_comparable(value):
+            result = self._step(_EQUAL, value, operands, subject)
+        elif earlier is None:
+            result = self._operands[id(value)] = self._step(_TYPE, type(value), operands, subject)
+        else:
+            # The trace cannot tell by which way it came to this object, so the two must agree.
+            result = self._step(_TYPE, type(value), operands, subject)
+            self._step(_IDENTICAL, True, (self._operand(operator.is_), result, earlier), subject)
+        self._read_by[id(value)].append(result - 1)
+        return value
+
+    def _step(self, how: int, expected: object, operands: tuple[int, ...], subject: str) -> int:
+        inherited = (self._subjects[operand - 1] for operand in operands if operand > 0)
+        self._subjects.append(subject or next(inherited, "a value that it reads"))
+        self._steps.append((how, expected, *operands))
+        return len(self._steps)
+
+    def _open(self, value: Any) -> None:
+        """Guards the parts of `value` that the tracer uses without asking."""
+        if id(value) in self._opened:
+            return
+        self._opened.add(id(value))
+        if _is_comparable(value):
+            return
+        if isinstance(value, tuple):
+            for position in range(self.read(tuple.__len__, value)):
+                self.read(tuple.__getitem__, value, position)
+        elif type(value) in _CONTENTS:
+            self.read(_CONTENTS[type(value)], value)
+        elif type(value) in DICT_VIEWS:
+            self.read(tuple, value)
+        for base, base_value in _BASE_VALUES.items():
+            if isinstance(value, base):
+                self.read(base_value, value)
+
+    def _operand(self, value: Any) -> int:
+        if isinstance(value, Iterator):
+            fail("a kernel would use up this iterator; make it a tuple outside the kernel")
+        if id(value) in self._operands:
+            return self._operands[id(value)]
+        operands: tuple[int, ...]
+        if type(value) in DICT_VIEWS:
+            view = operator.methodcaller(DICT_VIEWS[type(value)])
+            operands = self._operand(view), self._operand(dict(value.mapping))
+        elif isinstance(value, tuple | list | dict | slice) and not _is_comparable(value):
+            # The kernel made this container, so the guards make it again from their own results.
+            operands = tuple(map(self._operand, (rebuilt, type(value), *parts_of(value))))
+        else:
+            return self._constant(value)
+        return self._step(_TYPE, type(value), operands, "")
+
+    def _constant(self, value: object) -> int:
+        self._operands[id(value)] = ~len(self._constants)
+        self._constants.append(value)
+        return self._operands[id(value)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright import _core
@@ -11,11 +12,41 @@ from tilewright._core import Tile, Variable
 from tilewright._errors import KernelError, NeedsConstantError
 from tilewright._frontend.frame import Frame
 from tilewright._frontend.liveness import Names, assigned_in_part, rebound
-from tilewright._frontend.values import Unavailable, fail, is_numeric, map_leaves, same_structure
+from tilewright._frontend.values import (
+    MixedSequence,
+    Unavailable,
+    describe,
+    is_numeric,
+    is_sequence,
+    need_constant,
+)
 
 
 class Retrace(BaseException):
     """The loop's body has shown that it must be traced again, from other first values."""
+
+
+@dataclass(eq=False)
+class _Leaf:
+    """A number or a tile that the loop carries."""
+
+    name: str
+    original: Any
+    first: Any
+    variable: Variable = field(init=False)
+    widening: Callable[[], Tile] | None = None
+    # The leaves to which an iteration passes this one on, unchanged.
+    copies: list[_Leaf] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Sequence:
+    """A tuple or a list that the loop carries."""
+
+    parts: list[_Leaf | _Sequence]
+    # The first value, and those that iterations end with. At run time it is one of these.
+    sources: list[Any]
+    latest: Any = None
 
 
 class Carried:
@@ -25,70 +56,95 @@ class Carried:
         self, frame: Frame, loop: ast.For | ast.While, live: Names, parallel: bool
     ) -> None:
         self._frame = frame
+        self._heap = frame.trace.heap
         self._line = loop.lineno
         self._live = live
         self._parallel = parallel
         self._before = dict(frame.names)
         self._rebound = rebound([loop])
-        self._region = frame.trace.region
         in_part = {
             name for name in assigned_in_part([loop]) if self._is_own(self._before.get(name))
         }
         changed = frozenset() if parallel else (self._rebound | in_part) & live
-        self._first = {
-            name: self._before[name]
+        self.leaves: list[_Leaf] = []
+        self._trees = {
+            name: self._tree_of(name, self._before[name])
             for name in sorted(changed)
             if is_numeric(self._before.get(name))
         }
         # A list whose items are assigned stays the same object, since other names may share it.
-        self._lists = {
-            name: first
-            for name, first in self._first.items()
-            if isinstance(first, list) and name not in self._rebound
+        self._lists: dict[str, list[Any]] = {
+            name: self._before[name]
+            for name in self._trees
+            if type(self._before[name]) is list and name not in self._rebound
         }
-        self._first |= {name: list(items) for name, items in self._lists.items()}
-        self._original = dict(self._first)
-        self._widened: dict[str, Any] = {}
-        self._lost: dict[str, Unavailable] = {}
-        self._variables: dict[str, Any] = {}
+        self._original = {name: list(items) for name, items in self._lists.items()}
+        self._lost = {name: self._left_behind(name) for name in self._rebound - live}
         self._head: dict[str, Any] = {}
+        self._loaded: dict[int, tuple[_Leaf, Tile]] = {}
+        self._must_retrace = False
 
     def _is_own(self, value: object) -> bool:
-        if not isinstance(value, list):
+        if type(value) is not list:
             return isinstance(value, Tile)
-        made = self._frame.trace.lists.get(id(value))
-        return (
-            made is not None
-            and made[0] is self._region
-            and not any(isinstance(item, list) for item in value)
-        )
+        is_flat = not any(type(item) is list for item in value)
+        return is_flat and self._heap.region_of(value) is self._heap.region
 
-    def _refill(self, name: str, items: list[Any], region: object) -> list[Any]:
-        same: list[Any] = self._lists[name]
-        same[:] = items
-        self._frame.trace.lists[id(same)] = region, same
-        return same
+    def _tree_of(self, name: str, value: Any) -> _Leaf | _Sequence:
+        if is_sequence(value):
+            return _Sequence([self._tree_of(name, part) for part in value], [value])
+        self.leaves.append(_Leaf(name, value, value))
+        return self.leaves[-1]
 
     def declare(self) -> None:
         """Before the loop."""
-        for name, makers in self._widened.items():
-            self._first[name] = map_leaves(
-                lambda old, make: make() if make else old, self._first[name], makers
-            )
-        self._widened = {}
-        self._variables = {name: map_leaves(Variable, first) for name, first in self._first.items()}
+        widened = [leaf for leaf in self.leaves if leaf.widening]
+        while widened:
+            leaf = widened.pop()
+            if leaf.widening:
+                leaf.first, leaf.widening = leaf.widening(), None
+            # Following the copies now saves tracing a delay line once for each of its stages.
+            for copy in leaf.copies:
+                if not copy.widening:
+                    copy.widening = _core.widen(copy.first, copy.original, leaf.first, copy.name)
+                    widened += [copy] if copy.widening else []
+        for leaf in self.leaves:
+            leaf.variable, leaf.copies = Variable(leaf.first), []
 
     def load(self) -> None:
         """At the start of an iteration. A tile that only has parts assigned is changed in place."""
         self._head = self._before | self._lost
-        for name, variables in self._variables.items():
+        for name, tree in self._trees.items():
             if name in self._lists:
-                self._refill(name, map_leaves(Variable.get, variables), self._frame.trace.region)
+                self._refill(name, tree)
             elif name in self._rebound:
-                self._head[name] = map_leaves(Variable.get, variables)
+                self._head[name] = self._value_of(tree, changeable=False)
             else:
-                self._head[name] = variables
+                assert isinstance(tree, _Leaf)
+                self._head[name] = tree.variable
         self._frame.names = dict(self._head)
+
+    def _value_of(self, tree: _Leaf | _Sequence, changeable: bool) -> Any:
+        if isinstance(tree, _Leaf):
+            value = self._heap.copied(tree.variable.get())
+            self._loaded[id(value)] = tree, value
+            return value
+        if any(
+            self._heap.may_alias(s, same) for s in tree.sources for same in self._lists.values()
+        ):
+            need_constant(
+                "this loop changes a list that another name, which it carries, may also refer to; "
+                "make one of them a copy, with list(...)"
+            )
+        items = [self._value_of(part, changeable) for part in tree.parts]
+        tree.latest = self._heap.join(items, *tree.sources, changeable=changeable)
+        return tree.latest
+
+    def _refill(self, name: str, tree: _Leaf | _Sequence) -> None:
+        assert isinstance(tree, _Sequence)
+        same = self._heap.new(self._lists[name])
+        self._heap.change(same)
+        same[:] = [self._value_of(part, changeable=False) for part in tree.parts]
 
     def save(self) -> None:
         """Wherever an iteration ends."""
@@ -97,54 +153,67 @@ class Carried:
             unchanged = new is old and name not in self._lists
             if unchanged or name not in self._live or isinstance(old, Unavailable):
                 continue
-            if self._parallel:
-                self._lost[name] = self._across_parallel_loop(name)
-                raise Retrace
-            if isinstance(new, Unavailable):
-                self._lost[name] = new
-                self._first.pop(name, None)
-                raise Retrace
-            fits = name in self._variables and same_structure(self._variables[name], new)
-            if not fits or not is_numeric(new):
-                fail(
-                    f"'{name}' changes from {_core.describe(old)} to {_core.describe(new)} in "
-                    "this loop, which can carry only numbers and tiles; give it a number or a tile "
-                    "before the loop",
-                    NeedsConstantError,
-                )
-            self._store(name, new)
-
-    def _store(self, name: str, new: Any) -> None:
-        widenings: list[Callable[[], Tile] | None] = []
-
-        def store(variable: Variable, first: Any, value: Any) -> Callable[[], Tile] | None:
-            widenings.append(variable.carry(first, value, name))
-            return widenings[-1]
-
-        try:
-            makers = map_leaves(store, self._variables[name], self._original[name], new)
-        except KernelError as error:
-            raise NeedsConstantError(*error.args) from None  # an unrolled loop carries nothing
-        if any(widenings):
-            self._widened[name] = makers
+            if self._parallel or isinstance(new, Unavailable):
+                self._lost[name] = self._across_parallel_loop(name) if self._parallel else new
+                self._trees.pop(name, None)
+                self._must_retrace = True
+            elif name in self._trees and is_numeric(new):
+                self._store(name, self._trees[name], new)
+            else:
+                self._refuse(name)
+        if self._must_retrace:
+            self._must_retrace = False
             raise Retrace
+
+    def save_lists(self) -> None:
+        """After a `while` loop's condition, which may have changed them."""
+        if self._lists:
+            self.save()
+
+    def _store(self, name: str, tree: _Leaf | _Sequence, new: Any) -> None:
+        if isinstance(tree, _Leaf) == is_sequence(new):
+            self._refuse(name)
+        if isinstance(tree, _Leaf):
+            try:
+                tree.widening = tree.variable.carry(tree.original, new, name)
+            except KernelError as error:
+                raise NeedsConstantError(*error.args) from None  # an unrolled loop carries nothing
+            self._must_retrace |= bool(tree.widening)
+            if id(new) in self._loaded:
+                self._loaded[id(new)][0].copies.append(tree)
+            return
+        if len(new) != len(tree.parts):
+            self._refuse(name)
+        kinds = {type(source) for source in tree.sources}
+        self._must_retrace |= len(kinds) == 1 and not kinds & {type(new), MixedSequence}
+        tree.sources.append(new)
+        if tree.latest is not None:
+            self._heap.copied(tree.latest, new)  # in the next iteration
+        for part, item in zip(tree.parts, new, strict=True):
+            self._store(name, part, item)
+
+    def _refuse(self, name: str) -> None:
+        need_constant(
+            f"'{name}' changes from {describe(self._head[name])} to "
+            f"{describe(self._frame.names[name])} in this loop, which can carry only numbers and "
+            "tiles; give it a number or a tile before the loop"
+        )
 
     def finish(self) -> None:
         """After the loop."""
         names = self._before | self._lost
-        for name in self._rebound:
-            if name not in self._live or name not in names:
-                names[name] = self._left_behind(name)
-        for name, variables in self._variables.items():
-            last = map_leaves(Variable.get, variables)
-            names[name] = self._refill(name, last, self._region) if name in self._lists else last
-            if isinstance(last, list):
-                self._frame.trace.lists[id(names[name])] = self._region, names[name]
+        for name in self._rebound - names.keys():
+            names[name] = self._left_behind(name)
+        for name, tree in self._trees.items():
+            if name in self._lists:
+                self._refill(name, tree)
+            else:
+                names[name] = self._value_of(tree, changeable=True)
         self._frame.names = names
 
     def abandon(self) -> None:
-        for name in self._lists:
-            self._refill(name, self._original[name], self._region)
+        for name, same in self._lists.items():
+            self._heap.new(same)[:] = self._original[name]
         self._frame.names = self._before
 
     def _across_parallel_loop(self, name: str) -> Unavailable:

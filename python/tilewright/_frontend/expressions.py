@@ -1,26 +1,26 @@
-"""Expressions. What Python can compute now, it does; tiles go to the builder by their operators."""
+"""Expressions, in Python's order of evaluation."""
 
 from __future__ import annotations
 
 import ast
-import functools
 import operator
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
 
-from tilewright import _core
-from tilewright._core import Span, Tensor, TensorList, Tile, Variable
-from tilewright._errors import Error, InternalError, KernelError, MismatchError, NeedsConstantError
-from tilewright._frontend.branches import choose, decided
-from tilewright._frontend.captures import refuse_outer_tensor
+from tilewright._core import Tensor, Tile, Variable
+from tilewright._errors import Error, InternalError, KernelError, MismatchError
+from tilewright._frontend import containers, objects, operators
+from tilewright._frontend.advice import NEEDS_F_STRING
+from tilewright._frontend.branches import choose, negate
 from tilewright._frontend.frame import Closure, Frame
-from tilewright._frontend.library import counterpart
-from tilewright._frontend.values import NEEDS_F_STRING, Text, fail, is_scalar, is_traced, pieces_of
-
-Call = Callable[[Frame, Any, list[Any], dict[str, Any]], Any]
+from tilewright._frontend.iterators import Lazy, iterate, lazy, to_list
+from tilewright._frontend.liveness import rebound
+from tilewright._frontend.objects import natively, truth
+from tilewright._frontend.text import pieces_of, text_of
+from tilewright._frontend.values import fail, is_scalar, is_traced, need_constant
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -45,11 +45,9 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
 }
 
-_READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
+_CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 _UNSUPPORTED = {
     "Try": "a try statement; check conditions with if or assert",
@@ -67,6 +65,8 @@ _UNSUPPORTED = {
     "YieldFrom": "yield; write results to a tensor argument",
 }
 
+_COMPLAINTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+
 
 def refuse(node: ast.AST) -> NoReturn:
     kind = type(node).__name__
@@ -74,62 +74,57 @@ def refuse(node: ast.AST) -> NoReturn:
     fail(f"a kernel cannot contain {syntax}")
 
 
-def negate(condition: bool | Tile) -> bool | Tile:
-    return not condition if isinstance(condition, bool) else ~condition
+class Located:
+    """Places operations at `node`, and turns Python's complaints about them into ours."""
+
+    def __init__(self, frame: Frame, node: ast.expr | ast.stmt, blame: type[KernelError]) -> None:
+        self._source, self._node, self._blame = frame.source, node, blame
+
+    def __enter__(self) -> None:
+        self._source.locate(self._node)
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if isinstance(error, _COMPLAINTS) and not isinstance(
+            error, Error | InternalError | RecursionError
+        ):
+            self._source.locate(self._node)
+            fail(f"{type(error).__name__}: {error}", self._blame)
 
 
-def apply_operator(op: ast.AST, *operands: Any) -> Any:
-    """Tensors and spans have few operators, and Python's own complaint would not say what to do."""
-    function = OPERATORS[type(op)]
-    if isinstance(operands[0], str | Text) and is_traced(operands) and isinstance(op, ast.operator):
-        fail(NEEDS_F_STRING)
-    if not isinstance(op, ast.Is | ast.IsNot):
-        for position, operand in enumerate(operands):
-            shifts = isinstance(op, ast.Add) or (isinstance(op, ast.Sub) and position == 0)
-            if isinstance(operand, Span) and shifts and len(operands) == 2:
-                return function(operand, operands[1 - position])
-            if isinstance(operand, Span | Tensor | TensorList):
-                _core.abs(operand)  # type: ignore[arg-type]
-    return function(*operands)
+class Place(NamedTuple):
+    """`owner[key]`, as `target` names it. `outer` is where the owner itself lies."""
+
+    target: ast.Subscript
+    owner: Any
+    key: Any
+    outer: Place | None = None
 
 
 class Evaluator:
-    def __init__(self, frame: Frame, call: Call) -> None:
+    def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self.trace = frame.trace
-        self._call = call
 
-    @contextmanager
-    def at(
-        self, node: ast.expr | ast.stmt, blame: type[KernelError] = KernelError
-    ) -> Iterator[None]:
-        """Places operations at `node`, and turns Python's complaints about them into ours."""
-        self.frame.source.locate(node)
-        try:
-            yield
-        except (Error, InternalError):
-            raise
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ) as error:
-            self.frame.source.locate(node)
-            fail(f"{type(error).__name__}: {error}", blame)
+    def at(self, node: ast.expr | ast.stmt, blame: type[KernelError] = KernelError) -> Located:
+        return Located(self.frame, node, blame)
 
     def value(self, node: ast.expr) -> Any:
         visit = getattr(self, f"_{type(node).__name__}", refuse)
         with self.at(node):
-            return visit(node)
+            self.trace.count_steps(1)
+            return self._usable(visit(node))
+
+    def _usable(self, value: Any) -> Any:
+        if hasattr(type(value), "__dlpack__"):
+            fail("this tensor comes from outside the kernel; pass it as an argument")
+        self.trace.heap.check(value)
+        return value
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         results: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                results.extend(self.value(node.value))
+                results += to_list(self.trace, self.value(node.value))
             else:
                 results.append(self.value(node))
         return results
@@ -137,50 +132,34 @@ class Evaluator:
     def test(self, node: ast.expr) -> bool | Tile:
         """The truth of `node`."""
         if isinstance(node, ast.BoolOp):
-            return decided(self._short_circuit(node, node.values, self.test))
+            return truth(self.trace, self._short_circuit(node, self.test))
         value = self.value(node)
         with self.at(node):
-            return decided(value)
+            return truth(self.trace, value)
 
     def container(self, node: ast.expr) -> Any:
         """The `x` of `x[...]`. A variable is indexed where it lies, rather than copied first."""
         if not isinstance(node, ast.Name):
             return self.value(node)
         with self.at(node):
-            return self.frame.lookup(node.id)
+            return self._usable(self.frame.lookup(node.id))
 
     def item(self, node: ast.Subscript, owner: Any, key: Any) -> Any:
         is_shape = isinstance(node.value, ast.Attribute) and node.value.attr == "shape"
         with self.at(node, MismatchError if is_shape or owner is None else KernelError):
-            if is_shape and isinstance(key, int) and not -len(owner) <= key < len(owner):
+            is_axis = is_shape and type(owner) is tuple and isinstance(key, int)
+            if is_axis and not -len(owner) <= key < len(owner):
                 fail(
                     f"{ast.unparse(node.value)} has {len(owner)} axes, so there is no axis {key}",
                     MismatchError,
                 )
-            return self.trace.captures.item(owner, key)
-
-    def new_list(self, items: Any) -> Any:
-        """Notes that the kernel made this list or dict here."""
-        self.trace.lists[id(items)] = self.trace.region, items
-        return items
-
-    def check_changeable(self, owner: object) -> None:
-        if id(owner) not in self.trace.lists:
-            fail(
-                f"a kernel cannot change {_core.describe(owner)} that it did not make; use a tensor"
-            )
-        if self.trace.lists[id(owner)][0] is not self.trace.region:
-            fail(
-                "a list cannot be changed like this inside a run-time loop or branch; keep the "
-                "values in a tile, or give the loop a constant range",
-                NeedsConstantError,
-            )
+            return self._usable(objects.item(self.trace, owner, key))
 
     def closure(self, tree: ast.FunctionDef | ast.Lambda) -> Closure:
         spec = tree.args
         positional = [*spec.posonlyargs, *spec.args]
         given = [
-            *zip(positional[::-1], spec.defaults[::-1], strict=False),
+            *zip(positional[len(positional) - len(spec.defaults) :], spec.defaults, strict=True),
             *zip(spec.kwonlyargs, spec.kw_defaults, strict=True),
         ]
         return Closure(
@@ -192,18 +171,19 @@ class Evaluator:
 
     def _Name(self, node: ast.Name) -> Any:
         value = self.frame.lookup(node.id)
-        refuse_outer_tensor(value)
-        return value.get() if isinstance(value, Variable) else value
+        return self.trace.heap.copied(value.get()) if isinstance(value, Variable) else value
 
     def _Tuple(self, node: ast.Tuple) -> Any:
         return tuple(self.values(node.elts))
 
     def _List(self, node: ast.List) -> Any:
-        return self.new_list(self.values(node.elts))
+        return self.trace.heap.new(self.values(node.elts))
 
     def _Dict(self, node: ast.Dict) -> Any:
         pairs = zip(node.keys, node.values, strict=True)
-        return self.new_list({self.value(k or refuse(node)): self.value(v) for k, v in pairs})
+        items = [(self.value(key or refuse(node)), self.value(value)) for key, value in pairs]
+        with self.at(node):
+            return containers.to_dict(self.trace, items)
 
     def _Slice(self, node: ast.Slice) -> Any:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
@@ -214,26 +194,29 @@ class Evaluator:
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.value(node.value)
         with self.at(node, MismatchError if owner is None else KernelError):
-            _check_attribute(owner, node.attr)
-            return self.trace.captures.attribute(owner, node.attr)
+            return objects.attribute(self.trace, owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        owner, key = self.container(node.value), self.value(node.slice)
-        item = self.item(node, owner, key)
-        return self.new_list(item) if isinstance(owner, list) and isinstance(key, slice) else item
+        return self.item(node, self.container(node.value), self.value(node.slice))
 
     def _BinOp(self, node: ast.BinOp) -> Any:
-        left, right = self.value(node.left), self.value(node.right)
-        with self.at(node):
-            result = apply_operator(node.op, left, right)
-        return self.new_list(result) if isinstance(result, list) else result
+        # A long sum is a deep tree, so its left side is walked without recursion.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        result = self.value(chain[-1].left)
+        for link in reversed(chain):
+            right = self.value(link.right)
+            with self.at(link):
+                result = operators.apply(self.trace, OPERATORS[type(link.op)], result, right)
+        return result
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return negate(self.test(node.operand))
         operand = self.value(node.operand)
         with self.at(node):
-            return apply_operator(node.op, operand)
+            return operators.apply(self.trace, OPERATORS[type(node.op)], operand)
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         return choose(
@@ -244,87 +227,115 @@ class Evaluator:
         )
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:
-        return self._short_circuit(node, node.values, self.value)
+        return self._short_circuit(node, self.value)
 
-    def _short_circuit(
-        self, node: ast.BoolOp, operands: list[ast.expr], evaluate: Callable[[ast.expr], Any]
-    ) -> Any:
-        first = evaluate(operands[0])
-        if len(operands) == 1:
-            return first
-        sides = [lambda: self._short_circuit(node, operands[1:], evaluate), lambda: first]
-        with self.at(node):
-            return choose(
-                self.trace,
-                decided(first),
-                *(sides if isinstance(node.op, ast.And) else sides[::-1]),
-            )
+    def _short_circuit(self, node: ast.BoolOp, evaluate: Callable[[ast.expr], Any]) -> Any:
+        """One branch after another, rather than one inside another, so any length will do."""
+        stops_at = isinstance(node.op, ast.Or)
+        result = latest = evaluate(node.values[0])
+
+        def go_on(operand: ast.expr) -> Any:
+            nonlocal latest
+            return (latest := evaluate(operand))
+
+        for operand in node.values[1:]:
+            with self.at(node):
+                # What follows an operand that is known to end the evaluation may not even compile.
+                if not isinstance(latest, Tile) and truth(self.trace, latest) is stops_at:
+                    break
+                sides = [partial(go_on, operand), partial(lambda same: same, result)]
+                condition = truth(self.trace, result)
+                if condition is stops_at:
+                    break
+                result = choose(self.trace, condition, *(sides[::-1] if stops_at else sides))
+        return result
 
     def _Compare(self, node: ast.Compare) -> Any:
         def from_link(link: int, left: Any) -> Any:
             right = self.value(node.comparators[link])
             with self.at(node):
-                holds = _compare(node.ops[link], left, right)
+                holds = self._compare(node.ops[link], left, right)
                 if link + 1 == len(node.ops):
                     return holds
                 if any(isinstance(side, Tile) and side.ndim > 0 for side in (left, right)):
                     return holds & from_link(link + 1, right)
+                condition = truth(self.trace, holds)
+                failed = holds if condition is False else False
                 return choose(
-                    self.trace, decided(holds), lambda: from_link(link + 1, right), lambda: False
+                    self.trace, condition, lambda: from_link(link + 1, right), lambda: failed
                 )
 
         return from_link(0, self.value(node.left))
+
+    def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if isinstance(op, ast.In | ast.NotIn):
+            holds = operators.contains(self.trace, right, left)
+        elif isinstance(op, ast.Is | ast.IsNot):
+            holds = operators.identical(self.trace, left, right)
+        else:
+            return operators.apply(self.trace, OPERATORS[type(op)], left, right)
+        return negate(holds) if isinstance(op, ast.NotIn | ast.IsNot) else holds
 
     def _Call(self, node: ast.Call) -> Any:
         function, arguments = self.value(node.func), self.values(node.args)
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.value(keyword.value)
-            keywords.update({keyword.arg: value} if keyword.arg else value)
+            given = {keyword.arg: value} if keyword.arg else containers.to_dict(self.trace, value)
+            if repeated := keywords.keys() & given:
+                fail(f"the keyword '{repeated.pop()}' is given twice")
+            keywords |= given
         with self.at(node):
-            owner = getattr(function, "__self__", None)
-            if isinstance(owner, list | dict | set) and function.__name__ not in _READING_METHODS:
-                self.check_changeable(owner)
-            result = self._call(self.frame, function, arguments, keywords)
-        return self.new_list(result) if function in (list, dict, sorted) else result
+            return self.trace.dispatch(self.trace, function, arguments, keywords)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        pieces = [piece for part in node.values for piece in pieces_of(self.value(part))]
-        return Text(pieces) if is_traced(pieces) else "".join(map(str, pieces))
+        parts = [self.value(part) for part in node.values]
+        return text_of([piece for part in parts for piece in pieces_of(self.trace, part)])
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.value(node.value)
+        if node.conversion in _CONVERSIONS:
+            value = text_of(pieces_of(self.trace, value, _CONVERSIONS[node.conversion]))
+        spec = self.value(node.format_spec) if node.format_spec else ""
         if not is_traced(value):
-            conversion = f"!{chr(node.conversion)}" if node.conversion > 0 else ""
-            return f"{{0{conversion}:{{1}}}}".format(
-                value, self.value(node.format_spec) if node.format_spec else ""
-            )
-        if node.format_spec:
-            fail("a run-time value is always printed in full; leave out the format")
-        return value
+            return natively(self.trace, format, value, objects.constant(spec, NEEDS_F_STRING))
+        if spec:
+            need_constant("a run-time value is always printed in full; leave out the format")
+        return text_of(pieces_of(self.trace, value))
 
-    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        inner = Evaluator(
-            replace(self.frame, names={}, outer=self.frame, locals=frozenset()), self._call
-        )
-        return self.new_list([inner.value(node.elt) for _ in inner._generate(node.generators)])
+    def _ListComp(self, node: ast.ListComp) -> Any:
+        return self.trace.heap.new(list(self._items(node, self.value(node.generators[0].iter))))
 
-    _GeneratorExp = _ListComp
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        first = lazy(self.trace, self.value(node.generators[0].iter))
+        return Lazy(self.trace, lambda: self._items(node, first))
 
-    def _generate(self, clauses: list[ast.comprehension]) -> Iterator[None]:
-        if not clauses:
-            yield
-            return
-        for item in self.value(clauses[0].iter):
-            self.assign(clauses[0].target, item)
-            if all(self.test(condition) for condition in clauses[0].ifs):
-                yield from self._generate(clauses[1:])
+    def _items(self, node: ast.ListComp | ast.GeneratorExp, first: Any) -> Iterator[Any]:
+        targets = rebound(clause.target for clause in node.generators)
+        inner = Evaluator(replace(self.frame, names={}, outer=self.frame, locals=targets))
+        return (inner.value(node.elt) for _ in inner._generate(node.generators, first))
+
+    def _generate(self, clauses: list[ast.comprehension], items: Any) -> Iterator[None]:
+        clause, *others = clauses
+        for item in iterate(self.trace, items):
+            self.assign(clause.target, item)
+            if not all(self.test(condition) for condition in clause.ifs):
+                continue
+            if others:
+                yield from self._generate(others, self.value(others[0].iter))
+            else:
+                yield
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
+            if target.id not in self.frame.locals:
+                with self.at(target):
+                    fail(
+                        f"a kernel cannot change '{target.id}' from here; return the value instead"
+                    )
             self.frame.names[target.id] = value
         elif isinstance(target, ast.Subscript):
-            self.assign_item(*self.place(target), value)
+            self.assign_item(self.place(target), value)
         elif isinstance(target, ast.Tuple | ast.List):
             for part, item in zip(target.elts, self._unpack(target, value), strict=True):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
@@ -332,82 +343,51 @@ class Evaluator:
             with self.at(target):
                 fail("a kernel cannot assign to an attribute; write results to a tensor argument")
 
-    def place(self, target: ast.Subscript) -> tuple[ast.Subscript, Any, Any]:
-        """The subscript, owner and key that `target` assigns to. `y[i][j]` is `y[i, j]`."""
+    def place(self, target: ast.Subscript) -> Place:
+        """What `target` assigns to. `y[i][j]` is `y[i, j]`."""
         if not isinstance(target.value, ast.Subscript):
-            return target, self.container(target.value), self.value(target.slice)
-        inner, owner, first = self.place(target.value)
-        key = self.value(target.slice)
-        if not isinstance(owner, Tensor):
-            return target, self.item(inner, owner, first), key
-        leading, rest = (part if isinstance(part, tuple) else (part,) for part in (first, key))
+            return Place(target, self.container(target.value), self.value(target.slice))
+        outer = self.place(target.value)
+        if not isinstance(outer.owner, Tensor):
+            owner = self.item(outer.target, outer.owner, outer.key)
+            return Place(target, owner, self.value(target.slice), outer)
+        parts = outer.key, self.value(target.slice)
+        leading, rest = (part if isinstance(part, tuple) else (part,) for part in parts)
         gathers = any(isinstance(index, Tile) and index.ndim > 0 for index in rest)
         if gathers or not all(map(is_scalar, leading)):
             with self.at(target):
                 fail("this would assign to a loaded copy; use one subscript, as in y[rows, j]")
-        return target, owner, leading + rest
+        return Place(target, outer.owner, leading + rest)
 
-    def assign_item(self, target: ast.Subscript, owner: Any, key: Any, value: Any) -> None:
+    def assign_item(self, place: Place, value: Any) -> None:
+        target, owner, key, outer = place
         with self.at(target, MismatchError):
-            if isinstance(owner, Tile) and isinstance(target.value, ast.Name | ast.Subscript):
-                # Tiles are values: the name gets a changed copy.
+            if isinstance(owner, Tile) and (outer or isinstance(target.value, ast.Name)):
+                # Tiles are values: what held this one gets a changed copy.
                 copy = Variable(owner)
                 copy[key] = value
-                return self.assign(target.value, copy.get())
-            if owner is not None and not isinstance(owner, Tensor | Tile):
-                self.check_changeable(owner)
-            owner[key] = value
+                changed = self.trace.heap.copied(copy.get())
+                return (
+                    self.assign_item(outer, changed)
+                    if outer
+                    else self.assign(target.value, changed)
+                )
+            if owner is None or isinstance(owner, Tensor | Tile):
+                self.trace.heap.check_effect()
+                owner[key] = value  # type: ignore[index]
+            else:
+                containers.set_item(self.trace, owner, key, value)
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> list[Any]:
         with self.at(target):
-            items = list(value)
+            items = to_list(self.trace, value)
             for star, part in enumerate(target.elts):
                 if isinstance(part, ast.Starred) and len(items) >= len(target.elts) - 1:
                     rest = slice(star, star + len(items) - len(target.elts) + 1)
-                    items[rest] = [items[rest]]
+                    items[rest] = [self.trace.heap.new(items[rest])]
             if len(items) != len(target.elts):
                 fail(
                     f"cannot unpack {len(items)} values into {len(target.elts)} names",
                     MismatchError,
                 )
             return items
-
-
-def _check_attribute(owner: object, name: str) -> None:
-    is_package = owner is sys.modules["tilewright"]
-    if not (is_package or isinstance(owner, Tile | Tensor | Span | TensorList)):
-        return
-    if hasattr(owner, name):
-        return
-    advice = counterpart(name)
-    if isinstance(owner, Tensor) and hasattr(Tile, name):
-        advice = "index it to load a tile first"
-    problem = f"{'tilewright' if is_package else _core.describe(owner)} has no attribute '{name}'"
-    blame = MismatchError if isinstance(owner, TensorList) else KernelError
-    fail(f"{problem}; {advice}" if advice else problem, blame)
-
-
-def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
-    if isinstance(op, ast.In | ast.NotIn):
-        if is_traced(left) or is_traced(right) or isinstance(left, _core.DType):
-            matches = (_compare(ast.Eq(), left, item) for item in right)
-            found = functools.reduce(operator.or_, matches, False)
-        else:
-            found = left in right
-        return negate(found) if isinstance(op, ast.NotIn) else found
-    alike = any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list))
-    if isinstance(op, ast.Eq | ast.NotEq) and alike:
-        pairs = (_compare(ast.Eq(), a, b) for a, b in zip(left, right, strict=True))
-        same = len(left) == len(right) and functools.reduce(operator.and_, pairs, True)
-        return negate(same) if isinstance(op, ast.NotEq) else same
-    if _is_foreign_type(left, right) or _is_foreign_type(right, left):
-        fail("compare an element type with one of Tilewright's, such as tw.float32")
-    is_identity = isinstance(op, ast.Is | ast.IsNot)
-    if is_identity and is_traced([left, right]) and bool in (type(left), type(right)):
-        fail("a run-time value is never the object True or False; test it directly, or use ==")
-    return apply_operator(op, left, right)
-
-
-def _is_foreign_type(ours: object, other: object) -> bool:
-    """PyTorch's float32 is not ours, and the comparison would be false without a word."""
-    return isinstance(ours, _core.DType) and not isinstance(other, _core.DType | None)

@@ -1,15 +1,17 @@
-"""The state of one inlined call."""
+"""The state of a trace, and of one inlined call within it."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from tilewright._frontend.captures import Captures
+from tilewright._frontend.heap import Heap
 from tilewright._frontend.source import Source
-from tilewright._frontend.values import Unavailable, fail
+from tilewright._frontend.values import MOST_STEPS, StandIn, Unavailable, fail
 
 
 @dataclass
@@ -17,11 +19,30 @@ class Trace:
     """What all the frames of one kernel share."""
 
     captures: Captures
-    calls: list[tuple[FunctionType, ast.AST]] = field(default_factory=list)
-    # Stands for the innermost run-time loop or branch; None outside any.
-    region: object = None
-    # The region in which each list or dict was made. Only there can changing it be traced.
-    lists: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    dispatch: Callable[[Trace, Any, list[Any], dict[str, Any]], Any]
+    # What stands for each of the kernel's arguments.
+    parameters: list[Any]
+    heap: Heap = field(default_factory=Heap)
+    calls: list[ast.AST] = field(default_factory=list)
+    steps: int = 0
+    # While a loop looks for the types of what it carries, the loops inside it only estimate theirs.
+    estimating: bool = False
+    estimates: int = 0
+
+    def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.dispatch(self, function, list(arguments), keywords)
+
+    def count_steps(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MOST_STEPS:
+            fail(
+                f"this kernel is too large: unrolled and inlined, it has more than {MOST_STEPS:,} "
+                "expressions; use a run-time loop, or compute constants outside the kernel"
+            )
+
+    def position_of(self, value: object) -> int | None:
+        """Which of the kernel's arguments `value` stands for."""
+        return next((i for i, given in enumerate(self.parameters) if given is value), None)
 
 
 @dataclass
@@ -47,9 +68,11 @@ class Frame:
         )
 
 
-@dataclass(frozen=True)
-class Closure:
+@dataclass(frozen=True, eq=False)
+class Closure(StandIn):
     """A function that is defined inside a kernel."""
+
+    noun = "a function that is defined in a kernel"
 
     frame: Frame
     tree: ast.FunctionDef | ast.Lambda

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
-from types import FunctionType
-from typing import Any
+from types import FunctionType, MethodType
+from typing import Any, SupportsIndex
 
 from tilewright import _core
 from tilewright._errors import ArgumentError, KernelError
-from tilewright._frontend.calls import trace_kernel
-from tilewright._frontend.captures import Captures, Guard
+from tilewright._frontend import pickling
+from tilewright._frontend.calls import call, trace_kernel
+from tilewright._frontend.captures import Captures, Guards
 from tilewright._frontend.frame import Trace
-from tilewright._frontend.parameters import Parameter
-from tilewright._frontend.source import source_of
+from tilewright._frontend.parameters import Parameter, declaring_function, key_of
+from tilewright._frontend.source import source_of, without_type_checks
 from tilewright._frontend.tuning import Choices, Tuning, progress_bar
 
-
-def _identity(value: Any) -> object:
-    """A key that tells 1 from True and 1.0, and 0.0 from -0.0."""
-    if isinstance(value, tuple | list):
-        return type(value), *map(_identity, value)
-    if hasattr(type(value), "__dlpack__"):
-        raise TypeError("a tensor's contents are not constant")
-    return type(value), value.hex() if isinstance(value, float) else value
+_MOST_SPECIALISATIONS = 256
+_CHANGES_BEFORE_WARNING = 64
 
 
 class Kernel(_core.Launcher):
@@ -36,33 +34,45 @@ class Kernel(_core.Launcher):
     variable or a function that it uses has changed.
     """
 
+    # Its annotations are in the kernel language, so a run-time type checker must leave it alone.
+    __no_type_check__ = True
+
     def __init__(self, function: Callable[..., None]) -> None:
-        if not isinstance(function, FunctionType):
+        # What Nuitka or Cython has compiled is no FunctionType, and fails only when it is called.
+        if not hasattr(function, "__code__") or isinstance(function, MethodType):
             raise KernelError(f"@kernel takes a Python function, not {type(function).__name__}")
+        self._define(without_type_checks(function))
+        try:
+            # Now, since the file may be edited before the first call.
+            for each in {self._function, declaring_function(self._function)}:
+                source_of(each)
+        except KernelError:
+            # A library that is shipped without its source can still be imported.
+            if not any(map(self._function.__globals__.get, ("__spec__", "__file__"))):
+                raise
+
+    def _define(self, function: FunctionType, parameters: list[Parameter] | None = None) -> None:
+        functools.update_wrapper(self, function)
+        # beartype's import hook replaces a callable object with its `__call__`.
+        vars(self)["__call__"] = self
+        declaring = declaring_function(function)
         self._function = function
-        self._signature = inspect.signature(function, follow_wrapped=False)
+        self._signature = inspect.signature(declaring, follow_wrapped=False)
         declared = self._signature.parameters.values()
-        if inspect.iscoroutinefunction(function) or any(
-            p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared
-        ):
-            code = function.__code__
-            raise KernelError(
-                f"{code.co_filename}:{code.co_firstlineno}: a kernel is a plain function with "
-                "named parameters: not async, and without *args or **kwargs; pass several tensors "
-                "as a list"
-            )
-        self._text = source_of(function)
-        self._parameters = [Parameter.of(parameter, function) for parameter in declared]
-        self._guards: list[Guard] = []
-        self._tokens: dict[object, int] = {}
+        self._parameters = parameters or [Parameter.of(each, declaring) for each in declared]
+        self._specialisations: list[tuple[Guards, object]] = []
+        self._changes: collections.Counter[str] | None = collections.Counter()
+        self._tunings = 0
         self._winners: dict[object, dict[str, object]] = {}
+        self._getter = pickling.getter_for(self)
+        # A wrapper sees which arguments were given, and how. One more constant tells the tracer.
+        self._is_wrapper = declaring is not function
         super().__init__(
             function.__name__,
-            [parameter.name for parameter in self._parameters],
-            [parameter.constant for parameter in self._parameters],
-            function.__code__.co_argcount,
+            [parameter.name for parameter in self._parameters] + ["call"] * self._is_wrapper,
+            [parameter.constant for parameter in self._parameters] + [True] * self._is_wrapper,
+            declaring.__code__.co_argcount,
         )
-        functools.update_wrapper(self, function)
 
     def check(
         self,
@@ -135,7 +145,8 @@ class Kernel(_core.Launcher):
             raise ArgumentError(f"seconds is {seconds!r}, but must be a number")
         given = self._given(args, kwargs)
         grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
-        with progress_bar(f"tuning {self._function.__name__}", progress) as advance:
+        label = f"tuning {self._function.__name__}"
+        with progress_bar(label, progress) as advance, self._keeping_all():
             best, sizes, *measured = self._tune(
                 args,
                 grid.count,
@@ -156,6 +167,19 @@ class Kernel(_core.Launcher):
         """Pickles and copies by name, as a function does."""
         return self._function.__qualname__
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Lets cloudpickle send by value what it would send by value if it were a function."""
+        return pickling.reduced(self) if int(protocol) >= 4 else self.__reduce__()
+
+    @contextlib.contextmanager
+    def _keeping_all(self) -> Iterator[None]:
+        """The tuner holds on to each candidate, and makes many on purpose."""
+        self._tunings += 1
+        try:
+            yield
+        finally:
+            self._tunings -= 1
+
     def _match(
         self,
         bind: Callable[..., inspect.BoundArguments],
@@ -174,8 +198,8 @@ class Kernel(_core.Launcher):
     def _call_class(self, given: dict[str, Any]) -> object:
         """What the calls that share a winner have in common."""
         constants = {
-            p.name: self._token(i, given[p.name])
-            for i, p in enumerate(self._parameters)
+            p.name: key_of(p.name, given[p.name])
+            for p in self._parameters
             if p.constant and p.name in given
         }
         others = {name: value for name, value in given.items() if name not in constants}
@@ -188,28 +212,45 @@ class Kernel(_core.Launcher):
             kwargs = self._winners.get(self._call_class(self._given(args, kwargs)), {}) | kwargs
         bound = self._match(self._signature.bind, args, kwargs)
         bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        how = [(len(args), tuple(kwargs))] if self._is_wrapper else []
+        return (*bound.arguments.values(), *how)
 
-    def _token(self, position: int, value: Any) -> int:
-        """A number that stands for the value of a constant."""
-        try:
-            return self._tokens.setdefault(_identity(value), len(self._tokens))
-        except TypeError as error:
-            name = self._parameters[position].name
-            raise ArgumentError(
-                f"{name} is a tw.Const, so it must be a hashable value: {error}"
-            ) from None
+    def _trace(self, objects: tuple[Any, ...], stand_ins: list[Any]) -> Guards:
+        captures = Captures(objects)
+        values = {}
+        for position, parameter in enumerate(self._parameters):
+            value = stand_ins[position]
+            if parameter.constant:
+                key_of(parameter.name, value)
+                value = captures.argument(position, f"the tw.Const '{parameter.name}'")
+            values[parameter.name] = parameter.admit(value)
+        count = self._function.__code__.co_argcount
+        named: Iterable[str] = list(values)[count:]
+        if self._is_wrapper:
+            count, named = captures.argument(len(values), "how it is called")
+        trace = Trace(captures, call, list(values.values()))
+        keywords = {name: values[name] for name in named}
+        trace_kernel(trace, self._function, trace.parameters[:count], keywords)
+        return captures.guards()
 
-    def _record(self, values: list[Any]) -> None:
-        captures = Captures(self._guards)
-        names: dict[str, Any] = {}
-        for parameter, value in zip(self._parameters, values, strict=True):
-            if parameter.constant and isinstance(value, list):
-                value = list(value)  # its token covers its contents
-            names[parameter.name] = parameter.admit(
-                captures.watch(value) if parameter.constant else value
+    def _keep(self, specialisation: tuple[Guards, object], changed: str | None) -> None:
+        self._specialisations.insert(0, specialisation)
+        if self._tunings:
+            return
+        del self._specialisations[_MOST_SPECIALISATIONS:]
+        if changed is None or self._changes is None:
+            return
+        self._changes[changed] += 1
+        if self._changes.total() == _CHANGES_BEFORE_WARNING:
+            ((commonest, _),), self._changes = self._changes.most_common(1), None
+            warnings.warn(
+                f"the kernel '{self._function.__name__}' has been compiled again "
+                f"{_CHANGES_BEFORE_WARNING} times, since {commonest} keeps changing; pass what "
+                "changes as an ordinary argument. Only the "
+                f"{_MOST_SPECIALISATIONS} versions that were used last are kept",
+                RuntimeWarning,
+                stacklevel=2,
             )
-        trace_kernel(Trace(captures), self._function, self._text, names)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

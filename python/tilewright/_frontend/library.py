@@ -1,168 +1,215 @@
-"""Python's builtins and `math`, for run-time values."""
+"""What a kernel calls in place of Python's builtins, and of `math` and `operator`."""
 
 from __future__ import annotations
 
 import functools
 import math
+import numbers
 import operator
-import sys
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
+from tilewright._frontend import containers, introspection, iterators, itertools_library, operators
+from tilewright._frontend.advice import NEEDS_F_STRING
+from tilewright._frontend.branches import any_of, choose, negate
+from tilewright._frontend.frame import Trace
+from tilewright._frontend.iterators import iterate, to_list
 from tilewright._frontend.loops import Counted
-from tilewright._frontend.values import Text, fail, is_traced, joined, pieces_of
+from tilewright._frontend.objects import INHERITED, constant, item, natively, special, truth
+from tilewright._frontend.operators import apply
+from tilewright._frontend.text import joined, pieces_of, text_of
+from tilewright._frontend.values import (
+    StandIn,
+    describe,
+    fail,
+    is_number,
+    is_plain,
+    is_scalar,
+    need_constant,
+)
 
-_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"))
-_SPELLINGS = {
-    name: advice
-    for names, advice in {
-        "astype type float double half bfloat16 long int": "convert with .to(dtype)",
-        "view flatten ravel squeeze": "use .reshape(...)",
-        "unsqueeze expand_dims": "add an axis with None, as in v[:, None]",
-        "transpose swapaxes t mT": "use .T or .permute(...)",
-        "size numel dim": "use .shape and .ndim",
-        "item": "a scalar is used as it is",
-        "clone copy": "tiles are values, so assignment copies",
-        "zeros_like empty empty_like": "use tw.zeros",
-        "ones ones_like full_like broadcast_to expand": "use tw.full",
-        "cat concatenate stack": "use tw.concat",
-        "matmul mm": "use tw.dot",
-        "clip": "use tw.clamp",
-        "pow power square": "use **",
-        "isnan": "use v != v",
-        "any": "use tw.max",
-        "all": "use tw.min",
-    }.items()
-    for name in names.split()
-}
+Replacement = Callable[..., Any]
+"""It takes the trace, and then the arguments of the function that it replaces."""
+
+_NOTHING: Any = object()
 
 
-def counterpart(name: str) -> str | None:
-    """How a kernel spells what NumPy or PyTorch calls `name`."""
-    return f"use tw.{name}" if name in sys.modules["tilewright"].__all__ else _SPELLINGS.get(name)
-
-
-def _range(*ends: Any) -> Counted:
+def _range(trace: Trace, *ends: Any) -> Counted:
     if not 1 <= len(ends) <= 3:
         fail(f"range takes 1 to 3 arguments, not {len(ends)}")
     return Counted(0, ends[0]) if len(ends) == 1 else Counted(*ends)
 
 
-def _len(value: Any) -> Any:
-    if isinstance(value, tuple | list | dict):
-        return len(value)
+def _len(trace: Trace, value: Any) -> Any:
     if isinstance(value, Counted):
         return value.length
-    return value.size if isinstance(value, Span | TensorList) else value.shape[0]
+    if isinstance(value, Span | TensorList):
+        return value.size
+    if isinstance(value, Tile | Tensor):
+        return value.shape[0]
+    if isinstance(value, StandIn):
+        need_constant(f"{describe(value)} has no length")
+    length = special(trace, "__len__", len, value)
+    return len(value) if length is INHERITED else length
 
 
-def _extreme(name: str, pick: Callable[[Any, Any], Tile]) -> Callable[..., Any]:
-    def extreme(*values: Any) -> Any:
-        if len(values) == 1 and not isinstance(values[0], tuple | list):
+def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[..., Tile]) -> Replacement:
+    def better(trace: Trace, best: Any, new: Any) -> tuple[Any, Any]:
+        """Of two pairs of a value and its rank."""
+        condition = truth(trace, apply(trace, beats, new[1], best[1]))
+        return choose(trace, condition, lambda: new, lambda: best)  # type: ignore[no-any-return]
+
+    def better_number(best: Any, new: Any) -> Any:
+        if not isinstance(best, Tile) and not isinstance(new, Tile):
+            return new if beats(new, best) else best
+        if is_scalar(best) and is_scalar(new) and (_is_float(best) or _is_float(new)):
+            return _core.where(beats(new, best), new, best)  # unlike tw's, Python's may drop a NaN
+        return pick(best, new)
+
+    def extreme(trace: Trace, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+        if len(values) == 1 and isinstance(values[0], Tile | Tensor):
             fail(f"reduce a tile with tw.{name}, not Python's {name}")
-        return functools.reduce(pick, values[0] if len(values) == 1 else values)
+        items = to_list(trace, values[0]) if len(values) == 1 else values
+        if not items:
+            if default is _NOTHING:
+                fail(f"{name} needs at least one value, or a default")
+            return default
+        if key is None and all(isinstance(v, Tile) or is_number(v) for v in items):
+            return functools.reduce(better_number, items)
+        ranked = zip(items, map(containers.key_function(trace, key), items), strict=True)
+        return functools.reduce(functools.partial(better, trace), ranked)[0]
 
     return extreme
 
 
-def _enumerate(items: Any, start: Any = 0) -> Any:
-    counted = Counted.of(items)
-    if counted is None:
-        return [(start + i, item) for i, item in enumerate(items)]
-    return Counted(0, counted.length, 1, lambda i: (start + i, counted.at(i)))
+def _is_float(value: Any) -> bool:
+    if isinstance(value, Tile):
+        return value.dtype.is_floating_point
+    return not isinstance(value, numbers.Integral)
 
 
-def _reversed(items: Any) -> Any:
-    counted = Counted.of(items)
-    return list(items)[::-1] if counted is None else Counted(counted.length - 1, -1, -1, counted.at)
+def _folding(function: Callable[..., Any], step: Callable[..., Any], first: int) -> Replacement:
+    def fold(trace: Trace, values: Any, /, start: Any = _NOTHING) -> Any:
+        items = values if isinstance(values, range) else to_list(trace, values)
+        initial = first if start is _NOTHING else start
+        if is_number(initial) and is_plain(items):
+            return function(items, start=initial)
+        return functools.reduce(functools.partial(apply, trace, step), items, initial)
+
+    return fold
 
 
-def _zip(*sequences: Any, strict: bool = False) -> Any:
-    counted = [each for each in map(Counted.of, sequences) if each is not None]
-    if len(counted) < len(sequences):
-        return list(zip(*sequences, strict=strict))
-    lengths = [each.length for each in counted]
-    for length in lengths[1:] if strict else []:
-        _core.require(
-            length == lengths[0],
-            ["zip needs equal lengths, not ", *joined([lengths[0], length], " and ")],
-        )
-    shortest = functools.reduce(_core.minimum, lengths) if is_traced(lengths) else min(lengths)
-    return Counted(0, shortest, 1, lambda i: tuple(each.at(i) for each in counted))
+def _any(trace: Trace, values: Any) -> bool | Tile:
+    return any_of(trace, (truth(trace, value) for value in iterate(trace, values)))
 
 
-def _print(*values: Any, sep: str = " ", flush: bool = False) -> None:
-    _core.print_line(joined(values, sep))
+def _all(trace: Trace, values: Any) -> bool | Tile:
+    return negate(any_of(trace, (negate(truth(trace, value)) for value in iterate(trace, values))))
 
 
-def _type(value: Any) -> type:
-    if isinstance(value, Tile) and value.ndim == 0:
-        return (
-            float if value.dtype.is_floating_point else bool if value.dtype == DType.bool else int
-        )
-    return list if isinstance(value, TensorList) else type(value)
-
-
-def _isinstance(value: Any, kinds: Any) -> bool:
-    """What stands for an argument is an instance of what the caller may have passed."""
-    stands_for = [_type(value)]
-    if isinstance(value, TensorList):
-        stands_for = [list, tuple]
-    elif isinstance(value, Tensor):
-        arrays = [getattr(sys.modules.get(module), name, None) for module, name in _ARRAYS]
-        stands_for = [array for array in arrays if array]
-    return isinstance(value, kinds) or any(issubclass(kind, kinds) for kind in stands_for)
+def _print(trace: Trace, *values: Any, sep: str | None = " ", flush: bool = False) -> None:
+    trace.heap.check_effect()
+    separator = " " if sep is None else natively(trace, str, constant(sep, NEEDS_F_STRING))
+    _core.print_line(joined(trace, values, separator))
 
 
 def _int(value: Tile) -> Tile:
     return _core.as_number(value, DType.int64)
 
 
-_FOR_SEQUENCES: dict[Any, Callable[..., Any]] = {
-    enumerate: _enumerate,
-    reversed: _reversed,
-    zip: _zip,
+def _real(value: Any) -> Any:
+    """`math` takes an integer as a float64, where the kernel's own functions take a float32."""
+    is_integer = isinstance(value, Tile) and value.ndim == 0 and not _is_float(value)
+    return _core.as_number(value, DType.float64) if is_integer else value
+
+
+def _of_real(function: Callable[[Any], Tile]) -> Replacement:
+    return lambda trace, value: function(_real(value))
+
+
+def _operator(function: Callable[..., Any]) -> Replacement:
+    return lambda trace, *operands: apply(trace, function, *operands)
+
+
+def _in_place(function: Callable[..., Any]) -> Replacement:
+    return lambda trace, old, operand: containers.apply_in_place(trace, function, old, operand)
+
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor"
+_OPERATORS = f"{_BINARY} neg pos invert abs eq ne lt le gt ge"
+
+# For arguments of any kind.
+_ALWAYS: dict[Any, Replacement] = {
+    abs: _operator(operator.abs),
+    all: _all,
+    any: _any,
+    bool: lambda trace, value=False: truth(trace, value),
+    callable: introspection.is_callable,
+    dict: containers.to_dict,
+    enumerate: iterators.enumerated,
+    getattr: introspection.get_attribute,
+    hasattr: introspection.has_attribute,
+    isinstance: introspection.is_instance,
+    iter: iterators.lazy,
+    len: _len,
+    list: to_list,
+    max: _extreme("max", operator.gt, _core.maximum),
+    min: _extreme("min", operator.lt, _core.minimum),
     print: _print,
+    reversed: iterators.backwards,
+    slice: lambda trace, *ends: slice(*ends),
+    sorted: containers.in_order,
+    str: lambda trace, value="": text_of(pieces_of(trace, value)),
+    sum: _folding(sum, operator.add, 0),
+    tuple: lambda trace, values=(): values if type(values) is tuple else (*to_list(trace, values),),
+    type: introspection.type_of,
+    zip: iterators.zipped,
+    math.prod: _folding(math.prod, operator.mul, 1),
+    operator.concat: _operator(operator.add),
+    operator.contains: operators.contains,
+    operator.getitem: item,
+    operator.inv: _operator(operator.invert),
+    operator.is_: operators.identical,
+    operator.is_not: lambda trace, a, b: not operators.identical(trace, a, b),
+    operator.not_: lambda trace, value: negate(truth(trace, value)),
+    operator.truth: truth,
+    **{getattr(operator, name): _operator(getattr(operator, name)) for name in _OPERATORS.split()},
+    **{
+        getattr(operator, "i" + name.rstrip("_")): _in_place(getattr(operator, name))
+        for name in _BINARY.split()
+    },
+    **itertools_library.FUNCTIONS,
 }
 
-_FOR_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
+# For when an argument is a tile. Otherwise Python's own function runs.
+_FOR_TILES: dict[Any, Replacement] = {
     range: _range,
-    len: _len,
-    type: _type,
-    any: lambda items: functools.reduce(operator.or_, map(_core.truth, items)),
-    all: lambda items: functools.reduce(operator.and_, map(_core.truth, items)),
-    isinstance: _isinstance,
-    str: lambda value: Text(pieces_of(value)),
-    min: _extreme("min", _core.minimum),
-    max: _extreme("max", _core.maximum),
-    int: _int,
-    float: lambda value: _core.as_number(value, DType.float64),
-    bool: _core.truth,
-    divmod: lambda a, b: (a // b, a % b),
-    math.floor: lambda value: _int(_core.floor(value)),
-    math.ceil: lambda value: -_int(_core.floor(-value)),
-    math.isnan: lambda value: value != value,
-    math.isinf: lambda value: abs(value) == math.inf,
-    math.isfinite: lambda value: abs(value) < math.inf,
-    math.fabs: _core.abs,
-    math.pow: lambda base, exponent: (base * 1.0) ** exponent,
-    math.prod: lambda values: functools.reduce(operator.mul, values),
+    int: lambda trace, value: _int(value),
+    float: lambda trace, value: _core.as_number(value, DType.float64),
+    pow: _operator(operator.pow),
+    divmod: lambda trace, a, b: (apply(trace, operator.floordiv, a, b), a % b),
+    math.floor: lambda trace, value: _int(_core.floor(value)),
+    math.ceil: lambda trace, value: -_int(_core.floor(-value)) if _is_float(value) else _int(value),
+    math.trunc: lambda trace, value: _int(value),
+    math.isnan: lambda trace, value: value != value,
+    math.isinf: lambda trace, value: abs(value) == math.inf,
+    math.isfinite: lambda trace, value: abs(value) < math.inf,
+    math.fabs: _of_real(_core.abs),
+    math.pow: lambda trace, a, b: apply(trace, operator.pow, _real(a) * 1.0, _real(b)),
     **{
-        getattr(math, name): getattr(_core, name)
+        getattr(math, name): _of_real(getattr(_core, name))
         for name in ("sqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos")
     },
 }
 
 
-def replacement(function: Any, arguments: list[Any]) -> Callable[..., Any] | None:
+def replacement(function: Any, arguments: list[Any]) -> Replacement | None:
     """What a kernel calls in place of `function`, if anything."""
-    if not isinstance(function, type | type(len)):
+    if type(function) not in (type, BuiltinFunctionType):
         return None
-    if (
-        any(is_traced(value) or isinstance(value, Counted) for value in arguments)
-        and function in _FOR_RUN_TIME_VALUES
-    ):
-        return _FOR_RUN_TIME_VALUES[function]
-    return _FOR_SEQUENCES.get(function)
+    if function in _FOR_TILES and any(isinstance(value, Tile) for value in arguments):
+        return _FOR_TILES[function]
+    return _ALWAYS.get(function)

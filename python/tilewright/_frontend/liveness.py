@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 
 Names = frozenset[str]
+
+_Function = ast.FunctionDef | ast.Lambda
+_Comprehension = ast.ListComp | ast.GeneratorExp
+
+
+def _walk(
+    nodes: Iterable[ast.AST], children: Callable[[ast.AST], Iterable[ast.AST]]
+) -> Iterator[ast.AST]:
+    """In the order of the text. It does not recurse, since a long sum is a deep tree."""
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
+        pending += list(children(node))[::-1]
 
 
 def walk_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Every node of `statements`, except inside functions and the targets of comprehensions."""
-    for node in statements:
-        yield node
+
+    def children(node: ast.AST) -> Iterable[ast.AST]:
         if isinstance(node, ast.comprehension):
-            yield from walk_statements([node.iter, *node.ifs])
-        elif not isinstance(node, ast.FunctionDef | ast.Lambda):
-            yield from walk_statements(ast.iter_child_nodes(node))
+            return [node.iter, *node.ifs]
+        return () if isinstance(node, _Function) else ast.iter_child_nodes(node)
+
+    return _walk(statements, children)
 
 
 def rebound(statements: Iterable[ast.AST]) -> Names:
-    nodes = walk_statements(statements)
     return frozenset(
-        n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        node.id if isinstance(node, ast.Name) else node.name
+        for node in walk_statements(statements)
+        if isinstance(node, ast.FunctionDef)
+        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     )
 
 
@@ -41,29 +58,63 @@ def assigned_in_part(statements: Iterable[ast.AST]) -> Names:
     )
 
 
-def _read(node: ast.AST) -> Names:
-    """The names that `node` takes from the scope around it."""
-    if isinstance(node, ast.Name):
-        return frozenset([node.id] if isinstance(node.ctx, ast.Load) else [])
-    names: Names = frozenset().union(*map(_read, ast.iter_child_nodes(node)))
-    if isinstance(node, ast.FunctionDef | ast.Lambda):
-        own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
-        own |= rebound(node.body) if isinstance(node, ast.FunctionDef) else set()
-        return (names - own) | _read(node.args)
-    if isinstance(node, ast.ListComp | ast.GeneratorExp):
-        targets = rebound(clause.target for clause in node.generators)
-        return (names - targets) | _read(node.generators[0].iter)
-    return names
+def _read(tree: ast.AST) -> Names:
+    """The names that `tree` takes from the scope around it."""
+
+    def children(node: ast.AST) -> Iterable[ast.AST]:
+        return () if isinstance(node, _Function | _Comprehension) else ast.iter_child_nodes(node)
+
+    names: set[str] = set()
+    for node in _walk([tree], children):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, _Function):
+            names |= _read_later(node) | _read(node.args)
+        elif isinstance(node, _Comprehension):
+            names |= _read_later(node) | _read(node.generators[0].iter)
+    return frozenset(names)
+
+
+def _read_later(scope: _Function | _Comprehension) -> Names:
+    """The names that an inner scope takes when it runs, which may be long after it is made."""
+    parts: list[ast.AST]
+    if isinstance(scope, _Comprehension):
+        first, *others = scope.generators
+        parts = [scope.elt, first.target, *first.ifs, *others]
+        own = rebound(clause.target for clause in scope.generators)
+    else:
+        parts = [*scope.body] if isinstance(scope, ast.FunctionDef) else [scope.body]
+        spec = scope.args
+        arguments = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+        own = rebound(parts) | {argument.arg for argument in arguments if argument}
+    return frozenset().union(*map(_read, parts)) - own
 
 
 class Liveness:
     """For each statement, the names that may be read after it; for a loop, at its head."""
 
     def __init__(self, body: list[ast.stmt]) -> None:
+        nodes = list(walk_statements(body))
+        self.locals = rebound(body)
+        # What would change the meaning of the whole function, even where it never runs.
+        self.foreign = frozenset(
+            name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
+        )
+        self.first_yield = next(
+            (n for n in nodes if isinstance(n, ast.Yield | ast.YieldFrom)), None
+        )
+        self.returning: set[ast.stmt] = set()
         self._live: dict[ast.stmt, Names] = {}
-        # An inner function may be called at any time.
-        inner = (n for n in walk_statements(body) if isinstance(n, ast.FunctionDef | ast.Lambda))
-        self._always: Names = frozenset().union(*map(_read, inner))
+        self._exposed: dict[ast.stmt, Names] = {}
+        # An inner function may be called at any time, and a generator with a name resumed.
+        passed = {argument for n in nodes if isinstance(n, ast.Call) for argument in n.args}
+        self._always: Names = frozenset().union(
+            *(
+                _read_later(n)
+                for n in nodes
+                if isinstance(n, _Function) or (isinstance(n, ast.GeneratorExp) and n not in passed)
+            )
+        )
         self._before(body, frozenset(), frozenset())
 
     def at(self, statement: ast.stmt) -> Names:
@@ -73,21 +124,42 @@ class Liveness:
         for node in reversed(block):
             self._live[node] = live
             if isinstance(node, ast.If):
-                sides = (self._before(side, live, loop_head) for side in (node.body, node.orelse))
+                sides = [self._before(side, live, loop_head) for side in (node.body, node.orelse)]
                 live = _read(node.test).union(*sides)
             elif isinstance(node, ast.For | ast.While):
-                live |= _read(node.test) if isinstance(node, ast.While) else frozenset()
-                target = rebound([node.target]) if isinstance(node, ast.For) else frozenset()
-                while not (needed := self._before(node.body, live, live) - target) <= live:
-                    live |= needed
-                self._live[node] = live
+                self._live[node] = live = live | self._read_by_iteration(node)
+                self._before(node.body, live, live)
                 live |= _read(node.iter) if isinstance(node, ast.For) else frozenset()
             elif isinstance(node, ast.Break | ast.Continue):
                 live = loop_head
             elif isinstance(node, ast.AugAssign):
                 live |= _read(node) | rebound([node.target])
+            elif isinstance(node, ast.Assign | ast.FunctionDef):
+                live = (live - rebound([node])) | _read(node)
             else:
-                live = (
-                    live - rebound(node.targets) if isinstance(node, ast.Assign) else live
-                ) | _read(node)
+                live |= _read(node)
+            inner = (*getattr(node, "body", ()), *getattr(node, "orelse", ()))
+            if isinstance(node, ast.Return) or not self.returning.isdisjoint(inner):
+                self.returning.add(node)
         return live
+
+    def _read_by_iteration(self, loop: ast.For | ast.While) -> Names:
+        """The names that an iteration may read before it assigns them."""
+        if loop not in self._exposed:
+            body = self._before(loop.body, frozenset(), frozenset())
+            self._exposed[loop] = (
+                body | _read(loop.test)
+                if isinstance(loop, ast.While)
+                else (body - rebound([loop.target])) | _read(loop.target)
+            )
+        return self._exposed[loop]
+
+
+_known: weakref.WeakKeyDictionary[ast.AST, Liveness] = weakref.WeakKeyDictionary()
+
+
+def liveness_of(function: ast.FunctionDef) -> Liveness:
+    """A helper may be inlined thousands of times."""
+    if function not in _known:
+        _known[function] = Liveness(function.body)
+    return _known[function]

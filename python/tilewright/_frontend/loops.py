@@ -4,30 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright import _core
 from tilewright._core import Span, TensorList, Tile
-from tilewright._errors import KernelError
-from tilewright._frontend.values import fail
+from tilewright._frontend.values import StandIn, fail
 
 Body = Callable[[Any], None]
 Length = int | Tile | Span
 
 
-@dataclass(frozen=True)
-class Loop:
+@dataclass(frozen=True, eq=False)
+class Loop(StandIn):
     """A loop that runs when the kernel does. `record` traces a body once for all iterations."""
+
+    noun = "a loop of tiles, steps or the like"
 
     record: Callable[[Body], None]
     parallel: bool = False
 
     def __iter__(self) -> Iterator[Any]:
-        raise KernelError(
-            _core.annotate(
-                "this loop can stand only directly in a for statement of a kernel; to count or "
-                "reverse, loop over a range and make each span with tw.span"
-            )
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        fail(
+            "this loop can stand only directly in a for statement of a kernel; to count or "
+            "reverse, loop over a range and make each span with tw.span"
         )
 
 
@@ -85,9 +87,11 @@ def steps(length: Length, size: int | Tile | None = None, *, unroll: int = 1) ->
     return Loop(lambda body: _core.steps(length, size, unroll, body))
 
 
-@dataclass(frozen=True)
-class Counted:
+@dataclass(frozen=True, eq=False)
+class Counted(StandIn):
     """The items `item(i)` for i in a range whose ends may be known only at run time."""
+
+    noun = "a range with run-time ends"
 
     start: Any
     stop: Any

@@ -12,7 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 from tilewright import _core
 from tilewright._core import DType, Tensor, TensorList, Tile
-from tilewright._errors import ArgumentError
+from tilewright._errors import ArgumentError, KernelError
+from tilewright._frontend.source import without_type_checks
+from tilewright._frontend.values import is_numpy_scalar
 
 _T = TypeVar("_T")
 _COMPILE_TIME = "compile-time"
@@ -62,6 +64,36 @@ def _evaluated(annotation: Any, function: types.FunctionType) -> Any:
         return Annotated[Any, _COMPILE_TIME] if "Const" in annotation else Any
 
 
+def declaring_function(function: types.FunctionType) -> types.FunctionType:
+    """The function that names the kernel's parameters: itself, or one that it wraps."""
+    code = function.__code__
+    is_variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    wrapped = without_type_checks(getattr(function, "__wrapped__", None))
+    if is_variadic and isinstance(wrapped, types.FunctionType):
+        return declaring_function(wrapped)
+    if is_variadic or inspect.iscoroutinefunction(function):
+        raise KernelError(
+            f"{code.co_filename}:{code.co_firstlineno}: a kernel is a plain function with named "
+            "parameters: not async, and without *args or **kwargs; pass several tensors as a list"
+        )
+    return function
+
+
+def key_of(name: str, value: Any) -> object:
+    """Tells the values of a constant apart, well enough to choose tuned settings by."""
+    if isinstance(value, tuple | list):
+        return type(value), *(key_of(name, item) for item in value)
+    try:
+        if hasattr(type(value), "__dlpack__"):
+            raise TypeError("a tensor's contents are not constant")
+        hash(value)
+    except TypeError as error:
+        raise ArgumentError(
+            f"{name} is a tw.Const, so it must be a hashable value: {error}"
+        ) from None
+    return type(value), getattr(value, "__code__", value)
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -84,6 +116,7 @@ class Parameter:
 
     def admit(self, value: Any) -> Any:
         """`value`, checked against the annotation. As in Python, an int will do for a float."""
+        value = value.item() if is_numpy_scalar(value) else value
         kind = _kind_of(value)
         if not self.allowed or any(issubclass(kind, allowed) for allowed in self.allowed):
             return value

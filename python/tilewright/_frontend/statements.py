@@ -1,67 +1,87 @@
-"""Statements, and how names pass through loops and branches."""
+"""Statements, and how names pass through branches and early returns."""
 
 from __future__ import annotations
 
 import ast
-import enum
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import _core
-from tilewright._core import Span, Tile, Variable
-from tilewright._errors import ArgumentError, KernelError, NeedsConstantError
-from tilewright._frontend.branches import NOTHING, Fork, decided, region
-from tilewright._frontend.carried import Carried, Retrace
-from tilewright._frontend.expressions import Evaluator, apply_operator, refuse
-from tilewright._frontend.liveness import Liveness, rebound, root_of, walk_statements
-from tilewright._frontend.loops import Body, Counted, Loop
-from tilewright._frontend.values import Unavailable, fail, is_traced, pieces_of
+from tilewright._core import Tile, Variable
+from tilewright._errors import ArgumentError
+from tilewright._frontend.branches import NOTHING, Fork
+from tilewright._frontend.containers import apply_in_place
+from tilewright._frontend.expressions import OPERATORS, Evaluator, refuse
+from tilewright._frontend.liveness import Liveness, root_of
+from tilewright._frontend.loop_statements import Block, Jump, Loops, Outcome, Return
+from tilewright._frontend.objects import truth
+from tilewright._frontend.text import pieces_of
+from tilewright._frontend.values import Unavailable, fail, is_traced
 
-_MOST_UNROLLED = 1024
-_MOST_IN_SHORT_LOOP = 64
-
-
-class Jump(enum.Enum):
-    BREAK = enum.auto()
-    CONTINUE = enum.auto()
-    RECORDED = enum.auto()  # one that happens at run time
-
-
-@dataclass(frozen=True)
-class Return:
-    value: Any
-
-
-Outcome = Jump | Return | None
-Block = list[ast.stmt]
-
-
-@dataclass(frozen=True)
-class _Unrolled:
-    region: object
+# There are two ways to return on a run-time condition. One takes the rest of the function into each
+# side that goes on, which keeps values in registers but may double the code at every return. The
+# other sets these two hidden names, and runs each later statement only while the first is false.
+_RETURNED, _RESULT = "<returned>", "the result"
+_MOST_NESTED_RETURNS = 4
 
 
 class Executor:
     """Runs the body of one function."""
 
-    def __init__(self, evaluator: Evaluator, body: Block) -> None:
+    def __init__(self, evaluator: Evaluator, liveness: Liveness) -> None:
         self._eval = evaluator
         self._frame = evaluator.frame
         self._trace = evaluator.trace
-        self._liveness = Liveness(body)
-        self._loops: list[Carried | _Unrolled] = []
+        self._liveness = liveness
+        self._loops = Loops(evaluator, liveness, self._run)
+        self._has_forked_return = False
 
-    def run_to_end(self, block: Block) -> Any:
-        outcome = self._run(block, [])
+    def run_function(self, body: Block) -> Any:
+        returning_ifs = sum(isinstance(node, ast.If) for node in self._liveness.returning)
+        result = self._run_to_end(body, [] if returning_ifs <= _MOST_NESTED_RETURNS else None)
+        if self._has_forked_return:
+            lost = Unavailable(
+                "this function's names depend on which of its returns it took at run time, so a "
+                "function that it returns cannot use them; pass them as default arguments"
+            )
+            self._frame.names |= dict.fromkeys(self._liveness.locals, lost)
+        return result
+
+    def _run_to_end(self, block: Block, rest: Block | None) -> Any:
+        outcome = self._run(block, rest)
+        if self._returned() is not False:
+            outcome = self._unless_returned(None, lambda: Return(None))
         return outcome.value if isinstance(outcome, Return) else None
 
     def _run(self, block: Block, rest: Block | None = None) -> Outcome:
-        """`rest` is what follows `block` up to the end of the function; None inside a loop."""
-        for position, node in enumerate(block):
+        """`rest` is what follows `block` in the function, if a return may take that along."""
+        outcome: Outcome = None
+        for part in self._cut_after_returns(block) if rest is None else [block]:
+            if self._returned() is False:
+                outcome = self._run_straight(part, rest)
+            else:
+                outcome = self._unless_returned(part[-1], lambda: self._run_straight(part, rest))  # noqa: B023
+            if outcome is not None:
+                break
+        return outcome
+
+    def _cut_after_returns(self, block: Block) -> Iterator[Block]:
+        start = 0
+        for end, node in enumerate(block, 1):
+            if node in self._liveness.returning or end == len(block):
+                yield block[start:end]
+                start = end
+
+    def _run_straight(self, block: Block, rest: Block | None) -> Outcome:
+        for position, node in enumerate(block, 1):
             with self._eval.at(node):
                 if isinstance(node, ast.If):
-                    outcome = self._if(node, None if rest is None else block[position + 1 :] + rest)
+                    takes_rest = rest is not None and node in self._liveness.returning
+                    outcome = self._if(
+                        node, block[position:] + (rest or []) if takes_rest else None
+                    )
+                elif isinstance(node, ast.For | ast.While | ast.Break | ast.Continue):
+                    outcome = self._loops.run(node)
                 else:
                     outcome = getattr(self, f"_{type(node).__name__}", refuse)(node)
             if outcome is not None:
@@ -103,17 +123,13 @@ class Executor:
         def updated(old: Any) -> Any:
             operand = self._eval.value(node.value)
             with self._eval.at(node):
-                if not isinstance(old, list) or not isinstance(node.op, ast.Add):
-                    return apply_operator(node.op, old, operand)
-                self._eval.check_changeable(old)
-                old.extend(operand)
-                return old
+                return apply_in_place(self._trace, OPERATORS[type(node.op)], old, operand)
 
         target = node.target
         self._check_used(node, target)
         if isinstance(target, ast.Subscript):
             place = self._eval.place(target)
-            self._eval.assign_item(*place, updated(self._eval.item(*place)))
+            self._eval.assign_item(place, updated(self._eval.item(target, place.owner, place.key)))
         else:
             self._eval.assign(target, updated(self._eval.value(target)))
 
@@ -126,202 +142,114 @@ class Executor:
         is_logical = isinstance(node.test, ast.BoolOp)
         condition = self._eval.test(node.test) if is_logical else self._eval.value(node.test)
         self._frame.source.locate(node)
-        if not isinstance(condition, Tile) and decided(condition):
+        if not isinstance(condition, Tile) and (condition := truth(self._trace, condition)) is True:
             return
-        message = pieces_of(self._eval.value(node.msg)) if node.msg else [ast.unparse(node.test)]
+        message: list[object] = [] if node.msg else [ast.unparse(node.test)]
+        if node.msg:
+            with self._trace.heap.speculating():
+                message = pieces_of(self._trace, self._eval.value(node.msg))
         with self._eval.at(node):
-            if (
-                not isinstance(condition, Tile)
-                and self._trace.region is None
-                and not is_traced(message)
-            ):
+            if condition is False and not self._trace.heap.region.parent and not is_traced(message):
                 # What follows may not even compile.
                 fail("assertion failed: " + "".join(map(str, message)), ArgumentError)
-            _core.require(
-                condition if isinstance(condition, Tile) else False,
-                ["assertion failed: ", *message],
-            )
+            _core.require(condition, ["assertion failed: ", *message])
 
     def _Return(self, node: ast.Return) -> Return:
-        if any(
-            isinstance(loop, Carried) or loop.region is not self._trace.region
-            for loop in self._loops
-        ):
-            fail(
-                "cannot return from inside a run-time loop; use break or continue",
-                NeedsConstantError,
-            )
+        self._loops.check_return()
         return Return(node.value and self._eval.value(node.value))
-
-    def _Break(self, node: ast.Break) -> Jump:
-        return self._jump(Jump.BREAK, _core.break_loop)
-
-    def _Continue(self, node: ast.Continue) -> Jump:
-        return self._jump(Jump.CONTINUE, _core.continue_loop)
-
-    def _jump(self, jump: Jump, record: Callable[[], None]) -> Jump:
-        loop = self._loops[-1]
-        if isinstance(loop, Carried):
-            loop.save()
-            record()
-            return Jump.RECORDED
-        if loop.region is not self._trace.region:
-            fail(
-                "this loop is unrolled, so it cannot be left on a run-time condition; put the "
-                "rest of its body under an if"
-            )
-        return jump
 
     def _if(self, node: ast.If, rest: Block | None) -> Outcome:
         condition = self._eval.test(node.test)
+        # A long chain of elifs on constants needs no recursion.
+        while condition is False and [type(each) for each in node.orelse] == [ast.If]:
+            (node,) = node.orelse  # type: ignore[assignment]
+            condition = self._eval.test(node.test)
         if isinstance(condition, bool):
             return self._run(node.body if condition else node.orelse, rest)
-
-        # To return early is to take the rest of the function into the other side.
-        returns = rest is not None and any(
-            isinstance(n, ast.Return) for n in walk_statements([node])
+        self._frame.source.locate(node.test)
+        if rest is None:
+            sides = (lambda: self._run(node.body)), (lambda: self._run(node.orelse))
+            return self._branch(node, condition, *sides)
+        fork = self._fork(
+            condition,
+            lambda: self._run_to_end(node.body + rest, []),
+            lambda: self._run_to_end(node.orelse + rest, []),
         )
+        self._has_forked_return = True
+        return Return(fork.merge(_RESULT, *(result for result, _ in fork.results)))
+
+    def _returned(self) -> bool | Tile:
+        return truth(self._trace, self._frame.names.get(_RETURNED, False))
+
+    def _unless_returned(self, last: ast.stmt | None, run: Callable[[], Outcome]) -> Outcome:
+        """Runs statements, of which `last` is the last, on the paths that have not returned."""
+        returned, result = self._returned(), self._frame.names[_RESULT]
+        if isinstance(returned, bool):
+            return Return(result)
+
+        def go_on() -> Outcome:
+            del self._frame.names[_RETURNED], self._frame.names[_RESULT]
+            return run()
+
+        return self._branch(last, returned, lambda: Return(result), go_on)
+
+    def _fork(self, condition: Tile, *sides: Callable[[], Any]) -> Fork:
+        """The result of each side is what it gave, and its names at its end."""
         before = self._frame.names
 
-        def side(block: Block) -> Callable[[], Any]:
-            def run() -> Any:
-                self._frame.names = dict(before)
-                if returns:
-                    return self.run_to_end(block + (rest or []))
-                return NOTHING if self._run(block) is Jump.RECORDED else self._frame.names
+        def run(side: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+            self._frame.names = dict(before)
+            return side(), self._frame.names
 
-            return run
-
-        self._frame.source.locate(node.test)
-        fork = Fork(self._trace, condition, side(node.body), side(node.orelse))
-        if returns:
-            return Return(fork.merge("the result", *fork.results))
+        fork = Fork(self._trace, condition, lambda: run(sides[0]), lambda: run(sides[1]))
         self._frame.names = dict(before)
-        if all(names is NOTHING for names in fork.results):
+        return fork
+
+    def _branch(self, node: ast.stmt | None, condition: Tile, *sides: Callable[[], Any]) -> Outcome:
+        fork = self._fork(condition, *sides)
+        outcomes, names = zip(*fork.results, strict=True)
+        if all(outcome is Jump.RECORDED for outcome in outcomes):
             return Jump.RECORDED
-        self._merge_names(node, fork)
+        flags, results = zip(*map(_return_state, outcomes, names), strict=True)
+        self._frame.names.pop(_RETURNED, None)
+        if any(flag is not False for flag in flags):
+            self._has_forked_return = True
+            result = fork.merge(_RESULT, *results)
+            if all(isinstance(outcome, Return) for outcome in outcomes):
+                return Return(result)
+            self._frame.names |= {_RETURNED: fork.merge(_RETURNED, *flags), _RESULT: result}
+        assert node
+        sides_going_on = [NOTHING if outcome else each for outcome, each in fork.results]
+        self._merge_names(node, fork, sides_going_on)
         return None
 
-    def _merge_names(self, node: ast.If, fork: Fork) -> None:
-        names = self._frame.names
-        reached = [side for side in fork.results if side is not NOTHING]
-        for name in sorted(self._liveness.at(node)):
-            if all(side.get(name, NOTHING) is names.get(name, NOTHING) for side in reached):
-                continue
-            one_sided = Unavailable(
+    def _merge_names(self, node: ast.stmt, fork: Fork, sides: list[Any]) -> None:
+        names, live = self._frame.names, self._liveness.at(node)
+        changed = {
+            name
+            for side in sides
+            if side is not NOTHING
+            for name, value in side.items()
+            if value is not names.get(name, NOTHING) and name not in (_RETURNED, _RESULT)
+        }
+        for name in sorted(changed):
+            lost = Unavailable(
                 f"'{name}' is assigned on only one side of the if on line {node.lineno}; give it a "
                 "value before"
+                if name in live
+                else f"the if on line {node.lineno} changes '{name}', which an earlier iterator "
+                "still reads; make that a list"
             )
-            values = [
-                side if side is NOTHING else side.get(name, one_sided) for side in fork.results
-            ]
-            lost = [value for value in values if isinstance(value, Unavailable)]
-            names[name] = lost[0] if lost else fork.merge(name, *values)
+            values = [side if side is NOTHING else side.get(name, lost) for side in sides]
+            unavailable = [value for value in values if isinstance(value, Unavailable)]
+            if unavailable or name not in live:
+                names[name] = (*unavailable, lost)[0]
+            else:
+                names[name] = fork.merge(name, *values)
 
-    def _For(self, node: ast.For) -> Outcome:
-        items = self._eval.value(node.iter)
-        self._check_no_else(node)
-        if isinstance(items, Span):
-            items = Counted(items.start, items.stop)
-        counted = Counted.of(items)
-        if counted is None and not isinstance(items, Loop):
-            return self._unroll(node, items)
-        is_short = counted and counted.is_constant and counted.length <= _MOST_IN_SHORT_LOOP
-        if is_short and self._introduces_names(node):
-            return self._unroll(node, items)
-        try:
-            self._frame.source.locate(node.iter)
-            self._record_loop(node, (counted or items).record, counted is None and items.parallel)
-            return None
-        except NeedsConstantError:
-            if counted is None or not counted.is_constant or counted.length > _MOST_UNROLLED:
-                raise
-        return self._unroll(node, counted)
 
-    def _introduces_names(self, node: ast.For) -> bool:
-        """Whether a name that has no value before the loop outlives an iteration."""
-        outliving = rebound([node]) & self._liveness.at(node)
-        values = (self._frame.names.get(name, NOTHING) for name in outliving)
-        return any(value is NOTHING or isinstance(value, Unavailable) for value in values)
-
-    def _While(self, node: ast.While) -> Outcome:
-        self._check_no_else(node)
-
-        def condition() -> bool | Tile:
-            loop = self._loops[-1]
-            assert isinstance(loop, Carried)
-            loop.load()
-            return self._eval.test(node.test)
-
-        def record(body: Body) -> None:
-            _core.repeat_while(condition, lambda: body(None))
-
-        try:
-            self._record_loop(node, record, parallel=False)
-            return None
-        except NeedsConstantError as error:
-            if isinstance(node.test, ast.Constant):
-                raise
-            return self._unroll(node, self._while_known(node.test, error))
-
-    def _while_known(self, test: ast.expr, otherwise: KernelError) -> Iterator[None]:
-        while (holds := self._eval.test(test)) is True:
-            yield
-        if holds is not False:
-            raise otherwise
-
-    def _check_no_else(self, node: ast.For | ast.While) -> None:
-        if node.orelse:
-            self._frame.source.locate(node)
-            fail("a loop in a kernel cannot have an else; set a flag before the break")
-
-    def _unroll(self, node: ast.For | ast.While, items: Iterable[Any]) -> Outcome:
-        self._loops.append(_Unrolled(self._trace.region))
-        try:
-            for count, item in enumerate(items):
-                if count == _MOST_UNROLLED:
-                    self._frame.source.locate(node)
-                    fail(
-                        f"this loop is unrolled, and has more than {_MOST_UNROLLED} iterations; "
-                        "loop over a range"
-                    )
-                if isinstance(node, ast.For):
-                    self._eval.assign(node.target, item)
-                outcome = self._run(node.body)
-                if outcome is Jump.BREAK:
-                    break
-                if isinstance(outcome, Return):
-                    return outcome
-        finally:
-            self._loops.pop()
-        return None
-
-    def _record_loop(
-        self, node: ast.For | ast.While, record: Callable[[Body], None], parallel: bool
-    ) -> None:
-        carried = Carried(self._frame, node, self._liveness.at(node), parallel)
-
-        def body(item: Any) -> None:
-            if isinstance(node, ast.For):
-                carried.load()
-                self._eval.assign(node.target, item)
-            if self._run(node.body) is None:
-                self._frame.source.locate(node)
-                carried.save()
-
-        self._loops.append(carried)
-        try:
-            while True:
-                self._frame.source.locate(node.iter if isinstance(node, ast.For) else node.test)
-                carried.declare()
-                try:
-                    with region(self._trace):
-                        record(body)
-                    return carried.finish()
-                except Retrace:
-                    pass
-        except KernelError:
-            carried.abandon()
-            raise
-        finally:
-            self._loops.pop()
+def _return_state(outcome: Outcome, names: dict[str, Any]) -> tuple[Any, Any]:
+    """Whether a side has returned by its end, and what."""
+    if isinstance(outcome, Return):
+        return True, outcome.value
+    return names.get(_RETURNED, False), names.get(_RESULT, NOTHING)

@@ -1,21 +1,35 @@
-"""The Python objects that stand for values while a kernel is traced."""
+"""The kinds of value that the tracer tells apart.
+
+- A *traced* value is known only at run time, or holds one that is. Python never sees it.
+- A *plain* value is a number, a string or the like, or a builtin container of those. Python may
+  compute with it, since the result depends on nothing else.
+- An *object* is anything else. Its behaviour may change, so each use of it is guarded.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import BuiltinMethodType, MethodType, ModuleType
+from typing import Any, ClassVar, NoReturn, TypeGuard
 
 from tilewright import _core
-from tilewright._core import Span, Tensor, TensorList, Tile
-from tilewright._errors import KernelError
+from tilewright._core import DType, Queue, Span, Tensor, TensorList, Tile, View
+from tilewright._errors import KernelError, NeedsConstantError
 
-NEEDS_F_STRING = "only an f-string or print can put a run-time value into text"
+MOST_STEPS = 1_000_000
+"""How many expressions one trace may evaluate, and so how many items it may put in a list."""
 
 
-def fail(message: str, kind: type[Exception] = KernelError) -> NoReturn:
-    """Raises at the place that is being traced."""
-    raise kind(_core.annotate(message)) from None
+class StandIn:
+    """The tracer's own version of a Python object, such as a range or a function."""
+
+    noun: ClassVar[str]
+
+
+class MixedSequence(tuple[Any, ...]):
+    """A tuple on one path and a list, or another kind of tuple, on another."""
 
 
 @dataclass(frozen=True)
@@ -25,68 +39,133 @@ class Unavailable:
     reason: str
 
 
-@dataclass(frozen=True)
-class Text:
-    """An f-string that holds run-time values."""
-
-    pieces: list[object]
-
-
-def is_traced(value: object) -> bool:
-    """Whether `value` is, or holds, something that is known only at run time."""
-    if isinstance(value, tuple | list | dict):
-        return any(map(is_traced, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tile | Span | Tensor | TensorList | Text)
+BUILDER_VALUES = (Tile, Span, Tensor, TensorList, Queue, View)
+RUN_TIME = (*BUILDER_VALUES, StandIn)
+DICT_VIEWS: dict[type, str] = {
+    type(getattr({}, name)()): name for name in ("keys", "values", "items")
+}
+CONTAINERS = frozenset([tuple, list, dict, slice, *DICT_VIEWS])
+ATOMS = frozenset(
+    [bool, int, float, complex, str, bytes, range, DType, *map(type, [None, ..., NotImplemented])]
+)
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def is_opaque(value: object) -> bool:
-    """Whether `value` is an object whose state neither the tracer nor the guards can see into."""
-    return not is_traced(value) and type(value) not in (bool, int, float, str, tuple, list, dict)
+def fail(message: str, kind: type[Exception] = KernelError) -> NoReturn:
+    """Raises at the place that is being traced."""
+    raise kind(_core.annotate(message)) from None
+
+
+def need_constant(message: str, value: object = None) -> NoReturn:
+    """Raises the error on which the tracer unrolls a loop and tries again."""
+    error = NeedsConstantError(_core.annotate(message))
+    error.value = value
+    raise error from None
+
+
+def describe(value: object) -> str:
+    return value.noun if isinstance(value, StandIn) else _core.describe(value)
+
+
+def _is_instance(value: object, module: str, *names: str) -> bool:
+    """A library that is not imported has no instances."""
+    loaded = sys.modules.get(module)
+    return bool(loaded) and isinstance(value, tuple(getattr(loaded, name) for name in names))
+
+
+def is_numpy_scalar(value: object) -> bool:
+    return _is_instance(value, "numpy", "number", "bool_")
+
+
+def is_foreign_dtype(value: object) -> bool:
+    return _is_instance(value, "torch", "dtype") or _is_instance(value, "numpy", "dtype")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) or is_numpy_scalar(value)
 
 
 def is_scalar(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tile) and value.ndim == 0)
+    return value.ndim == 0 if isinstance(value, Tile) else is_number(value)
+
+
+def is_sequence(value: object) -> TypeGuard[tuple[Any, ...] | list[Any]]:
+    return isinstance(value, tuple) or type(value) is list
 
 
 def is_numeric(value: object) -> bool:
     """Whether `value` is a number, a tile, or tuples and lists of those."""
-    if isinstance(value, tuple | list):
+    if is_sequence(value):
         return all(map(is_numeric, value))
-    return isinstance(value, Tile | int | float)
+    return isinstance(value, Tile) or is_number(value)
 
 
-def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """Applies `function` within tuples and lists, which the caller knows to match."""
-    first = trees[0]
-    if not isinstance(first, tuple | list):
-        return function(*trees)
-    items = [map_leaves(function, *branches) for branches in zip(*trees, strict=True)]
-    return getattr(first, "_make", list if isinstance(first, list) else tuple)(items)
+def is_atom(value: object) -> bool:
+    if isinstance(value, type):
+        return bool(value.__flags__ & _IMMUTABLE_TYPE)
+    return type(value) in ATOMS or is_numpy_scalar(value) or is_foreign_dtype(value)
 
 
-def same_structure(a: object, b: object) -> bool:
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        return len(a) == len(b) and all(map(same_structure, a, b))
-    return not isinstance(a, tuple | list) and not isinstance(b, tuple | list)
+def is_object(value: object) -> bool:
+    return not (type(value) in CONTAINERS or isinstance(value, RUN_TIME) or is_atom(value))
 
 
-def pieces_of(value: object) -> list[object]:
-    """`value` as it would be printed: strings, with tiles between them."""
-    if isinstance(value, Text):
-        return value.pieces
-    if isinstance(value, Tile):
-        return [value]
-    if isinstance(value, Tensor):
-        return [value[...]]
-    if isinstance(value, Span):
-        return ["span(", value.start, ", ", value.stop, ")"]
-    if isinstance(value, tuple | list) and is_traced(value):
-        opening, closing = (
-            "[]" if isinstance(value, list) else ("(", ",)" if len(value) == 1 else ")")
+def owner_of(function: object) -> Any:
+    """The `self` of a bound method, and None for any other function."""
+    if not isinstance(function, MethodType | BuiltinMethodType):
+        return None
+    return None if isinstance(function.__self__, ModuleType) else function.__self__
+
+
+def parts_of(value: Any) -> Iterable[Any]:
+    """What `value` holds, if it is a container that the tracer sees into."""
+    if isinstance(value, tuple):
+        return tuple.__iter__(value)
+    if type(value) is dict:
+        return (*value, *value.values())
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    if type(value) in CONTAINERS:
+        return (*value,)
+    return () if (owner := owner_of(value)) is None else (owner,)
+
+
+def walk(value: object) -> Iterator[Any]:
+    """`value` and all that it holds, once each."""
+    seen = {id(value): value}
+    yield value
+    pending = [iter(parts_of(value))]
+    while pending:
+        for part in pending[-1]:
+            if id(part) not in seen:
+                seen[id(part)] = part
+                yield part
+                if type(part) not in ATOMS:
+                    pending.append(iter(parts_of(part)))
+                    break
+        else:
+            pending.pop()
+
+
+def is_traced(value: object) -> bool:
+    return any(isinstance(part, RUN_TIME) for part in walk(value))
+
+
+def is_plain(value: object) -> bool:
+    return all(type(part) in CONTAINERS or is_atom(part) for part in walk(value))
+
+
+def rebuilt(kind: Any, *items: Any) -> Any:
+    """A container of this kind, from what `parts_of` gives."""
+    if kind is dict:
+        half = len(items) // 2
+        return dict(zip(items[:half], items[half:], strict=True))
+    return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
+
+
+def refuse_mixed(value: object) -> None:
+    if isinstance(value, MixedSequence):
+        fail(
+            "this is one kind of sequence or another, depending on the path taken at run time, so "
+            "it can only be indexed or unpacked; use one kind throughout"
         )
-        return [opening, *joined(value, ", "), closing]
-    return [str(value)]
-
-
-def joined(values: tuple[object, ...] | list[object], separator: str) -> list[object]:
-    return [piece for value in values for piece in (separator, *pieces_of(value))][1:]

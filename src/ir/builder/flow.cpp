@@ -85,16 +85,13 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
   return Access::wrap<Tile>(node_of(load(variable, {})), form.type.weak);
 }
 
-std::optional<std::function<Tile()>> carry(Variable& variable, const Tile& first, const Tile& next,
-                                           const std::string& name) {
-  Form held(variable);
+std::optional<Widening> widen(const detail::Handle& held, const Tile& first, const Tile& next,
+                              const std::string& name) {
+  Form before(held);
   // A Python number may have become a scalar only because another one had no shape yet.
-  if (Access::weak(first) && held.shape.empty()) held.shape = Form(next).shape;
-  const Form form = join(held, Form(next), name);
-  if (form == Form(variable)) {
-    assign(variable, next, name);
-    return std::nullopt;
-  }
+  if (Access::weak(first) && before.shape.empty()) before.shape = Form(next).shape;
+  const Form form = join(before, Form(next), name);
+  if (form == Form(held)) return std::nullopt;
   return [form, first, name] {
     require_visible(form, name);
     if (form.type.weak) return weak(cast(node_of(first), form.type.dtype));
@@ -103,6 +100,13 @@ std::optional<std::function<Tile()>> carry(Variable& variable, const Tile& first
     for (Node* extent : form.shape) shape.emplace_back(weak(extent));
     return full(shape, first, form.type.dtype);
   };
+}
+
+std::optional<Widening> carry(Variable& variable, const Tile& first, const Tile& next,
+                              const std::string& name) {
+  std::optional<Widening> widening = widen(variable, first, next, name);
+  if (!widening) assign(variable, next, name);
+  return widening;
 }
 
 }  // namespace tilewright::ir

@@ -15,10 +15,16 @@ Node* branch(const Tile& condition, const std::function<void()>& then,
 Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Tile>& otherwise,
            const std::string& name);
 
-/// Assigns `next` to the variable of a loop, and returns nothing. If the variable cannot hold it,
-/// returns instead the first value with which to define the loop again: `first` in a wider type,
-/// or, where it is a Python number, in the shape of `next`.
-std::optional<std::function<Tile()>> carry(Variable& variable, const Tile& first, const Tile& next,
-                                           const std::string& name);
+/// Makes the first value with which to define a loop again.
+using Widening = std::function<Tile()>;
+
+/// Nothing, if a variable like `held` can hold `next`. Otherwise `first` in a wider type or, where
+/// it is a Python number, in the shape of `next`.
+std::optional<Widening> widen(const detail::Handle& held, const Tile& first, const Tile& next,
+                              const std::string& name);
+
+/// Assigns `next` to the variable of a loop, unless the variable must be widened.
+std::optional<Widening> carry(Variable& variable, const Tile& first, const Tile& next,
+                              const std::string& name);
 
 }  // namespace tilewright::ir

@@ -1,0 +1,35 @@
+"""The cures that several of the front end's errors suggest."""
+
+import sys
+
+USE_STATIC = "use a literal, a tw.Const parameter or tw.static(n)"
+NEEDS_F_STRING = "only an f-string or print can put a run-time value into text"
+FOREIGN_DTYPE = "compare an element type with one of Tilewright's, such as tw.float32"
+
+_SPELLINGS = {
+    name: advice
+    for names, advice in {
+        "astype type float double half bfloat16 long int": "convert with .to(dtype)",
+        "view flatten ravel squeeze": "use .reshape(...)",
+        "unsqueeze expand_dims": "add an axis with None, as in v[:, None]",
+        "transpose swapaxes t mT": "use .T or .permute(...)",
+        "size numel dim": "use .shape and .ndim",
+        "item": "a scalar is used as it is",
+        "clone copy": "tiles are values, so assignment copies",
+        "zeros_like empty empty_like": "use tw.zeros",
+        "ones ones_like full_like broadcast_to expand": "use tw.full",
+        "cat concatenate stack": "use tw.concat",
+        "matmul mm": "use tw.dot",
+        "clip": "use tw.clamp",
+        "pow power square": "use **",
+        "isnan": "use v != v",
+        "any": "use tw.max",
+        "all": "use tw.min",
+    }.items()
+    for name in names.split()
+}
+
+
+def counterpart(name: str) -> str | None:
+    """How a kernel spells what NumPy or PyTorch calls `name`."""
+    return f"use tw.{name}" if name in sys.modules["tilewright"].__all__ else _SPELLINGS.get(name)

@@ -1,0 +1,165 @@
+"""The lists, dicts and iterators that a kernel makes, and where each may change.
+
+The tracer changes them as it goes, once. The body of a run-time loop or branch runs any number of
+times, so it may change only what it has made itself.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
+
+from tilewright._frontend.values import (
+    MixedSequence,
+    describe,
+    fail,
+    need_constant,
+    rebuilt,
+)
+
+_T = TypeVar("_T")
+
+
+class Consumable(Protocol):
+    def rewind(self) -> None: ...
+    def spend(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Region:
+    """The body of a run-time loop or branch.
+
+    A speculative region is what Python would skip once `any`, `all` or `in` has its answer. The
+    kernel runs it regardless, so it must have no effects.
+    """
+
+    parent: Region | None = None
+    kind: Literal["branch", "loop", "speculative"] = "branch"
+    is_open: bool = True
+    # Iterators from further out that it has advanced.
+    consumed: list[Consumable] = field(default_factory=list)
+
+    def outwards(self) -> Iterator[Region]:
+        region: Region | None = self
+        while region:
+            yield region
+            region = region.parent
+
+
+class Heap:
+    def __init__(self) -> None:
+        self.region = Region()
+        # All of these go by `id`, and keep their objects alive.
+        self._made: dict[int, tuple[Region, object]] = {}
+        self._copies: dict[int, object] = {}
+        self._sources: dict[int, list[object]] = defaultdict(list)
+        self._derived: dict[int, list[object]] = defaultdict(list)
+        self._stale: dict[int, object] = {}
+
+    @contextmanager
+    def enter(self, kind: Literal["branch", "loop", "speculative"]) -> Iterator[Region]:
+        """Afterwards the iterators that it consumed are whole again, for another side or try."""
+        region = self.region = Region(outer := self.region, kind)
+        try:
+            yield region
+        finally:
+            self.region, region.is_open = outer, False
+            for iterator in region.consumed:
+                iterator.rewind()
+
+    def commit(self, *regions: Region) -> None:
+        """Notes that these regions are part of the kernel, so what they consumed is used up."""
+        for region in regions:
+            for iterator in region.consumed:
+                iterator.spend()
+
+    @contextmanager
+    def speculating(self) -> Iterator[None]:
+        with self.enter("speculative") as region:
+            yield
+        self.commit(region)
+
+    def check_effect(self) -> None:
+        """Before a store, a print or anything else that must run only when Python would run it."""
+        if any(region.kind == "speculative" for region in self.region.outwards()):
+            fail(
+                "Python may skip this, but any, all, `in` and the message of an assert are "
+                "evaluated whole in a kernel; use a loop with a break, or an if"
+            )
+
+    def new(self, container: _T) -> _T:
+        """Makes a list or a dict changeable in the present region alone."""
+        self._made[id(container)] = self.region, container
+        return container
+
+    def region_of(self, container: object) -> Region | None:
+        return self._made[id(container)][0] if id(container) in self._made else None
+
+    def change(self, container: object) -> None:
+        """Before a change to `container`."""
+        region = self.region_of(container)
+        if region is None:
+            fail(f"a kernel cannot change {describe(container)} that it did not make; use a tensor")
+        if region is not self.region:
+            need_constant(
+                f"{describe(container)} cannot be changed like this inside a run-time loop or "
+                "branch; keep the values in a tile, or give the loop a constant range"
+            )
+        self.check(container)
+        sources = self._reach([container], self._sources)
+        if any(type(source) is list and not self.region_of(source) for source in sources):
+            fail("this may be a list that the kernel did not make, so it cannot change it; copy it")
+        for alias in self._reach(sources, self._derived):
+            self._sources.pop(id(alias), None)
+            self._derived.pop(id(alias), None)
+            if alias is not container:
+                self._stale[id(alias)] = alias
+
+    def check(self, value: object) -> None:
+        """Before a use of `value`."""
+        if id(value) in self._stale:
+            need_constant(
+                "a run-time loop or branch decides whether this is the same list as one that has "
+                "since been changed; make one of them a copy, with list(...)"
+            )
+
+    def copied(self, copy: _T, *sources: object) -> _T:
+        """Notes that at run time Python's object would be one of `sources`, not a copy."""
+        self._copies[id(copy)] = copy
+        for source in sources:
+            if type(source) is list or isinstance(source, MixedSequence):
+                self.check(source)
+                self._sources[id(copy)].append(source)
+                self._derived[id(source)].append(copy)
+        return copy
+
+    def is_copy(self, value: object) -> bool:
+        return id(value) in self._copies
+
+    def may_alias(self, a: object, b: object) -> bool:
+        return any(source is b for source in self._reach([a], self._sources))
+
+    def join(self, items: list[Any], *sources: Any, changeable: bool = True) -> Any:
+        """A sequence of `items` that stands for any one of the sequences `sources`."""
+        kind, *others = {type(source) for source in sources}
+        if others or not (kind in (tuple, list) or hasattr(kind, "_make")):
+            kind = MixedSequence if others else tuple
+        copy = self.copied(rebuilt(kind, *items), *sources)
+        if kind is list:
+            # One that is not changeable belongs to a region that is never the present one.
+            self._made[id(copy)] = self.region if changeable else Region(self.region), copy
+        return copy
+
+    @staticmethod
+    def _reach(start: Iterable[object], edges: dict[int, list[object]]) -> list[object]:
+        reached = {id(value): value for value in start}
+        pending = list(reached.values())
+        while pending:
+            for value in edges.get(id(pending.pop()), ()):
+                if id(value) not in reached:
+                    reached[id(value)] = value
+                    pending.append(value)
+        return list(reached.values())

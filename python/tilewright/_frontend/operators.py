@@ -1,0 +1,238 @@
+"""Python's operators, on every kind of value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Set
+from types import FunctionType
+from typing import Any
+
+from tilewright import _core
+from tilewright._core import DType, Span, Tensor, TensorList, Tile
+from tilewright._frontend.advice import FOREIGN_DTYPE, NEEDS_F_STRING
+from tilewright._frontend.branches import any_of, choose, negate
+from tilewright._frontend.frame import Closure, Trace
+from tilewright._frontend.iterators import iterate
+from tilewright._frontend.loops import Counted
+from tilewright._frontend.objects import (
+    constant,
+    index_for,
+    inline_special,
+    key_for,
+    natively,
+    override,
+    truth,
+)
+from tilewright._frontend.text import Text
+from tilewright._frontend.values import (
+    StandIn,
+    describe,
+    fail,
+    is_number,
+    is_object,
+    is_scalar,
+    is_sequence,
+    is_traced,
+    need_constant,
+    refuse_mixed,
+)
+
+Operator = Callable[..., Any]
+
+_MIRRORED: dict[Operator, str] = {
+    operator.eq: "eq",
+    operator.ne: "ne",
+    operator.lt: "gt",
+    operator.le: "ge",
+    operator.gt: "lt",
+    operator.ge: "le",
+}
+
+
+def apply(trace: Trace, function: Operator, *operands: Any) -> Any:
+    """An arithmetic operator or a comparison."""
+    if all(type(operand) in (Tile, int, float, bool) for operand in operands):
+        return function(*operands)
+    for operand in operands:
+        refuse_mixed(operand)
+        trace.heap.check(operand)
+    if function in _MIRRORED:
+        _refuse_foreign_dtype(*operands)
+    overloads = _overloads(trace, function, operands)
+    if overloads and not is_traced(operands):
+        return natively(trace, function, *operands)
+    for method, arguments in overloads:
+        if (result := inline_special(trace, method, *arguments)) is not NotImplemented:
+            return result
+    if len(operands) == 2 and (result := _on_containers(trace, function, *operands)) is not None:
+        return trace.heap.new(result) if type(result) in (list, dict) else result
+    if not is_traced(operands):
+        return natively(trace, function, *operands)
+    return _on_run_time_values(trace, function, operands)
+
+
+def _overloads(
+    trace: Trace, function: Operator, operands: tuple[Any, ...]
+) -> list[tuple[FunctionType, tuple[Any, ...]]]:
+    """The methods that Python would try, of those that are written in Python."""
+    name = function.__name__.rstrip("_")
+    tries = [(f"__{name}__", operands)]
+    if len(operands) == 2:
+        left, right = map(type, operands)
+        if left is not right or function in _MIRRORED:
+            tries.append((f"__{_MIRRORED.get(function, 'r' + name)}__", operands[::-1]))
+        if left is not right and issubclass(right, left):
+            reflected = tries[1][0]
+            if function in _MIRRORED or getattr(right, reflected, 0) != getattr(left, reflected, 0):
+                tries.reverse()
+    methods = [(override(trace, arguments[0], method), arguments) for method, arguments in tries]
+    return [(method, arguments) for method, arguments in methods if method]
+
+
+def _on_containers(trace: Trace, function: Operator, left: Any, right: Any) -> Any:
+    """None unless the operator is one of a tuple's, a list's or a dict's own."""
+    if function is operator.mul:
+        for sequence, count in ((left, right), (right, left)):
+            if is_sequence(sequence) and is_scalar(count):
+                count = index_for(trace, count)
+                trace.count_steps(len(sequence) * max(count, 0))
+                return sequence * count
+    if type(left) is dict and type(right) is dict:
+        if function is operator.or_:
+            return left | {key_for(trace, left, key): value for key, value in right.items()}
+        if function in (operator.eq, operator.ne):
+            same = len(left) == len(right) and all(key_for(trace, right, k) in right for k in left)
+            same = same and _all_equal(trace, left.values(), [right[key] for key in left])
+            return same if function is operator.eq else negate(same)
+    if not (is_sequence(left) and is_sequence(right)):
+        return None
+    if function in (operator.eq, operator.ne):
+        same = isinstance(left, tuple) == isinstance(right, tuple) and len(left) == len(right)
+        same = same and _all_equal(trace, left, right)
+        return same if function is operator.eq else negate(same)
+    if function in _MIRRORED and isinstance(left, tuple) == isinstance(right, tuple):
+        return _in_order(trace, function, left, right)
+    return left + right if function is operator.add else None  # type: ignore[operator]
+
+
+def _all_equal(trace: Trace, left: Any, right: Any) -> Any:
+    pairs = zip(left, right, strict=True)
+    return negate(any_of(trace, (negate(equal(trace, a, b)) for a, b in pairs)))
+
+
+def _in_order(trace: Trace, function: Operator, left: Any, right: Any) -> Any:
+    """Sequences compare as their first items that differ."""
+    for position, (a, b) in enumerate(zip(left, right, strict=False), 1):
+        same = truth(trace, equal(trace, a, b))
+        if same is not True:
+            return choose(
+                trace,
+                same,
+                lambda: _in_order(trace, function, left[position:], right[position:]),  # noqa: B023
+                lambda: apply(trace, function, a, b),  # noqa: B023
+            )
+    return function(len(left), len(right))
+
+
+def _on_run_time_values(trace: Trace, function: Operator, operands: tuple[Any, ...]) -> Any:
+    if isinstance(operands[0], str | Text) and function not in _MIRRORED:
+        return natively(trace, function, *constant(operands, NEEDS_F_STRING))
+    if function in (operator.eq, operator.ne) and any(isinstance(o, Closure) for o in operands):
+        return (operands[0] is operands[1]) == (function is operator.eq)
+    for position, operand in enumerate(operands):
+        shifts = function is operator.add or (function is operator.sub and position == 0)
+        if isinstance(operand, Span) and shifts:
+            return function(operand, operands[1 - position])
+        if isinstance(operand, StandIn):
+            need_constant(f"a kernel cannot apply this operator to {describe(operand)}")
+        if not isinstance(operand, Tile) and not is_number(operand):
+            _core.abs(operand)  # the builder says why it is no tile, and what to do
+    return function(*operands)
+
+
+def _refuse_foreign_dtype(a: object, b: object) -> None:
+    if isinstance(a, DType) != isinstance(b, DType) and a is not None and b is not None:
+        fail(FOREIGN_DTYPE)
+
+
+def equal(trace: Trace, a: Any, b: Any) -> bool | Tile:
+    """Equality as containers test it: an object equals itself, even if it is NaN."""
+    if a is b:
+        return True
+    result = apply(trace, operator.eq, a, b)
+    return result if isinstance(result, Tile) and result.ndim > 0 else truth(trace, result)
+
+
+def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
+    trace.heap.check(container)
+    if isinstance(container, str | bytes):
+        return truth(
+            trace, natively(trace, operator.contains, *constant((container, value), NEEDS_F_STRING))
+        )
+    must_search = is_traced(value) or isinstance(value, DType)
+    if isinstance(container, range | Counted) and _is_integer(value):
+        return _in_range(trace, container, value)
+    if type(container) is dict and not must_search:
+        return key_for(trace, container, value) in container
+    if is_object(container) and not (must_search and isinstance(container, Set | Mapping)):
+        if not isinstance(container, tuple) and not must_search:
+            return truth(trace, natively(trace, operator.contains, container, value))
+        if method := override(trace, container, "__contains__"):
+            return truth(trace, inline_special(trace, method, container, value))
+    return any_of(trace, (equal(trace, value, each) for each in iterate(trace, container)))
+
+
+def _is_integer(value: object) -> bool:
+    if isinstance(value, Tile):
+        return value.ndim == 0 and not value.dtype.is_floating_point
+    return type(value) is int
+
+
+def _in_range(trace: Trace, numbers: range | Counted, value: Any) -> bool | Tile:
+    counted = Counted(numbers.start, numbers.stop, numbers.step)
+    if counted.is_constant and counted.length == 0:
+        return False
+    if isinstance(value, Tile):
+        value = _core.as_number(value, DType.int64)
+    position, remainder = (
+        (value - counted.start) // counted.step,
+        (value - counted.start) % counted.step,
+    )
+    return truth(trace, (remainder == 0) & (position >= 0) & (position < counted.length))
+
+
+def identical(trace: Trace, a: Any, b: Any) -> bool:
+    """Python's `is`, which is always decided while tracing."""
+    if a is None or b is None:
+        return a is b
+    _refuse_foreign_dtype(a, b)
+    sides = (a, b)
+    if any(isinstance(side, Tile) for side in sides) and bool in map(type, sides):
+        fail("a run-time value is never the object True or False; test it directly, or use ==")
+    if a is not b and all(isinstance(side, Tensor | TensorList) for side in sides):
+        positions = [trace.position_of(side) for side in sides]
+        if None not in positions:
+            return bool(
+                trace.captures.read(_is_same_argument, trace.captures.arguments, *positions)
+            )
+    if a is not b and _may_be_one_object(trace, a, b):
+        need_constant("whether these are one object is known only at run time; use ==, or a flag")
+    if type(a) is type(b) and not is_traced(sides) and not any(map(trace.heap.region_of, sides)):
+        if is_object(a) or type(a) in (list, dict):
+            return bool(trace.captures.read(operator.is_, a, b))
+        for side in sides:
+            trace.captures.pin(side)
+    return a is b
+
+
+def _may_be_one_object(trace: Trace, a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return True
+    if is_scalar(a) and is_scalar(b):
+        return isinstance(a, Tile) or isinstance(b, Tile)
+    alike = type(a) is type(b) or (is_sequence(a) and is_sequence(b))
+    return alike and (trace.heap.is_copy(a) or trace.heap.is_copy(b))
+
+
+def _is_same_argument(arguments: tuple[object, ...], first: int, second: int) -> bool:
+    return arguments[first] is arguments[second]
