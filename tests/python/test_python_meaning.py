@@ -37,6 +37,11 @@ class Complex(typing.NamedTuple):
         return self.re * self.re + self.im * self.im
 
 
+class Vector(tuple):
+    def __add__(self, other):
+        return Vector(a + b for a, b in zip(self, other, strict=True))
+
+
 class Private:
     __scale = 3
 
@@ -68,7 +73,14 @@ class Mode(enum.Enum):
 
 OUTSIDE = {
     **{module.__name__: module for module in (functools, itertools, math, operator)},
-    **{"np": np, "tw": tw, "Complex": Complex, "Mode": Mode, "private": Private()},
+    **{
+        "np": np,
+        "tw": tw,
+        "Complex": Complex,
+        "Vector": Vector,
+        "Mode": Mode,
+        "private": Private(),
+    },
     **{"Pair": python_programs.Pair, "evens": Evens(), "TABLE": {0: 5.0, 2: 7.0, 3: 9.0}},
     **{"ORDERED": collections.OrderedDict({2: 1.5}), "RING": collections.deque([4, 5, 6])},
     **{"ODD": {1, 3}, "HALF": fractions.Fraction(1, 2), "TENTH": np.float32(0.1)},
@@ -127,6 +139,8 @@ RIGHT = [
     "int(-x[0] / 2) + divmod(-n, 2)[1] + (-x[1]) % 3 + (n / 4) // 0.5",
     # Objects.
     "def total(p):\n  return p[0] if len(p) == 1 else total(p[:1]) + total(p[1:])\ntotal([n] * 3)",
+    "v = Vector([x[0], n])\nfor _ in range(n):\n  v = v + v\nsum(v + v)",
+    "('auto' in (tw.float32, 'auto')) + {tw.float64: 2, np.float64: 4}[tw.float64]",
     "private.scaled(x[1])",
     "z = 2 * (Complex(x[0], n) * Complex(x[1]))\nz.norm + (1 if Complex(n) else 0)",
     "{Mode.ADD: x[0], Mode.SUBTRACT: x[1]}[Mode(2)] + len(Mode) + float(HALF + 1)",

@@ -4,7 +4,6 @@ import sys
 
 USE_STATIC = "use a literal, a tw.Const parameter or tw.static(n)"
 NEEDS_F_STRING = "only an f-string or print can put a run-time value into text"
-FOREIGN_DTYPE = "compare an element type with one of Tilewright's, such as tw.float32"
 
 _SPELLINGS = {
     name: advice

@@ -25,13 +25,13 @@ from tilewright._frontend.objects import constant, natively, override
 from tilewright._frontend.source import Definition, source_of, without_type_checks
 from tilewright._frontend.statements import Executor
 from tilewright._frontend.values import (
-    BUILDER_VALUES,
     StandIn,
     describe,
     fail,
     is_atom,
     is_object,
     is_plain,
+    only_stores_items,
     owner_of,
 )
 
@@ -39,7 +39,7 @@ _DEEPEST_RECURSION = 20
 _LOOPS = (loops.tiles, loops.grid, loops.split, loops.steps)
 _WITH_EFFECTS = (
     *("store", "accumulate", "atomic_add", "copy_async", "barrier", "probe"),
-    *("acquire", "push", "pop", "release"),
+    *("acquire", "push", "pop", "release", "__setitem__"),
 )
 # Their results depend on their arguments alone.
 _PURE_PACKAGES = ("math", "numpy")
@@ -78,8 +78,10 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
         return call(
             trace, trace.captures.read(getattr, function, "__wrapped__"), arguments, keywords
         )
-    if _makes_named_tuple(function):
-        return function(*arguments, **keywords)
+    if isinstance(function, type) and issubclass(function, tuple) and only_stores_items(function):
+        if hasattr(function, "_fields"):
+            return function(*arguments, **keywords)
+        return function(to_list(trace, *arguments, **keywords))
     if _is_pure(function):
         return _call_natively(trace, function, arguments, keywords)
     if isinstance(function, MethodType):
@@ -109,8 +111,7 @@ def _package_of(function: Any) -> str:
 def _is_builders(function: Any) -> bool:
     if type(function).__module__ != "nanobind":
         return any(function is loop for loop in _LOOPS)
-    is_method = isinstance(getattr(function, "__self__", None), BUILDER_VALUES)
-    return is_method or getattr(sys.modules["tilewright"], function.__name__, None) is function
+    return getattr(function, "__module__", None) == _core.__name__
 
 
 def _call_builder(
@@ -134,14 +135,6 @@ def _call_builder(
     names = re.findall(r"(\w+): ", function.__doc__.partition("\n")[0])
     prefix = "." if hasattr(function, "__self__") else "tw."
     fail(f"these arguments do not match: {prefix}{function.__name__} takes ({', '.join(names)})")
-
-
-def _makes_named_tuple(function: Any) -> bool:
-    """Whether it is a class whose constructor only stores its arguments."""
-    if not isinstance(function, type) or not issubclass(function, tuple):
-        return False
-    maker = next(base for base in function.__mro__ if "__new__" in vars(base))
-    return "_fields" in vars(maker) and function.__init__ is object.__init__
 
 
 def _is_pure(function: Any) -> bool:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tilewright._core import Tensor, Tile
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.iterators import iterate, to_list
 from tilewright._frontend.objects import index_for, item, key_for, natively, truth
@@ -47,6 +48,10 @@ def call_method(trace: Trace, method: Any, /, *arguments: Any, **keywords: Any) 
 
 
 def set_item(trace: Trace, owner: Any, key: Any, value: Any) -> None:
+    if owner is None or isinstance(owner, Tensor | Tile):
+        trace.heap.check_effect()
+        owner[key] = value  # type: ignore[index]
+        return
     if isinstance(key, slice) and type(owner) is list:
         value = to_list(trace, value)
     trace.heap.change(owner)

@@ -372,11 +372,7 @@ class Evaluator:
                     if outer
                     else self.assign(target.value, changed)
                 )
-            if owner is None or isinstance(owner, Tensor | Tile):
-                self.trace.heap.check_effect()
-                owner[key] = value  # type: ignore[index]
-            else:
-                containers.set_item(self.trace, owner, key, value)
+            containers.set_item(self.trace, owner, key, value)
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> list[Any]:
         with self.at(target):

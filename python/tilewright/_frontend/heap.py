@@ -17,6 +17,7 @@ from tilewright._frontend.values import (
     describe,
     fail,
     need_constant,
+    only_stores_items,
     rebuilt,
 )
 
@@ -145,8 +146,8 @@ class Heap:
     def join(self, items: list[Any], *sources: Any, changeable: bool = True) -> Any:
         """A sequence of `items` that stands for any one of the sequences `sources`."""
         kind, *others = {type(source) for source in sources}
-        if others or not (kind in (tuple, list) or hasattr(kind, "_make")):
-            kind = MixedSequence if others else tuple
+        if others or not (kind is list or only_stores_items(kind)):
+            kind = MixedSequence
         copy = self.copied(rebuilt(kind, *items), *sources)
         if kind is list:
             # One that is not changeable belongs to a region that is never the present one.

@@ -175,6 +175,7 @@ _ALWAYS: dict[Any, Replacement] = {
     operator.is_: operators.identical,
     operator.is_not: lambda trace, a, b: not operators.identical(trace, a, b),
     operator.not_: lambda trace, value: negate(truth(trace, value)),
+    operator.setitem: containers.set_item,
     operator.truth: truth,
     **{getattr(operator, name): _operator(getattr(operator, name)) for name in _OPERATORS.split()},
     **{

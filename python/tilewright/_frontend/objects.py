@@ -12,14 +12,14 @@ import math
 import operator
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
 from tilewright._errors import KernelError, MismatchError, NeedsConstantError
-from tilewright._frontend.advice import FOREIGN_DTYPE, USE_STATIC, counterpart
+from tilewright._frontend.advice import USE_STATIC, counterpart
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.loops import Counted, Loop
 from tilewright._frontend.values import (
@@ -207,16 +207,19 @@ def key_for(trace: Trace, keys: Collection[Any], key: Any) -> Any:
     kinds = set(map(type, keys)) | {type(key)}
     if kinds <= ATOMS:
         return key
-    parts = list(walk((*keys, key)))
-    if any(isinstance(part, DType) for part in walk(key)) and any(map(is_foreign_type, parts)):
-        fail(FOREIGN_DTYPE)
-    natively(trace, _position, tuple(keys), key)
+    ours = any(isinstance(part, DType) for part in walk(key))
+    if natively(trace, _position, tuple(keys), key) is None and ours:
+        refuse_foreign_dtypes(walk(tuple(keys)))
     return key
 
 
-def is_foreign_type(value: object) -> bool:
+def refuse_foreign_dtypes(values: Iterable[object]) -> None:
     """PyTorch's float32 is not ours, and a comparison would be false without a word."""
-    return is_foreign_dtype(value) or (isinstance(value, type) and value.__module__ == "numpy")
+    for value in values:
+        is_class = isinstance(value, type) and value.__module__ in ("numpy", "builtins")
+        is_name = type(value) is str and value in DType.__members__
+        if is_class or is_name or is_foreign_dtype(value):
+            fail("compare an element type with one of Tilewright's, such as tw.float32")
 
 
 def _position(keys: tuple[Any, ...], key: Any) -> int | None:

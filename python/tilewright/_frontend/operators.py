@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
-from tilewright._frontend.advice import FOREIGN_DTYPE, NEEDS_F_STRING
+from tilewright._frontend.advice import NEEDS_F_STRING
 from tilewright._frontend.branches import any_of, choose, negate
 from tilewright._frontend.frame import Closure, Trace
 from tilewright._frontend.iterators import iterate
@@ -21,6 +21,7 @@ from tilewright._frontend.objects import (
     key_for,
     natively,
     override,
+    refuse_foreign_dtypes,
     truth,
 )
 from tilewright._frontend.text import Text
@@ -151,8 +152,8 @@ def _on_run_time_values(trace: Trace, function: Operator, operands: tuple[Any, .
 
 
 def _refuse_foreign_dtype(a: object, b: object) -> None:
-    if isinstance(a, DType) != isinstance(b, DType) and a is not None and b is not None:
-        fail(FOREIGN_DTYPE)
+    if isinstance(a, DType) or isinstance(b, DType):
+        refuse_foreign_dtypes((a, b))
 
 
 def equal(trace: Trace, a: Any, b: Any) -> bool | Tile:

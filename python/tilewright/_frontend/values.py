@@ -90,7 +90,18 @@ def is_scalar(value: object) -> bool:
 
 
 def is_sequence(value: object) -> TypeGuard[tuple[Any, ...] | list[Any]]:
-    return isinstance(value, tuple) or type(value) is list
+    """Whether `value` is a list, or a tuple that gives its items as any other does."""
+    kind = type(value)
+    if not issubclass(kind, tuple):
+        return kind is list
+    return kind.__iter__ is tuple.__iter__ and kind.__len__ is tuple.__len__
+
+
+def only_stores_items(kind: type) -> bool:
+    """Whether a subclass of tuple is made without running any code of its author's."""
+    maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
+    has_init = any("__init__" in vars(base) for base in kind.__mro__[:-1])
+    return not has_init and (maker is tuple or "_fields" in vars(maker))
 
 
 def is_numeric(value: object) -> bool:
