@@ -68,6 +68,6 @@ def present_packed_tensors() -> bool:
             return x.clone()
 
     with torch.autograd.graph.saved_tensors_hooks(lambda _: Original(), lambda _: tensor.detach()):
-        result = Save.apply(tensor)  # type: ignore[no-untyped-call]
+        result = Save.apply(tensor)
     nothing, saved = result.grad_fn.saved_tensors
     return nothing is None and saved is tensor and result.grad_fn._forward_cls is Save
