@@ -81,7 +81,7 @@ UNFORESEEN = {
     "two kinds of mean": lambda o, y: (
         flat(F.cross_entropy)(o, y.clamp(min=0)) + o[y >= 0].sum() / (y >= 0).sum().clamp(min=1)
     ),
-    "selected by the output": lambda o, y: o[o > o[..., :1]].mean(),
+    "a plain mean of a selection": lambda o, y: o[y >= 0].mean(),
     "fixed sizes": lambda o, y: F.cross_entropy(o.view(-1, WIDTH), y.view(y.numel())),
 }
 

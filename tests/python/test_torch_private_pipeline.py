@@ -36,7 +36,8 @@ def test_kinds_of_checkpoint_are_told_apart():
         node = checkpoint(torch.sin, x, use_reentrant=False, **options).grad_fn
         (hook,) = autograd_graph.unpack_hooks(node)
         assert autograd_graph.is_plain_checkpoint(hook) == is_plain
-    assert autograd_graph.runs_a_whole_pass(checkpoint(torch.sin, x, use_reentrant=True).grad_fn)
+    y = checkpoint(torch.sin, x, use_reentrant=True)  # in PyTorch 2.10 it keeps its node alive
+    assert autograd_graph.runs_a_whole_pass(y.grad_fn)
 
 
 def test_finishing_nodes_recomputes_a_checkpoint_once():

@@ -71,7 +71,7 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self, targets: Sequence[Tensor]) -> None:
         super().__init__()
-        self._targets = targets
+        self._targets, self._is_watching = targets, True
         self._origins: Any = WeakIdKeyDictionary()
         self._origins.update((each, _Origin(of_target=True)) for each in targets)
         self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # what the target went through
@@ -84,6 +84,8 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if not self._is_watching:
+            return result
         if not torch.compiler.is_compiling():
             self._note(func, args, kwargs, result)
         elif func in _STOCK and (call := _stock_call(func, args, kwargs))["reduction"] == "mean":
@@ -91,6 +93,12 @@ class Watcher(TorchFunctionMode):
             measure, operands = _stock_measure(func.__name__, call)
             self._compiled.append(Mean(func.__name__, measure(*operands), False))
         return result
+
+    def forget(self) -> None:
+        """A node that recomputes under the modes of its forward pass may keep this one alive."""
+        self._is_watching = False
+        for held in (self._origins, self._tape, self._means, self._compiled, self._stock_sums):
+            held.clear()
 
     def means_in(self, loss: Tensor) -> list[Mean]:
         return [self._means[index] for index in sorted(self._of(loss).means)] + self._compiled

@@ -75,6 +75,7 @@ class Shares:
             if self._reduction == "mean":
                 means = watcher.means_in(loss)
                 self._means[microbatch] = [Mean(*each[:3]) for each in means]
+            watcher.forget()
         loss = one_number(loss)
         self._losses[microbatch] = loss.detach()
         return loss
