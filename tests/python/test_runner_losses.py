@@ -123,6 +123,7 @@ def test_a_sum_is_not_taken_for_a_mean():
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(torch.__version__ < "2.11", reason="a compiled mean is missed there")
 @on_ranks(1)
 def test_a_compiled_loss_is_checked():
     loss = torch.compile(flat(F.cross_entropy), backend="eager", fullgraph=True)
