@@ -80,7 +80,7 @@ def _has_global_hooks() -> bool:
 def is_stock_linear() -> bool:
     """Whether torch.nn.functional.linear is neither patched nor open to a user's function mode."""
     return torch.nn.functional.linear is _C._nn.linear and all(
-        type(mode).__module__.startswith("torch.")
+        type(mode).__module__.startswith(("torch.", "tilewright."))
         for mode in _overrides._get_current_function_mode_stack()
     )
 
