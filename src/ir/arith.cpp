@@ -2,8 +2,13 @@
 
 #include <algorithm>
 
+#include "ir/memo.h"
+
 namespace tilewright::ir {
 namespace {
+
+// Each addition rewrites the whole sum, which takes the square of its length.
+constexpr size_t kMostOpenTerms = 32;
 
 int64_t multiply_add(int64_t a, int64_t b, int64_t c) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) * b + c);
@@ -43,7 +48,9 @@ Node* build(Graph& graph, Linear sum) {
   };
   for (const auto& term : sum.terms) append(term.atom, term.coefficient);
   if (sum.constant != 0 || !total) append(nullptr, sum.constant);
-  return total;
+  if (sum.terms.size() <= kMostOpenTerms) return total;
+  return graph.intern(
+      {.op = Op::Add, .dtype = DType::Int64, .args = {total, graph.integer(0)}, .number = 1});
 }
 
 /// Whether a + gap <= b always holds.
@@ -130,12 +137,9 @@ Node* simplify(Op op, const Nodes& args) {
   return is_integer(dtype) ? simplify_integer(op, args[0], args.back()) : nullptr;
 }
 
-Node* slope_of(Node* node, std::unordered_map<Node*, Node*>& known) {
-  if (const auto found = known.find(node); found != known.end()) return found->second;
+Node* slope_from_operands(Node* node, Node* variable) {
   Nodes slopes;
-  if (node->floats) {
-    for (Node* arg : node->args) slopes.push_back(slope_of(arg, known));
-  }
+  for (Node* arg : node->args) slopes.push_back(slope(arg, variable));
   const auto is_flat = [](const Node* rate) { return rate && is_constant(rate, 0); };
   Node* result = nullptr;
   if (std::all_of(slopes.begin(), slopes.end(), is_flat)) {
@@ -145,7 +149,7 @@ Node* slope_of(Node* node, std::unordered_map<Node*, Node*>& known) {
     if (node->op == Op::Mul && is_flat(slopes[0])) result = mul(node->args[0], slopes[1]);
     if (node->op == Op::Mul && is_flat(slopes[1])) result = mul(slopes[0], node->args[1]);
   }
-  return known[node] = result;
+  return result;
 }
 
 }  // namespace
@@ -188,7 +192,7 @@ Linear::Linear(Node* node) { add(node, 1); }
 void Linear::add(Node* node, int64_t factor) {
   if (const auto value = constant_value(node)) {
     constant = multiply_add(*value, factor, constant);
-  } else if (node->floats && (node->op == Op::Add || node->op == Op::Sub)) {
+  } else if (node->floats && (node->op == Op::Add || node->op == Op::Sub) && node->number == 0) {
     add(node->args[0], factor);
     add(node->args[1], multiply_add(factor, node->op == Op::Add ? 1 : -1, 0));
   } else if (node->floats && node->op == Op::Mul && node->args[1]->op == Op::Const) {
@@ -208,28 +212,37 @@ int64_t Linear::coefficient(const Node* atom) const {
 }
 
 Node* slope(Node* node, Node* variable) {
-  std::unordered_map<Node*, Node*> known = {{variable, node->graph->integer(1)}};
-  return slope_of(node, known);
+  if (node == variable) return node->graph->integer(1);
+  if (!varies_with(node, variable)) return node->graph->integer(0);
+  return memoised(node, variable->id, [&] { return slope_from_operands(node, variable); });
+}
+
+Node* rebuild(Node* node, const std::function<Node*(Node*)>& replace) {
+  if (!node->floats) return node;
+  Nodes args = node->args;
+  Nodes shape = node->shape;
+  for (Node*& arg : args) arg = replace(arg);
+  for (Node*& extent : shape) extent = replace(extent);
+  if (args == node->args && shape == node->shape) return node;
+  if (node->op == Op::Cast) return cast(args[0], node->dtype);
+  if (is_elementwise(node->op)) return compute(node->op, args);
+  Node copy = *node;
+  copy.args = std::move(args);
+  copy.shape = std::move(shape);
+  return node->graph->intern(std::move(copy));
+}
+
+void Substitution::bind(Node* from, Node* to) {
+  done_[from] = to;
+  outermost_ = std::min(outermost_, from->scope);
 }
 
 Node* Substitution::operator()(Node* node) {
+  if (!rule_ && node->scope < outermost_) return node;
   if (const auto known = done_.find(node); known != done_.end()) return known->second;
+  if (stack_is_low()) return on_new_stack([&] { return (*this)(node); });
   Node* result = rule_ ? rule_(node) : nullptr;
-  if (!result) result = node;
-  if (result == node && node->floats) {
-    Node copy = *node;
-    copy.args = (*this)(node->args);
-    copy.shape = (*this)(node->shape);
-    if (copy.args == node->args && copy.shape == node->shape) {
-      result = node;
-    } else if (node->op == Op::Cast) {
-      result = cast(copy.args[0], node->dtype);
-    } else if (is_elementwise(node->op)) {
-      result = compute(node->op, copy.args);
-    } else {
-      result = node->graph->intern(std::move(copy));
-    }
-  }
+  if (!result) result = rebuild(node, std::ref(*this));
   return done_[node] = result;
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 // Floating scalar arithmetic, simplified as it is built. Sums of int64 values take one canonical
-// form, so `(start + size) - start` is the very node `size`.
+// form, so `(start + size) - start` is the very node `size`. A sum of very many terms is closed
+// instead: it is an Add of 0 with the number 1, and counts as one term of the sums that use it.
 
+#include <climits>
 #include <unordered_map>
 
 #include "ir/graph.h"
@@ -48,7 +50,7 @@ inline Node* nest_axis(Graph& graph, int64_t number) {
 /// How often a loop over `index` runs.
 Node* trip_count(Node* index);
 
-/// constant + the sum of coefficient * atom, where no atom is a sum or a multiple.
+/// constant + the sum of coefficient * atom, where no atom is an open sum or a multiple.
 struct Linear {
   struct Term {
     Node* atom;
@@ -65,19 +67,23 @@ struct Linear {
 /// How much `node` grows when `variable` grows by one, or null if that is not a fixed amount.
 Node* slope(Node* node, Node* variable);
 
+/// `node` with `replace` applied to each operand, and simplified. A pinned node stays as it is.
+Node* rebuild(Node* node, const std::function<Node*(Node*)>& replace);
+
 /// Replaces nodes inside floating expressions.
 class Substitution {
  public:
-  /// `rule` gives the replacement for a node, or null to keep it and look at its operands.
+  /// `rule` gives the replacement for a node, which may be itself, or null to look at its operands.
   explicit Substitution(std::function<Node*(Node*)> rule = {}) : rule_(std::move(rule)) {}
 
-  void bind(Node* from, Node* to) { done_[from] = to; }
+  void bind(Node* from, Node* to);
   Node* operator()(Node* node);
   Nodes operator()(std::span<Node* const> nodes);
 
  private:
   std::function<Node*(Node*)> rule_;
   std::unordered_map<Node*, Node*> done_;
+  int outermost_ = INT_MAX;  ///< The lowest scope of a bound node.
 };
 
 }  // namespace tilewright::ir

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/memo.h"
 #include "ir/range.h"
 #include "support/interrupt.h"
+#include "support/stack.h"
 
 namespace tilewright::ir {
 namespace {
@@ -31,6 +33,7 @@ Node* Graph::add(Node node, int scope) {
   node.floats = false;
   node.uniform = node.op == Op::TileSize;
   node.range = infer_range(node);
+  node.operations.reset().set(static_cast<size_t>(node.op));
   return &nodes_.emplace_back(std::move(node));
 }
 
@@ -49,6 +52,7 @@ Node* Graph::intern(Node node) {
   known = add(std::move(node), scope);
   known->floats = true;
   known->uniform = uniform;
+  for (const Node* input : inputs) known->operations |= input->operations;
   return known;
 }
 
@@ -58,6 +62,7 @@ Node* Graph::constant(Scalar value, DType dtype) {
 
 std::shared_ptr<Graph> Graph::clone() const {
   auto copy = std::make_shared<Graph>(*this);
+  copy->memos.clear();
   const auto redirect = [&](Nodes& nodes) {
     for (Node*& node : nodes) node = &copy->nodes_[node->id];
   };
@@ -102,27 +107,53 @@ Nodes extents(Node* node) {
 
 void walk(const Block& block, const std::function<void(Node*)>& visit) {
   poll_interrupt();
+  if (stack_is_low()) return on_new_stack([&] { return walk(block, visit); });
   for (Node* node : block.nodes) {
     visit(node);
     for (const Block& inner : node->blocks) walk(inner, visit);
   }
 }
 
-void walk_expression(Node* root, const std::function<void(Node*)>& visit) {
+void walk_while(Node* root, const std::function<bool(Node*)>& enter) {
   poll_interrupt();
   std::unordered_set<Node*> seen = {root};
   Nodes pending = {root};
   while (!pending.empty()) {
     Node* node = pending.back();
     pending.pop_back();
-    visit(node);
-    if (!node->floats) continue;
+    if (!enter(node) || !node->floats) continue;
     for (const Nodes* inputs : {&node->args, &node->shape}) {
       for (Node* input : *inputs) {
         if (seen.insert(input).second) pending.push_back(input);
       }
     }
   }
+}
+
+void walk_expression(Node* root, const std::function<void(Node*)>& visit) {
+  walk_while(root, [&](Node* node) {
+    visit(node);
+    return true;
+  });
+}
+
+void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit) {
+  if (!root->uses(op)) return;
+  walk_while(root, [&](Node* node) {
+    if (node->op == op) visit(node);
+    return node->uses(op);
+  });
+}
+
+bool varies_with(const Node* node, const Node* input) {
+  if (node == input) return true;
+  // A floating node is made after its operands, and in their scope or a deeper one.
+  if (!node->floats || node->id < input->id || node->scope < input->scope) return false;
+  return memoised(node, input->id, [&] {
+    const auto varies = [&](const Node* operand) { return varies_with(operand, input); };
+    return std::any_of(node->args.begin(), node->args.end(), varies) ||
+           std::any_of(node->shape.begin(), node->shape.end(), varies);
+  });
 }
 
 bool depends_on(Node* root, const std::function<bool(const Node*)>& wanted) {

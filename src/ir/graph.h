@@ -4,6 +4,8 @@
 // run: loops, memory accesses, checks and tiles. Scalar arithmetic *floats*: it is in no block,
 // cannot fail, and equal nodes are one node, so equal sizes can be compared by address.
 
+#include <any>
+#include <bitset>
 #include <deque>
 #include <functional>
 #include <map>
@@ -55,7 +57,9 @@ struct Node {
   bool floats = false;
   bool uniform = false;  ///< Known from the arguments before the launch.
   Range range = {};
+  std::bitset<kOpCount> operations = {};  ///< Its own, and those reached through floating nodes.
 
+  bool uses(Op wanted) const { return operations[static_cast<size_t>(wanted)]; }
   int rank() const { return static_cast<int>(shape.size()); }
   bool is_staged() const { return op == Op::Scratch || op == Op::Acquire || op == Op::Pop; }
   bool is_memory() const { return op == Op::Tensor || op == Op::Buffer || is_staged(); }
@@ -125,6 +129,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<Parameter> parameters;
   Block body;
 
+  /// What `memoised` has found out. It may be cleared between questions.
+  std::map<const void*, std::any> memos;
+
  private:
   std::deque<Node> nodes_;
   std::map<std::vector<int64_t>, Node*> interned_;
@@ -145,6 +152,15 @@ void walk(const Block& block, const std::function<void(Node*)>& visit);
 
 /// Visits `root` and, once each, all that it reaches through floating nodes.
 void walk_expression(Node* root, const std::function<void(Node*)>& visit);
+
+/// The same for the nodes of one operation. It passes over what does not lead to any.
+void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit);
+
+/// The same, but `enter` says whether to go on to a node's operands.
+void walk_while(Node* root, const std::function<bool(Node*)>& enter);
+
+/// Whether `node` is `input`, or reaches it through floating nodes.
+bool varies_with(const Node* node, const Node* input);
 
 bool depends_on(Node* root, const std::function<bool(const Node*)>& wanted);
 bool contains(const Block& block, const std::function<bool(const Node*)>& wanted);

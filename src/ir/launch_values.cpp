@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/stack.h"
+
 namespace tilewright::ir {
 
 std::span<const TensorView> tensors_of(const Argument& argument) {
@@ -18,6 +20,7 @@ Scalar scalar_of(const Argument& argument) {
 }
 
 int LaunchValues::add(const Node* node) {
+  if (stack_is_low()) return on_new_stack([&] { return add(node); });
   if (node->op == Op::TileSize) return add(node->args.at(0));
   if (node->op == Op::Tensor)
     return add(node->args.empty() ? node->graph->integer(0) : node->args[0]);

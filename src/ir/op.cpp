@@ -16,7 +16,7 @@ std::string_view name_of(Op op) {
       "if",      "break",    "continue", "check",  "print",     "probe",    "scratch",   "queue",
       "acquire", "pop",      "valid",    "resize", "push",      "release",  "barrier",   "nest",
       "axis",    "read",     "write",    "fold",   "prefetch",  "let",      "matmul"};
-  static_assert(std::size(kNames) == static_cast<size_t>(Op::MatMul) + 1);
+  static_assert(std::size(kNames) == kOpCount);
   return kNames[static_cast<int>(op)];
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -101,6 +102,8 @@ enum class Op : uint8_t {
   Let,       ///< x; evaluates x here, reads included
   MatMul,    ///< m, n, k, then memory, offset, row stride and column stride of c, a and b
 };
+
+inline constexpr size_t kOpCount = static_cast<size_t>(Op::MatMul) + 1;
 
 std::string_view name_of(Op op);
 

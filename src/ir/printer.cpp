@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <unordered_map>
 
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::ir {
@@ -77,11 +78,10 @@ class Printer {
            op == Op::Let;
   }
 
-  /// A floating node is printed before its first use in each block.
+  /// A floating node is printed once, before its first use.
   std::string name(const Node* node) {
-    for (const auto& scope : names_) {
-      if (const auto known = scope.find(node); known != scope.end()) return known->second;
-    }
+    if (stack_is_low()) return on_new_stack([&] { return name(node); });
+    if (const auto known = names_.find(node); known != names_.end()) return known->second;
     const std::string leaf = spell_leaf(node, node->args.empty() ? "" : name(node->args[0]));
     return leaf.empty() ? define(node) : leaf;
   }
@@ -97,7 +97,7 @@ class Printer {
     const std::string shape = node->shape.empty() ? "" : "[" + list(node->shape) + "]";
     std::string result;
     if (has_result(node)) {
-      result = names_.back()[node] = cat("%", count_++);
+      result = names_[node] = cat("%", count_++);
       line = cat(result, ": ", name_of(node->dtype), shape, " = ", line);
     } else if (!shape.empty()) {
       line += " over " + shape;
@@ -106,12 +106,11 @@ class Printer {
     return result;
   }
 
-  void write(const std::string& line) {
-    text_ += std::string(2 * names_.size(), ' ') + line + "\n";
-  }
+  void write(const std::string& line) { text_ += std::string(2 * depth_, ' ') + line + "\n"; }
 
   void print(const Block& block) {
-    names_.emplace_back();
+    if (stack_is_low()) return on_new_stack([&] { return print(block); });
+    ++depth_;
     for (const Node* node : block.nodes) {
       define(node);
       if (!node->blocks.empty()) print(node->blocks[0]);
@@ -120,16 +119,23 @@ class Printer {
         print(node->blocks[1]);
       }
     }
-    names_.pop_back();
+    --depth_;
   }
 
   std::string text_;
-  std::vector<std::unordered_map<const Node*, std::string>> names_;
+  std::unordered_map<const Node*, std::string> names_;
+  size_t depth_ = 0;
   int count_ = 0;
 };
 
 std::string describe_to_depth(const Node* node, int depth) {
   if (depth == 0) return "...";
+  // Clamps that only restate a check would be noise.
+  const auto is_noise = [](const Node* x) {
+    const bool clamp = (x->op == Op::Min || x->op == Op::Max) && x->args[1]->op == Op::Const;
+    return x->floats && (clamp || x->op == Op::Cast);
+  };
+  while (is_noise(node)) node = node->args[0];
   const auto operand = [&](size_t i) {
     if (i >= node->args.size()) return std::string();
     const std::string text = describe_to_depth(node->args[i], depth - 1);
@@ -145,14 +151,10 @@ std::string describe_to_depth(const Node* node, int depth) {
   if (node->op == Op::Buffer && !node->text.empty()) return node->text[0];
   if (node->op == Op::Buffer || node->rank() > 0) return "the tile";
   if (!node->floats) return "a computed value";
-  if (std::string leaf = spell_leaf(node, operand(0)); !leaf.empty()) return leaf;
-  // Clamps that only restate a check would be noise.
-  const bool clamp = (node->op == Op::Min || node->op == Op::Max) && node->args[1]->op == Op::Const;
-  if (clamp || node->op == Op::Cast) return describe_to_depth(node->args[0], depth);
-  if (!symbol_of(node->op).empty())
-    return cat(operand(0), " ", symbol_of(node->op), " ", operand(1));
-  return cat(name_of(node->op), "(", operand(0), node->args.size() > 1 ? ", " : "", operand(1),
-             ")");
+  const std::string first = operand(0);
+  if (std::string leaf = spell_leaf(node, first); !leaf.empty()) return leaf;
+  if (!symbol_of(node->op).empty()) return cat(first, " ", symbol_of(node->op), " ", operand(1));
+  return cat(name_of(node->op), "(", first, node->args.size() > 1 ? ", " : "", operand(1), ")");
 }
 
 using ElementAt = std::function<Scalar(int64_t)>;

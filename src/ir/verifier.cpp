@@ -1,9 +1,9 @@
 #include "ir/verifier.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "ir/printer.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::ir {
@@ -11,12 +11,15 @@ namespace {
 
 class Verifier {
  public:
-  Verifier(const Graph& graph, std::string_view stage) : graph_(graph), stage_(stage) {}
+  Verifier(const Graph& graph, std::string_view stage)
+      : graph_(graph), stage_(stage), levels_(graph.size(), kOutOfScope) {}
 
   void visit(const Block& block, const Node* owner, bool in_loop) {
-    const size_t outer = defined_.size();
+    if (stack_is_low()) return on_new_stack([&] { return visit(block, owner, in_loop); });
+    const size_t level = defined_.size();
+    defined_.emplace_back();
     if (owner && is_loop(owner->op)) {
-      for (const Node* index : owner->indices()) define(index);
+      for (const Node* index : owner->indices()) define(index, level);
     }
     for (const Node* node : block.nodes) {
       expect(!node->floats, node, "floats, but is in a block");
@@ -27,37 +30,50 @@ class Verifier {
       expect(in_loop || (node->op != Op::Break && node->op != Op::Continue), node, "is in no loop");
       check_operands(node);
       for (const Block& inner : node->blocks) visit(inner, node, in_loop || is_loop(node->op));
-      define(node);
+      define(node, level);
     }
-    for (; defined_.size() > outer; defined_.pop_back()) in_scope_.erase(defined_.back());
+    for (const Node* node : defined_.back()) levels_[node->id] = kOutOfScope;
+    defined_.pop_back();
   }
 
  private:
+  static constexpr size_t kOutOfScope = SIZE_MAX;
+
   void expect(bool holds, const Node* node, std::string_view problem) const {
     if (holds) return;
     throw InternalError(node->where.annotate(
         cat("after ", stage_, ", a '", name_of(node->op), "' ", problem, "\n", to_text(graph_))));
   }
 
-  void define(const Node* node) {
-    if (in_scope_.insert(node).second) defined_.push_back(node);
+  void define(const Node* node, size_t level) {
+    levels_[node->id] = level;
+    defined_[level].push_back(node);
   }
 
-  void check_operands(const Node* node) {
+  /// Returns the level of the innermost block that an operand comes from. A floating node stays in
+  /// scope until that one ends, so it is verified once.
+  size_t check_operands(const Node* node) {
+    if (stack_is_low()) return on_new_stack([&] { return check_operands(node); });
+    size_t innermost = 0;
     for (const Nodes* operands : {&node->args, &node->shape}) {
       for (const Node* operand : *operands) {
-        if (in_scope_.contains(operand)) continue;
-        const bool bound_here = operand->op == Op::Index && is_loop(node->op);
-        expect(operand->floats || operand->op == Op::TileSize || bound_here, node,
-               "uses a value that is not in scope");
-        check_operands(operand);
-        if (!bound_here) define(operand);
+        expect(operand->graph == &graph_, node, "uses a value of another graph");
+        if (levels_[operand->id] == kOutOfScope) {
+          const bool bound_here = operand->op == Op::Index && is_loop(node->op);
+          expect(operand->floats || operand->op == Op::TileSize || bound_here, node,
+                 "uses a value that is not in scope");
+          const size_t level = check_operands(operand);
+          if (bound_here) continue;
+          define(operand, level);
+        }
+        innermost = std::max(innermost, levels_[operand->id]);
       }
     }
     for (const Node* extent : node->shape) {
       expect(extent->dtype == DType::Int64 && extent->rank() == 0, node, "has a malformed extent");
     }
     check_types(node);
+    return innermost;
   }
 
   void expect_broadcasts(const Node* node, const Node* operand) const {
@@ -97,8 +113,8 @@ class Verifier {
 
   const Graph& graph_;
   std::string_view stage_;
-  std::unordered_set<const Node*> in_scope_;
-  std::vector<const Node*> defined_;
+  std::vector<size_t> levels_;  ///< By node: how many blocks are around the one that defines it.
+  std::vector<std::vector<const Node*>> defined_;  ///< By level.
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "passes/bounds.h"
 
+#include "ir/memo.h"
+
 namespace tilewright::passes {
 namespace {
 
@@ -28,6 +30,7 @@ Trend trend_of_atom(Node* atom, Node* index) {
   const auto is_steady_scale = [&](Node* x) { return x->range.low >= 0 && !varies_with(x, index); };
   Trend trend;
   switch (atom->op) {
+    case Op::Add:
     case Op::Min:
     case Op::Max:
       for (Node* arg : atom->args) trend.include(trend_of(arg, index));
@@ -41,10 +44,7 @@ Trend trend_of_atom(Node* atom, Node* index) {
   }
 }
 
-Trend trend_of(Node* node, Node* index) {
-  if (!varies_with(node, index)) return {};
-  if (node->range.unbounded()) return kUnknown;  // it might wrap
-  const Linear sum(node);
+Trend trend_of_sum(const Linear& sum, Node* index) {
   Trend trend;
   int64_t of_size = 0;
   for (const auto& term : sum.terms) {
@@ -65,6 +65,12 @@ Trend trend_of(Node* node, Node* index) {
   return trend;
 }
 
+Trend trend_of(Node* node, Node* index) {
+  if (!varies_with(node, index)) return {};
+  if (node->range.unbounded()) return kUnknown;  // it might wrap
+  return memoised(node, index->id, [&] { return trend_of_sum(Linear(node), index); });
+}
+
 /// A launch value that `node` is never above, or never below. Null if only a loose one is known.
 Node* limit_of(Node* node, bool upper);
 
@@ -82,6 +88,7 @@ Node* limit_of_atom(Node* atom, bool upper) {
       return upper ? limit_of(min(index->step(), sub(index->stop(), index->start())), true)
                    : nullptr;
     }
+    case Op::Add: return of(0);
     case Op::Min: return extreme(Op::Min, of(0), of(1), upper);
     case Op::Max: return extreme(Op::Max, of(0), of(1), !upper);
     case Op::Select: return extreme(upper ? Op::Max : Op::Min, of(1), of(2), false);
@@ -106,7 +113,9 @@ Node* limit_of(Node* node, bool upper) {
   Node* total = node->graph->integer(sum.constant);
   for (const auto& term : sum.terms) {
     const bool high = upper == (term.coefficient > 0);
-    Node* limit = term.atom->uniform ? term.atom : limit_of_atom(term.atom, high);
+    Node* limit = term.atom->uniform
+                      ? term.atom
+                      : memoised(term.atom, high, [&] { return limit_of_atom(term.atom, high); });
     if (!limit) limit = by_range(term.atom, high);
     if (!limit) return by_range(node, upper);
     total = add(total, mul(limit, term.coefficient));
@@ -114,15 +123,40 @@ Node* limit_of(Node* node, bool upper) {
   return total;
 }
 
+/// `node` in the first iteration of every loop.
+Node* at_start(Node* node) {
+  if (!node->uses(Op::Index) && !node->uses(Op::TileSize)) return node;
+  return memoised(node, 0, [&] {
+    if (node->op == Op::TileSize && node->args.empty()) return node->graph->integer(1);
+    if (node->op == Op::Index) return at_start(node->start());
+    if (node->op == Op::Size) return at_start(at_iteration(node->args[0], End::First)(node));
+    return rebuild(node, at_start);
+  });
+}
+
+/// One end of a loop, and the index and tile size there.
+struct Iteration {
+  Node* index;
+  End end;
+  Node* start;
+  Node* size;
+
+  Node* operator()(Node* node) const {
+    if (!varies_with(node, index)) return node;
+    if (node == index) return start;
+    if (node->op == Op::Size && node->args[0] == index) return size;
+    return memoised(node, 2 * index->id + static_cast<int>(end),
+                    [&] { return rebuild(node, std::ref(*this)); });
+  }
+};
+
 }  // namespace
 
 Node* upper_bound(Node* size) { return limit_of(size, true); }
 
 unsigned moving_axes(const Node* access) {
   unsigned axes = 0;
-  walk_expression(access->offset(), [&](const Node* node) {
-    if (node->op == Op::Axis) axes |= 1U << node->number;
-  });
+  walk_uses(access->offset(), Op::Axis, [&](const Node* axis) { axes |= 1U << axis->number; });
   return axes;
 }
 
@@ -135,14 +169,7 @@ Substitution at_iteration(Node* index, End end) {
         add(start, mul(floordiv(add(sub(index->stop(), start), -1), index->step()), index->step()));
     size = sub(index->stop(), start);
   }
-  return Substitution([=](Node* node) {
-    if (node == index) return start;
-    return node->op == Op::Size && node->args[0] == index ? size : nullptr;
-  });
-}
-
-bool varies_with(Node* node, const Node* index) {
-  return depends_on(node, [&](const Node* input) { return input == index; });
+  return Substitution(Iteration{index, end, start, size});
 }
 
 std::optional<End> peak_of(Node* node, Node* index) {
@@ -163,14 +190,8 @@ std::optional<Reach> reach_of(Node* coordinate) {
 }
 
 Node* typical(Node* size, int64_t otherwise) {
-  Graph& graph = *size->graph;
-  Substitution at_start([&](Node* node) -> Node* {
-    if (node->op == Op::TileSize && node->args.empty()) return graph.integer(1);
-    if (node->op == Op::Index) return at_start(node->start());
-    return node->op == Op::Size ? at_start(at_iteration(node->args[0], End::First)(node)) : nullptr;
-  });
   Node* value = at_start(size);
-  return value->uniform ? value : graph.integer(otherwise);
+  return value->uniform ? value : size->graph->integer(otherwise);
 }
 
 }  // namespace tilewright::passes

@@ -13,8 +13,6 @@ enum class End { First, Last };
 /// Puts one iteration of a loop in place of its index and tile size.
 ir::Substitution at_iteration(ir::Node* index, End end);
 
-bool varies_with(ir::Node* node, const ir::Node* index);
-
 /// The end of the loop at which `node` is greatest, or nothing if that cannot be told.
 std::optional<End> peak_of(ir::Node* node, ir::Node* index);
 

@@ -77,7 +77,9 @@ void choose_within(const Block& block, const std::map<const Node*, int>& scales)
     const auto indices = node->indices();
     for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
       Node* size = (*index)->step();
-      if (size->op == Op::TileSize) size->args = {scaled(choose(node, *index), scales.at(size))};
+      if (size->op != Op::TileSize) continue;
+      size->args = {scaled(choose(node, *index), scales.at(size))};
+      size->graph->memos.clear();  // `typical` has taken this size for 1
     }
   }
 }

@@ -10,6 +10,8 @@ using namespace ir;
 // Where data decides, guess high: threads that were not needed cost little.
 constexpr int64_t kUnknownSize = 1024;
 constexpr int kScalarPenalty = 16;
+// Many statements may share one chain, and each would count all of it.
+constexpr size_t kLongestScalarChain = 256;
 
 // In floating point, which cannot overflow.
 Node* times(Node* work, Node* count) {
@@ -59,11 +61,12 @@ int cost_per_point(const Node* nest) {
   for (const Node* sink : nest->blocks[0].nodes) {
     if (sink->op == Op::Prefetch) continue;
     ++cost;
-    walk_expression(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
+    walk_while(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
+      if (!runs_at_each_point(node) || !counted.insert(node).second) return false;
       const bool is_address =
           node->dtype == DType::Int64 && (node->op == Op::Add || node->op == Op::Mul);
-      if (!is_address && counted.insert(node).second && runs_at_each_point(node))
-        cost += cost_of(node);
+      if (!is_address) cost += cost_of(node);
+      return !nest->shape.empty() || counted.size() < kLongestScalarChain;
     });
   }
   return cost;

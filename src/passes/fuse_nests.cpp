@@ -8,31 +8,9 @@ namespace {
 
 using namespace ir;
 
-/// What a Nest, a Let or a Buffer touches.
-struct Footprint {
-  Nodes reads;
-  Nodes writes;
-  std::unordered_set<const Node*> values;
-
-  explicit Footprint(const Node* statement) {
-    note_operands(statement);
-    if (statement->op != Op::Nest) return;
-    for (Node* sink : statement->blocks[0].nodes) {
-      note_operands(sink);
-      if (sink->op != Op::Check) writes.push_back(sink);
-    }
-  }
-
-  void note_operands(const Node* node) {
-    for (const Nodes* operands : {&node->args, &node->shape}) {
-      for (Node* operand : *operands) {
-        walk_expression(operand, [&](Node* value) {
-          if (values.insert(value).second && value->op == Op::Read) reads.push_back(value);
-        });
-      }
-    }
-  }
-};
+// These keep the pass linear, and the loops small enough for the C++ compiler.
+constexpr std::ptrdiff_t kFarthestRise = 128;  // statements
+constexpr size_t kMostSinks = 64;
 
 /// Whether nothing may move up past `node`, or into it.
 bool is_barrier(const Node* node) {
@@ -41,30 +19,71 @@ bool is_barrier(const Node* node) {
   return lands_late || contains(node->blocks[0], [](const Node* sink) { return sink->fatal; });
 }
 
+/// A statement, and what it touches if it is a Nest, a Let or a Buffer.
+struct Statement {
+  Node* node;
+  bool barrier;
+  Nodes operands;
+  Nodes reads;
+  Nodes writes;
+
+  explicit Statement(Node* node) : node(node), barrier(is_barrier(node)) {
+    if (barrier) return;
+    note_operands(node);
+    for (Node* sink : node->op == Op::Nest ? node->blocks[0].nodes : Nodes{}) {
+      note_operands(sink);
+      if (sink->op != Op::Check) writes.push_back(sink);
+    }
+    std::unordered_set<const Node*> seen;
+    for (Node* operand : operands) {
+      walk_while(operand, [&](Node* value) {
+        if (!value->uses(Op::Read) || !seen.insert(value).second) return false;
+        if (value->op == Op::Read) reads.push_back(value);
+        return true;
+      });
+    }
+  }
+
+  void note_operands(const Node* user) {
+    operands.insert(operands.end(), user->args.begin(), user->args.end());
+    operands.insert(operands.end(), user->shape.begin(), user->shape.end());
+  }
+
+  bool uses(const Node* value) const {
+    return value->op != Op::Nest &&
+           std::any_of(operands.begin(), operands.end(),
+                       [&](Node* operand) { return varies_with(operand, value); });
+  }
+};
+using Statements = std::vector<Statement>;
+
 class Fusion {
  public:
   explicit Fusion(const Layout& layout) : layout_(layout) {}
 
   void visit(Block& block) const {
-    Nodes done;
+    Statements done;
     for (Node* node : block.nodes) {
       if (node->op != Op::Nest) {
         for (Block& inner : node->blocks) visit(inner);
       }
-      const bool is_loop_nest = node->op == Op::Nest && node->rank() > 0 && !is_barrier(node);
-      if (!is_loop_nest || !merge_upwards(node, done)) {
+      Statement statement(node);
+      const bool is_loop_nest = node->op == Op::Nest && node->rank() > 0 && !statement.barrier;
+      if (!is_loop_nest || !merge_upwards(statement, done)) {
         // Buffers and scalars rise as far as they can, so that they never hold a nest back.
         const bool rises = node->op == Op::Buffer || node->op == Op::Let;
-        done.insert(rises ? highest_place(node, done) : done.end(), node);
+        const auto place = rises ? highest_place(statement, done) : done.end();
+        done.insert(place, std::move(statement));
       }
     }
-    block.nodes = std::move(done);
+    block.nodes.clear();
+    for (const Statement& statement : done) block.nodes.push_back(statement.node);
   }
 
  private:
   /// Whether `allowed` holds for each pair of accesses, one from each side, whose order matters.
   template <class Allowed>
-  bool all_conflicts(const Footprint& first, const Footprint& second, Allowed allowed) const {
+  bool all_conflicts(const Statement& first, const Statement& second, Allowed allowed) const {
     const auto among = [&](const Nodes& earlier, const Nodes& later) {
       for (const Node* a : earlier) {
         for (const Node* b : later) {
@@ -77,13 +96,12 @@ class Fusion {
            among(first.writes, second.writes);
   }
 
-  Nodes::iterator highest_place(const Node* node, Nodes& done) const {
-    const Footprint footprint(node);
+  Statements::iterator highest_place(const Statement& statement, Statements& done) const {
     const auto never = [](const Node*, const Node*) { return false; };
-    return std::find_if(done.rbegin(), done.rend(),
-                        [&](const Node* above) {
-                          return is_barrier(above) || footprint.values.contains(above) ||
-                                 !all_conflicts(Footprint(above), footprint, never);
+    return std::find_if(done.rbegin(), done.rbegin() + std::min(std::ssize(done), kFarthestRise),
+                        [&](const Statement& above) {
+                          return above.barrier || statement.uses(above.node) ||
+                                 !all_conflicts(above, statement, never);
                         })
         .base();
   }
@@ -95,28 +113,28 @@ class Fusion {
              (access->op == Op::Write && access->number == 1 && access->update == Update::Assign);
     };
     // An offset that is itself read from memory need not mean the same in both nests.
-    const auto is_read = [](const Node* node) { return node->op == Op::Read; };
     if (!is_orderly(earlier) || !is_orderly(later) || earlier->memory() != later->memory() ||
-        earlier->offset() != later->offset() || depends_on(later->offset(), is_read)) {
+        earlier->offset() != later->offset() || later->offset()->uses(Op::Read)) {
       return false;
     }
     return later->op != Op::Read ||
            (is_constant(earlier->mask(), true) && is_constant(later->mask(), true));
   }
 
-  bool merge_upwards(Node* nest, Nodes& done) const {
-    const Footprint footprint(nest);
+  bool merge_upwards(const Statement& statement, Statements& done) const {
+    const Node* nest = statement.node;
     // The nest that stops its rise is a candidate too, and the best one: it feeds this one.
-    auto candidate = highest_place(nest, done);
+    auto candidate = highest_place(statement, done);
     if (candidate != done.begin()) --candidate;
     for (; candidate != done.end(); ++candidate) {
-      Node* host = *candidate;
-      if (host->op != Op::Nest || host->shape != nest->shape || is_barrier(host)) continue;
-      if (!all_conflicts(Footprint(host), footprint, meet_in_step)) continue;
+      Node* host = candidate->node;
+      if (host->op != Op::Nest || host->shape != nest->shape || candidate->barrier) continue;
       Nodes& sinks = host->blocks[0].nodes;
-      Substitution forward;
+      if (sinks.size() >= kMostSinks || !all_conflicts(*candidate, statement, meet_in_step))
+        continue;
+      Substitution forward([](Node* node) { return node->uses(Op::Read) ? nullptr : node; });
       for (const Node* sink : sinks) {
-        for (Node* read : footprint.reads) {
+        for (Node* read : statement.reads) {
           if (sink->op == Op::Write && sink->memory() == read->memory())
             forward.bind(read, sink->stored());
         }
@@ -125,6 +143,7 @@ class Fusion {
         sink->args = forward(sink->args);
         sinks.push_back(sink);
       }
+      *candidate = Statement(host);
       return true;
     }
     return false;

@@ -6,6 +6,7 @@
 
 #include "ir/builder/builder.h"
 #include "ir/launch_values.h"
+#include "ir/memo.h"
 #include "ir/printer.h"
 #include "passes/bounds.h"
 #include "passes/passes.h"
@@ -15,11 +16,24 @@ namespace {
 
 using namespace ir;
 
+// Each witness repeats the path that leads to it, so deeper checks stay in the kernel.
+constexpr size_t kLongestPath = 64;
+
 /// Whether `block` holds a `jump` out of the loop around it.
 bool jumps(const Block& block, Op jump) {
   return std::any_of(block.nodes.begin(), block.nodes.end(), [&](const Node* node) {
     return node->op == jump ||
            (node->op == Op::If && (jumps(node->blocks[0], jump) || jumps(node->blocks[1], jump)));
+  });
+}
+
+/// Whether `node` uses the tensor that a list has at `index`.
+bool uses_member(const Node* node, const Node* index) {
+  if (node == index || !varies_with(node, index)) return false;
+  if (node->op == Op::Tensor && node->args[0] == index) return true;
+  return memoised(node, index->id, [&] {
+    return std::any_of(node->args.begin(), node->args.end(),
+                       [&](const Node* arg) { return uses_member(arg, index); });
   });
 }
 
@@ -86,6 +100,7 @@ class Guard {
   /// Has the launch evaluate `check`, if `reached`, in the iteration where `excess` is greatest, or
   /// without one at `end` of every loop. Returns whether that stands for all iterations.
   bool add_witness(Node check, Node* reached, Node* excess, End end) {
+    if (path_.size() > kLongestPath) return false;
     bool complete = true;
     for (auto step = path_.rbegin(); step != path_.rend(); ++step) {
       if (!*step) return false;
@@ -96,13 +111,9 @@ class Guard {
       Node* index = *step;
       const std::optional<End> peak = excess ? peak_of(excess, index) : std::nullopt;
       complete &= (peak || !varies_with(check.args[0], index)) && !varies_with(reached, index);
-      const auto is_member = [&](const Node* node) {
-        return node->op == Op::Tensor && !node->args.empty() && node->args[0] == index;
-      };
-      Substitution substitute =
-          is_constant(index->step(), 1) && depends_on(check.args[0], is_member)
-              ? at_each_position(index, reached)
-              : at_iteration(index, peak.value_or(end));
+      Substitution substitute = is_constant(index->step(), 1) && uses_member(check.args[0], index)
+                                    ? at_each_position(index, reached)
+                                    : at_iteration(index, peak.value_or(end));
       check.args = substitute(check.args);
       reached = both(less(index->start(), index->stop()), substitute(reached));
       if (excess) excess = substitute(excess);

@@ -4,6 +4,7 @@
 
 #include "passes/bounds.h"
 #include "passes/passes.h"
+#include "support/stack.h"
 
 namespace tilewright::passes {
 namespace {
@@ -168,8 +169,7 @@ class Lowering {
     if (any->op == Op::Read && is_constant(any->mask(), true)) {
       const Nodes view = {any->memory(), element(tile, corner)->offset(),
                           slope(any->offset(), axis(0)), slope(any->offset(), axis(1))};
-      const auto is_read = [](const Node* node) { return node->op == Op::Read; };
-      if (view[2] && view[3] && !depends_on(any->offset(), is_read)) return view;
+      if (view[2] && view[3] && !any->offset()->uses(Op::Read)) return view;
     }
     const Nodes shape = scalar_(std::span(tile->shape).last(2));
     Node* copy = new_buffer(tile->dtype, shape);
@@ -224,6 +224,7 @@ class Lowering {
   }
 
   Node* evaluate(Node* tile, const Point& at) {
+    if (stack_is_low()) return on_new_stack([&] { return evaluate(tile, at); });
     Node* source = tile->args[0];
     switch (tile->op) {
       case Op::Ramp: return add(scalar_(source), mul(at[tile->axes[0]], tile->number));

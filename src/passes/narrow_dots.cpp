@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "passes/passes.h"
+#include "support/stack.h"
 
 namespace tilewright::passes {
 namespace {
@@ -10,11 +11,12 @@ using namespace ir;
 bool rearranges(const Node* tile) { return tile->op >= Op::Broadcast && tile->op <= Op::Permute; }
 
 DType type_before_widening(const Node* tile) {
-  if (rearranges(tile)) return type_before_widening(tile->args[0]);
+  while (rearranges(tile)) tile = tile->args[0];
   return tile->op == Op::Cast ? tile->args[0]->dtype : tile->dtype;
 }
 
 Node* narrowed(const Node* tile, Block& block) {
+  if (stack_is_low()) return on_new_stack([&] { return narrowed(tile, block); });
   if (!rearranges(tile)) return tile->args[0];
   Node copy = *tile;
   copy.args[0] = narrowed(tile->args[0], block);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "ir/limits.h"
 #include "passes/bounds.h"
+#include "support/stack.h"
 #include "tilewright/argument.h"
 
 namespace tilewright::passes {
@@ -66,6 +68,8 @@ bool separates(Node* index, size_t axis, const std::vector<Touch>& touches) {
 }  // namespace
 
 bool iterations_own_their_parts(const Graph& graph, const std::function<bool(int64_t)>& shared) {
+  if (stack_is_low(kStackForNesting))
+    return on_new_stack([&] { return iterations_own_their_parts(graph, shared); });
   for (const Node* loop : graph.body.nodes) {
     if (loop->op != Op::Parallel) continue;
     std::vector<Touch> touches;

@@ -1,6 +1,8 @@
 #include "passes/passes.h"
 
+#include "ir/limits.h"
 #include "ir/verifier.h"
+#include "support/stack.h"
 
 namespace tilewright::passes {
 namespace {
@@ -11,9 +13,12 @@ struct Pass {
 };
 
 void run_in_order(ir::Graph& graph, std::initializer_list<Pass> passes) {
+  if (stack_is_low(ir::kStackForNesting))
+    return on_new_stack([&] { return run_in_order(graph, passes); });
   for (const Pass& pass : passes) {
     if (!pass.run) continue;
     pass.run(graph);
+    graph.memos.clear();
     ir::verify(graph, pass.name);
   }
 }

@@ -1,7 +1,12 @@
 // A tile is kept when it has to be (reductions, products), when computing it again would cost more
 // than reading it back, or when it is a load whose memory changes before it is used.
+//
+// A tile that is not kept is computed once for each *view* of it: each chain of slices, transposes
+// and the like that leads to it from a statement. Views multiply from one step of a stencil to the
+// next, so a tile is kept too if it has several and combines several itself, or has many.
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -15,6 +20,7 @@ namespace {
 using namespace ir;
 
 constexpr int kWorthKeeping = 8;
+constexpr size_t kMostViews = 4;
 
 /// Whether finding the source of each element would take a division in the innermost loop.
 bool merges_last_axis(const Node* reshape) {
@@ -31,7 +37,7 @@ bool transposes_a_block(const Node* node) {
 }
 
 bool is_plain_view(const Node* node) {
-  if (node->op == Op::Reshape || node->op == Op::Permute) return is_plain_view(node->args[0]);
+  while (node->op == Op::Reshape || node->op == Op::Permute) node = node->args[0];
   return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
 }
 
@@ -47,11 +53,13 @@ class Planner {
  private:
   struct Facts {
     int position = 0;
-    int end = 0;   ///< The position of the last node inside it.
-    Nodes loops;   ///< Those around it, outermost first.
-    int cost = 0;  ///< Of computing an element from what is in memory.
+    int end = 0;             ///< The position of the last node inside it.
+    Nodes loops;             ///< Those around it, outermost first.
+    int cost = 0;            ///< Of computing an element from what is in memory.
+    int rearrangements = 0;  ///< Slices and transposes of tiles that this takes, up to 2.
 
     std::set<int> sinks;    ///< Positions of the statements that would compute it.
+    std::set<int> views;    ///< The numbers of its views, until there are too many.
     bool repeated = false;  ///< One of them computes some element several times.
     bool moved = false;     ///< One of them uses an element at another point of the tile.
     bool required = false;
@@ -63,7 +71,9 @@ class Planner {
       facts.position = static_cast<int>(order_.size());
       facts.loops = loops;
       facts.cost = inline_cost(node);
+      facts.rearrangements = count_rearrangements(node);
       order_.push_back(node);
+      if (node->op == Op::Store) stores_[alias_class(node->memory())].push_back(facts.position);
       if (is_loop(node->op)) loops.push_back(node);
       for (const Block& inner : node->blocks) number(inner, loops);
       if (is_loop(node->op)) loops.pop_back();
@@ -76,6 +86,12 @@ class Planner {
   }
   static bool is_always_kept(const Node* node) {
     return node->op >= Op::Reduce && node->op <= Op::Dot;
+  }
+
+  /// The same for two memories exactly if they may alias.
+  const void* alias_class(const Node* memory) const {
+    if (memory->op != Op::Tensor) return memory;
+    return &layout_.parameters[layout_.parameters[memory->number].memory];
   }
 
   /// Whether neighbours along the load's innermost axis are neighbours in memory.
@@ -98,6 +114,15 @@ class Planner {
     return std::min(cost, kWorthKeeping);
   }
 
+  int count_rearrangements(const Node* node) {
+    if (is_always_kept(node)) return 0;
+    int count = node->op == Op::Permute || (node->op == Op::Load && is_tile(node->memory()));
+    for (const Node* arg : node->args) {
+      if (is_tile(arg)) count += facts_[arg].rearrangements;
+    }
+    return std::min(count, 2);
+  }
+
   static bool same_elements(const Node* load, const Node* store) {
     const auto a = load->coordinates();
     const auto b = store->coordinates();
@@ -113,14 +138,15 @@ class Planner {
   /// Whether a store may change what `load` read before one of its sinks has used it.
   bool is_overwritten(const Node* load) {
     const Facts& facts = facts_[load];
+    const std::vector<int>& stores = stores_[alias_class(load->memory())];
+    const auto next = std::upper_bound(stores.begin(), stores.end(), facts.position);
     for (const int position : facts.sinks) {
       const Node* sink = order_[position];
       const Nodes& loops = facts_[sink].loops;
       const bool in_inner_loop = loops.size() > facts.loops.size();
       const int last = in_inner_loop ? facts_[loops[facts.loops.size()]].end : position;
-      for (int at = facts.position + 1; at <= last; ++at) {
-        const Node* store = order_[at];
-        if (store->op != Op::Store || !layout_.may_alias(store->memory(), load->memory())) continue;
+      for (auto at = next; at != stores.end() && *at <= last; ++at) {
+        const Node* store = order_[*at];
         const bool in_place =
             store == sink && !in_inner_loop && !facts.moved && same_elements(load, store);
         if (!in_place) return true;
@@ -139,11 +165,20 @@ class Planner {
   bool must_keep(const Node* tile) {
     const Facts& facts = facts_[tile];
     if (facts.required || is_always_kept(tile)) return true;
-    if (facts.cost >= kWorthKeeping && (facts.repeated || facts.sinks.size() > 1)) {
-      // A reshape costs nothing itself, so its source is the better one to keep.
-      if (tile->op != Op::Reshape) return true;
-    }
+    const bool recomputed =
+        facts.repeated || facts.sinks.size() > 1 || facts.views.size() > kMostViews;
+    const bool multiplies = facts.rearrangements > 1 && facts.views.size() > facts.sinks.size();
+    // A reshape costs nothing itself, so its source is the better one to keep.
+    if (tile->op != Op::Reshape && (multiplies || (facts.cost >= kWorthKeeping && recomputed)))
+      return true;
     return tile->op == Op::Load && tile->memory()->is_memory() && is_overwritten(tile);
+  }
+
+  /// Gives an operand the views of its user. Unless it is `aligned` with that, they are new ones.
+  void inherit_views(Facts& operand, const std::set<int>& views, bool aligned) {
+    for (const int view : views) {
+      if (operand.views.size() <= kMostViews) operand.views.insert(aligned ? view : ++views_);
+    }
   }
 
   // Users come later in the program, so all of a tile's are known when its turn comes.
@@ -152,6 +187,7 @@ class Planner {
     if (is_value && must_keep(node)) kept.insert(node);
     const bool is_sink = !is_value || kept.contains(node);
     const Facts& user = facts_[node];
+    const std::set<int> views = is_sink ? std::set{++views_} : user.views;
     for (size_t i = 0; i < node->args.size(); ++i) {
       const Node* arg = node->args[i];
       if (!is_tile(arg)) continue;
@@ -165,6 +201,7 @@ class Planner {
       const bool in_inner_loop = user.loops.size() > facts.loops.size();
       facts.repeated |= stretched || in_inner_loop || (!is_sink && user.repeated);
       facts.moved |= stretched || !aligned || (!is_sink && user.moved);
+      inherit_views(facts, views, aligned && !stretched);
       if (is_sink) {
         facts.sinks.insert(user.position);
       } else {
@@ -181,6 +218,8 @@ class Planner {
   const Layout& layout_;
   Nodes order_;
   std::unordered_map<const Node*, Facts> facts_;
+  std::map<const void*, std::vector<int>> stores_;  ///< Their positions, by alias class.
+  int views_ = 0;
 };
 
 }  // namespace

@@ -15,13 +15,16 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kMostElementsAhead = 1 << 16;  // more would evict the tile that is in use
+constexpr size_t kMostStreams = 64;              // and so would more tiles
 constexpr int kHidesLatency = 16;                // the cost of a nest that is worth it on its own
 
 /// Whether `access` runs through a tensor in order, at addresses that the loop indices fix.
 bool is_stream(const Node* access, const Node* nest) {
   if (access->memory()->op != Op::Tensor) return false;
-  const auto is_data = [](const Node* node) { return node->op == Op::Read || node->op == Op::Let; };
-  if (depends_on(access->offset(), is_data) || depends_on(access->memory(), is_data)) return false;
+  const auto uses_data = [](const Node* node) {
+    return node->uses(Op::Read) || node->uses(Op::Let);
+  };
+  if (uses_data(access->offset()) || uses_data(access->memory())) return false;
   const Node* step = slope(access->offset(), nest_axis(*nest->graph, nest->rank() - 1));
   return step && is_constant(step, 1);
 }
@@ -111,7 +114,7 @@ class Prefetcher {
           streams.push_back({access, i, index});
       };
       for (Node* sink : nests[i]->blocks[0].nodes) {
-        for (Node* operand : sink->args) walk_expression(operand, note);
+        for (Node* operand : sink->args) walk_uses(operand, Op::Read, note);
         note(sink);
       }
     }
@@ -131,7 +134,9 @@ class Prefetcher {
     const bool hardware_suffices = nests.size() == 1 && cost_per_point(busiest) < kHidesLatency;
     Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
 
-    for (const auto& [access, nest, index] : streams_in(nests)) {
+    const std::vector<Stream> streams = streams_in(nests);
+    if (streams.size() > kMostStreams) return;
+    for (const auto& [access, nest, index] : streams) {
       const bool hops = index != loops_.back();
       if (hardware_suffices && !hops) continue;
       if (access->op == Op::Write && nest > 0 && !hops) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_map>
 
 #include "passes/passes.h"
 
@@ -17,12 +18,25 @@ Node* target_of(const Node* node) {
 class Liveness {
  public:
   explicit Liveness(const Block& body) {
-    // A buffer that turns out to be read revives stores that were already passed.
-    for (size_t before = SIZE_MAX; before != live_.size();) {
-      before = live_.size();
-      walk(body, [&](Node* node) {
-        if (has_effect(node)) keep(node);
-      });
+    Nodes pending;
+    // A store to a buffer is live once the buffer is.
+    std::unordered_map<const Node*, Nodes> stores;
+    walk(body, [&](Node* node) {
+      const Node* target = target_of(node);
+      if (target ? target->op == Op::Tensor : has_effect(node)) {
+        pending.push_back(node);
+      } else if (target) {
+        stores[target].push_back(node);
+      }
+    });
+    while (!pending.empty()) {
+      const Node* node = pending.back();
+      pending.pop_back();
+      if (!live_.insert(node).second) continue;
+      pending.insert(pending.end(), node->args.begin(), node->args.end());
+      pending.insert(pending.end(), node->shape.begin(), node->shape.end());
+      if (const auto writes = stores.find(node); writes != stores.end())
+        pending.insert(pending.end(), writes->second.begin(), writes->second.end());
     }
   }
 
@@ -40,17 +54,9 @@ class Liveness {
   }
 
  private:
-  bool has_effect(const Node* node) const {
-    if (const Node* target = target_of(node))
-      return target->op == Op::Tensor || live_.contains(target);
+  static bool has_effect(const Node* node) {
     return (node->op >= Op::Parallel && node->op <= Op::Print) ||
            (node->op >= Op::Push && node->op <= Op::Nest);
-  }
-
-  void keep(const Node* node) {
-    if (!live_.insert(node).second) return;
-    for (const Node* arg : node->args) keep(arg);
-    for (const Node* extent : node->shape) keep(extent);
   }
 
   std::unordered_set<const Node*> live_;

@@ -103,13 +103,14 @@ void share(passes::Layout& layout, size_t a, size_t b) {
   }
 }
 
-/// One tensor of a call, and where it lies.
-struct Placed {
-  Bytes bytes;
-  const TensorView* view;
-  size_t parameter;
-  size_t member;
-};
+using PlacedView = Placed<TensorView>;
+
+void place(std::vector<PlacedView>& placed, const Argument& argument, size_t parameter,
+           bool written) {
+  int64_t member = 0;
+  for (const TensorView& view : tensors_of(argument))
+    placed.push_back({Bytes(view), &view, written, static_cast<int>(parameter), member++});
+}
 
 }  // namespace
 
@@ -181,36 +182,28 @@ bool matches(const Parameter& parameter, const Argument& argument) {
 passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,
                          Arguments arguments) {
   passes::Layout layout;
-  std::vector<Placed> placed;
+  std::vector<PlacedView> placed;
   layout.parameters.reserve(arguments.size());
   placed.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     const auto tensors = tensors_of(arguments[i]);
     layout.parameters.push_back(
         {std::all_of(tensors.begin(), tensors.end(), has_unit_stride), static_cast<int>(i)});
-    for (size_t member = 0; member < tensors.size(); ++member) {
-      if (written[i]) check_output(tensors[member], graph.parameters[i], member);
-      placed.push_back({Bytes(tensors[member]), &tensors[member], i, member});
-    }
+    for (size_t member = 0; written[i] && member < tensors.size(); ++member)
+      check_output(tensors[member], graph.parameters[i], member);
+    place(placed, arguments[i], i, written[i]);
   }
-
-  // Lists may hold thousands of tensors, so only neighbours in memory are compared.
-  std::sort(placed.begin(), placed.end(),
-            [](const Placed& a, const Placed& b) { return a.bytes.begin < b.bytes.begin; });
-  for (auto low = placed.begin(); low != placed.end(); ++low) {
-    for (auto high = low + 1; high != placed.end() && high->bytes.begin < low->bytes.end; ++high) {
-      const Placed& output = written[low->parameter] ? *low : *high;
-      const Placed& other = written[low->parameter] ? *high : *low;
-      if (!written[output.parameter] || !overlap(*output.view, *other.view)) continue;
-      if (!same_elements(*output.view, *other.view)) {
-        throw ArgumentError(cat(graph.parameters[output.parameter].name_of(output.member),
-                                " is written, and overlaps ",
-                                graph.parameters[other.parameter].name_of(other.member),
-                                " without being the same view; pass a copy of one of them"));
-      }
-      share(layout, output.parameter, other.parameter);
+  const auto share_or_refuse = [&](const PlacedView& output, const PlacedView& other) {
+    if (!same_elements(*output.view, *other.view)) {
+      throw ArgumentError(cat(graph.parameters[output.parameter].name_of(output.member),
+                              " is written, and overlaps ",
+                              graph.parameters[other.parameter].name_of(other.member),
+                              " without being the same view; pass a copy of one of them"));
     }
-  }
+    share(layout, output.parameter, other.parameter);
+    return false;
+  };
+  find_overlaps(placed.data(), placed.data() + placed.size(), share_or_refuse);
   return layout;
 }
 
@@ -219,15 +212,14 @@ void check_golden(const std::string& name, const Argument& golden, const std::ve
   const std::string label = cat("expect['", name, "']");
   check_views({label}, golden);
   if (tensors_of(golden).empty()) throw ArgumentError(label + " must be a tensor");
+  std::vector<PlacedView> placed;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    for (const TensorView& output :
-         written[i] ? tensors_of(arguments[i]) : std::span<const TensorView>()) {
-      for (const TensorView& view : tensors_of(golden)) {
-        if (overlap(view, output))
-          throw ArgumentError(label + " overlaps an output; pass a copy of it");
-      }
-    }
+    if (written[i]) place(placed, arguments[i], i, true);
   }
+  place(placed, golden, arguments.size(), false);
+  const auto is_golden = [](const PlacedView&, const PlacedView& other) { return !other.written; };
+  if (find_overlaps(placed.data(), placed.data() + placed.size(), is_golden))
+    throw ArgumentError(label + " overlaps an output; pass a copy of it");
 }
 
 void check_sharing(const ir::Graph& graph, const passes::Layout& layout) {

@@ -23,6 +23,9 @@ constexpr std::string_view kLibraries = "-nostdlib -lm -lc -lgcc";
 constexpr std::string_view kLibraries = "";
 #endif
 
+// Parts of -O2 take more than linear time, which dominates in a source of this many bytes.
+constexpr size_t kHugeSource = 1 << 20;
+
 constexpr uintmax_t kRoomToCompile = 4 << 20;
 
 /// Where to put temporary files. Any one folder may be full, read-only or closed to programs.
@@ -82,8 +85,8 @@ Library::Library(const std::string& source, const cpu::Target& target) {
   const Compiler compiler;
   const Cache cache;
   const std::vector<fs::path> places = temporary_places(cache);
-  const std::string flags =
-      cat(cpu::kLanguageFlags, " ", kLibraryFlags, " ", target.flags, " ", kLibraries);
+  const std::string flags = cat(cpu::kLanguageFlags, source.size() > kHugeSource ? " -O1 " : " ",
+                                kLibraryFlags, " ", target.flags, " ", kLibraries);
   const std::string key = cat(compiler.identity(), "\n", flags, "\n", source);
 
   std::string problems;

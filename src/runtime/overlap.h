@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <numeric>
+#include <tuple>
 
 namespace tilewright::runtime {
 
 #include "backends/cpu/prelude/overlap.h"
+#include "backends/cpu/prelude/overlap_search.h"
 
 }  // namespace tilewright::runtime

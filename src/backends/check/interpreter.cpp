@@ -6,6 +6,7 @@
 #include "ir/launch_values.h"
 #include "ir/printer.h"
 #include "support/interrupt.h"
+#include "support/stack.h"
 
 namespace tilewright::check {
 namespace {
@@ -50,6 +51,7 @@ class Interpreter {
     if (!node->floats && node->op != Op::TileSize) return result;
     const int64_t visit = visits_[node->scope];
     if (computed_in_[node->id] == visit) return result;
+    if (stack_is_low()) return *on_new_stack([&] { return &value(node); });
     if (node->op == Op::Select) {
       // A conditional expression runs only one side.
       result = value(node->args[integer(node->args[0]) ? 1 : 2]);
@@ -195,6 +197,12 @@ class Interpreter {
   }
 
   Flow run(const Block& block, std::span<const Step> steps = {}) {
+    // Prints and polls must stay on this thread.
+    if (running_ && stack_is_low()) {
+      throw KernelError(running_->where,
+                        "this is nested too deeply for this thread's stack; check the kernel from "
+                        "a thread with a larger one");
+    }
     visits_[block.scope] = ++visit_count_;
     for (const Step& step : steps) set(step.index, {step.start});
     progress_.steps.insert(progress_.steps.end(), steps.begin(), steps.end());

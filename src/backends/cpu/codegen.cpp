@@ -6,6 +6,8 @@
 #include "backends/cpu/nest.h"
 #include "backends/cpu/writer.h"
 #include "ir/arith.h"
+#include "ir/limits.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::cpu {
@@ -157,6 +159,8 @@ std::string prelude(const ir::Graph& graph, const Target& target) {
 }
 
 Code generate_function(ir::Graph& graph, const Target& target, std::string_view name) {
+  if (stack_is_low(ir::kStackForNesting))
+    return on_new_stack([&] { return generate_function(graph, target, name); });
   return KernelWriter(target, Streamable(graph)).run(graph, name);
 }
 

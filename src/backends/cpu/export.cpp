@@ -1,11 +1,13 @@
 #include "backends/cpu/export.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "backends/cpu/codegen.h"
 #include "ir/arith.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::cpu {
@@ -76,14 +78,22 @@ std::string signature(const Exported& kernel, Label label) {
              ")");
 }
 
-/// The same launch value in a copy of its graph.
-Node* imported(ir::Graph& graph, const Node* node, Node* position) {
-  if (node->op == Op::TileSize) return imported(graph, node->args[0], position);
-  if (node->op == Op::Argument && node->number == ir::LaunchValues::kPosition) return position;
-  Node copy = *node;
-  for (Node*& arg : copy.args) arg = imported(graph, arg, position);
-  return graph.intern(std::move(copy));
-}
+/// Gives the same launch value in a copy of its graph.
+struct Importer {
+  ir::Graph& graph;
+  Node* position;
+  std::unordered_map<const Node*, Node*> done = {};
+
+  Node* operator()(const Node* node) {
+    if (stack_is_low()) return on_new_stack([&] { return (*this)(node); });
+    if (node->op == Op::TileSize) return (*this)(node->args[0]);
+    if (node->op == Op::Argument && node->number == ir::LaunchValues::kPosition) return position;
+    if (const auto known = done.find(node); known != done.end()) return known->second;
+    Node copy = *node;
+    for (Node*& arg : copy.args) arg = (*this)(arg);
+    return done[node] = graph.intern(std::move(copy));
+  }
+};
 
 /// Makes the preconditions the first statements of a copy of the kernel.
 std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
@@ -99,9 +109,10 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
                                .dtype = DType::Int64,
                                .args = {graph->integer(0), positions, graph->integer(1)}},
                               scope);
+  Importer imported = {*graph, position};
   ir::Block checks = {{}, scope};
   for (const auto& [original, value] : kernel.static_sizes) {
-    Node* size = imported(*graph, original, position);
+    Node* size = imported(original);
     checks.nodes.push_back(graph->add(
         {.op = Op::Check,
          .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
@@ -113,7 +124,7 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
     Node check = *precondition.check;
     check.args[0] = precondition.holds;
     check.fatal = true;
-    for (Node*& arg : check.args) arg = imported(*graph, arg, position);
+    for (Node*& arg : check.args) arg = imported(arg);
     checks.nodes.push_back(graph->add(std::move(check), scope));
   }
   graph->body.nodes.insert(graph->body.nodes.begin(),
@@ -220,7 +231,8 @@ std::string standalone_source(const Exported& kernel) {
   std::string text =
       cat("// Written by Tilewright. The header says how to compile it.\n\n#include \"",
           kernel.name, ".h\"\n\n");
-  for (const char* header : {"algorithm", "array", "cstdarg", "cstdio", "cstdlib", "cstring"})
+  for (const char* header :
+       {"algorithm", "array", "cstdarg", "cstdio", "cstdlib", "cstring", "numeric", "tuple"})
     text += cat("#include <", header, ">\n");
   text +=
       "\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error \"this kernel must not be "
@@ -234,8 +246,9 @@ std::string standalone_source(const Exported& kernel) {
   passes::Layout strided = kernel.layout;
   for (passes::Layout::Entry& entry : strided.parameters) entry.unit_stride = false;
   return cat(text, "\n", prelude(kernel.safe, kernel.target), "namespace views {\n\n",
-             prelude_file("overlap"), "\n}  // namespace views\n\n", prelude_file("standalone"),
-             "\n", variant(*checked, kernel.layout, kernel.target, "as_exported"),
+             prelude_file("overlap"), "\n", prelude_file("overlap_search"),
+             "\n}  // namespace views\n\n", prelude_file("standalone"), "\n",
+             variant(*checked, kernel.layout, kernel.target, "as_exported"),
              variant(*checked, strided, kernel.target, "strided"),
              "}  // namespace tw\n}  // namespace\n\n", entry(kernel));
 }

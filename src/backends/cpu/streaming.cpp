@@ -17,9 +17,7 @@ Streamable::Streamable(const ir::Graph& graph) {
     ir::walk({{statement}}, [&](const Node* node) {
       for (Node* operand : node->args) {
         if (node->op == Op::MatMul) refuse(operand);
-        ir::walk_expression(operand, [&](const Node* value) {
-          if (value->op == Op::Read) refuse(value->memory());
-        });
+        ir::walk_uses(operand, Op::Read, [&](const Node* read) { refuse(read->memory()); });
       }
       if (node->op != Op::Nest) return;
       const bool pays =

@@ -1,8 +1,9 @@
 #include "backends/cpu/tables.h"
 
-#include <unordered_set>
+#include <optional>
 
 #include "ir/arith.h"
+#include "ir/memo.h"
 #include "passes/cost.h"
 
 namespace tilewright::cpu {
@@ -13,25 +14,31 @@ using ir::Op;
 
 constexpr int kCostOfALookup = 2;  // for each lane
 
-/// The one Read that `result` is a function of, if computing that costs more than `limit`.
-Node* sole_input(Node* result, int limit) {
-  Node* input = nullptr;
-  int cost = 0;
-  std::unordered_set<const Node*> seen;
-  for (ir::Nodes pending = {result}; !pending.empty();) {
-    Node* node = pending.back();
-    pending.pop_back();
-    if (node->op == Op::Const || !seen.insert(node).second) continue;
-    if (node->op == Op::Read && !input) {
-      input = node;
-    } else if (node->floats && is_elementwise(node->op)) {
-      cost += passes::cost_of(node);
-      pending.insert(pending.end(), node->args.begin(), node->args.end());
-    } else {
-      return nullptr;
+/// The one Read that `node` is a function of, or null for none. Nothing, if it has other inputs.
+std::optional<Node*> sole_input(Node* node) {
+  if (node->op == Op::Const) return nullptr;
+  if (node->op == Op::Read) return node;
+  if (!node->floats || !is_elementwise(node->op)) return std::nullopt;
+  return ir::memoised(node, 0, [&]() -> std::optional<Node*> {
+    Node* input = nullptr;
+    for (Node* arg : node->args) {
+      const std::optional<Node*> own = sole_input(arg);
+      if (!own || (*own && input && *own != input)) return std::nullopt;
+      if (*own) input = *own;
     }
-  }
-  return cost > limit ? input : nullptr;
+    return input;
+  });
+}
+
+/// Of computing `result` from what it reads.
+int cost_from_reads(Node* result) {
+  int cost = 0;
+  ir::walk_while(result, [&](const Node* node) {
+    if (node->op == Op::Read) return false;
+    cost += passes::cost_of(node);
+    return true;
+  });
+  return cost;
 }
 
 }  // namespace
@@ -49,9 +56,11 @@ Tabulated tabulate(const Node* nest, int lanes) {
   Tabulated found;
   // A substitution meets the largest expressions first.
   ir::Substitution look_up([&](Node* result) -> Node* {
+    if (!result->uses(Op::Read)) return result;
     if (arithmetic_type(result->dtype) != DType::Float32) return nullptr;
-    Node* input = sole_input(result, kCostOfALookup * lanes);
-    if (!input || !is_half_row(input, axis)) return nullptr;
+    Node* input = sole_input(result).value_or(nullptr);
+    if (!input || !is_half_row(input, axis) || cost_from_reads(result) <= kCostOfALookup * lanes)
+      return nullptr;
     Node* memory = graph.add({.op = Op::Buffer, .dtype = result->dtype}, 0);
     found.tables.push_back({memory, input, result});
     return graph.intern(

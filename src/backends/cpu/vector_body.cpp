@@ -5,6 +5,7 @@
 
 #include "backends/cpu/tables.h"
 #include "ir/arith.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::cpu {
@@ -93,6 +94,7 @@ std::string VectorBody::vector(Node* node) {
 }
 
 std::string VectorBody::spell_vector(Node* node) {
+  if (stack_is_low()) return on_new_stack([&] { return spell_vector(node); });
   const bool narrowed = is_narrowed_ramp(node, axis_);
   Node* ramp = narrowed ? node->args[0] : node;
   if (const Node* step = ir::slope(ramp, axis_)) {
@@ -161,6 +163,7 @@ std::string VectorBody::spell_read(const Node* read) {
 }
 
 void VectorBody::interleave(const Node* node, std::span<ir::Substitution> shifts) {
+  if (stack_is_low()) return on_new_stack([&] { return interleave(node, shifts); });
   for (Node* operand : vector_operands(node, axis_)) {
     if (vectors_.contains(operand) || ir::slope(operand, axis_)) continue;
     interleave(operand, shifts);

@@ -15,9 +15,8 @@ std::vector<Access> accesses_of(const Node* statement) {
   std::unordered_set<const Node*> seen;
   const auto note_reads = [&](const Node* user) {
     for (Node* operand : user->args) {
-      ir::walk_expression(operand, [&](Node* node) {
-        if (node->op == Op::Read && seen.insert(node).second)
-          accesses.push_back({node->memory(), false, node});
+      ir::walk_uses(operand, Op::Read, [&](Node* node) {
+        if (seen.insert(node).second) accesses.push_back({node->memory(), false, node});
       });
     }
   };

@@ -1,6 +1,7 @@
 #include "backends/cuda/barriers.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -25,6 +26,9 @@ struct Touch {
 
 /// Those since the last barrier.
 using Touches = std::set<Touch>;
+
+// One barrier after this many costs little, and keeps the analysis linear.
+constexpr size_t kMostPending = 256;
 
 void include(Touches& touches, const Touches& more) { touches.insert(more.begin(), more.end()); }
 
@@ -72,12 +76,16 @@ class Placement {
 
   void visit_loop(const Node* loop, Touches& pending) {
     jumps_.emplace_back();
+    // Starting from the last visit's result spares nested loops an exponential number of visits.
+    Touches& carried = carried_[loop];
+    include(pending, carried);
     for (size_t before = SIZE_MAX; before != pending.size();) {
       before = pending.size();
       Touches after = pending;
       visit(loop->blocks[0], after);
       include(after, jumps_.back().continues);
-      include(pending, after_iteration(after, loop));
+      include(carried, after_iteration(after, loop));
+      include(pending, carried);
     }
     include(pending, after_iteration(jumps_.back().breaks, loop));
     jumps_.pop_back();
@@ -104,6 +112,10 @@ class Placement {
 
   void visit_statement(const Node* statement, Touches& pending) {
     const Touches touches = touches_of(statement);
+    if (pending.size() > kMostPending && !touches.empty()) {
+      barriers.insert(statement);
+      pending.clear();
+    }
     for (const Touch& touch : touches) {
       if (std::any_of(pending.begin(), pending.end(),
                       [&](const Touch& earlier) { return race(earlier, touch); }))
@@ -121,10 +133,9 @@ class Placement {
       const Node* node = access.node;
       Touch touch = {access.memory, access.writes, node && node->update == Update::AtomicAdd,
                      runs_on_one_thread(statement, stage_)};
-      const auto is_read = [](const Node* input) { return input->op == Op::Read; };
       const bool lands_late = statement->number == 1 && access.writes;
       if (statement->rank() > 0 && node->op != Op::Fold && !touch.atomic && !lands_late &&
-          !depends_on(node->offset(), is_read)) {
+          !node->offset()->uses(Op::Read)) {
         touch.spread = &stage_.spreads.of(statement);
         touch.offset = node->offset();
       }
@@ -145,6 +156,7 @@ class Placement {
   const passes::Layout& layout_;
   Touches landing_;  ///< What asynchronous copies write.
   std::vector<Jumps> jumps_;
+  std::map<const Node*, Touches> carried_;  ///< By loop: what one iteration leaves to the next.
 };
 
 }  // namespace

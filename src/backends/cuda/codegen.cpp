@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "backends/cuda/barriers.h"
 #include "backends/cuda/nest.h"
 #include "ir/arith.h"
+#include "ir/limits.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::cuda {
@@ -53,20 +56,21 @@ class StageWriter {
         stage_(stage),
         barriers_(place_barriers(stage, layout)),
         context_{out, stage, [&](const Node* memory) {
-                   return memory->op == Op::Tensor && !contains(stage.body, [&](const Node* node) {
-                            return node->op == Op::Write &&
-                                   layout.may_alias(node->memory(), memory);
-                          });
-                 }} {}
+                   return memory->op == Op::Tensor &&
+                          !written_.contains(layout.parameters[memory->number].memory);
+                 }} {
+    walk(stage.body, [&](const Node* node) {
+      if (node->op == Op::Write && node->memory()->op == Op::Tensor)
+        written_.insert(layout.parameters[node->memory()->number].memory);
+    });
+  }
 
-  /// The body of its function. It is skipped if a serial stage among `earlier` has stopped.
-  std::string run(std::span<const Stage> earlier, Recipe& recipe) {
+  /// The body of its function. It is skipped unless `gate`, if there is one, ran to its end.
+  std::string run(const Stage* gate, Recipe& recipe) {
     return out_.braced([&] {
-      for (const Stage& stage : earlier) {
-        if (!stage.loop && may_stop(stage))
-          out_.line(cat("if (!", out_.saved(&stage, DType::Bool), ") return;"));
-      }
       out_.line("const i64 thread = device::thread();");
+      note_finished("false");
+      if (gate) out_.line(cat("if (!", out_.saved(gate, DType::Bool), ") return;"));
       out_.bind(stage_.thread, "thread");
       Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
       if (tasks->uniform) recipe.launches.front().tasks = recipe.values.add(tasks);
@@ -74,14 +78,14 @@ class StageWriter {
   }
 
  private:
+  void note_finished(const char* value) {
+    if (out_.is_saved(&stage_))
+      out_.line(cat("if (thread == 0) ", out_.saved(&stage_, DType::Bool), " = ", value, ";"));
+  }
+
   // These two return how many blocks they could occupy.
 
   Node* write_serial() {
-    const auto note_finished = [&](const char* value) {
-      if (out_.is_saved(&stage_))
-        out_.line(cat("if (thread == 0) ", out_.saved(&stage_, DType::Bool), " = ", value, ";"));
-    };
-    note_finished("false");
     write_body([&] {
       write(stage_.body);
       note_finished("true");
@@ -247,6 +251,7 @@ class StageWriter {
   const Stage& stage_;
   const std::unordered_set<const Node*> barriers_;
   const Context context_;
+  std::set<int> written_;  ///< The memories of the tensors that it writes.
   int loops_ = 0;
 };
 
@@ -258,10 +263,17 @@ constexpr std::string_view kUpload = R"({
 }  // namespace
 
 Code generate(const ir::Graph& safe, const passes::Layout& layout) {
+  if (stack_is_low(ir::kStackForNesting))
+    return on_new_stack([&] { return generate(safe, layout); });
   const auto recipe = std::make_shared<Recipe>();
   recipe->graph = safe.clone();
   passes::lower(*recipe->graph, layout, passes::Processor::Gpu);
   const std::vector<Stage> stages = split_into_stages(*recipe->graph);
+
+  // A serial stage that stops, or is skipped, has all later stages skipped.
+  std::vector<const Stage*> gates = {nullptr};
+  for (const Stage& stage : stages)
+    gates.push_back(!stage.loop && may_stop(stage) ? &stage : gates.back());
 
   // From last to first, so that a stage knows which of its values the later ones need.
   Writer out(*recipe);
@@ -269,8 +281,7 @@ Code generate(const ir::Graph& safe, const passes::Layout& layout) {
   for (size_t i = stages.size(); i-- > 0;) {
     if (does_nothing(stages[i])) continue;
     recipe->launches.insert(recipe->launches.begin(), {.shared_bytes = stages[i].shared_bytes});
-    bodies.insert(bodies.begin(),
-                  StageWriter(out, stages[i], layout).run(std::span(stages).first(i), *recipe));
+    bodies.insert(bodies.begin(), StageWriter(out, stages[i], layout).run(gates[i], *recipe));
   }
 
   Code code = {prelude(*recipe->graph), {}, out.sites, recipe};

@@ -15,9 +15,7 @@ using Kind = Recipe::Input::Kind;
 
 /// Whether the host can evaluate it.
 bool is_launch_value(const Node* node) {
-  return node->uniform && node->op != Op::Tensor &&
-         !ir::depends_on(const_cast<Node*>(node),
-                         [](const Node* input) { return input->op == Op::Stride; });
+  return node->uniform && node->op != Op::Tensor && !node->uses(Op::Stride);
 }
 
 Node* bound_or_guess(Node* extent) {
@@ -51,10 +49,8 @@ bool Writer::has_table() const {
 }
 
 std::string Writer::input(Kind kind, int64_t parameter, int64_t index) {
-  for (const Recipe::Input& known : recipe_.inputs) {
-    if (known.kind == kind && known.parameter == parameter && known.index == index)
-      return word(known.word);
-  }
+  const auto [known, is_new] = words_.try_emplace({kind, parameter, index}, recipe_.words);
+  if (!is_new) return word(known->second);
   recipe_.inputs.push_back(
       {recipe_.words, kind, static_cast<int>(parameter), static_cast<int>(index)});
   return word(recipe_.words++);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 
 #include "backends/cuda/recipe.h"
 #include "backends/source/spelling.h"
@@ -43,6 +44,7 @@ class Writer : public source::Writer {
   std::string member(const ir::Node* tensor, const std::string& position);
 
   Recipe& recipe_;
+  std::map<std::tuple<Recipe::Input::Kind, int64_t, int64_t>, int> words_;  ///< Of the inputs.
   std::map<const ir::Node*, Recipe::Allocation> allocations_;
   std::map<const void*, int> saved_;
 };

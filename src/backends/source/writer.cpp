@@ -5,6 +5,7 @@
 #include "backends/source/spelling.h"
 #include "ir/arith.h"
 #include "support/interrupt.h"
+#include "support/stack.h"
 #include "support/text.h"
 
 namespace tilewright::source {
@@ -20,6 +21,11 @@ ir::Nodes operands_of(const Node* node) {
 }
 
 }  // namespace
+
+std::string Writer::indent(int depth) {
+  constexpr int kDeepest = 24;  // or spaces would grow as the square of the depth
+  return std::string(2 * (std::min(depth, kDeepest) + 1), ' ');
+}
 
 std::string Writer::braced(const std::function<void()>& fill) {
   scopes_.emplace_back();
@@ -54,9 +60,9 @@ std::string Writer::declare(const std::string& type, std::string_view prefix,
 }
 
 int Writer::site(const Node* node) {
-  const auto known = std::find(sites.begin(), sites.end(), node) - sites.begin();
-  if (known == std::ssize(sites)) sites.push_back(node);
-  return static_cast<int>(known);
+  const auto [known, is_new] = site_numbers_.try_emplace(node, sites.size());
+  if (is_new) sites.push_back(node);
+  return known->second;
 }
 
 std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
@@ -125,6 +131,7 @@ std::string Writer::matrices(const Node* product) {
 }
 
 Writer::Placed Writer::place(const Node* node) {
+  if (stack_is_low()) return on_new_stack([&] { return place(node); });
   if (node->op == Op::Const) return {literal(node->value, node->dtype), 0};
   for (int at = depth(); at >= 0; --at) {
     const auto known = scopes_[at].names.find(node);

@@ -71,10 +71,11 @@ class Writer {
   };
 
   int depth() const { return static_cast<int>(scopes_.size()) - 1; }
-  static std::string indent(int depth) { return std::string(2 * (depth + 1), ' '); }
+  static std::string indent(int depth);
   Placed place(const ir::Node* node);
 
   std::vector<Scope> scopes_;
+  std::unordered_map<const ir::Node*, int> site_numbers_;
   int read_depth_ = 0;
   int names_ = 0;
 };

@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "ir/builder/typing.h"
+#include "ir/limits.h"
+#include "support/stack.h"
 
 namespace tilewright::ir {
 namespace {
@@ -32,8 +34,16 @@ Node* Builder::pin(Node node) {
         "this follows a parallel loop inside another parallel loop; nest the loops perfectly, or "
         "make the inner one sequential with tw.steps or range");
   }
+  count_operation();
   node.where = where;
   return block().nodes.emplace_back(graph.add(std::move(node), block().scope));
+}
+
+void Builder::count_operation() {
+  if (++operations_ <= kMostOperations) return;
+  fail("this kernel has grown past the limit of ", kMostOperations,
+       " operations; use a run-time loop (range or tw.steps) or a whole tile in place of an "
+       "unrolled loop or a comprehension");
 }
 
 void Builder::inside(Node* owner, Block& block, const std::function<void()>& body) {
@@ -45,12 +55,28 @@ void Builder::inside(Node* owner, Block& block, const std::function<void()>& bod
       builder.valid_.clear();
     }
   };
+  if (std::ssize(frames_) > kMostNesting) {
+    fail("loops and branches are nested past the limit of ", kMostNesting,
+         " levels; put branches one after another, or use a run-time loop");
+  }
+  // The body is its author's code, which must stay on this thread.
+  if (stack_is_low()) {
+    fail("loops and branches are nested ", frames_.size(),
+         " deep, which is too much for this thread's stack; nest fewer, or make the first call "
+         "from a thread with a larger stack");
+  }
   if (block.scope == 0) block.scope = graph.new_scope();
   closed_.erase(block.scope);
   valid_.clear();
   frames_.push_back({owner, &block});
   const Leave leave{*this};
-  body();
+  const int before = operations_;
+  try {
+    body();
+  } catch (...) {
+    operations_ = before;  // the block is dropped, and a front end may record it again
+    throw;
+  }
 }
 
 Node* Builder::use(Node* node) const {

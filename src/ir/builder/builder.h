@@ -45,6 +45,9 @@ class Builder {
   /// Appends `node` to the open block.
   Node* pin(Node node);
 
+  /// Refuses a kernel that has grown past the limit.
+  void count_operation();
+
   /// Runs `body` with `block`, which belongs to `owner`, open.
   void inside(Node* owner, Block& block, const std::function<void()>& body);
 
@@ -109,6 +112,7 @@ class Builder {
   std::unordered_set<int> closed_;
   /// What straight-line code has set or asked for, so that a buffer's tiles visibly have one shape.
   std::unordered_map<const Node*, Nodes> valid_;
+  int operations_ = 0;
   Builder* outer_;
 };
 

@@ -77,8 +77,8 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
   require_visible(form, name);
   Node* buffer = in.pin({.op = Op::Buffer, .dtype = form.type.dtype, .shape = form.shape});
   Nodes& statements = in.block().nodes;
-  std::rotate(std::find(statements.begin(), statements.end(), branch), statements.end() - 1,
-              statements.end());
+  std::rotate(statements.rbegin(), statements.rbegin() + 1,
+              std::find(statements.rbegin(), statements.rend(), branch) + 1);
   const auto variable = Access::wrap<Tensor>(buffer);
   if (then) in.inside(branch, branch->blocks[0], [&] { assign(variable, *then, name); });
   if (otherwise) in.inside(branch, branch->blocks[1], [&] { assign(variable, *otherwise, name); });

@@ -112,7 +112,9 @@ Part::Part(const Tensor& tensor, const Indices& index)
 // NOLINTBEGIN(misc-unconventional-assign-operator)
 void Part::operator=(const Tile& value) && {
   // This turned out to be a target, so the load that indexing made is withdrawn.
-  if (node_->op == Op::Load) std::erase(builder().block().nodes, node_.get());
+  Nodes& statements = builder().block().nodes;
+  const auto made = std::find(statements.rbegin(), statements.rend(), node_.get());
+  if (node_->op == Op::Load && made != statements.rend()) statements.erase(made.base() - 1);
   store(tensor_, index_, value);
 }
 

@@ -16,9 +16,10 @@ using ir::Op;
 
 namespace {
 
-void append_factors(Node* node, Nodes& factors) {
-  if (node->floats && node->op == Op::Mul) {
-    for (Node* factor : node->args) append_factors(factor, factors);
+// A product that shares its operands has exponentially many factors, hence the depth.
+void append_factors(Node* node, Nodes& factors, int depth = kMaxRank + 2) {
+  if (node->floats && node->op == Op::Mul && depth > 0) {
+    for (Node* factor : node->args) append_factors(factor, factors, depth - 1);
   } else {
     factors.push_back(builder().resolve(node));
   }

@@ -11,7 +11,9 @@ int category(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 :
 
 /// A floating node takes the line that first computes it, for the checker to point at.
 Node* placed(Node* scalar) {
-  if (is_elementwise(scalar->op) && scalar->where.file.empty()) scalar->where = builder().where;
+  if (!is_elementwise(scalar->op)) return scalar;
+  builder().count_operation();
+  if (scalar->where.file.empty()) scalar->where = builder().where;
   return scalar;
 }
 

@@ -111,22 +111,30 @@ inline const char* check_views(const Parameter& parameter, const Given& given, F
   return nullptr;
 }
 
-inline const char* check_overlap(const Parameter& output, const Given& outputs,
-                                 const Parameter& other, const Given& others, Failure& failure) {
-  for (i64 i = 0; i < outputs.value; ++i) {
-    for (i64 j = &output == &other ? i + 1 : 0; j < others.value; ++j) {
-      if (!views::overlap(outputs.tensors[i], others.tensors[j])) continue;
-      const bool identical = views::same_elements(outputs.tensors[i], others.tensors[j]);
-      if (identical && output.memory >= 0 && output.memory == other.memory) continue;
-      failure.name(output, i);
-      failure.say(" is written, and overlaps ");
-      failure.name(other, j);
-      return failure.say(identical
-                             ? "; to work in place, export the kernel with one tensor for both"
-                             : " without being the same view; pass a copy of one of them");
+inline const char* check_overlap(const Parameter* parameters, const Given* given, int count,
+                                 i64 tensors, Failure& failure) {
+  using Placed = views::Placed<tw_tensor>;
+  const Array<Placed> placed(tensors);
+  if (!placed.at) return failure.say("there is not enough memory");
+  Placed* end = placed.at;
+  for (int i = 0; i < count; ++i) {
+    for (i64 member = 0; parameters[i].dtype >= 0 && member < given[i].value; ++member) {
+      const tw_tensor& view = given[i].tensors[member];
+      *end++ = {views::Bytes(view), &view, parameters[i].written, i, member};
     }
   }
-  return nullptr;
+  views::find_overlaps(placed.at, end, [&](const Placed& output, const Placed& other) {
+    const int memory = parameters[output.parameter].memory;
+    const bool identical = views::same_elements(*output.view, *other.view);
+    if (identical && memory >= 0 && memory == parameters[other.parameter].memory) return false;
+    failure.name(parameters[output.parameter], output.member);
+    failure.say(" is written, and overlaps ");
+    failure.name(parameters[other.parameter], other.member);
+    failure.say(identical ? "; to work in place, export the kernel with one tensor for both"
+                          : " without being the same view; pass a copy of one of them");
+    return true;
+  });
+  return failure.text();
 }
 
 // The launch.
@@ -236,13 +244,7 @@ inline const char* call(const Parameter* parameters, const Given* given, int cou
     if (check_views(parameters[i], given[i], failure)) return failure.text();
     tensors += given[i].value;
   }
-  for (int i = 0; i < count; ++i) {
-    for (int j = 0; j < count && parameters[i].written; ++j) {
-      if (parameters[j].dtype >= 0 &&
-          check_overlap(parameters[i], given[i], parameters[j], given[j], failure))
-        return failure.text();
-    }
-  }
+  if (check_overlap(parameters, given, count, tensors, failure)) return failure.text();
 
   const Array<abi::View> copies(tensors);
   const Array<abi::Argument> arguments(count);
