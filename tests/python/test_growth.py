@@ -29,7 +29,7 @@ def test_a_kernel_of_ten_times_the_usual_size_matches_numpy(run, name):
 @pytest.mark.parametrize("name", CASES)
 def test_code_grows_linearly(name):
     case = CASES[name]
-    kernel, unit = case.kernel(), min(case.usual, 10)
+    kernel, unit = case.kernel(), min(case.usual, 25)  # shorter chains are unrolled further
     for target in ("ir", "cpu", "cuda"):
         small, middle, large = (
             kernel.source(*case.arguments(times * unit), target=target).count("\n")
