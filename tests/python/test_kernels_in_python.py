@@ -8,6 +8,7 @@ import pickle
 import py_compile
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -72,6 +73,67 @@ def test_a_notebooks_kernel_travels_with_its_text(monkeypatch):
     for name in ("<first cell>", "<second cell>"):
         del linecache.cache[name]
     assert result_of(pickle.loads(cloudpickle.dumps(pickle.loads(sent))), 1) == 4
+
+
+TABLE = 'import tilewright as tw\nSTEPS = {"up": lambda v: v + 1}\n'
+CYCLIC = """
+class Ops:
+    scale = 3
+
+    @staticmethod
+    @tw.kernel
+    def scaled(x, y):
+        y[:] = STEPS["up"](x[:]) * Ops.scale
+
+def plain(x, y):
+    y[:] = x[:] * 6
+
+kernels = Ops.scaled, tw.kernel(plain)
+"""
+
+
+def test_kernels_that_a_notebook_holds_in_other_ways(monkeypatch):
+    import cloudpickle
+
+    monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+    load(CYCLIC, "<kernels>", load(TABLE, "<table>", vars(main)))
+    assert copy.deepcopy(main.kernels) == main.kernels
+    sent = cloudpickle.dumps(main.kernels)
+    for name in ("<table>", "<kernels>"):
+        del linecache.cache[name]
+    assert [result_of(kernel) for kernel in pickle.loads(sent)] == [6, 6]
+
+
+OPERATOR = """
+from __future__ import annotations
+import torch, tilewright as tw
+from torch import Tensor
+
+@tw.kernel
+def times_kernel(x, y, factor):
+    y[:] = x[:] * factor
+
+@tw.operator(times_kernel, tags=[torch.Tag.pointwise])
+def times(x: Tensor, *, factor: float = 3.0) -> Tensor:
+    return torch.empty_like(x)
+
+@times.backward
+def _(grad_y, *, factor):
+    return {"x": times(grad_y, factor=factor)}
+"""
+
+
+def test_a_notebooks_operator_travels_with_its_backward():
+    import cloudpickle
+    import torch
+
+    original = load(OPERATOR, "<operator>", {"__name__": "__main__"})["times"]
+    sent = cloudpickle.dumps(original)
+    del linecache.cache["<operator>"]
+    times, x = pickle.loads(sent), torch.ones(2, requires_grad=True)
+    assert times is not original
+    assert torch.Tag.pointwise in times.op.tags
+    assert torch.autograd.grad(times(x).sum(), x)[0].tolist() == times.op(x, 3).tolist() == [3, 3]
 
 
 JOBLIB = """

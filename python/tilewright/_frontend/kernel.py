@@ -22,6 +22,7 @@ from tilewright._frontend.frame import Trace
 from tilewright._frontend.parameters import Parameter, declaring_function, key_of
 from tilewright._frontend.source import source_of, without_type_checks
 from tilewright._frontend.tuning import Choices, Tuning, progress_bar
+from tilewright._pickling import Reducer
 
 _MOST_SPECIALISATIONS = 256
 _CHANGES_BEFORE_WARNING = 64
@@ -64,8 +65,11 @@ class Kernel(_core.Launcher):
         self._changes: collections.Counter[str] | None = collections.Counter()
         self._tunings = 0
         self._winners: dict[object, dict[str, object]] = {}
-        self._getter = pickling.getter_for(self)
-        # A wrapper sees which arguments were given, and how. One more constant tells the tracer.
+        self._reducer = Reducer(
+            self, function, lambda: (pickling.texts_for(function), function, self._parameters)
+        )
+        # A wrapper that takes *args sees which arguments were given by position and by name. The
+        # tracer learns that from a hidden Const parameter.
         self._is_wrapper = declaring is not function
         super().__init__(
             function.__name__,
@@ -169,7 +173,14 @@ class Kernel(_core.Launcher):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """Lets cloudpickle send by value what it would send by value if it were a function."""
-        return pickling.reduced(self) if int(protocol) >= 4 else self.__reduce__()
+        return self._reducer.reduce(protocol)
+
+    def __setstate__(self, get_state: Callable[[], Any]) -> None:
+        if state := get_state():
+            # The parameters come along, since the annotations may name globals that stayed behind.
+            texts, function, parameters = state
+            pickling.receive(texts)
+            self._define(function, parameters)
 
     @contextlib.contextmanager
     def _keeping_all(self) -> Iterator[None]:

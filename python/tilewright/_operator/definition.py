@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar
 
 from tilewright._errors import ArgumentError
 from tilewright._operator import dispatch, fingerprint, writes
 from tilewright._operator.autograd import Backward, Node, refuse_lost_gradients, refuse_tangents
 from tilewright._operator.signature import Signature, by_position
+from tilewright._pickling import Reducer
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import dispatcher, launches, write_counters
 
@@ -38,9 +39,22 @@ class Operator(Generic[Inputs, Outputs]):
     ) -> None:
         if not isinstance(tags, Sequence) or not all(isinstance(tag, torch.Tag) for tag in tags):
             raise ArgumentError(f"tags is {tags!r}, but must be a list of torch.Tag")
+        self._define(declaration, kernel, Signature(declaration, kernel, mutates_args), tags)
+
+    def _define(
+        self,
+        declaration: Callable[Inputs, Outputs],
+        kernel: Callable[..., None],
+        signature: Signature,
+        tags: Sequence[torch.Tag],
+    ) -> None:
+        def state() -> object:
+            return (declaration, kernel, signature, tags), self._backward, self._digest
+
         functools.update_wrapper(self, declaration)
+        self._reducer = Reducer(self, declaration, state)
         self._declaration = declaration
-        self._signature = Signature(declaration, kernel, mutates_args)
+        self._signature = signature
         self._allocate: Callable[..., Outputs] = by_position(declaration)
         self._kernel = by_position(kernel)
         self._backward: Backward | None = None
@@ -90,6 +104,16 @@ class Operator(Generic[Inputs, Outputs]):
     def __reduce__(self) -> str:
         """Pickles and copies by name, as a function does."""
         return self._declaration.__qualname__
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Lets cloudpickle send by value what it would send by value if it were a function."""
+        return self._reducer.reduce(protocol)
+
+    def __setstate__(self, get_state: Callable[[], Any]) -> None:
+        if state := get_state():
+            definition, backward, digest = state
+            self._define(*definition)
+            self._backward, self._digest = backward, digest
 
     def _dispatch(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Outputs:
         op = self._op_across_devices if dispatch.spans_devices(tensors) else self.op
