@@ -42,6 +42,11 @@ class Vector(tuple):
         return Vector(a + b for a, b in zip(self, other, strict=True))
 
 
+class Doubled(tuple):
+    def __new__(cls, value):
+        return tuple.__new__(cls, (value, 2 * value))
+
+
 class Private:
     __scale = 3
 
@@ -78,6 +83,7 @@ OUTSIDE = {
         "tw": tw,
         "Complex": Complex,
         "Vector": Vector,
+        "Doubled": Doubled,
         "Mode": Mode,
         "private": Private(),
     },
@@ -107,7 +113,12 @@ RIGHT = [
     "a = [x[0]]\nb = a\nb *= 2\nlen(a)",
     "a = {1: x[0]}\nb = a\nb |= {1: n}\na[1]",
     "first, *rest = x[0], x[1], x[2]\nrest.append(n)\nsum(rest)",
+    "Pair(x[0], n)._replace(left=n).left + Pair._make([n, x[1]]).right + Doubled(n)[1]",
+    "max([(1, x[0]), (2, x[2])], key=operator.itemgetter(0))[1] + x[np.s_[n // 2]]",
+    "sum(map((x[0], n).__getitem__, (1, 1, 0))) + functools.partial(operator.sub, x[1])(n)",
+    "p = [1, 2, n]\noperator.delitem(p, 0)\noperator.countOf(p, 2) + operator.indexOf(p, 2)",
     # Iterators.
+    "sum(a - b for a, b in itertools.combinations(iterable=(x[0], n), r=2))",
     "p = [x[0], x[1], x[2]]\nfor j, v in enumerate(p):\n  if j < 2:\n    p[j + 1] += v\np[2]",
     "p = [x[0], x[1], x[2]]\nfor u, v in zip(reversed(p), (0, 0, 0)):\n  p[0] += u\np[0]",
     "k = 1.0\nterms = (k * x[j] for j in (0, 1))\nk = 10.0\nsum(terms)",
@@ -172,6 +183,10 @@ REFUSED = [
         "a, b, c = [0], [1], [2]\nfor _ in range(n):\n  a, b = b, c\nc[0] = 9\na[0]",
         "same list as one that has",
     ),
+    (
+        "a, b = [7], [8]\nrows = [a, [5]]\nc = a if n else b\nc[0] = 0\nsorted(rows)[0][0]",
+        "same list as one that has",
+    ),
     ("(Pair(1, 2) if n else Complex(1, 2)).left", "no attribute 'left'"),
     ("([1] if n else (1,)) == [1]", "one kind of sequence or another"),
     ("it, t = iter([1, 2]), 0\nfor _ in range(n):\n  t += sum(it)\nt", "an iterator serves once"),
@@ -214,6 +229,31 @@ def test_odd_python_gives_pythons_answer(case, monkeypatch):
 def test_what_cannot_be_honoured_is_refused(case, message):
     with pytest.raises(tw.KernelError, match=message):
         tw.kernel(function_of(case)).check(np.ones(3), 2, np.zeros(1))
+
+
+@pytest.mark.parametrize("ends", [(0, 0), (5, 200), (200, 5)])
+def test_ranges_of_narrow_integers_do_not_wrap(run, ends):
+    def count(u, y):
+        for i in reversed(range(u[0])):
+            y[0] += i - 1
+        for k, i in enumerate(range(u[0], u[1]), u[1]):
+            y[1] += k * 300 + i * 100
+        y[2], y[3] = len(range(u[0], u[1])), 100 in range(u[0], u[1], -1)
+
+    u, (expected, y) = np.array(ends, np.uint8), np.zeros((2, 4))
+    count(u, expected)
+    run(tw.kernel(count), u, y)
+    assert y.tolist() == expected.tolist()
+
+
+def test_math_computes_in_float64(run):
+    def apply(x, y):
+        y[0], y[1] = math.exp(x[0]), math.pow(x[0], 0.25)
+
+    x, (expected, y) = np.float32([100]), np.zeros((2, 2))
+    apply(x, expected)
+    run(tw.kernel(apply), x, y)
+    np.testing.assert_allclose(y, expected, rtol=1e-14)
 
 
 def test_identity_and_type_follow_the_arguments():

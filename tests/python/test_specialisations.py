@@ -111,6 +111,7 @@ USES = [
     lambda v: 2 + (dial in (3,)),
     lambda v: 3 - (dial < 3),
     lambda v: {2: 2, 3: 3}[dial],
+    lambda v: dict([(3, 3), (dial, 2)])[3] * -1 + 5,
     lambda v: 2 + (3 in dial),
     lambda v: 2 + (v + 2 in dial),
     lambda v: sum(dial),
@@ -199,6 +200,14 @@ def test_a_constant_object_that_changes():
     assert applied(use) == 1
     settings.gain[0] = 5
     assert applied(use) == 5
+
+
+def test_a_shape_that_is_a_subclass_of_list():
+    shape = type("FromConfig", (list,), {})([2])
+    use = lambda v: tw.sum(tw.full(shape, v))  # noqa: E731
+    assert applied(use) == 2
+    shape[0] = 3
+    assert applied(use) == 3
 
 
 def test_equal_lambdas_share_a_specialisation():

@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from python_programs import load
+from tilewright._frontend import values
 from tilewright._frontend.expressions import Evaluator
 
 
@@ -20,6 +21,12 @@ def partial_returns(count):
         f" if v > {k}:\n  v = v - 0.5\n  if v == 2:\n   return {k}.0\n" for k in range(count)
     )
     return f"def f(v):\n{cases} return v\ny[0] = f(x[0] * n)"
+
+
+def returns_within_calls(depth):
+    step = " if v > 1:\n  if v == 2.5:\n   return 0.0\n return f{}(v + 1)\n"
+    levels = "".join(f"def f{k + 1}(v):\n{step.format(k)}" for k in range(depth))
+    return f"def f0(v):\n return v\n{levels}y[0] = f{depth}(x[0] * n)"
 
 
 def widening_loops(depth):
@@ -99,6 +106,29 @@ def test_ten_times_the_size_is_ten_times_the_work(cost, make, usual):
 
 def test_nested_loops_that_widen_do_not_double_the_work(cost):
     assert cost(widening_loops(20)) <= 4 * cost(widening_loops(10))
+
+
+def test_returns_within_calls_do_not_double_the_work(cost):
+    assert cost(returns_within_calls(16)) <= 3 * cost(returns_within_calls(8))
+
+
+def test_any_value_is_usable_after_several_returns(cost):
+    returns = "".join(f" if n == {k}:\n  return {k}\n" for k in range(3, 20))
+    first = "def f():\n if n == 0:\n  return 0\n d = {1: x[0] * n}\n"
+    cost(f"{first}{returns} return d[1]\ny[0] = f()")
+
+
+def test_a_lookup_does_not_read_the_whole_dict(cost, monkeypatch):
+    parts, parts_of = [], values.parts_of
+    monkeypatch.setattr(values, "parts_of", lambda value: parts.append(0) or parts_of(value))
+
+    def work(count):
+        parts.clear()
+        table = f"d = dict(((k, 0), -k) for k in range({count}))\n"
+        cost(table + "y[0] = sum(d[k] for k in d) + sorted(d, key=d.get)[0][0]")
+        return len(parts)
+
+    assert work(300) <= 12 * work(30)
 
 
 @pytest.mark.parametrize("count", [3, 12])

@@ -9,8 +9,8 @@ import inspect
 import operator
 import re
 import sys
-from collections.abc import Collection, Iterator
-from types import BuiltinMethodType, FunctionType, MethodType
+from collections.abc import Collection, Iterator, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 from tilewright import _core
@@ -18,10 +18,10 @@ from tilewright._errors import KernelError, NeedsConstantError
 from tilewright._frontend import containers, library, loops
 from tilewright._frontend.advice import NEEDS_F_STRING, USE_STATIC, counterpart
 from tilewright._frontend.expressions import Evaluator, refuse
-from tilewright._frontend.frame import Closure, Frame, Trace
+from tilewright._frontend.frame import Closure, Frame, Partial, Trace
 from tilewright._frontend.iterators import Lazy, to_list
 from tilewright._frontend.liveness import liveness_of
-from tilewright._frontend.objects import constant, natively, override
+from tilewright._frontend.objects import constant, inline_special, natively, override
 from tilewright._frontend.source import Definition, source_of, without_type_checks
 from tilewright._frontend.statements import Executor
 from tilewright._frontend.values import (
@@ -29,8 +29,10 @@ from tilewright._frontend.values import (
     describe,
     fail,
     is_atom,
+    is_numpy_scalar,
     is_object,
     is_plain,
+    is_traced,
     only_stores_items,
     owner_of,
 )
@@ -45,9 +47,9 @@ _WITH_EFFECTS = (
 _PURE_PACKAGES = ("math", "numpy")
 _PURE_FUNCTIONS = (
     *(bin, chr, divmod, float, format, hex, int, issubclass, ord, pow, range, repr, round),
-    *(operator.index, _core.DType),
+    *(operator.attrgetter, operator.index, operator.itemgetter, _core.DType),
 )
-# Their code is no kernel's, though it may be Python.
+# Some of their functions are written in Python, but not in the part of it that kernels support.
 _NOT_INLINED = ("torch", "numpy", "random", "tilewright")
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count")
 
@@ -60,15 +62,15 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
         outer = function.frame
         names = _bind(trace, function.tree, function.defaults, arguments, keywords)
         return _inline(Frame(trace, outer.function, outer.source, names, outer), function.tree)
-    if _is_builders(function):
+    if _is_builder_function(function):
         return _call_builder(trace, function, arguments, keywords)
-    if isinstance(function, BuiltinMethodType) and (
+    if isinstance(function, BuiltinMethodType | MethodWrapperType) and (
         type(owner) in (list, dict) or isinstance(owner, tuple)
     ):
         return containers.call_method(trace, function, *arguments, **keywords)
     if (replacement := library.replacement(function, arguments)) is not None:
         return replacement(trace, *arguments, **keywords)
-    if type(function) is functools.partial:
+    if type(function) in (functools.partial, Partial):
         return call(
             trace, function.func, [*function.args, *arguments], function.keywords | keywords
         )
@@ -78,10 +80,8 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
         return call(
             trace, trace.captures.read(getattr, function, "__wrapped__"), arguments, keywords
         )
-    if isinstance(function, type) and issubclass(function, tuple) and only_stores_items(function):
-        if hasattr(function, "_fields"):
-            return function(*arguments, **keywords)
-        return function(to_list(trace, *arguments, **keywords))
+    if isinstance(function, type) and issubclass(function, tuple):
+        return _make_tuple(trace, function, arguments, keywords)
     if _is_pure(function):
         return _call_natively(trace, function, arguments, keywords)
     if isinstance(function, MethodType):
@@ -108,7 +108,19 @@ def _package_of(function: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_builders(function: Any) -> bool:
+def _make_tuple(trace: Trace, kind: type, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """Calls a subclass of tuple."""
+    if only_stores_items(kind):
+        if hasattr(kind, "_fields"):
+            return kind(*arguments, **keywords)
+        return kind(to_list(trace, *arguments, **keywords))
+    new, init = (trace.captures.read(getattr, kind, name) for name in ("__new__", "__init__"))
+    if is_traced((arguments, keywords)) and not isinstance(init, FunctionType):
+        return inline_special(trace, new, kind, *arguments, **keywords)
+    return _call_natively(trace, kind, arguments, keywords)
+
+
+def _is_builder_function(function: Any) -> bool:
     if type(function).__module__ != "nanobind":
         return any(function is loop for loop in _LOOPS)
     return getattr(function, "__module__", None) == _core.__name__
@@ -118,9 +130,13 @@ def _call_builder(
     trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
     def prepared(value: Any) -> Any:
-        if is_object(value) and not isinstance(value, tuple | int | float | str):
-            trace.captures.pin(value)
         trace.heap.check(value)
+        if is_object(value) and not isinstance(value, tuple | int | float | str):
+            if isinstance(value, Sequence):
+                return to_list(trace, value)  # which guards its items
+            trace.captures.pin(value)
+        if is_numpy_scalar(value):
+            return value.item()
         return to_list(trace, value) if isinstance(value, Lazy) else value
 
     trace.captures.pin(function)
@@ -150,7 +166,7 @@ def _is_pure(function: Any) -> bool:
         )
     if any(function is pure for pure in _PURE_FUNCTIONS) or hasattr(function, "cache_info"):
         return True
-    if isinstance(function, type) and issubclass(function, tuple | enum.Enum):
+    if isinstance(function, type) and issubclass(function, enum.Enum):
         return True
     package = _package_of(function)
     if package == "torch":
@@ -162,19 +178,21 @@ def _is_pure(function: Any) -> bool:
 def _call_natively(
     trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
-    owner, name, package = (
-        owner_of(function),
-        getattr(function, "__name__", ""),
-        _package_of(function),
-    )
+    """Has Python run `function`, whose arguments must be constants."""
+    owner, package = owner_of(function), _package_of(function)
+    name = getattr(function, "__name__", "")
     if name in ("finfo", "iinfo") and arguments and isinstance(arguments[0], _core.DType):
         arguments = [getattr(sys.modules[package], arguments[0].name)]
     advice = f"it takes only values that are known at compile time, so {USE_STATIC}"
     problem = NEEDS_F_STRING if isinstance(owner, str) else _cannot_call(function, advice)
     given, named = constant((tuple(arguments), keywords), problem)
-    # Only a library's own function is known to have no state, and without arguments it reads some.
-    is_fixed = is_atom(owner) if owner is not None else _is_in_library(function, name, package)
-    if not (is_fixed and (given or owner is not None) and is_plain((given, named))):
+    # A call needs no guard if its result follows from plain arguments. One that has no arguments,
+    # such as np.geterr(), must be reading some state.
+    if owner is None:
+        is_stateless = bool(given) and _is_in_library(function, name, package)
+    else:
+        is_stateless = is_atom(owner)
+    if not (is_stateless and is_plain((given, named))):
         for value in given:
             trace.heap.check(value)
         return trace.captures.read(_call_with, function, given, tuple(named.items()))

@@ -14,7 +14,14 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 from tilewright._frontend.values import (
@@ -31,7 +38,7 @@ from tilewright._frontend.values import (
 _IDENTICAL, _EQUAL, _TYPE = range(3)
 _MISSING: Any = type("Missing", (), {})  # a class, which one step can compare
 
-# What the tracer uses directly of an object of each kind, and so reads when it first meets one.
+# The tracer uses these parts of an object without a `read`, so they are guarded once it is met.
 _CONTENTS: dict[type, Callable[[Any], object]] = {
     list: tuple,
     dict: lambda mapping: tuple(mapping.items()),
@@ -40,6 +47,7 @@ _CONTENTS: dict[type, Callable[[Any], object]] = {
     complex: repr,
     MethodType: operator.attrgetter("__func__", "__self__"),
     BuiltinMethodType: operator.attrgetter("__name__", "__self__"),
+    MethodWrapperType: operator.attrgetter("__name__", "__self__"),
     functools.partial: operator.attrgetter("func", "args", "keywords"),
 }
 _BASE_VALUES: dict[type, Callable[[Any], object]] = {
@@ -80,8 +88,8 @@ class Captures:
         self._subjects: list[str] = []
         self._results: dict[tuple[int, ...], Any] = {}
         # The next three go by `id`. Their objects stay alive in `_constants` and `_results`.
-        self._operands: dict[int, int] = {id(arguments): 0}
-        self._read_by: dict[int, list[int]] = defaultdict(list)
+        self._operands: dict[int, int] = {id(arguments): 0}  # the numbers that `Guards` describes
+        self._read_by: dict[int, list[int]] = defaultdict(list)  # the steps that gave each object
         self._opened: set[int] = set()
 
     def guards(self) -> Guards:

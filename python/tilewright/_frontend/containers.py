@@ -19,6 +19,7 @@ from tilewright._frontend.values import (
     is_plain,
     is_traced,
     owner_of,
+    walk,
 )
 
 # These never look at an item, so Python may run them whatever the container holds.
@@ -55,7 +56,16 @@ def set_item(trace: Trace, owner: Any, key: Any, value: Any) -> None:
     if isinstance(key, slice) and type(owner) is list:
         value = to_list(trace, value)
     trace.heap.change(owner)
-    owner[key_for(trace, owner, key) if type(owner) is dict else index_for(trace, key)] = value
+    owner[_subscript(trace, owner, key)] = value
+
+
+def delete_item(trace: Trace, owner: Any, key: Any) -> None:
+    trace.heap.change(owner)
+    del owner[_subscript(trace, owner, key)]
+
+
+def _subscript(trace: Trace, owner: Any, key: Any) -> Any:
+    return key_for(trace, owner, key) if type(owner) is dict else index_for(trace, key)
 
 
 def update(trace: Trace, owner: dict[Any, Any], other: Any = (), /, **named: Any) -> None:
@@ -91,7 +101,7 @@ def key_function(trace: Trace, key: Any) -> Callable[[Any], Any]:
     """What `key=` means. Any function of constants will do, since the guards call it again."""
 
     def rank(value: Any) -> Any:
-        if is_traced((key, value)) or type(owner_of(key)) in (tuple, list, dict):
+        if type(owner_of(key)) in (tuple, list, dict) or is_traced((key, value)):
             return trace.call(key, value)
         return trace.captures.read(key, value)
 
@@ -106,6 +116,8 @@ def in_order(trace: Trace, values: Any, /, *, key: Any = None, reverse: Any = Fa
     def compare(a: int, b: int) -> int:
         return -1 if truth(trace, apply(trace, operator.lt, ranks[a], ranks[b])) else 0
 
+    for part in walk(ranks):
+        trace.heap.check(part)
     rank: Any = ranks.__getitem__ if is_plain(ranks) else functools.cmp_to_key(compare)
     order = sorted(range(len(items)), key=rank, reverse=bool(truth(trace, reverse)))
     return trace.heap.new([items[position] for position in order])
@@ -145,6 +157,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "sort": _sort,
     "update": update,
     "__contains__": contains,
+    "__delitem__": delete_item,
     "__getitem__": item,
     "__setitem__": set_item,
 }

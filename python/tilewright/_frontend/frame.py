@@ -28,6 +28,10 @@ class Trace:
     # While a loop looks for the types of what it carries, the loops inside it only estimate theirs.
     estimating: bool = False
     estimates: int = 0
+    # The cost of the early returns that the present statement is nested in; see statements.py.
+    return_nesting: int = 0
+    # By `id`, the dicts whose keys are known to need no guard.
+    simple_dicts: dict[int, object] = field(default_factory=dict)
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return self.dispatch(self, function, list(arguments), keywords)
@@ -77,3 +81,14 @@ class Closure(StandIn):
     frame: Frame
     tree: ast.FunctionDef | ast.Lambda
     defaults: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(StandIn):
+    """A `functools.partial` that is made inside a kernel."""
+
+    noun = "a partial function"
+
+    func: Any
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]

@@ -53,7 +53,8 @@ class Region:
 class Heap:
     def __init__(self) -> None:
         self.region = Region()
-        # All of these go by `id`, and keep their objects alive.
+        # All of these go by `id`, and keep their objects alive. `_sources` leads from a copy to the
+        # lists that it may stand for, and `_derived` leads back.
         self._made: dict[int, tuple[Region, object]] = {}
         self._copies: dict[int, object] = {}
         self._sources: dict[int, list[object]] = defaultdict(list)
@@ -100,7 +101,7 @@ class Heap:
         return self._made[id(container)][0] if id(container) in self._made else None
 
     def change(self, container: object) -> None:
-        """Before a change to `container`."""
+        """Before a change to `container`. Lists that may be the same one become unreadable."""
         region = self.region_of(container)
         if region is None:
             fail(f"a kernel cannot change {describe(container)} that it did not make; use a tensor")
@@ -128,7 +129,7 @@ class Heap:
             )
 
     def copied(self, copy: _T, *sources: object) -> _T:
-        """Notes that at run time Python's object would be one of `sources`, not a copy."""
+        """Notes that the tracer made `copy` where Python would pass on one of `sources` itself."""
         self._copies[id(copy)] = copy
         for source in sources:
             if type(source) is list or isinstance(source, MixedSequence):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Tensor, TensorList, Tile
-from tilewright._frontend.frame import Closure, Trace
+from tilewright._frontend.frame import Closure, Partial, Trace
 from tilewright._frontend.iterators import Lazy
 from tilewright._frontend.loops import Counted
 from tilewright._frontend.objects import attribute, constant, natively
@@ -90,4 +90,4 @@ def get_attribute(trace: Trace, value: Any, name: Any, *default: Any) -> Any:
 
 
 def is_callable(trace: Trace, value: Any) -> bool:
-    return isinstance(value, Closure) or callable(value)
+    return isinstance(value, Closure | Partial) or callable(value)

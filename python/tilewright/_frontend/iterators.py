@@ -9,15 +9,15 @@ from typing import Any
 from tilewright import _core
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.loops import Counted, Loop
-from tilewright._frontend.objects import INHERITED, special
+from tilewright._frontend.objects import INHERITED, index_for, special
 from tilewright._frontend.text import joined
 from tilewright._frontend.values import (
     MOST_STEPS,
     RUN_TIME,
     StandIn,
+    as_int,
     describe,
     fail,
-    is_object,
     is_sequence,
     is_traced,
     need_constant,
@@ -71,7 +71,7 @@ class Lazy(StandIn):
         return self._counted(*(each.counted() for each in self._inputs))
 
     def take_counted(self, taken: bool) -> None:
-        """Notes that a loop runs over `counted()`, or that it does not after all."""
+        """Marks this as used up by a run-time loop, or undoes that if the loop is unrolled."""
         for each in self._tree():
             if taken:
                 each._claim()
@@ -88,6 +88,7 @@ class Lazy(StandIn):
         return [self, *(each for given in self._inputs for each in given._tree())]
 
     def _claim(self) -> None:
+        """Refuses a use whose items would depend on the path taken at run time."""
         kinds = set()
         for region in self._heap.region.outwards():
             if region is self._owner:
@@ -120,7 +121,7 @@ def iterate(trace: Trace, value: Any) -> Iterator[Any]:
 
 
 def _checked(trace: Trace, sequence: Iterable[Any]) -> Iterator[Any]:
-    """A loop's body may make the list that it runs over stale."""
+    """The items of `sequence`, which may become unreadable between them; see `Heap.change`."""
     trace.heap.check(sequence)
     for item in sequence:
         yield item
@@ -153,8 +154,7 @@ def lazy(trace: Trace, value: Any) -> Lazy:
 
 def enumerated(trace: Trace, iterable: Any, start: Any = 0) -> Lazy:
     items = lazy(trace, iterable)
-    if is_object(start):
-        start = trace.captures.read(int, start)
+    start = as_int(start) if isinstance(start, _core.Tile) else index_for(trace, start)
     return Lazy(
         trace,
         lambda: ((start + i, item) for i, item in enumerate(items)),

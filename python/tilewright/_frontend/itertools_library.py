@@ -52,7 +52,7 @@ def _accumulate(trace: Trace, iterable: Any, func: Any = None, *, initial: Any =
 
 
 def _selecting(select: Callable[..., Iterator[Any]]) -> Callable[..., Lazy]:
-    """Which items pass must be known now."""
+    """Wraps a function such as `filter`. Which items pass must be known at compile time."""
 
     def selected(trace: Trace, predicate: Any, iterable: Any) -> Lazy:
         items, test = lazy(trace, iterable), key_function(trace, predicate)
@@ -92,9 +92,14 @@ def _started(trace: Trace, items: Iterator[Any]) -> Lazy:
 def _rearranging(
     function: Callable[..., Any], count: int | None, eager: bool
 ) -> Callable[..., Lazy]:
-    """For a function of `count` iterables, or of any number, and then of constants."""
+    """Wraps a function whose first `count` arguments, or all, are iterables.
+
+    The others are constants. An `eager` function reads its iterables as soon as it is called.
+    """
 
     def rearranged(trace: Trace, *arguments: Any, **keywords: Any) -> Lazy:
+        if "iterable" in keywords:
+            arguments = (keywords.pop("iterable"), *arguments)
         inputs = [(to_list if eager else lazy)(trace, each) for each in arguments[:count]]
         fill = {"fillvalue": keywords.pop("fillvalue")} if "fillvalue" in keywords else {}
         problem = f"the sizes given to {function.__name__} must be known now; {USE_STATIC}"

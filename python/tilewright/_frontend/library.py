@@ -15,7 +15,7 @@ from tilewright._core import DType, Span, Tensor, TensorList, Tile
 from tilewright._frontend import containers, introspection, iterators, itertools_library, operators
 from tilewright._frontend.advice import NEEDS_F_STRING
 from tilewright._frontend.branches import any_of, choose, negate
-from tilewright._frontend.frame import Trace
+from tilewright._frontend.frame import Partial, Trace
 from tilewright._frontend.iterators import iterate, to_list
 from tilewright._frontend.loops import Counted
 from tilewright._frontend.objects import INHERITED, constant, item, natively, special, truth
@@ -23,6 +23,7 @@ from tilewright._frontend.operators import apply
 from tilewright._frontend.text import joined, pieces_of, text_of
 from tilewright._frontend.values import (
     StandIn,
+    as_int,
     describe,
     fail,
     is_number,
@@ -40,7 +41,7 @@ _NOTHING: Any = object()
 def _range(trace: Trace, *ends: Any) -> Counted:
     if not 1 <= len(ends) <= 3:
         fail(f"range takes 1 to 3 arguments, not {len(ends)}")
-    return Counted(0, ends[0]) if len(ends) == 1 else Counted(*ends)
+    return Counted(0, as_int(ends[0])) if len(ends) == 1 else Counted(*map(as_int, ends))
 
 
 def _len(trace: Trace, value: Any) -> Any:
@@ -121,9 +122,10 @@ def _int(value: Tile) -> Tile:
 
 
 def _real(value: Any) -> Any:
-    """`math` takes an integer as a float64, where the kernel's own functions take a float32."""
-    is_integer = isinstance(value, Tile) and value.ndim == 0 and not _is_float(value)
-    return _core.as_number(value, DType.float64) if is_integer else value
+    """`math` computes in float64, where the kernel's own functions may use float32."""
+    if isinstance(value, Tile) and value.ndim == 0 and value.dtype != DType.float64:
+        return _core.as_number(value, DType.float64)
+    return value
 
 
 def _of_real(function: Callable[[Any], Tile]) -> Replacement:
@@ -165,15 +167,22 @@ _ALWAYS: dict[Any, Replacement] = {
     str: lambda trace, value="": text_of(pieces_of(trace, value)),
     sum: _folding(sum, operator.add, 0),
     tuple: lambda trace, values=(): values if type(values) is tuple else (*to_list(trace, values),),
+    tuple.__new__: lambda trace, kind, values=(): tuple.__new__(kind, to_list(trace, values)),
     type: introspection.type_of,
     zip: iterators.zipped,
+    functools.partial: lambda trace, function, /, *given, **named: Partial(function, given, named),
     math.prod: _folding(math.prod, operator.mul, 1),
     operator.concat: _operator(operator.add),
     operator.contains: operators.contains,
+    operator.countOf: lambda trace, values, value: trace.call(to_list(trace, values).count, value),
+    operator.delitem: containers.delete_item,
     operator.getitem: item,
+    operator.iconcat: _in_place(operator.add),
+    operator.indexOf: lambda trace, values, value: trace.call(to_list(trace, values).index, value),
     operator.inv: _operator(operator.invert),
     operator.is_: operators.identical,
     operator.is_not: lambda trace, a, b: not operators.identical(trace, a, b),
+    operator.length_hint: _len,
     operator.not_: lambda trace, value: negate(truth(trace, value)),
     operator.setitem: containers.set_item,
     operator.truth: truth,
@@ -191,7 +200,10 @@ _FOR_TILES: dict[Any, Replacement] = {
     int: lambda trace, value: _int(value),
     float: lambda trace, value: _core.as_number(value, DType.float64),
     pow: _operator(operator.pow),
-    divmod: lambda trace, a, b: (apply(trace, operator.floordiv, a, b), a % b),
+    divmod: lambda trace, a, b: (
+        apply(trace, operator.floordiv, a, b),
+        apply(trace, operator.mod, a, b),
+    ),
     math.floor: lambda trace, value: _int(_core.floor(value)),
     math.ceil: lambda trace, value: -_int(_core.floor(-value)) if _is_float(value) else _int(value),
     math.trunc: lambda trace, value: _int(value),

@@ -118,30 +118,39 @@ class Liveness:
         self._before(body, frozenset(), frozenset())
 
     def at(self, statement: ast.stmt) -> Names:
+        """For a branch, a loop, a return or the last statement of a block."""
         return self._live[statement] | self._always
 
-    def _before(self, block: list[ast.stmt], live: Names, loop_head: Names) -> Names:
+    def is_live(self, name: str, statement: ast.stmt) -> bool:
+        """For a name that `statement` mentions."""
+        return name in self._live[statement] or name in self._always
+
+    def _before(self, block: list[ast.stmt], after: Names, loop_head: Names) -> Names:
+        live = set(after)
         for node in reversed(block):
-            self._live[node] = live
             if isinstance(node, ast.If):
-                sides = [self._before(side, live, loop_head) for side in (node.body, node.orelse)]
-                live = _read(node.test).union(*sides)
+                self._live[node] = known = frozenset(live)
+                sides = [self._before(side, known, loop_head) for side in (node.body, node.orelse)]
+                live = set(_read(node.test)).union(*sides)
             elif isinstance(node, ast.For | ast.While):
-                self._live[node] = live = live | self._read_by_iteration(node)
-                self._before(node.body, live, live)
+                live |= self._read_by_iteration(node)
+                self._live[node] = known = frozenset(live)
+                self._before(node.body, known, known)
                 live |= _read(node.iter) if isinstance(node, ast.For) else frozenset()
-            elif isinstance(node, ast.Break | ast.Continue):
-                live = loop_head
-            elif isinstance(node, ast.AugAssign):
-                live |= _read(node) | rebound([node.target])
-            elif isinstance(node, ast.Assign | ast.FunctionDef):
-                live = (live - rebound([node])) | _read(node)
             else:
-                live |= _read(node)
+                # A whole set for every statement would make a long function quadratic.
+                read, bound = _read(node), rebound([node])
+                ends_part = node is block[-1] or isinstance(node, ast.Return)
+                self._live[node] = frozenset(live) if ends_part else (read | bound) & live
+                if isinstance(node, ast.Break | ast.Continue):
+                    live = set(loop_head)
+                elif isinstance(node, ast.Assign | ast.FunctionDef):
+                    live -= bound
+                live |= read | bound if isinstance(node, ast.AugAssign) else read
             inner = (*getattr(node, "body", ()), *getattr(node, "orelse", ()))
             if isinstance(node, ast.Return) or not self.returning.isdisjoint(inner):
                 self.returning.add(node)
-        return live
+        return frozenset(live)
 
     def _read_by_iteration(self, loop: ast.For | ast.While) -> Names:
         """The names that an iteration may read before it assigns them."""

@@ -7,12 +7,13 @@ like any other function.
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
 import math
 import operator
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -23,13 +24,13 @@ from tilewright._frontend.advice import USE_STATIC, counterpart
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.loops import Counted, Loop
 from tilewright._frontend.values import (
-    ATOMS,
     BUILDER_VALUES,
     DICT_VIEWS,
     MixedSequence,
     StandIn,
     describe,
     fail,
+    is_atom,
     is_foreign_dtype,
     is_object,
     is_plain,
@@ -45,6 +46,7 @@ INHERITED: Any = object()
 """What `special` gives for a value that behaves as one of the tracer's own kinds."""
 
 _FIELD = type(vars(namedtuple("Named", "field"))["field"])
+_TUPLE_HASH: object = tuple.__hash__
 
 
 def constant(value: Any, problem: str) -> Any:
@@ -83,13 +85,13 @@ def override(trace: Trace, value: object, name: str) -> FunctionType | None:
     return method if isinstance(method, FunctionType) else None
 
 
-def inline_special(trace: Trace, method: FunctionType, *arguments: Any) -> Any:
+def inline_special(trace: Trace, method: FunctionType, /, *arguments: Any, **keywords: Any) -> Any:
     try:
-        return trace.call(method, *arguments)
+        return trace.call(method, *arguments, **keywords)
     except NeedsConstantError:
         raise
     except KernelError as error:
-        # Given constants, Python could run the method itself.
+        # Unrolling a loop may make the arguments constants, and then Python runs the method.
         raise NeedsConstantError(*error.args) from None
 
 
@@ -179,6 +181,10 @@ def item(trace: Trace, owner: Any, key: Any) -> Any:
         owner = constant(owner, f"a range that is indexed must be known now; {USE_STATIC}")
     if isinstance(owner, StandIn):
         need_constant(f"{describe(owner)} has no items; make an iterator a list first")
+    if type(owner).__name__ == "IndexExpression" and type(owner).__module__.startswith("numpy."):
+        # np.s_ and np.index_exp give back the subscript.
+        wraps = attribute(trace, owner, "maketuple") and not isinstance(key, tuple)
+        return (key,) if wraps else key
     if (result := special(trace, "__getitem__", operator.getitem, owner, key)) is not INHERITED:
         return result
     if type(owner) is dict:
@@ -201,16 +207,25 @@ def index_for(trace: Trace, index: Any) -> Any:
     return natively(trace, operator.index, index)
 
 
-def key_for(trace: Trace, keys: Collection[Any], key: Any) -> Any:
-    """`key`, ready to be looked up among a dict's `keys`, or added to them."""
+def key_for(trace: Trace, owner: dict[Any, Any], key: Any) -> Any:
+    """`key`, ready to be looked up in `owner`, or added to it."""
     key = constant(key, f"the key of a dict must be known at compile time; {USE_STATIC}")
-    kinds = set(map(type, keys)) | {type(key)}
-    if kinds <= ATOMS:
-        return key
-    ours = any(isinstance(part, DType) for part in walk(key))
-    if natively(trace, _position, tuple(keys), key) is None and ours:
-        refuse_foreign_dtypes(walk(tuple(keys)))
+    if _is_simple(key) and (id(owner) in trace.simple_dicts or _is_simple(tuple(owner))):
+        trace.simple_dicts[id(owner)] = owner
+    else:
+        trace.simple_dicts.pop(id(owner), None)
+        natively(trace, _position, tuple(owner), key)
+    if key not in owner and any(isinstance(part, DType) for part in walk(key)):
+        refuse_foreign_dtypes(part for part in walk(tuple(owner)) if type(part) is not str)
     return key
+
+
+def _is_simple(key: object) -> bool:
+    """Whether the hash and the equality of `key` can never change."""
+    return all(
+        is_atom(part) or isinstance(part, enum.Enum) or type(part).__hash__ is _TUPLE_HASH
+        for part in walk(key)
+    )
 
 
 def refuse_foreign_dtypes(values: Iterable[object]) -> None:

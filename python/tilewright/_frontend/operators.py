@@ -27,8 +27,10 @@ from tilewright._frontend.objects import (
 from tilewright._frontend.text import Text
 from tilewright._frontend.values import (
     StandIn,
+    as_int,
     describe,
     fail,
+    is_integer,
     is_number,
     is_object,
     is_scalar,
@@ -147,7 +149,7 @@ def _on_run_time_values(trace: Trace, function: Operator, operands: tuple[Any, .
         if isinstance(operand, StandIn):
             need_constant(f"a kernel cannot apply this operator to {describe(operand)}")
         if not isinstance(operand, Tile) and not is_number(operand):
-            _core.abs(operand)  # the builder says why it is no tile, and what to do
+            _core.abs(operand)  # raises the builder's error, which says how to make it a tile
     return function(*operands)
 
 
@@ -171,7 +173,7 @@ def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
             trace, natively(trace, operator.contains, *constant((container, value), NEEDS_F_STRING))
         )
     must_search = is_traced(value) or isinstance(value, DType)
-    if isinstance(container, range | Counted) and _is_integer(value):
+    if isinstance(container, range | Counted) and is_integer(value):
         return _in_range(trace, container, value)
     if type(container) is dict and not must_search:
         return key_for(trace, container, value) in container
@@ -183,22 +185,12 @@ def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
     return any_of(trace, (equal(trace, value, each) for each in iterate(trace, container)))
 
 
-def _is_integer(value: object) -> bool:
-    if isinstance(value, Tile):
-        return value.ndim == 0 and not value.dtype.is_floating_point
-    return type(value) is int
-
-
 def _in_range(trace: Trace, numbers: range | Counted, value: Any) -> bool | Tile:
     counted = Counted(numbers.start, numbers.stop, numbers.step)
     if counted.is_constant and counted.length == 0:
         return False
-    if isinstance(value, Tile):
-        value = _core.as_number(value, DType.int64)
-    position, remainder = (
-        (value - counted.start) // counted.step,
-        (value - counted.start) % counted.step,
-    )
+    offset = as_int(value) - counted.start
+    position, remainder = offset // counted.step, offset % counted.step
     return truth(trace, (remainder == 0) & (position >= 0) & (position < counted.length))
 
 
@@ -218,7 +210,7 @@ def identical(trace: Trace, a: Any, b: Any) -> bool:
             )
     if a is not b and _may_be_one_object(trace, a, b):
         need_constant("whether these are one object is known only at run time; use ==, or a flag")
-    if type(a) is type(b) and not is_traced(sides) and not any(map(trace.heap.region_of, sides)):
+    if type(a) is type(b) and not any(map(trace.heap.region_of, sides)) and not is_traced(sides):
         if is_object(a) or type(a) in (list, dict):
             return bool(trace.captures.read(operator.is_, a, b))
         for side in sides:

@@ -18,11 +18,13 @@ from tilewright._frontend.objects import truth
 from tilewright._frontend.text import pieces_of
 from tilewright._frontend.values import Unavailable, fail, is_traced
 
-# There are two ways to return on a run-time condition. One takes the rest of the function into each
-# side that goes on, which keeps values in registers but may double the code at every return. The
-# other sets these two hidden names, and runs each later statement only while the first is false.
+# There are two ways to return on a run-time condition. The first nests the rest of the function in
+# each side that goes on. Any value stays usable there, but Python's stack grows, and the code
+# doubles if both sides go on. So past a budget, which inlined calls share, a function sets these
+# two hidden names instead, and runs each later statement only while the first is false.
 _RETURNED, _RESULT = "<returned>", "the result"
-_MOST_NESTED_RETURNS = 4
+_NESTING_BUDGET = 32
+_COST_OF_DOUBLING = 8
 
 
 class Executor:
@@ -37,8 +39,9 @@ class Executor:
         self._has_forked_return = False
 
     def run_function(self, body: Block) -> Any:
-        returning_ifs = sum(isinstance(node, ast.If) for node in self._liveness.returning)
-        result = self._run_to_end(body, [] if returning_ifs <= _MOST_NESTED_RETURNS else None)
+        cost = sum(_nesting_cost(n) for n in self._liveness.returning if isinstance(n, ast.If))
+        nests = self._trace.return_nesting + cost <= _NESTING_BUDGET
+        result = self._run_to_end(body, [] if nests else None)
         if self._has_forked_return:
             lost = Unavailable(
                 "this function's names depend on which of its returns it took at run time, so a "
@@ -105,7 +108,7 @@ class Executor:
     def _check_used(self, node: ast.stmt, target: ast.expr) -> None:
         """In NumPy the change would show through a view, or in the caller's array."""
         root = root_of(target)
-        if not isinstance(root, ast.Name) or root.id in self._liveness.at(node):
+        if not isinstance(root, ast.Name) or self._liveness.is_live(root.id, node):
             return
         tile = self._eval.container(root)
         if isinstance(tile, Tile | Variable) and tile.ndim > 0:
@@ -170,11 +173,15 @@ class Executor:
         if rest is None:
             sides = (lambda: self._run(node.body)), (lambda: self._run(node.orelse))
             return self._branch(node, condition, *sides)
-        fork = self._fork(
-            condition,
-            lambda: self._run_to_end(node.body + rest, []),
-            lambda: self._run_to_end(node.orelse + rest, []),
-        )
+        self._trace.return_nesting += _nesting_cost(node)
+        try:
+            fork = self._fork(
+                condition,
+                lambda: self._run_to_end(node.body + rest, []),
+                lambda: self._run_to_end(node.orelse + rest, []),
+            )
+        finally:
+            self._trace.return_nesting -= _nesting_cost(node)
         self._has_forked_return = True
         return Return(fork.merge(_RESULT, *(result for result, _ in fork.results)))
 
@@ -246,6 +253,11 @@ class Executor:
                 names[name] = (*unavailable, lost)[0]
             else:
                 names[name] = fork.merge(name, *values)
+
+
+def _nesting_cost(node: ast.If) -> int:
+    ends = (*node.body[-1:], *node.orelse[-1:])
+    return 1 if any(isinstance(end, ast.Return) for end in ends) else _COST_OF_DOUBLING
 
 
 def _return_state(outcome: Outcome, names: dict[str, Any]) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, ClassVar, NoReturn, TypeGuard
 
 from tilewright import _core
@@ -68,7 +68,7 @@ def describe(value: object) -> str:
 
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
-    """A library that is not imported has no instances."""
+    """`isinstance`, without importing `module`."""
     loaded = sys.modules.get(module)
     return bool(loaded) and isinstance(value, tuple(getattr(loaded, name) for name in names))
 
@@ -87,6 +87,19 @@ def is_number(value: object) -> bool:
 
 def is_scalar(value: object) -> bool:
     return value.ndim == 0 if isinstance(value, Tile) else is_number(value)
+
+
+def is_integer(value: object) -> bool:
+    if isinstance(value, Tile):
+        return value.ndim == 0 and not value.dtype.is_floating_point
+    return type(value) is int
+
+
+def as_int(value: Any) -> Any:
+    """An integer scalar as Python counts with it, which does not wrap as a uint8 would."""
+    if isinstance(value, Tile) and is_integer(value):
+        return _core.as_number(value, DType.int64)
+    return value
 
 
 def is_sequence(value: object) -> TypeGuard[tuple[Any, ...] | list[Any]]:
@@ -123,7 +136,7 @@ def is_object(value: object) -> bool:
 
 def owner_of(function: object) -> Any:
     """The `self` of a bound method, and None for any other function."""
-    if not isinstance(function, MethodType | BuiltinMethodType):
+    if not isinstance(function, MethodType | BuiltinMethodType | MethodWrapperType):
         return None
     return None if isinstance(function.__self__, ModuleType) else function.__self__
 
