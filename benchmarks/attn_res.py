@@ -61,7 +61,7 @@ def _operator_case(dtype: torch.dtype, count: int, tokens: int, width: int) -> N
 
     def floor() -> list[Tensor]:
         """Fills as many new tensors as there are large results."""
-        return [tensor.detach().clone() for tensor in (*sources, upstream)]
+        return [torch.ones_like(upstream) for _ in range(count + 1)]
 
     peer = compiled(for_compiling, sources, query, norm_weight)
     calls = [functools.partial(both_ways, f) for f in (ops.attn_res, peer, unstacked_attn_res)]
@@ -77,7 +77,7 @@ def _operator_case(dtype: torch.dtype, count: int, tokens: int, width: int) -> N
 
 
 def operator() -> None:
-    peers = "`torch.compile`", "eager", "floor: `clone`", "stock: stacked"
+    peers = "`torch.compile`", "eager", "floor: `ones_like`", "stock: stacked"
     print_header("Sources x tokens x width", "`ops.attn_res`", *peers)
     for dtype, shape in itertools.product(DTYPES, SHAPES):
         _operator_case(dtype, *shape)
