@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from offload_support import UNIT, assert_identical, batch
+from offload_support import UNIT, Storages, assert_identical, batch
 from tilewright.offload import Offloader
 
 
@@ -112,14 +112,10 @@ def test_a_checkpoint_gets_its_arguments_back(make, offloader):
     assert_as_plain(scenario, offloader)
 
 
-@pytest.mark.parametrize(
-    ("kind", "is_held"),
-    [(kind, True) for kind in KINDS]
-    + [(kind, False) for kind in ("parameter", "frozen parameter", "leaf", "subclass")],
-)
-def test_backward_follows_a_swap_of_data(kind, offloader, is_held):
+@pytest.mark.parametrize("is_held", [True, False])
+def test_backward_follows_a_swap_of_data(make, offloader, is_held):
     def scenario(block):
-        tensor, x = KINDS[kind](), batch().requires_grad_()
+        tensor, x = make(), batch().requires_grad_()
         with block:
             y = x * tensor
         tensor.data = torch.full_like(x, 7)
@@ -127,6 +123,56 @@ def test_backward_follows_a_swap_of_data(kind, offloader, is_held):
         return torch.autograd.grad(y.sum(), x)[0].unique().tolist()
 
     assert assert_as_plain(scenario, offloader) == [7]
+
+
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * (1 - context.saved_tensors[0] ** 2)
+
+
+@pytest.mark.parametrize("squash", [torch.tanh, Tanh.apply])
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.sin,
+        lambda h: checkpoint(torch.sin, h, use_reentrant=False),
+        lambda h: checkpoint(torch.sin, h, use_reentrant=True),
+    ],
+)
+def test_a_model_that_swaps_its_activations(offloader, squash, use):
+    """As binary networks do. The node that made one sees the old values, and its users the new."""
+
+    def scenario(block):
+        x = batch().requires_grad_()
+        with block:
+            y = x
+            for swaps in (0, 1, 2, 1, 0):
+                h = squash(y)
+                y = use(h)
+                for _ in range(swaps):
+                    h.data = h.data.sign() - h.data / 2
+                    y = y + h * h
+            del h
+        y.sum().backward()
+        return x.grad.tolist()
+
+    assert_as_plain(scenario, offloader)
+
+
+def test_tensors_move_though_many_others_are_held():
+    offloader, storages, x = Offloader(0, min_bytes=UNIT), Storages(), batch().requires_grad_()
+    with offloader:
+        held = [x[0, :2].exp() for _ in range(200)]
+        for _ in range(8):
+            x = storages.watch(x.t().exp().clamp(max=1))
+            assert storages.alive() <= 2 * UNIT
+    assert len(held) == 200
 
 
 def test_a_swap_does_not_reach_a_saved_output(offloader):
@@ -166,16 +212,36 @@ def test_backward_can_free_a_reloaded_storage():
     assert (offloader.report().bytes_read, sizes) == (2 * UNIT, [0])
 
 
-def test_a_graph_needs_no_garbage_collector(make, offloader):
+OUTPUTS = {
+    "built in": torch.exp,
+    "custom": Tanh.apply,
+    "in place": lambda x: x.exp().clone().relu_(),
+    "in place on a view": lambda x: x[:].relu_(),
+    "overwritten": lambda x: x.exp().add_(1),
+    "in a list": lambda x: torch._foreach_exp([x, x])[0],
+}
+
+
+@pytest.mark.parametrize("output", OUTPUTS.values(), ids=OUTPUTS)
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_graph_needs_no_garbage_collector(make, offloader, output, is_swapped):
+    def graph():
+        tensor = make()
+        y = output(batch().requires_grad_() * tensor)
+        y.successor = y.sin().detach()
+        if is_swapped:
+            y.data = y.data + 1
+        storages.watch(tensor)
+        return storages.watch(y)
+
+    storages = Storages()
     gc.disable()
     try:
         with offloader:
-            tensor = make()
-            y = (batch().requires_grad_() * tensor).exp()
-            y.successor = y.sin().detach()
-            storages = [weakref.ref(each.untyped_storage()) for each in (tensor, y)]
-            del tensor, y
-        assert [storage() for storage in storages] == [None, None]
+            graph()
+            outlasts_the_block = graph()
+        del outlasts_the_block
+        assert storages.alive() == 0
     finally:
         gc.enable()
 

@@ -69,6 +69,7 @@ CHANGES = {
     "no use count": (torch._C, "_storage_Use_Count", None, "use count"),
     "one identity": (torch.UntypedStorage, "_cdata", 1, "identity"),
     "a constant version": (torch.Tensor, "_version", 0, "version counter"),
+    "no count of tensors": (torch.Tensor, "_use_count", lambda _: 2, "reference counts"),
     "no base": (torch.Tensor, "_base", property(lambda _: None), "base"),
     "nothing has storage": (torch._C, "_has_storage", lambda _: False, "memory of their own"),
     "no conjugate bit": (torch._C, "_set_conj", lambda *_: None, "conjugate"),

@@ -1,5 +1,7 @@
 """What a tensor is beyond its elements: its kind, its base and its version counter."""
 
+import sys
+import types
 from typing import Any, NamedTuple
 
 from tilewright._torch import Tensor, torch
@@ -54,6 +56,22 @@ def _refill(shell: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Ten
     return _with_data(shell, view)
 
 
+def _is_only_holder(holder: Any) -> bool:
+    """One of Python's two references is the argument of `getrefcount`."""
+    return sys.getrefcount(holder.tensor) == 2 and holder.tensor._use_count() == 1
+
+
+@assumption("a tensor's reference counts show whether Python or PyTorch refers to it")
+def _references_show() -> bool:
+    holder = types.SimpleNamespace(tensor=torch.ones(2, device="cpu"))
+    others = [holder.tensor]
+    found = [_is_only_holder(holder)]
+    others[0] = holder.tensor[1:]
+    found.append(_is_only_holder(holder))
+    others.clear()
+    return found == [False, False] and _is_only_holder(holder)
+
+
 @assumption("tensors that have no memory of their own can be told from those that have")
 def _kinds_differ() -> bool:
     plain = torch.ones(2, device="cpu")
@@ -91,6 +109,12 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether it is no more than a strided view of a storage in CPU or CUDA memory."""
     _kinds_differ()
     return _is_plain(tensor)
+
+
+def is_only_holder(holder: Any) -> bool:
+    """Whether nothing else refers to `holder.tensor`, not even a view."""
+    _references_show()
+    return _is_only_holder(holder)
 
 
 def stored_elements(sparse: Tensor) -> int:

@@ -57,11 +57,16 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def unpack_hooks(node: Node) -> list[Callable[..., Tensor]]:
-    """The hooks that return the tensors which `node` has saved."""
+def saves_under_hooks(node: Node) -> list[Any]:
+    """What `node` saved through hooks. Each has an `unpack_hook`, and the `data` to give it."""
     fields = [getattr(node, name) for name in _saved_names(type(node))]
     saved = [each for field in fields for each in (field if isinstance(field, tuple) else [field])]
-    return [each.unpack_hook for each in saved if each is not None and each.unpack_hook]
+    return [each for each in saved if each is not None and each.unpack_hook]
+
+
+def unpack_hooks(node: Node) -> list[Callable[..., Tensor]]:
+    """The hooks that return the tensors which `node` has saved."""
+    return [each.unpack_hook for each in saves_under_hooks(node)]
 
 
 def is_plain_checkpoint(hook: Callable[..., Tensor]) -> bool:

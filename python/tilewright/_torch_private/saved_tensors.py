@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import compiled_code
+from tilewright._torch_private import aliases, autograd_graph, compiled_code, nodes
 from tilewright._torch_private.assumption import assumption
 
 
@@ -71,3 +71,28 @@ def present_packed_tensors() -> bool:
         result = Save.apply(tensor)
     nothing, saved = result.grad_fn.saved_tensors
     return nothing is None and saved is tensor and result.grad_fn._forward_cls is Save
+
+
+def _packed_by_producer(tensor: Tensor) -> list[Any] | None:
+    # A node with no class of its own, as for a write to a view, does not show its saves.
+    for node in filter(None, map(nodes.producer, (aliases.root(tensor), tensor))):
+        is_generated = autograd_graph.is_generated(node) and type(node).__name__ == node.name()
+        if not (is_generated or autograd_graph.function_of(node)):
+            return None
+    try:
+        return [each.data for each in autograd_graph.saves_under_hooks(tensor.grad_fn)]
+    except RuntimeError:  # backward has freed them
+        return []
+
+
+@assumption("a node shows what hooks made of an output that it saved")
+def _saves_show() -> bool:
+    x = torch.ones(1, device="cpu", requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", lambda _: x):
+        return _packed_by_producer(x.exp()) == ["packed"]
+
+
+def packed_by_producer(tensor: Tensor) -> list[Any] | None:
+    """What pack hooks returned for the node that made `tensor`. None if that cannot be seen."""
+    _saves_show()
+    return _packed_by_producer(tensor)

@@ -18,6 +18,7 @@ from tilewright._torch_private import (
 )
 from tilewright.offload import _tensors
 from tilewright.offload._devices import current_stream, warn_of_failure
+from tilewright.offload._holds import holds
 from tilewright.offload._saved import Kept, Managed, Saved
 from tilewright.offload._stale import Watch, optimizer_steps
 
@@ -61,6 +62,7 @@ class Hooks:
             engine.begin_forward(needed_at, reload_at)
 
     def end_forward(self, failed: bool) -> None:
+        holds.end_forward()
         for device, engine in self.engines.items():
             if failed:
                 engine.abandon_forward()
@@ -71,10 +73,12 @@ class Hooks:
     def reach(self, position: int) -> None:
         if self._process != os.getpid():
             self._start_engines()
+        holds.sweep()
         for device, engine in self.engines.items():
             engine.reach(position, current_stream(device))
 
     def await_offload(self, reload_at: int) -> None:
+        holds.sweep(thorough=True)
         for device, engine in self.engines.items():
             engine.await_offload(reload_at, current_stream(device))
 
@@ -94,6 +98,7 @@ class Hooks:
     def pack(self, tensor: Tensor) -> Saved:
         if self._has_unpacked and not nodes.is_in_backward():
             self.begin_forward(*self._appointment)  # one block holds the whole training loop
+        holds.sweep()
         root = aliases.root(tensor)
         node = nodes.producer(root)
         inputs = compiled_code.inputs_by_storage(sys._getframe().f_back)
@@ -116,6 +121,7 @@ class Hooks:
         return Managed(tensor, watch, engine)
 
     def unpack(self, saved: Saved) -> Tensor:
+        holds.sweep(thorough=not self._has_unpacked)
         self._has_unpacked = True
         tensor = saved.load()
         try:

@@ -9,21 +9,23 @@ from tilewright._torch import Tensor
 from tilewright._torch_private import aliases, compiled_code, nodes
 from tilewright._torch_private.saved_tensors import Packed
 from tilewright.offload._devices import current_stream, hold_for_current_stream, warn_of_failure
+from tilewright.offload._holds import Hold, holds
 from tilewright.offload._stale import Watch
 
 
 class Saved(Packed):
     """Gives backward what plain autograd would: the tensor that forward saved, as it is by then.
 
-    It cannot hold that tensor if its memory is to move, or if it may be the output of the node that
-    saved it, which would be a cycle. So it refers to it weakly, and keeps its class and attributes
-    for the tensor that replaces it.
+    It cannot keep that tensor if its memory is to move, or if it may be the output of the node that
+    saved it, which would be a cycle. So it has a weak reference, and a `hold` that usually ends
+    when the program drops the tensor. The class and attributes go to the tensor that replaces it.
     """
 
-    __slots__ = ("_attributes", "_class", "_is_leaf", "_original", "watch")
+    __slots__ = ("_attributes", "_class", "_is_leaf", "_original", "hold", "watch")
 
     def __init__(self, tensor: Tensor, watch: Watch) -> None:
         self.watch = watch
+        self.hold: Hold | None = None
         self._original, self._class = weakref.ref(tensor), type(tensor)
         self._is_leaf = tensor.is_leaf
         # What is set on an output later is not backward's to see, and may lead back to its node.
@@ -65,7 +67,9 @@ class Kept(Saved):
 
     def __init__(self, tensor: Tensor, watch: Watch) -> None:
         super().__init__(tensor, watch)
-        self._tensor = tensor if self._is_leaf else aliases.detach(tensor)
+        self._tensor = tensor
+        if not self._is_leaf:
+            self._tensor, self.hold = aliases.detach(tensor), holds.add(tensor)
         watch.follow_counter(self._tensor)
 
     def load(self) -> Tensor:
@@ -80,7 +84,7 @@ class Managed(Saved):
     def __init__(self, tensor: Tensor, watch: Watch, engine: _core.offload.Engine) -> None:
         super().__init__(tensor, watch)
         self._shell, self._layout = aliases.hollow(tensor), aliases.Layout.of(tensor)
-        self._engine = engine
+        self._engine, self.hold = engine, holds.add(tensor)
         watch.follow_counter(self._shell)
         hold_for_current_stream(tensor)
         stream = current_stream(tensor.device)
