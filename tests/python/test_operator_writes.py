@@ -165,7 +165,7 @@ def test_an_undeclared_write_is_refused_in_a_graph_even_if_the_result_is_unused(
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
 def test_an_undeclared_write_is_refused_in_a_transform(transform):
-    with pytest.raises(tw.ArgumentError, match="bump wrote its input x"):
+    with pytest.raises(tw.ArgumentError, match="bump writes its input x"):
         transform(make_bump())(torch.zeros(2, 2))
 
 
@@ -205,7 +205,7 @@ def test_an_undeclared_write_is_refused_where_autograd_relies_on_the_input(kerne
     x, gain = torch.ones(2, requires_grad=True), torch.ones(2)
     assert way(scale)(x, gain).tolist() == [1, 1]
     scale.backward(lambda gain, grad_y: {"x": gain * grad_y})
-    with pytest.raises(tw.ArgumentError, match="scale wrote its input gain"):
+    with pytest.raises(tw.ArgumentError, match="scale writes its input gain"):
         way(scale)(x, gain)
 
 
@@ -224,8 +224,64 @@ def test_a_backward_may_not_write_what_it_is_given(way, declared, victim):
         return {"x": bump(constant) * grad_y if victim == "constant" else bump(grad_y) * constant}
 
     x = torch.ones(2, requires_grad=True)
-    with pytest.raises(Exception, match=f"scale wrote {victim}|bump wrote its input x"):
+    with pytest.raises(Exception, match=f"scale writes {victim}|bump writes its input x"):
         way(lambda x: scale(x, torch.ones(2)) + cube(x))(x).backward(torch.ones(2))
+
+
+@tw.kernel
+def update_kernel(xs, y, *, how: tw.Const[int]):
+    y[:] = xs[0][:]
+    if how == 1:
+        xs[1][:] = y[:] + 1
+    elif how == 2:
+        tw.accumulate(xs[1], slice(None), y[:])
+    elif how == 3:
+        tw.atomic_add(xs[1], 0, 1.0)
+
+
+@ways("eager", "dispatched", "compiled")
+@pytest.mark.parametrize("how", [1, 2, 3])
+def test_a_kernel_is_refused_before_it_writes(way, how):
+    @tw.operator(update_kernel)
+    def update(xs: list[Tensor], how: int) -> Tensor:
+        return torch.empty_like(xs[0])
+
+    update.backward(lambda grad_y: {"xs": [grad_y, None]})
+    x, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+    with pytest.raises(tw.ArgumentError, match="update writes its input xs"):
+        way(lambda x, weight: update([x, weight], how))(x, weight)
+    assert (weight.tolist(), weight._version) == ([1, 1], 0)
+    assert way(lambda x, weight: update([x, weight], 0))(x, weight).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("bump", [make_bump(), make_bump(bump_in_torch, mutates_args=["x"])])
+def test_a_backward_is_refused_before_an_operator_writes(bump):
+    identity, gradient = make_bump(lambda x, y: y.copy_(x)), torch.zeros(2)
+    identity.backward(lambda grad_y: {"x": bump(grad_y[:])})
+    with pytest.raises(tw.ArgumentError, match="backward of bump writes grad_y"):
+        identity(torch.ones(2, requires_grad=True)).backward(gradient)
+    assert not gradient.any()
+
+
+@ways("eager", "compiled")
+def test_a_backward_may_reuse_a_by_product(way):
+    @tw.operator(lambda x, y, slope: (torch.mul(x, x, out=y), torch.mul(x, 2, out=slope)))
+    def square(x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(x), torch.empty_like(x)
+
+    square.backward(lambda slope, grad_y: {"x": slope.mul_(grad_y)})
+    x = torch.tensor([1.0, 3.0], requires_grad=True)
+    way(lambda x: 5 * square(x)[0].sum())(x).backward()
+    assert x.grad.tolist() == [10, 30]
+
+
+@pytest.mark.slow
+def test_compiled_autograd_traces_a_backward_whole():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    loss = cube(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    assert x.grad.tolist() == [3, 12]
 
 
 def test_a_backward_may_write_its_own_tensors():

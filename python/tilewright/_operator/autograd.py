@@ -108,6 +108,20 @@ class Call:
     input_lengths: Lengths
     output_lengths: Lengths
 
+    def error_in_forward(self, name: str, written: Tensor) -> ArgumentError | None:
+        if written.requires_grad or (self.backward and name in self.backward.saved):
+            return writes.undeclared(self.signature, name, "its gradients may be wrong")
+        return None
+
+    def error_in_backward(self, name: str, _: Tensor) -> ArgumentError | None:
+        """A by-product is the backward's own. Autograd refuses to unpack it a second time."""
+        if self.backward and name in self.backward.by_products:
+            return None
+        return ArgumentError(
+            f"the backward of {self.signature.name} writes {name}, which other code may still "
+            "read; write to a new tensor, or to a clone"
+        )
+
 
 class Node(torch.autograd.Function):
     """Each operator has a subclass, which gives its name to `grad_fn`."""
@@ -130,10 +144,10 @@ class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *leaves: Any) -> tuple[Tensor | None, ...]:
         inputs = tuple(unflatten(leaves, call.input_lengths))
-        watch = writes.Watch(call.signature.inputs, inputs)
-        result = call.run(inputs, tensors_among(leaves))
-        _refuse_writes_in_forward(call, watch)
-        outputs = result if call.signature.returns_tuple else (result,)
+        signature = call.signature
+        watch = writes.Watch(signature.inputs, inputs, call.error_in_forward, signature.mutated)
+        result = watch.run(call.run, inputs, tensors_among(leaves))
+        outputs = result if signature.returns_tuple else (result,)
         results, call.output_lengths = flatten(outputs)
         ctx.call = call
         if backward := call.backward:
@@ -165,20 +179,9 @@ class Node(torch.autograd.Function):
         offered = unflatten(gradients, call.output_lengths) + needs
         known.update(zip(backward.offered, offered, strict=True))
         arguments = [known[name] for name in backward.parameters]
-        watch = writes.Watch(backward.parameters, arguments)
-        found = dispatcher.without_autocast(backward.function, arguments)
-        for name, _ in watch.written():
-            raise ArgumentError(
-                f"the backward of {signature.name} wrote {name}, which other code may still read; "
-                "write to a new tensor, or to a clone"
-            )
+        watch = writes.Watch(backward.parameters, arguments, call.error_in_backward)
+        found = watch.run(dispatcher.without_autocast, backward.function, arguments)
         return None, *_in_order(signature, found, needs)
-
-
-def _refuse_writes_in_forward(call: Call, watch: writes.Watch) -> None:
-    for name, tensor in watch.written(call.signature.mutated):
-        if tensor.requires_grad or (call.backward and name in call.backward.saved):
-            raise writes.undeclared(call.signature, name, "its gradients may be wrong")
 
 
 def _save(ctx: Any, values: list[Any]) -> None:

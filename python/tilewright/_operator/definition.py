@@ -57,6 +57,7 @@ class Operator(Generic[Inputs, Outputs]):
         self._signature = signature
         self._allocate: Callable[..., Outputs] = by_position(declaration)
         self._kernel = by_position(kernel)
+        self._writes = writes.KnownWrites(self._signature, kernel)
         self._backward: Backward | None = None
         self._digest = fingerprint.digest_of(declaration)
         self._node: type[Node] = type(declaration.__name__, (Node,), {})
@@ -153,7 +154,9 @@ class Operator(Generic[Inputs, Outputs]):
         signature = self._signature
         result = self._allocate(*inputs)
         values = inputs + signature.outputs_in(result, tensors) + signature.kernel_defaults
-        self._kernel(*[values[i] for i in signature.kernel_order])
+        arguments = [values[i] for i in signature.kernel_order]
+        self._writes.refuse_if_watched(inputs, arguments)
+        self._kernel(*arguments)
         return result
 
 

@@ -139,7 +139,7 @@ class Signature:
             )
         return outputs
 
-    def mutated_in(self, inputs: tuple[Any, ...]) -> list[Any]:
+    def mutated_in(self, inputs: typing.Sequence[Any]) -> list[Any]:
         return [inputs[self.inputs.index(name)] for name in self.mutated]
 
     def _checked_mutated(self, mutates_args: Iterable[str]) -> tuple[str, ...]:

@@ -2,47 +2,137 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tilewright._errors import ArgumentError
+from tilewright._frontend.kernel import Kernel
 from tilewright._operator.dispatch import Result, tensors_among
-from tilewright._operator.signature import Signature
-from tilewright._torch import Tensor
-from tilewright._torch_private import write_counters
+from tilewright._operator.signature import Signature, by_position, named_parameters
+from tilewright._torch import Tensor, torch
+from tilewright._torch_private import aliases, write_counters
+
+#: Gives the error for a write to a named tensor, or None if that write is harmless.
+Objection = Callable[[str, Tensor], ArgumentError | None]
+
+_STORE = re.compile(r"^ *store (\w+)", re.MULTILINE)
 
 
 class Watch:
-    """Tells which of some named values, tensors or lists of them, are written from now on."""
+    """Refuses writes to some named values, which may be tensors or lists of them.
 
-    __slots__ = ("_before", "_names", "_tensors", "_values")
+    It allows those to the `declared`, and to views of the same memory, which share their counters.
+    """
 
-    def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
+    __slots__ = ("_declared", "_names", "_objection", "_values")
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        values: Sequence[Any],
+        objection: Objection,
+        declared: Sequence[str] = (),
+    ) -> None:
         self._names, self._values = names, values
-        self._tensors = tensors_among(values)
-        self._before = write_counters.counts(self._tensors)
+        self._objection, self._declared = objection, declared
 
-    def written(self, declared: Sequence[str] = ()) -> list[tuple[str, Tensor]]:
-        """Leaves out the `declared`, and views of the same memory, which share their counters."""
-        after = write_counters.counts(self._tensors)
-        if after == self._before:
-            return []
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Version counters show afterwards the writes that could not be foreseen."""
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd, whose operators watch again
+            return function(*arguments)
+        tensors = tensors_among(self._values)
+        before = write_counters.counts(tensors)
+        previous = _watch.set(self)
+        try:
+            result = function(*arguments)
+        finally:
+            _watch.reset(previous)
+        if (after := write_counters.counts(tensors)) != before and (
+            error := self._error(old != new for old, new in zip(before, after, strict=True))
+        ):
+            raise error
+        return result
+
+    def error_for(self, targets: Sequence[Any]) -> ArgumentError | None:
+        """For a write that is about to be made."""
+        roots = {id(aliases.root(tensor)) for tensor in tensors_among(targets)}
+        return self._error(id(aliases.root(each)) in roots for each in tensors_among(self._values))
+
+    def _error(self, written: Iterable[bool]) -> ArgumentError | None:
         named = [
             (name, tensor)
             for name, value in zip(self._names, self._values, strict=True)
             for tensor in tensors_among([value])
         ]
-        allowed = [tensor.untyped_storage() for name, tensor in named if name in declared]
-        return [
-            (name, tensor)
-            for (name, tensor), old, new in zip(named, self._before, after, strict=True)
-            if old != new and not any(storage is tensor.untyped_storage() for storage in allowed)
-        ]
+        allowed = [tensor.untyped_storage() for name, tensor in named if name in self._declared]
+        for (name, tensor), is_written in zip(named, written, strict=True):
+            is_suspect = is_written and all(
+                each is not tensor.untyped_storage() for each in allowed
+            )
+            if is_suspect and (error := self._objection(name, tensor)):
+                return error
+        return None
+
+
+#: The innermost that is running.
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+class KnownWrites:
+    """The inputs that an operator is known to write: the declared, and those its kernel stores to.
+
+    Nothing more is known of a Python function that stands in for a kernel.
+    """
+
+    def __init__(self, signature: Signature, kernel: Callable[..., None]) -> None:
+        self._signature, self._kernel = signature, kernel
+        self._parameters = [parameter.name for parameter in named_parameters(kernel)]
+        self._by_types: dict[object, list[int]] = {}
+
+    def refuse_if_watched(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> None:
+        """To be called before the kernel is given `arguments`."""
+        if (watch := _watch.get()) is None:
+            return
+        if self._signature.mutated and (
+            error := watch.error_for(self._signature.mutated_in(inputs))
+        ):
+            raise error
+        if not isinstance(self._kernel, Kernel):
+            return
+        # Constants and globals choose the code too, so a remembered answer is only a hint.
+        types = _types_of(arguments)
+        hint = self._by_types.get(types)
+        if hint is None or (hint and watch.error_for([arguments[i] for i in hint])):
+            stored = self._by_types[types] = self._stored_inputs(self._kernel, arguments)
+            if error := watch.error_for([arguments[i] for i in stored]):
+                raise error
+
+    def _stored_inputs(self, kernel: Kernel, arguments: Sequence[Any]) -> list[int]:
+        """Their places among the arguments."""
+
+        @functools.wraps(kernel, updated=())
+        def ir(*args: Any, **kwargs: Any) -> str:
+            return kernel._source(args, kwargs, "ir")
+
+        names = set(_STORE.findall(by_position(ir)(*arguments))) & set(self._signature.inputs)
+        return [i for i, name in enumerate(self._parameters) if name in names]
+
+
+def _types_of(value: Any) -> object:
+    """Numbers may differ at every call, so only their types count."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.ndim
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_types_of, value))
+    return value if isinstance(value, (bool, str)) else type(value)
 
 
 def undeclared(signature: Signature, name: str, harm: str) -> ArgumentError:
     return ArgumentError(
-        f"{signature.name} wrote its input {name} without declaring it, so {harm}; write to an "
+        f"{signature.name} writes its input {name} without declaring it, so {harm}; write to an "
         f"output instead, or give tw.operator mutates_args={[*signature.mutated, name]}"
     )
 
@@ -57,10 +147,12 @@ def refusing_undeclared(
             return [counted(member) for member in value]
         return write_counters.counted(value) if isinstance(value, Tensor) else value
 
+    def objection(name: str, _: Tensor) -> ArgumentError:
+        return undeclared(
+            signature, name, "compiled, traced or transformed code may miss the write"
+        )
+
     inputs = tuple(map(counted, inputs))
-    watch = Watch(signature.inputs, inputs)
     with write_counters.counting():
-        result = run(inputs, tensors_among(inputs))
-    for name, _ in watch.written(signature.mutated):
-        raise undeclared(signature, name, "compiled, traced or transformed code may miss the write")
-    return result
+        watch = Watch(signature.inputs, inputs, objection, signature.mutated)
+        return watch.run(run, inputs, tensors_among(inputs))
