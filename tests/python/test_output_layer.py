@@ -21,7 +21,7 @@ from tilewright import nn, ops
 from tilewright.ops._output_layer import linear_parameters
 
 CELLS = sum(frames * (labels + 1) for frames, labels in LENGTHS)
-TRIAL = 2 * 8  # rows that show whether the layer mixes them
+TRIAL = 4 * 4  # rows that show whether the layer mixes them
 
 
 def make_joint(classes=CLASSES, **options):
@@ -257,6 +257,39 @@ def test_backward_meets_the_layer_as_forward_did():
     assert_close(results(call(joint, *batch), *tensors), expected)
 
 
+class WarmingUp(torch.nn.Linear):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x) * (1 + self.steps / 1000)
+
+
+def test_an_attribute_that_the_logits_depend_on_changes_once():
+    joint, batch = changed(lambda _: WarmingUp(UNITS, CLASSES)), make_batch()
+    stock = copy.deepcopy(joint)
+    for step in (1, 2):
+        found = results(joint(*batch), *joint.parameters())
+        assert_close(found, results(unfused(stock, *batch), *stock.parameters()))
+        assert joint.output.steps == step
+
+
+def test_an_attribute_that_only_observes_sees_every_cell():
+    joint = make_joint()
+    joint.output.rows = 0
+    joint.output.register_forward_hook(lambda m, x, y: setattr(m, "rows", m.rows + len(y)))
+    joint(*make_batch()).sum().backward()
+    assert joint.output.rows == CELLS
+
+
+def test_a_layer_that_is_frozen_only_during_forward():
+    joint, batch = changed(lambda _: Adapted()).requires_grad_(False), make_batch()
+    costs, expected = joint(*batch), results(unfused(joint, *batch), *batch)
+    joint.requires_grad_(True)
+    assert_close(results(costs, *batch), expected)
+    assert all(parameter.requires_grad for parameter in joint.parameters())
+
+
 def test_two_calls_of_a_stateful_layer_before_backward():
     joint, batch = changed(torch.nn.utils.spectral_norm), make_batch()
     start = copy.deepcopy(joint.state_dict())
@@ -276,6 +309,17 @@ def test_many_blocks_of_16_bits_add_up_in_float32(autocast):
     _, exact = results(unfused(joint.float(), *batch), *joint.parameters())
     for a, b in zip(found, exact, strict=True):
         assert 0 < (a - b).norm() < torch.finfo(torch.bfloat16).eps * b.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_may_constrain_its_weight(dtype):
+    def clip(layer, _):
+        layer.weight.data.clamp_(-0.125, 0.125)
+
+    joint = make_joint(dtype=dtype)
+    joint.output.register_forward_pre_hook(clip)
+    joint(*make_batch()).sum().backward()
+    assert joint.output.weight.abs().max() == 0.125
 
 
 def counted(joint, *batch):
@@ -314,6 +358,13 @@ def test_a_plain_joint_can_be_exported():
     harmless_hook(joint.output)
     with pytest.raises(tw.ArgumentError, match="cannot be traced; merge its adapters"):
         torch.export.export(joint, batch)
+
+
+def test_one_whole_graph_is_refused_with_the_cause_and_the_cure():
+    torch.compiler.reset()
+    compiled = torch.compile(changed(harmless_hook), backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match=r"not a plain.* remove its hooks.* without fullgraph"):
+        compiled(*make_batch())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -390,6 +441,10 @@ def with_a_running_mean(layer):
     layer.register_forward_hook(lambda m, x, y: y - m.mean.lerp_(y.detach().mean(0), 0.001))
 
 
+def then(function):
+    return lambda layer: layer.register_forward_hook(lambda _, x, y: function(y))
+
+
 def after(module):
     return lambda layer: torch.nn.Sequential(layer, module)
 
@@ -406,12 +461,20 @@ def after(module):
             "random numbers that are not PyTorch's",
         ),
         (after(torch.nn.Softmax(0)), "a row's logits depend on the other rows"),
+        (then(lambda y: y.cumsum(-2)), "depend on the other rows"),
+        (then(lambda y: y - y.mean(-2, keepdim=True) / 100), "depend on the other rows"),
+        (then(lambda y: y - y.amax(-2, keepdim=True)), "depend on the other rows"),
     ],
 )
 def test_a_layer_that_cannot_be_called_in_blocks_is_refused(change, message):
     random.seed(0)
     with pytest.raises(tw.Error, match=message):
         changed(change)(*make_batch()).sum().backward()
+
+
+def test_mixing_is_found_in_blocks_of_one_row():
+    with pytest.raises(tw.ArgumentError, match="depend on the other rows"):
+        changed(after(torch.nn.Softmax(0)), workspace=CELL)(*make_batch())
 
 
 def test_bad_samples_and_other_derivatives_are_refused():

@@ -64,7 +64,7 @@ def test_torch_compile_runs_an_unused_call_and_so_finds_its_write():
         return torch.empty_like(x)
 
     function = torch.compile(lambda x: (bump(x), x + 1)[1], backend="aot_eager", fullgraph=True)
-    with torch.inference_mode(), pytest.raises(tw.ArgumentError, match="bump wrote its input x"):
+    with torch.inference_mode(), pytest.raises(tw.ArgumentError, match="bump writes its input x"):
         function(torch.zeros(1))
 
 
@@ -76,6 +76,12 @@ def test_torch_compile_sees_whether_a_module_is_plain():
     plain, hooked = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     hooked.register_forward_hook(lambda *_: None)
     assert [compiled(layer, torch.zeros(1)).item() for layer in (hooked, plain)] == [0, 1]
+
+
+def test_torch_compile_says_why_a_function_is_untraced():
+    function = dynamo.untraced(lambda x: x + 1, "it has its reasons")
+    with pytest.raises(RuntimeError, match="it has its reasons"):
+        torch.compile(lambda x: function(x), backend="eager", fullgraph=True)(torch.zeros(1))
 
 
 def test_a_modules_state_is_put_back():

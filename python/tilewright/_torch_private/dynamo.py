@@ -12,9 +12,12 @@ from tilewright._torch_private.assumption import assumption
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def untraced(function: Function) -> Function:
-    """As torch.compiler.disable."""
-    return cast(Function, torch._compile._disable_dynamo(function))
+def untraced(function: Function, reason: str | None = None) -> Function:
+    """As torch.compiler.disable. The error under `fullgraph=True` quotes `reason`."""
+    wrapper = torch._compile._disable_dynamo(function)
+    if reason:
+        vars(wrapper).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    return cast(Function, wrapper)
 
 
 def is_exporting() -> bool:

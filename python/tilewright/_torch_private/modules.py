@@ -120,12 +120,13 @@ def substituted(tensors: Mapping[Slot, Tensor]) -> Iterator[None]:
 class State:
     """What a call of a module depends on, short of the contents of tensors and other objects.
 
-    That is the attributes, parameters, buffers and hooks of it and its submodules, and the torch
-    function modes.
+    That is the attributes, parameters, buffers and hooks of it and its submodules, which parameters
+    are frozen, and the torch function modes.
     """
 
     def __init__(self, module: Module) -> None:
         self._attributes = [(each, _copied(vars(each))) for each in module.modules()]
+        self._trained = [(each, each.requires_grad) for each in module.parameters() if each.is_leaf]
         self._modes = _overrides._get_current_function_mode_stack()
 
     @contextlib.contextmanager
@@ -133,11 +134,16 @@ class State:
         """Goes back to this state for a while. What is changed meanwhile is forgotten."""
         present = [(module, dict(vars(module))) for module, _ in self._attributes]
         modes = _overrides._get_current_function_mode_stack()
+        flipped = [(each, then) for each, then in self._trained if each.requires_grad != then]
         try:
+            for parameter, then in flipped:
+                parameter.requires_grad = then
             _install([(module, _copied(then)) for module, then in self._attributes], self._modes)
             yield
         finally:
             _install(present, modes)
+            for parameter, then in flipped:
+                parameter.requires_grad = not then
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:

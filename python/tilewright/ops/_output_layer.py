@@ -10,19 +10,19 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilewright._errors import ArgumentError, StaleTensorError
 from tilewright._operator.autograd import refuse_transforms
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import launches, modules
+from tilewright._torch_private import dynamo, launches, modules
 from tilewright._torch_private.modules import Module, Slot
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_TRIAL_ROWS = 8
-#: How far a row's logits may move with the other rows. Dynamic 8-bit quantisation gives about 0.01.
-_MOST_MIXING = 0.05
+#: How far logits may move with the range of the other rows. Dynamic 8-bit quantisation gives 0.01.
+_MOST_QUANTISATION_ERROR = 0.05
 
 _ALL_AT_ONCE = "compute the logits all at once, and give them to the unfused loss"
 
@@ -42,6 +42,19 @@ def linear_parameters(layer: Module) -> tuple[Tensor, Tensor | None] | None:
     return None
 
 
+def between_graphs(name: str) -> Callable[[Function], Function]:
+    """For a function that uses `BlockCalls`. torch.compile calls it, and does not trace it."""
+    reason = f"{_untraceable(name)}, or compile without fullgraph=True"
+    return lambda function: dynamo.untraced(function, reason)
+
+
+def _untraceable(name: str) -> str:
+    return (
+        f"{name} is not a plain torch.nn.Linear, so it is called on blocks that depend on the "
+        f"data, which cannot be traced; merge its adapters and remove its hooks, or {_ALL_AT_ONCE}"
+    )
+
+
 class BlockCalls:
     """One call of a layer on many rows, made a block of rows at a time.
 
@@ -56,6 +69,8 @@ class BlockCalls:
         self._state: modules.State | None = None
         #: The buffers that a call changes, before and after.
         self._changes: dict[Slot, tuple[Tensor, Tensor]] = {}
+        #: Whether a call changes attributes that the logits depend on, such as a count of steps.
+        self._is_stateful = False
         #: The 16-bit parameters in float32, where the blocks' gradients add up.
         self._widened: dict[Slot, Tensor] = {}
 
@@ -108,31 +123,53 @@ class BlockCalls:
         # By value, since some of PyTorch's operators write a buffer and leave its version alone.
         before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._layer).items()}
         self._state = modules.State(self._layer)
-        logits = self._call(rows)
+        logits = self._call(rows, is_first=True)
         for slot, buffer in _buffers_of(self._layer).items():
             if slot in before and not _are_close(before[slot], buffer, exactly=True):
                 self._changes[slot] = before[slot], buffer
-        self._refuse_mixing(rows[:_TRIAL_ROWS])
+        if len(rows):
+            self._try_out(rows)
         return logits
 
     @torch.no_grad()
-    def _refuse_mixing(self, rows: Tensor) -> None:
-        """Tries the first row among others, and then among copies of itself."""
-        if len(rows) < 2:
-            return
+    def _try_out(self, rows: Tensor) -> None:
+        """Finds what else one row's logits depend on, by calls whose effects are undone."""
+        if len(rows) < 3:
+            rows = torch.cat([rows, rows.flip(1), rows / 2])
+        row, a, b = rows[0], rows[len(rows) // 2], rows[-1]
+
+        def among(before: Tensor, *after: Tensor) -> Tensor:
+            """The row keeps its place, and so its part of any dropout mask."""
+            with torch.random.fork_rng([] if rows.is_cpu else [rows.device]), self._first_buffers():
+                return self._call(torch.stack([before, row, *after]))[1].nan_to_num(0, 0, 0)
+
+        assert self._state is not None
+        with modules.State(self._layer).restored():
+            in_a_later_call = among(a, a, b)
         found = []
-        devices = [] if rows.is_cpu else [rows.device]
-        for trial in (rows.clone(), rows[:1].repeat(len(rows), 1)):
-            with torch.random.fork_rng(devices), self._as_at_first():
-                found.append(self._call(trial)[0].float().nan_to_num(0, 0, 0))
-        if found[0].dist(found[1]) > _MOST_MIXING * found[0].norm():
-            raise ArgumentError(
-                f"{self._name} is called a block of rows at a time, but a row's logits depend on "
-                f"the other rows, or on random numbers that are not PyTorch's; {_ALL_AT_ONCE}"
-            )
+        for others in (a, a, b), (b, b, a), (row, row, row):
+            with self._state.restored():
+                found.append(among(*others))
+        self._is_stateful = not torch.equal(in_a_later_call, found[0])
+
+        # Only the last trial changes the range of the rows, on which dynamic quantisation depends.
+        types = [rows.dtype, found[0].dtype]
+        if torch.is_autocast_enabled(rows.device.type):
+            types.append(torch.get_autocast_dtype(rows.device.type))
+        rounding = max(torch.finfo(each).eps for each in types if each.is_floating_point) ** 0.5
+        real_type = torch.promote_types(found[0].dtype, torch.float32)
+        expected, in_the_same_range, alone = (each.to(real_type) for each in found)
+        limits = min(rounding, _MOST_QUANTISATION_ERROR), _MOST_QUANTISATION_ERROR
+        for logits, limit in zip((in_the_same_range, alone), limits, strict=True):
+            if logits.dist(expected) > limit * expected.norm():
+                raise ArgumentError(
+                    f"{self._name} is called a block of rows at a time, but a row's logits depend "
+                    "on the other rows, on earlier calls, or on random numbers that are not "
+                    f"PyTorch's; {_ALL_AT_ONCE}"
+                )
 
     def _later(self, rows: Tensor) -> Tensor:
-        with self._first_buffers():
+        with self._as_at_first() if self._is_stateful else self._first_buffers():
             logits = self._call(rows)
             for (module, name), (_, after) in self._changes.items():
                 if not _are_close(getattr(module, name), after):
@@ -161,7 +198,7 @@ class BlockCalls:
     def _first_buffers(self) -> contextlib.AbstractContextManager[None]:
         return modules.substituted({slot: x.clone() for slot, (x, _) in self._changes.items()})
 
-    def _call(self, rows: Tensor) -> Tensor:
+    def _call(self, rows: Tensor, *, is_first: bool = False) -> Tensor:
         narrowed = {}
         for (module, name), wide in self._widened.items():
             parameter = getattr(module, name)
@@ -169,6 +206,10 @@ class BlockCalls:
             vars(narrowed[module, name]).update(vars(parameter))
         with modules.substituted(narrowed), _without_autocast_cache():
             logits = self._layer(rows)
+        if is_first:  # the layer may have written what it took for its parameter, to constrain it
+            for (module, name), copy in narrowed.items():
+                if not torch.equal(copy, self._widened[module, name].to(copy.dtype)):
+                    getattr(module, name).data.copy_(copy.detach())
         if not isinstance(logits, Tensor) or logits.shape[:-1] != rows.shape[:-1]:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ArgumentError(
@@ -180,11 +221,7 @@ class BlockCalls:
 
 def _refuse_unsuitable(layer: Module, name: str) -> None:
     if launches.is_traced() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        raise ArgumentError(
-            f"{name} is not a plain torch.nn.Linear, so it is called on blocks that depend on the "
-            f"data, which cannot be traced; merge its adapters and remove its hooks, or "
-            f"{_ALL_AT_ONCE}"
-        )
+        raise ArgumentError(_untraceable(name))
     refuse_transforms(name)
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in layer.modules():

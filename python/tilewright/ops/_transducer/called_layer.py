@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from tilewright import _core
 from tilewright._operator.autograd import NoDerivativeError
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import dynamo
-from tilewright.ops._output_layer import BlockCalls
+from tilewright.ops._output_layer import BlockCalls, between_graphs
 from tilewright.ops._transducer import arguments, blocks, joint
 from tilewright.ops._transducer.lattice import Lattice, Variant, real_type
+
+_NAME = "the joint's output layer"
 
 
 class Network(NamedTuple):
@@ -26,7 +27,7 @@ class Network(NamedTuple):
     classes: int  # about how many outputs the layer has, which sets the size of a block
 
 
-@dynamo.untraced
+@between_graphs(_NAME)
 def loss(
     network: Network,
     integers: tuple[Tensor, Tensor, Tensor],
@@ -58,7 +59,7 @@ def loss(
     return arguments.reduce(_Costs.apply(scorer.lattice, *stand_ins), integers[2], reduction)
 
 
-@dynamo.untraced
+@between_graphs(_NAME)
 @torch.no_grad()
 def align(
     network: Network,
@@ -112,7 +113,7 @@ class _Scorer:
     def score(self, activation: str, dropout: float, workspace: int | None) -> list[Tensor]:
         """Gives the stand-ins of every block: see `_Score`."""
         encoder, predictor, layer, classes = self._network
-        calls = BlockCalls(layer, "the joint's output layer")
+        calls = BlockCalls(layer, _NAME)
         dtype = calls.input_type(torch.result_type(encoder, predictor), encoder.device)
         real = torch.promote_types(dtype, real_type(encoder, predictor))
 
@@ -134,7 +135,7 @@ class _Scorer:
 
     def _make_lattice(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         encoder, predictor, *_ = self._network
-        arguments.check_floats("the result of the joint's output layer", logits, "rows", "classes")
+        arguments.check_floats(f"the result of {_NAME}", logits, "rows", "classes")
         real = real_type(encoder, predictor, logits)
         kept = joint.allocate_lattice(encoder, predictor, real, self._durations)
         self.lattice = Lattice(self._variant_for(logits.shape[1]), kept)
