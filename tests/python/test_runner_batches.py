@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import types
 
 import numpy
@@ -98,6 +99,71 @@ def test_tables_go_whole_and_what_cannot_be_divided_is_refused():
         runner.step(x, target=y, shift=collections.UserDict(a=x, b=x[:4]))
     with pytest.raises(tw.ArgumentError, match="the inputs are plain values"):
         runner.step(x.tolist(), target=y, shift=1)
+
+
+READERS = [
+    lambda box: torch.tensor(box["items"]).sum(),
+    lambda box: numpy.sum(box["items"]),
+    lambda box: box["items"][0],
+    lambda box: len(box["items"]),
+    lambda box: sum(box["items"]) if isinstance(box["items"], list | tuple) else 0,
+]
+
+
+@on_ranks(2)
+def test_a_list_as_long_as_the_batch_is_refused_if_it_is_read():
+    (x, y), items = samples(5), [3, 1, 2, 5, 4]
+    boxes = [{"items": items}, {"items": tuple(items)}, collections.UserDict(items=items, x=x)]
+    for read, box in zip(READERS, itertools.cycle(boxes)):
+        runner, unsplit = with_unsplit(plan_for("1f1b"), [Shifted(lambda _: 0), Shifted(read)])
+        with pytest.raises(tw.ArgumentError, match=r"shift\['items'\] is a \w+ as long as the"):
+            runner.step(x, target=y, shift=box)
+        # Once it has stayed as long in another batch, it is known to be a setting.
+        unsplit.check_step(runner, x[:4], target=y[:4], shift=box | {"x": x[:4]})
+        unsplit.check_step(runner, x, target=y, shift=box | {"x": x})
+
+
+@on_ranks(2)
+def test_lists_in_the_target():
+    modules, (x, y), names = perceptron(2), samples(5), list("abcde")
+    runner, unsplit = with_unsplit(plan_for("1f1b"), modules, lambda o, t: mse_loss(o, t[0]))
+    unsplit.check_step(runner, x, target=(y, names))
+
+    def loss(output, target):
+        return (output.sum(1) * torch.tensor(list(map(ord, target[1])))).mean()
+
+    runner, unsplit = with_unsplit(plan_for("1f1b"), perceptron(2), loss)
+    with pytest.raises(tw.ArgumentError, match=r"target\[1\] is a list"):
+        runner.step(x, target=(y, names))
+    unsplit.check_step(runner, x, target=(y, numpy.array(names)))
+
+
+@on_ranks(2)
+def test_settings_that_are_as_long_as_the_batch():
+    x, y = samples(2)
+    for setting, read in (
+        (torch.Size([3, 4]), sum),
+        ((x[:1], y[:1]), sum),
+        (("scale", 2.0), lambda pair: pair[1]),
+        (types.SimpleNamespace(sizes=[3, 4], name="small"), lambda box: sum(box.sizes)),
+    ):
+        runner, unsplit = with_unsplit(plan_for("1f1b"), [Shifted(read), Shifted(read)])
+        unsplit.check_step(runner, x, target=y, shift=setting)
+
+
+class Decoder(nn.Module):
+    def forward(self, x, names):
+        return {"names": names, "best": x.argmax(1).tolist(), "layers": [x, x], "version": 1}
+
+
+@on_ranks(2)
+def test_predictions_in_lists_are_joined():
+    first, (x, _), names = linear(), samples(5), list("abcde")
+    output = pipeline.Runner(plan_for("gpipe"), [first, Decoder()]).predict(x, names=names)
+    if dist.get_rank():
+        expected = Decoder()(first(x).detach(), names)
+        close(output.pop("layers"), expected.pop("layers"))
+        assert output == expected
 
 
 @on_ranks(2)

@@ -12,7 +12,17 @@ from torch.nn import functional as F
 import tilewright as tw
 import tilewright.ops
 from ranks import on_ranks
-from split_models import WIDTH, Custom, Unsplit, close, linear, perceptron, plan_for, samples
+from split_models import (
+    WIDTH,
+    Custom,
+    Unsplit,
+    close,
+    linear,
+    perceptron,
+    plan_for,
+    samples,
+    with_unsplit,
+)
 from tilewright import pipeline
 
 CLASS_WEIGHTS = torch.arange(1, WIDTH + 1, dtype=torch.float64)
@@ -60,6 +70,28 @@ def row_by_row(output, labels):
     return torch.stack([F.cross_entropy(*row) for row in zip(output, labels, strict=True)]).mean()
 
 
+def total(output, labels):
+    return each_token(output, labels).sum()
+
+
+def with_a_log(output, labels):
+    assert (labels >= 0).sum().item() < 100
+    return 0.5 * (output / 2).square().sum() / len(labels)
+
+
+def with_a_branch(output, labels):
+    """Only some microbatches have the second term."""
+    loss = output.square().sum()
+    if (labels >= 0).any():
+        loss = loss + 0.5 * total(output, labels)
+    return loss / len(labels)
+
+
+def each_row_by_its_length(output, labels):
+    lengths = (labels >= 0).sum(1).clamp(min=1).tolist()
+    return sum(row[:n].sum() / n for row, n in zip(output, lengths, strict=True)) / len(labels)
+
+
 RIGHT = {
     "module": flat(nn.CrossEntropyLoss()),
     "class weights": flat(nn.CrossEntropyLoss(CLASS_WEIGHTS)),
@@ -75,6 +107,27 @@ RIGHT = {
     "with a metric": with_a_metric,
     "with a penalty": lambda o, y: o.square().mean() + CLASS_WEIGHTS.mean(),
     "row by row": row_by_row,
+    "item": lambda o, y: total(o, y) / (y >= 0).sum().item(),
+    "int, guarded": lambda o, y: total(o, y) / max(int((y >= 0).sum()), 1),
+    "float, nudged": lambda o, y: total(o, y) / (float((y >= 0).sum()) + 1e-30),
+    "len": lambda o, y: total(o, y) / len(y[y != -100]),
+    "shape": lambda o, y: total(o, y) / y[y != -100].shape[0],
+    "reciprocal": lambda o, y: total(o, y) * (1 / max((y >= 0).sum().item(), 1)),
+    "negated, float mask": lambda o, y: -total(o, y) / (y >= 0).double().sum().clamp(min=1),
+    "several to a label": lambda o, y: o[y >= 0].sum() / ((y >= 0).sum() * WIDTH),
+    "scaled": lambda o, y: 3 * shifted(o, y) / 2,
+    "two alike": lambda o, y: flat(F.cross_entropy)(o, y) + 0.1 * selected(o, y),
+    "a count undone": lambda o, y: shifted(o, y).nan_to_num() * (y[:, 1:] >= 0).sum() / len(y),
+    "over sizes": lambda o, y: total(o, y) / y.size(1) / y.size(0),
+    "with a log": with_a_log,
+    "in place": lambda o, y: total(o, y).div_((y >= 0).sum()).mul_(2),
+    "a norm": lambda o, y: o.norm() ** 2 / len(o),
+    "over a new tensor": lambda o, y: o.sum() / torch.tensor(len(o)),
+    "time first": lambda o, y: (o[..., 0].T.sum(0) / (1 + (y >= 0).T.sum(0))).mean(),
+    "a sum of means": lambda o, y: o.square().mean(0).sum(),
+    "a sum of fractions": lambda o, y: (o.square() * (1 / len(o))).sum(),
+    "with a branch": with_a_branch,
+    "each row by its length": each_row_by_its_length,
 }
 UNFORESEEN = {
     "in chunks": lambda o, y: sum(map(torch.sum, each_token(o, y).split(3))) / (y >= 0).sum(),
@@ -82,6 +135,14 @@ UNFORESEEN = {
         flat(F.cross_entropy)(o, y.clamp(min=0)) + o[y >= 0].sum() / (y >= 0).sum().clamp(min=1)
     ),
     "a plain mean of a selection": lambda o, y: o[y >= 0].mean(),
+    "through NumPy": lambda o, y: total(o, y) / max((y.numpy() >= 0).sum(), 1),
+    "through a list": lambda o, y: total(o, y) / max(sum((y >= 0).sum(1).tolist()), 1),
+    "a selection's size": lambda o, y: total(o, y) / len(o[y >= 0]),
+    "divided first": lambda o, y: (each_token(o, y) / max(int((y >= 0).sum()), 1)).sum(),
+    "two means": lambda o, y: each_token(o, y).mean() / ((y >= 0).double().mean() + 1e-30),
+    "labels and rows": lambda o, y: flat(F.cross_entropy)(o, y).nan_to_num() + o.sum() / len(y),
+    "a mean along a selection": lambda o, y: o[y >= 0].mean(0).sum(),
+    "a mean for each position": lambda o, y: (o[..., 0].sum(0) / (y + 101).sum(0)).mean(),
     "fixed sizes": lambda o, y: F.cross_entropy(o.view(-1, WIDTH), y.view(y.numel())),
 }
 
@@ -102,20 +163,25 @@ def test_means_are_weighted_by_what_they_are_over():
 
 @on_ranks(2)
 def test_means_that_cannot_be_foreseen_are_refused_only_when_uneven():
-    for loss in UNFORESEEN.values():
+    for name, loss in UNFORESEEN.items():
         modules, (x, labels) = perceptron(2), padded_batch()
         unsplit, runner = Unsplit(modules, loss), pipeline.Runner(plan_for("1f1b"), modules, loss)
         with pytest.raises(tw.ArgumentError, match="give count="):
             runner.step(x, target=labels)
+            pytest.fail(name)
         assert all(weight.grad is None for weight in runner.parameters())
         unsplit.check_step(runner, x[:1].repeat(7, 1, 1), target=labels[:1].repeat(7, 1))
 
 
 @on_ranks(2)
 def test_a_sum_is_not_taken_for_a_mean():
-    x, y = samples(5)
-    for inside, declared in (("sum", "mean"), ("mean", "sum")):
-        loss = functools.partial(F.mse_loss, reduction=inside)
+    (x, y), size = samples(5), torch.tensor(5 * WIDTH)
+    for loss, inside, declared in (
+        (functools.partial(F.mse_loss, reduction="sum"), "sum", "mean"),
+        (lambda o, y: (o - y).square().sum(), "sum", "mean"),
+        (lambda o, y: F.mse_loss(o, y, reduction="sum") / size, "sum", "mean"),
+        (F.mse_loss, "mean", "sum"),
+    ):
         runner = pipeline.Runner(plan_for("zb-v"), perceptron(4), loss, reduction=declared)
         with pytest.raises(tw.ArgumentError, match=f'give reduction="{inside}"'):
             runner.step(x, target=y)
@@ -123,16 +189,48 @@ def test_a_sum_is_not_taken_for_a_mean():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(torch.__version__ < "2.11", reason="a compiled mean is missed there")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @on_ranks(1)
-def test_a_compiled_loss_is_checked():
-    loss = torch.compile(flat(F.cross_entropy), backend="eager", fullgraph=True)
-    modules, (x, labels) = perceptron(2), padded_batch(6)
-    unsplit = Unsplit(modules, flat(F.cross_entropy))
-    runner = pipeline.Runner(plan_for("zb-v"), modules, loss)
-    with pytest.raises(tw.ArgumentError, match="give count="):
-        runner.step(x, target=labels)
-    unsplit.check_step(runner, x, target=labels.clamp(min=0))
+def test_a_compiled_loss_is_checked(backend):
+    """The labels are padded with 0, since -100 would arouse suspicion by itself."""
+    stock = flat(F.cross_entropy, ignore_index=0)
+    for loss in (stock, lambda o, y: (o[..., 0] * (y > 0)).sum() / (y > 0).sum()):
+        modules, (x, labels) = perceptron(2), padded_batch(6)
+        compiled = torch.compile(loss, backend=backend, fullgraph=True)
+        runner = pipeline.Runner(plan_for("zb-v"), modules, compiled)
+        unsplit = Unsplit(modules, loss)
+        try:  # PyTorch 2.10 lets the Runner watch the eager back end, and then it is right
+            unsplit.check_step(runner, x, target=labels.clamp(min=0))
+        except tw.ArgumentError as refusal:
+            assert "give count=" in str(refusal)
+        unsplit.check_step(runner, x, target=labels.clamp(min=1))
+
+
+class WithItsOwnLoss(nn.Sequential):
+    def forward(self, x, labels):
+        output = super().forward(x)
+        return output if isinstance(self[-1], nn.Tanh) else shifted(output, labels)
+
+
+@on_ranks(2)
+def test_a_last_stage_that_takes_the_mean_itself():
+    modules, (x, labels) = [WithItsOwnLoss(nn.Tanh()), WithItsOwnLoss(linear())], padded_batch()
+    modules[0].insert(0, linear())
+    runner, unsplit = with_unsplit(plan_for("zb-h1"), modules, lambda output, _: output / 2)
+    with pytest.raises(tw.ArgumentError, match=r"out of sight.*give count="):
+        runner.step(x, target=x, labels=labels)
+    unsplit.check_step(runner, x, target=labels, labels=labels)
+    unsplit.check_step(runner, x, target=x, labels=labels.clamp(min=0))
+
+
+@on_ranks(1)
+def test_a_network_that_only_the_loss_holds_is_not_the_optimiser_s():
+    """Nothing clears its gradients, so they must not count in the norm, nor as an overflow."""
+    modules, critic, (x, y) = perceptron(2), linear(), samples(4)
+    runner, unsplit = with_unsplit(plan_for("zb-v"), modules, lambda o, y: F.mse_loss(critic(o), y))
+    critic.weight.grad = torch.full_like(critic.weight, torch.inf)
+    unsplit.check_step(runner, x, target=y, loss_scale=2)
+    close(runner.grad_norm(), nn.utils.clip_grad_norm_(unsplit.model.parameters(), 1e9))
 
 
 @on_ranks(1)

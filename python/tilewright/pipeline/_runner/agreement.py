@@ -11,6 +11,7 @@ from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import TARGET, Batch, Rows, common_rows, microbatch_sizes
 from tilewright.pipeline._runner.boundary import Boundary
 from tilewright.pipeline._runner.division import divide
+from tilewright.pipeline._runner.lists import Lists
 from tilewright.pipeline._runner.stage import Stage
 from tilewright.pipeline._runner.team import Team
 from tilewright.pipeline._runner.ties import check_ties
@@ -63,6 +64,7 @@ class Agreement:
         self._team, self._placement, self._stages = team, placement, stages
         self._microbatches = microbatches
         self._layouts: dict[tuple[float, ...], Layout] = {}
+        self.lists = Lists()
 
     def reach(
         self, describe: Callable[[], Call], batch: Batch, loss_scale: float
@@ -98,7 +100,7 @@ class Agreement:
         keywords = sorted({name for call in calls for name in call.keywords})
 
         def taken() -> dict[int, list[str]]:
-            divide(batch, sizes)  # which may find a container that cannot be rebuilt
+            divide(self.lists.withhold(batch, sizes), sizes)  # raises if it cannot be rebuilt
             return {i: list(filter(stage.takes, keywords)) for i, stage in self._stages.items()}
 
         takers = {index: names for each in team.together(taken) for index, names in each.items()}

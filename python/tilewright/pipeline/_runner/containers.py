@@ -30,21 +30,29 @@ class Leaf(NamedTuple):
 
 
 def flatten(
-    name: str, tree: Any, holder: str | None = None, around: tuple[int, ...] = ()
+    name: str,
+    tree: Any,
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+    holder: str | None = None,
+    around: tuple[int, ...] = (),
 ) -> tuple[list[Leaf], Build]:
-    """The leaves, and a function that builds the same tree around the next ones of an iterator."""
-    found, unflatten = trees.flatten(tree)
+    """The leaves, and a function that builds the same tree around the next ones of an iterator.
+
+    `around` has the ids of the objects that are being opened, which may refer to themselves.
+    """
+    # Inside an object, `tree` is only our own list of its members.
+    found, unflatten = trees.flatten(tree, lambda v: not (around and v is tree) and is_leaf(v))
     leaves: list[Leaf] = []
     builds: list[Build] = []
     for path, value in found:
         label = name + path
-        members = None if id(value) in around else _members(value)
+        members = None if id(value) in around or is_leaf(value) else _members(value)
         if members is None:
             is_array = isinstance(value, numpy.ndarray)
             leaves.append(Leaf(label, value, holder or (label if is_array else None)))
             builds.append(next)
         else:
-            inner, build = flatten(label, members, holder or label, (*around, id(value)))
+            inner, build = flatten(label, members, is_leaf, holder or label, (*around, id(value)))
             leaves += inner
             builds.append(_builder(value, inner, build))
     return leaves, lambda values: unflatten([build(values) for build in builds])
@@ -75,7 +83,7 @@ def _members(value: Any) -> dict[Any, Any] | list[Any] | None:
         return None
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list | tuple | collections.UserList):
+    if issubclass(type(value), list | tuple | collections.UserList):  # an UndividedList is not
         return list(value)
     if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
         return _attributes(value)

@@ -40,6 +40,7 @@ class Gradients:
         self._captured = [w for stage in stages.values() for w in stage.loss_weights.values()]
         foreign = {w: at for w, at in visible.items() if not any(p.stage in stages for p in at)}
         self._foreign = WeakIdKeyDictionary(foreign)
+        self._may_overflow: list[Tensor] = []
         self._ties = {}
         for places in ties:
             copies = [each.weight_in(stages[each.stage]) for each in places if each.stage in stages]
@@ -109,8 +110,14 @@ class Gradients:
             for copy in (copies[1:] if self._team.rank == ranks[0] else copies)
         }
 
-    def begin_step(self) -> None:
-        """Every copy holds the gradient of earlier steps, and the next sum must count it once."""
+    def begin_step(self, *, is_scaled: bool) -> None:
+        self._may_overflow = []
+        if is_scaled:
+            # A network that only the loss holds may have no optimiser to clear an old overflow.
+            own = self.parameters()
+            others = set(self.weights()) - set(own)
+            self._may_overflow = [*own, *(each for each in others if self._are_finite([each]))]
+        # Every copy holds the gradient of earlier steps, and the next sum must count it once.
         is_replica = self._replicas is not None and self._replicas.rank > 0
         for weight in self.weights() if is_replica else self._duplicates():
             if weight.requires_grad and weight.grad is not None:
@@ -149,19 +156,20 @@ class Gradients:
         return [each for each in values if each.numel()]
 
     @torch.no_grad()
-    def has_overflowed(self) -> bool:
-        sums = [each.sum(dtype=_wide(each)).isfinite() for each in self._values(self.weights())]
-        return bool(sums) and not torch.stack([each.to(self._team.device) for each in sums]).all()
+    def _are_finite(self, weights: Iterable[Tensor]) -> bool:
+        sums = [each.sum(dtype=_wide(each)).to(self._team.device) for each in self._values(weights)]
+        return not sums or bool(torch.stack([each.isfinite() for each in sums]).all())
 
-    @torch.no_grad()
-    def multiply(self, factor: Tensor) -> None:
-        for weight in self.weights():
-            if weight.grad is not None:
-                weight.grad.mul_(factor.to(weight.device))
+    def has_overflowed(self) -> bool:
+        """Whether a gradient is not finite, after a step that began as scaled."""
+        return not self._are_finite(self._may_overflow)
+
+    def clip(self, factor: Tensor) -> None:
+        _multiply(self.parameters(), factor)
 
     def spoil(self) -> None:
         """Makes every gradient NaN, so that a GradScaler skips the step, whatever it looks at."""
-        self.multiply(torch.tensor(math.nan, device=self._team.device))
+        _multiply(self.weights(), torch.tensor(math.nan, device=self._team.device))
 
     def drop(self) -> None:
         for weight in self.weights():
@@ -171,7 +179,7 @@ class Gradients:
     def norm(self, order: float) -> Tensor:
         duplicates, device = self._duplicates(), self._team.device
         norms = [torch.zeros((), dtype=torch.float64, device=device)]
-        for values in self._values(each for each in self.weights() if each not in duplicates):
+        for values in self._values(each for each in self.parameters() if each not in duplicates):
             norm = torch.linalg.vector_norm(values, order, dtype=_wide(values))
             norms.append(norm.to(device, torch.float64))
         own = torch.linalg.vector_norm(torch.stack(norms), order)
@@ -181,6 +189,13 @@ class Gradients:
 
 def _wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+@torch.no_grad()
+def _multiply(weights: Iterable[Tensor], factor: Tensor) -> None:
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad.mul_(factor.to(weight.device))
 
 
 def _set_gradients(weights: Sequence[Tensor], gradient: Tensor | None) -> None:

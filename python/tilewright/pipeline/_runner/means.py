@@ -1,55 +1,52 @@
-"""Watches a loss run, to see what it takes means over.
+"""Follows the tensors of a loss, to see what it takes means over.
 
 The whole batch's mean is the microbatches' means, each weighted by what it was divided by. That is
 not always the rows: a loss may skip padding, weigh classes, or select with a mask.
 """
 
-import functools
-import inspect
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._torch_private import trees
+from tilewright.pipeline._runner import stock_losses
+from tilewright.pipeline._runner.stock_losses import Measure, Number
 
-Count = Tensor | int
+DIVISION = "a division"
 
-
-def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    return {name: each.default for name, each in inspect.signature(function).parameters.items()}
-
-
-# The mean of ctc_loss is over rows, although its first axis is time.
-_STOCK = {
-    function: _parameters(function)
-    for name, function in vars(functional).items()
-    if inspect.isfunction(function) and "reduction" in _parameters(function)
-    if name != "ctc_loss" and not name.startswith("_")
-}
-_CLASS_LOSSES = {"cross_entropy", "linear_cross_entropy", "nll_loss"}
-_DIVIDED_BY_WEIGHTS = {"l1_loss", "mse_loss"}
-
+# The names of functions, without leading and trailing underscores.
 _CASTS = {"to", "float", "double", "cpu", "cuda", "clone", "type_as", "squeeze", "reshape", "view"}
-_SUMS = {"sum", "count_nonzero"}
-_CLAMPS = {"clamp", "clamp_min", "clip"}
-_GUARDS = _CLAMPS | {"add", "max", "maximum"}  # against dividing by zero
-_DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
-_PRODUCTS = {"mul", "mul_", "multiply"}
-_CUTS = {"__iter__", "unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
+_READS = {"item", "int", "float", "tolist"}
+_SUMS = {"sum", "nansum", "count_nonzero"}
+_ADDITIONS = {"add", "radd", "iadd", "sub", "isub"}
+_GUARDS = {"add", "radd", "clamp", "clamp_min", "clip", "max", "maximum"}  # against a zero divisor
+_DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+_PRODUCTS = {"mul", "rmul", "imul", "multiply"}
+_CUTS = {"iter", "unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
+_WHOLE_SLICES = (slice(None), slice(1, None), slice(None, -1))  # the last two shift a time axis
+
+_EPSILON = 1e-6  # the most that a loss may add to a count, so as not to divide by zero
+
+
+class Count(NamedTuple):
+    """A number that comes from the target alone, and that adds up over microbatches."""
+
+    value: Number  # which is measure(*operands)
+    measure: Measure
+    operands: tuple[Tensor, ...]
 
 
 class Mean(NamedTuple):
     name: str
-    divisor: Count
-    of_target: bool  # whether the divisor comes from the target alone
-    # If so, `measure(*operands)` is the divisor.
-    measure: Callable[..., Count] | None = None
-    operands: tuple[Tensor, ...] = ()
+    divisor: Number  # with all the factors that were applied to the mean afterwards
+    over: Count | None = None  # what the divisor should be in proportion to
+    is_certain: bool = True  # a division by a Python number need not be a mean
+    is_scalable: bool = True  # or else it lies inside the loss, where later factors do not reach
+    is_plain: bool = False  # it is a stock loss, or a sum over a sum, with no other factor
 
 
 class _Origin(NamedTuple):
@@ -57,62 +54,50 @@ class _Origin(NamedTuple):
 
     of_target: bool = False  # it was computed from the target's rows alone
     is_part: bool = False  # it has only some of the rows, so the loss weighs it by its own rule
+    is_seen: bool = False  # it is more than a scalar from elsewhere, or a function of such scalars
+    has_reduction: bool = False  # a sum or a mean of a whole tensor went into it
+    of_row_sums: bool = False  # it was computed from the target, summed along its rows
     means: frozenset[int] = frozenset()  # those that it depends on
-    mean: int | None = None  # the one that it is
-    is_sum: bool = False  # it is the sum of a tensor, but for a guard against zero
-    unguarded: Tensor | None = None  # the sum itself, if the guard changes only a zero
+    mean: int | None = None  # the one that it is, up to a factor
+    is_sum: bool = False  # it is the sum of a tensor, perhaps guarded against zero
+    is_plain_sum: bool = False  # it is a sum that nothing from the microbatch has divided
+    unguarded: Tensor | None = None  # the sum before its guard, if it has one
+
+    @property
+    def is_reduced(self) -> bool:
+        return not self.is_part and self.has_reduction
 
 
 _UNKNOWN = _Origin()
 
 
-class Watcher(TorchFunctionMode):
-    """Changes no result. `targets` are the target's tensors that have the microbatch's rows."""
+class Means:
+    """`targets` are the target's tensors that have the microbatch's rows."""
 
     def __init__(self, targets: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._targets, self._is_watching = targets, True
+        self._targets = targets
         self._origins: Any = WeakIdKeyDictionary()
         self._origins.update((each, _Origin(of_target=True)) for each in targets)
         self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # what the target went through
         self._means: list[Mean] = []
-        self._compiled: list[Mean] = []
-        self._stock_sums: list[Tensor] = []
+        self._numbers: list[tuple[Any, Count]] = []  # counts that were read into Python
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if not self._is_watching:
-            return result
-        if not torch.compiler.is_compiling():
-            self._note(func, args, kwargs, result)
-        elif func in _STOCK and (call := _stock_call(func, args, kwargs))["reduction"] == "mean":
-            # Compiled code cannot follow tensors, but it can return a count.
-            measure, operands = _stock_measure(func.__name__, call)
-            self._compiled.append(Mean(func.__name__, measure(*operands), False))
-        return result
-
-    def forget(self) -> None:
-        """A node that recomputes under the modes of its forward pass may keep this one alive."""
-        self._is_watching = False
-        for held in (self._origins, self._tape, self._means, self._compiled, self._stock_sums):
-            held.clear()
-
-    def means_in(self, loss: Tensor) -> list[Mean]:
-        return [self._means[index] for index in sorted(self._of(loss).means)] + self._compiled
+    def within(self, loss: Tensor) -> list[Mean]:
+        return [self._means[index] for index in sorted(self._of(loss).means)]
 
     def mean_that_is(self, loss: Tensor) -> Mean | None:
         index = self._of(loss).mean
         return None if index is None else self._means[index]
 
-    def is_stock_sum(self, loss: Tensor) -> bool:
-        return any(each is loss for each in self._stock_sums)
+    def is_opaque(self, loss: Tensor) -> bool:
+        """Whether its rows became one number out of sight, as they do in TorchScript."""
+        return not self._of(loss).is_seen
 
-    def recount(self, mean: Mean, targets: Sequence[Tensor]) -> Count:
-        """What `mean` will be over for another microbatch, without running the loss."""
-        assert mean.measure is not None
+    def is_plain_sum(self, loss: Tensor) -> bool:
+        return self._of(loss).is_plain_sum
+
+    def recount(self, count: Count, targets: Sequence[Tensor]) -> Number:
+        """What `count` will be for another microbatch, without running the loss."""
         copies = [each.detach().clone() for each in targets] if self._tape else targets
         twins = {id(old): new for old, new in zip(self._targets, copies, strict=True)}
         for function, arguments, result in self._tape:
@@ -120,7 +105,43 @@ class Watcher(TorchFunctionMode):
             args, kwargs = build(twins.get(id(each), each) for _, each in leaves)
             pairs = zip(_tensors(result), _tensors(function(*args, **kwargs)), strict=False)
             twins |= {id(old): new for old, new in pairs}
-        return mean.measure(*(twins[id(each)] for each in mean.operands))
+        return count.measure(*(twins[id(each)] for each in count.operands))
+
+    def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Takes in one call, after it has run."""
+        name = getattr(function, "__name__", "").strip("_")
+        results = list(_tensors(args[0] if name == "setitem" else result))
+        if not results and args and self._of(args[0]).of_target:
+            self._note_read(name, args[0], result)
+        tensors = list(_tensors((args, kwargs))) if results else []
+        if not (operands := [self._of(each) for each in tensors]):
+            self._origins.update((each, _Origin(is_seen=True)) for each in results)
+            return
+        of_target = all(each.of_target for each in operands)
+        sums_rows = of_target and self._sums_rows(name, args, kwargs)
+        origin = _Origin(
+            of_target=of_target,
+            is_part=any(each.is_part for each in operands) or _takes_some_rows(name, args, kwargs),
+            is_seen=any(each.is_seen for each in operands) or any(t.numel() > 1 for t in tensors),
+            has_reduction=any(each.has_reduction for each in operands),
+            of_row_sums=sums_rows or (of_target and any(each.of_row_sums for each in operands)),
+            means=frozenset().union(*(each.means for each in operands)),
+        )
+        if origin.of_target:
+            self._tape.append((function, (args, kwargs), results))
+        if name in _DIVISIONS and len(args) == 2 and _is_one_number(args[1]):
+            # Dividing by transformers' num_items_in_batch, for one, leaves a sum.
+            stays = self.is_plain_sum(args[0]) and self._is_from_elsewhere(args[1])
+            origin = self._after_division(args[0], args[1], origin)._replace(is_plain_sum=stays)
+        elif function in stock_losses.LOSSES and not result.ndim:
+            call = stock_losses.named_arguments(function, args, kwargs)
+            origin = self._after_stock_loss(name, call, origin)
+        elif isinstance(result, Tensor) and not result.ndim and not origin.is_part:
+            origin = self._after_scalar(name, args, tensors, result, origin)
+        elif not origin.is_part and (mean := self._elementwise_mean(name, args, results[0])):
+            origin = self._with_mean(origin, mean, is_it=False)
+        for each in results:
+            self._origins[each] = origin
 
     def _of(self, value: object) -> _Origin:
         found: _Origin = (
@@ -128,76 +149,161 @@ class Watcher(TorchFunctionMode):
         )
         return found
 
-    def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        name = getattr(function, "__name__", "")
-        results = list(_tensors(args[0] if name == "__setitem__" else result))
-        operands = [self._of(each) for each in _tensors((args, kwargs))] if results else []
-        if not operands:
+    def _is_from_elsewhere(self, value: Number) -> bool:
+        known = self._of(value)
+        return isinstance(value, Tensor) and not (known.is_seen or known.of_target)
+
+    def _sums_rows(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name != "sum" or not args or args[0].shape[:1] != self._targets[0].shape[:1]:
+            return False
+        axes = kwargs.get("dim", args[1] if len(args) > 1 else None)
+        is_first_axis = 0 in (axes if isinstance(axes, tuple | list) else [axes])
+        return is_first_axis and args[0].is_contiguous()  # or else it may have been transposed
+
+    def _note_read(self, name: str, tensor: Tensor, result: Any) -> None:
+        if name in _READS and (count := self._count_in(tensor)):
+            self._numbers.append((result, count))
+        elif self._of(tensor).is_part or not tensor.ndim:
             return
-        origin = _Origin(
-            all(each.of_target for each in operands),
-            any(each.is_part for each in operands) or _takes_some_rows(name, args, kwargs),
-            frozenset().union(*(each.means for each in operands)),
-        )
-        if origin.of_target:
-            self._tape.append((function, (args, kwargs), results))
-        if name in _DIVISIONS and len(args) == 2 and self._of(args[1]).is_sum:
-            origin = self._classify_division(args[0], args[1], origin)
-        elif isinstance(result, Tensor) and not result.ndim and not origin.is_part:
-            origin = self._classify_scalar(function, args, kwargs, result, origin)
-        for each in results:
-            self._origins[each] = origin
+        elif name in ("len", "size", "numel", "nelement") or isinstance(result, torch.Size):
+            measure: Measure = torch.numel if name in ("numel", "nelement") else len
+            if measure(tensor) != len(self._targets[0]):  # the rows are the default count
+                self._numbers.append((measure(tensor), Count(measure(tensor), measure, (tensor,))))
 
-    def _classify_division(self, dividend: object, divisor: Tensor, origin: _Origin) -> _Origin:
-        known = self._of(divisor)
-        count = divisor if known.unguarded is None else known.unguarded
-        mean = Mean("a division by a sum", count.detach(), known.of_target)
-        if known.of_target and known.unguarded is not None:
-            mean = mean._replace(measure=Tensor.detach, operands=(count,))
-        return self._with_mean(origin, mean, is_it=self._of(dividend).unguarded is not None)
+    def _count_in(self, value: Number) -> Count | None:
+        """A Python number has no history, so it is taken for the last count that it equals."""
+        if isinstance(value, Tensor):
+            known = self._of(value)
+            total = value if known.unguarded is None else known.unguarded
+            is_count = known.of_target and known.is_sum and not value.ndim
+            return Count(_constant(total), Tensor.detach, (total,)) if is_count else None
+        for number, count in reversed(self._numbers):
+            if abs(value - number) <= _EPSILON or (value == 1 and number == 0):
+                return count
+        return None
 
-    def _classify_scalar(
-        self, function: Any, args: Any, kwargs: dict[str, Any], result: Tensor, origin: _Origin
+    def _elementwise_mean(self, name: str, args: Any, result: Tensor) -> Mean | None:
+        """What may be a mean, in a call that returns many numbers."""
+        if name == "mean" and args:
+            size = args[0].numel() // max(result.numel(), 1)
+            return Mean(name, size, is_certain=False, is_scalable=False)
+        if name in _PRODUCTS and len(args) == 2 and isinstance(args[1], float) and args[1]:
+            return self._division_by(1 / args[1])._replace(is_scalable=False)
+        if name in _DIVISIONS and len(args) == 2 and self._of(args[1]).of_row_sums:
+            # One number stands for all the counts. Uneven weights keep them from cancelling.
+            counts = _constant(args[1]).flatten()
+            weights = torch.ones_like(counts).cumsum(0).sqrt()
+            return Mean(DIVISION, counts @ weights, is_certain=False, is_scalable=False)
+        return None
+
+    def _after_scalar(
+        self, name: str, args: Any, tensors: list[Tensor], result: Tensor, origin: _Origin
     ) -> _Origin:
-        name, tensors = getattr(function, "__name__", ""), list(_tensors((args, kwargs)))
         operands = [self._of(each) for each in tensors]
-        first = operands[0]
-        if function in _STOCK:
-            return self._classify_stock(name, _stock_call(function, args, kwargs), result, origin)
-        if name in _CASTS or (name in ("mean", "sum") and first.mean is not None):
+        first, sums = operands[0], [each for each in tensors if self._of(each).is_sum]
+        adds_zero = name in _ADDITIONS and len(tensors) == 1 and args[1:] == (0,)
+        is_mean = first.mean is not None and self._means[first.mean].is_certain
+        if name in _CASTS or name == "neg" or adds_zero or (is_mean and name in ("mean", "sum")):
             return first._replace(of_target=origin.of_target)
-        if name == "mean":
-            return self._with_mean(origin, Mean("mean", tensors[0].numel(), False), is_it=False)
+        if name in ("mean", "nanmean"):
+            size = tensors[0].numel() if name == "mean" else (~tensors[0].isnan()).sum()
+            origin = origin._replace(has_reduction=True)
+            return self._with_mean(origin, Mean(name, size), is_it=False)
         if name in _SUMS:
-            return origin._replace(is_sum=True, unguarded=result)
-        if name in _GUARDS and first.is_sum:
-            bounds = [*args[1:], *kwargs.values()] if len(tensors) == 1 else []
-            is_floor = name in _CLAMPS and "max" not in kwargs
-            is_mild = is_floor and bounds == [1] and not result.is_floating_point()
-            return origin._replace(is_sum=True, unguarded=first.unguarded if is_mild else None)
-        if name in _PRODUCTS and any(each.is_sum and not each.means for each in operands):
-            return origin._replace(means=frozenset())  # the loss undoes the division itself
+            is_plain = tensors[0].numel() > 1 and not origin.means
+            return origin._replace(has_reduction=True, is_sum=True, is_plain_sum=is_plain)
+        if name in _PRODUCTS and len(args) == 2 and all(map(_is_one_number, args)):
+            return self._after_product(args[0], args[1], origin)
+        if name in _ADDITIONS and len(operands) == 2 and all(e.is_reduced for e in operands):
+            is_sum = bool(sums) and all(each.unguarded is None for each in operands)
+            are_counted = all(e.mean is not None and self._means[e.mean].over for e in operands)
+            return origin._replace(is_sum=is_sum, mean=first.mean if are_counted else None)
+        if name in _GUARDS and len(sums) == 1 and sums[0] is not result:
+            unguarded = self._of(sums[0]).unguarded
+            unguarded = sums[0] if unguarded is None else unguarded
+            return origin._replace(is_sum=True, unguarded=unguarded)
         return origin
 
-    def _classify_stock(
-        self, name: str, call: dict[str, Any], result: Tensor, origin: _Origin
-    ) -> _Origin:
-        if call["reduction"] == "sum":
-            self._stock_sums.append(result)
-            return origin._replace(is_sum=True, unguarded=result)
-        if call["reduction"] == "none":
+    def _after_stock_loss(self, name: str, call: dict[str, Any], origin: _Origin) -> _Origin:
+        measure, operands = stock_losses.divisor_of(name, call)
+        has_all_labels = all(e.of_target and not e.is_part for e in map(self._of, operands))
+        if call["reduction"] == "none" or (origin.is_part and not has_all_labels):
             return origin
-        measure, operands = _stock_measure(name, call)
-        mean = Mean(name, measure(*operands), all(self._of(each).of_target for each in operands))
-        if mean.of_target:
-            mean = mean._replace(measure=measure, operands=operands)
-        return self._with_mean(origin, mean, is_it=True)
+        origin = origin._replace(is_part=False, has_reduction=True)
+        if call["reduction"] == "sum":
+            return origin._replace(is_sum=True, is_plain_sum=True)
+        divisor = measure(*operands)
+        count = Count(divisor, measure, operands) if has_all_labels else None
+        return self._with_mean(origin, Mean(name, divisor, count, is_plain=True), is_it=True)
+
+    def _after_product(self, left: Number, right: Number, origin: _Origin) -> _Origin:
+        """A factor is a divisor's reciprocal, as in `total * (1 / count)`."""
+
+        def rank(value: Number) -> tuple[bool, bool, bool]:
+            known = self._of(value)
+            return _has_gradient(value), known.is_reduced and not known.of_target, known.is_reduced
+
+        factor, value = sorted((left, right), key=rank)
+        if _has_gradient(factor) or rank(factor) == rank(value) or not self._of(value).is_reduced:
+            return origin
+        inverse = _constant(factor).reciprocal()
+        divisor = inverse if isinstance(factor, Tensor) else float(inverse)
+        return self._scaled(value, divisor, origin, keeps_counts=not self._count_in(factor))
+
+    def _after_division(self, dividend: Number, divisor: Number, origin: _Origin) -> _Origin:
+        top = self._of(dividend)
+        if top.is_reduced and _is_one_number(dividend):
+            return self._scaled(dividend, divisor, origin, keeps_counts=True)
+        # The sum may come later, or have been out of sight.
+        mean = self._division_by(divisor)._replace(is_scalable=isinstance(divisor, Tensor))
+        may_be_count = self._of(divisor).is_sum if isinstance(divisor, Tensor) else not top.is_part
+        return self._with_mean(origin, mean, is_it=False) if may_be_count or mean.over else origin
+
+    def _division_by(self, divisor: Number) -> Mean:
+        count, is_tensor = self._count_in(divisor), isinstance(divisor, Tensor)
+        # A guard against zero does not count.
+        amount = _constant(divisor) * (count is None or count.value != 0)
+        return Mean(DIVISION, amount, count, is_certain=is_tensor, is_plain=is_tensor)
+
+    def _scaled(
+        self, total: Number, divisor: Number, origin: _Origin, *, keeps_counts: bool
+    ) -> _Origin:
+        """`total` has a sum or a mean in it. Each mean's divisor grows, and a sum becomes one."""
+        top, new = self._of(total), self._division_by(divisor)
+        new = new._replace(is_certain=new.is_certain or new.over is not None)
+        if top.of_target and not new.is_certain:
+            return top  # a count times a constant
+        inner = frozenset(index for index in top.means if not self._means[index].is_scalable)
+        origin = origin._replace(means=inner, is_part=False)
+        for index in sorted(top.means - inner):
+            old, is_it = self._means[index], index == top.mean
+            count = new.over or (old.over if keeps_counts else None)
+            is_certain = old.is_certain or (is_it and new.is_certain)
+            scaled = Mean(old.name, old.divisor * new.divisor, count, is_certain)
+            origin = self._with_mean(origin, scaled, is_it=is_it)
+        return self._with_mean(origin, new, is_it=top.unguarded is None) if top.is_sum else origin
 
     def _with_mean(self, origin: _Origin, mean: Mean, *, is_it: bool) -> _Origin:
         index = len(self._means)
         self._means.append(mean)
-        is_it = is_it and not origin.means
-        return origin._replace(means=origin.means | {index}, mean=index if is_it else None)
+        return origin._replace(means=origin.means | {index}, mean=index if is_it else origin.mean)
+
+
+def _constant(value: Number) -> Tensor:
+    """A copy outside the graph, which may be divided by zero."""
+    if isinstance(value, Tensor):
+        return value.detach().to(torch.float64, copy=True)
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+def _is_one_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.ndim and not value.is_complex()
+    return isinstance(value, numbers.Real)
+
+
+def _has_gradient(value: Number) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -209,41 +315,10 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _takes_some_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name == "__getitem__":
+    if name == "getitem":
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-        return isinstance(index, int) or (isinstance(index, slice) and index != slice(None))
+        return isinstance(index, int) or (isinstance(index, slice) and index not in _WHOLE_SLICES)
     if name in _CUTS:
         position = 1 if name == "unbind" else 2
         return bool(kwargs.get("dim", args[position] if len(args) > position else 0) == 0)
     return False
-
-
-def _stock_call(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    call = {**_STOCK[function], **dict(zip(_STOCK[function], args, strict=False)), **kwargs}
-    if call.get("size_average") is False:
-        call["reduction"] = "sum"
-    return call
-
-
-def _stock_measure(name: str, call: dict[str, Any]) -> tuple[Callable[..., Count], tuple[Any, ...]]:
-    """A function and its operands, which give what a stock loss divides by, up to a constant."""
-    first, weight = next(iter(call.values())), call.get("weight")
-    target = call.get("target", first)
-    if name in _CLASS_LOSSES and not target.is_floating_point():
-        ignored = -100 if call["ignore_index"] is None else call["ignore_index"]
-        return functools.partial(_count_labels, weight, ignored), (target,)
-    if name in _DIVIDED_BY_WEIGHTS and weight is not None:
-        return _total, (weight,)
-    if call["reduction"] == "batchmean":
-        return len, (first if target.shape[:1] != first.shape[:1] else target,)
-    is_broadcast = target.ndim == 0 or (target.ndim == first.ndim and len(target) != len(first))
-    return torch.numel, (first if is_broadcast else target,)
-
-
-def _total(weights: Tensor) -> Tensor:
-    return weights.detach().sum(dtype=torch.float64)
-
-
-def _count_labels(weight: Tensor | None, ignored: int, labels: Tensor) -> Tensor:
-    kept = labels != ignored
-    return kept.sum() if weight is None else _total(weight[labels.long() * kept] * kept)

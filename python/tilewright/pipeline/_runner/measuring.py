@@ -90,9 +90,9 @@ class Measurer:
         division, shares = Division(self._copy(), [self._rows]), None
         division.parts += [self._copy() for _ in range(count - 1)]
         last = self._rank.stages.get(len(self._placement) - 1)
-        if last and last.loss is not None:
+        if last:
             shares = Shares(
-                last.loss, division.parts, sizes, counts=sizes, reduction="sum", replicas=None
+                last, division.parts, sizes, counts=sizes, reduction="sum", replicas=None
             )
         unread: dict[int, list[str]] = {stage: [] for stage in self._rank.stages}
         layout = dataclasses.replace(self._layout, sizes=sizes, read_elsewhere=unread)

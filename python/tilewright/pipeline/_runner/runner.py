@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, SupportsFloat
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,11 +17,11 @@ from tilewright.offload import Offloader
 from tilewright.pipeline._runner import ties
 from tilewright.pipeline._runner.agreement import Agreement, Call, check_scales
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
-from tilewright.pipeline._runner.containers import flatten
 from tilewright.pipeline._runner.division import Division, divide
 from tilewright.pipeline._runner.first_step import FirstStep
 from tilewright.pipeline._runner.gradients import Gradients
 from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.outputs import join
 from tilewright.pipeline._runner.shares import Shares
 from tilewright.pipeline._runner.stage import Loss, Modules, Stage, modules_by_stage, settle
 from tilewright.pipeline._runner.step import Program, Rank, Step, Work
@@ -149,11 +148,10 @@ class Runner:
     @torch.no_grad()
     def predict(self, /, *inputs: Any, **keywords: Any) -> Any:
         """The last stage's output for the whole batch on its rank, and None on the others."""
-        outputs = self._run("predict", Batch(inputs, None, keywords))
-        return _join_outputs(outputs) if outputs else None
+        return self._run("predict", Batch(inputs, None, keywords))
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
-        """The norm of the whole model's gradient, on every rank. A tied weight counts once."""
+        """The norm over all ranks' `parameters`, on every rank. A tied weight counts once."""
         if not norm_type > 0:
             raise ArgumentError(f"norm_type must be positive, not {norm_type}")
         with self._hanging_up_on_failure():
@@ -164,7 +162,7 @@ class Runner:
         if not max_norm >= 0:
             raise ArgumentError(f"max_norm must not be negative, but is {max_norm}")
         norm = self.grad_norm(norm_type)
-        self._gradients.multiply((max_norm / (norm + 1e-6)).clamp(max=1.0))
+        self._gradients.clip((max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     def _check_options(self, costs: Costs | None) -> None:
@@ -227,7 +225,7 @@ class Runner:
 
         with self._hanging_up_on_failure():
             if training:
-                self._gradients.begin_step()
+                self._gradients.begin_step(is_scaled=self._is_scaled(work))
             step.run()
             if training:
                 self._gradients.add_up_ties()
@@ -239,9 +237,10 @@ class Runner:
         layout.boundaries = step.boundaries
         with self._hanging_up_on_failure(unless=Error):
             loss = self._conclude(work, training=training)
-        return (
-            [output for _, output in sorted(step.outputs.items())] if method == "predict" else loss
-        )
+        if method != "predict":
+            return loss
+        outputs = [output for _, output in sorted(step.outputs.items())]
+        return join(outputs, layout.sizes) if outputs else None
 
     def _prepare(self, method: str, batch: Batch, loss_scale: float) -> Work:
         last = self._stages.get(len(self._placement) - 1) if method != "predict" else None
@@ -270,10 +269,11 @@ class Runner:
             if any(are_new):  # a first step may be refused, and then all replicas must stop
                 layout.boundaries = None
 
-        division, shares = Division(batch, layout.sizes), None
-        if last and last.loss is not None:
+        division = Division(self._agreement.lists.withhold(batch, layout.sizes), layout.sizes)
+        shares = None
+        if last:
             shares = Shares(
-                last.loss,
+                last,
                 division.parts,
                 layout.sizes,
                 counts=counts,
@@ -286,10 +286,17 @@ class Runner:
         if self._count is None or len(rows) > 1:  # the ranks are about to refuse such a batch
             return None
         sizes = microbatch_sizes(rows.pop(), self._schedule.microbatches)
-        counts = [float(self._count(part.target)) for part in divide(batch, sizes)]
+        parts = divide(self._agreement.lists.withhold(batch, sizes), sizes)
+        counts = [float(self._count(part.target)) for part in parts]
         if not all(0 <= each < math.inf for each in counts):
             raise ArgumentError(f"count must be finite and not negative, but returned {counts}")
         return counts
+
+    def _is_scaled(self, work: Work) -> bool:
+        """A GradScaler's scale passes through 1, but then float16 shows that there is one."""
+        kind = self._team.device.type
+        is_half = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.half
+        return work.loss_scale != 1 or is_half
 
     def _conclude(self, work: Work, *, training: bool) -> Tensor:
         """Tells all ranks the loss, and what only the whole step could show."""
@@ -300,11 +307,7 @@ class Runner:
                 work.division.return_edits()
         except Error as error:
             refusal = team.refusal(error)
-        # A GradScaler's scale passes through 1, but then float16 shows that there is one.
-        kind = team.device.type
-        is_half = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.half
-        is_scaled = training and (work.loss_scale != 1 or is_half)
-        overflowed = is_scaled and self._gradients.has_overflowed()
+        overflowed = training and self._gradients.has_overflowed()
         losses, refused, overflows = team.compare(own_loss, refusal is not None, overflowed)
         if any(refused) and (refusal := team.any_refusal(refusal)):
             if not training:
@@ -327,18 +330,3 @@ class Runner:
             if self._replicas:
                 self._replicas.hang_up()
             raise
-
-
-def _join_outputs(outputs: list[Any]) -> Any:
-    trees = [flatten("output", each) for each in outputs]
-    columns = zip(*([leaf.value for leaf in leaves] for leaves, _ in trees), strict=True)
-    _, build = trees[0]
-    return build(_join(*column) for column in columns)
-
-
-def _join(*parts: Any) -> Any:
-    if isinstance(parts[0], numpy.ndarray) and parts[0].ndim:
-        return numpy.concatenate(parts)
-    if not isinstance(parts[0], Tensor):
-        return parts[0]
-    return torch.cat(parts) if parts[0].ndim else torch.stack(parts)

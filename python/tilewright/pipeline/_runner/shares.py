@@ -4,19 +4,22 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import TARGET, Batch
-from tilewright.pipeline._runner.means import Count, Mean, Watcher
-from tilewright.pipeline._runner.stage import Loss, one_number
+from tilewright.pipeline._runner.boundary import Values
+from tilewright.pipeline._runner.means import Mean, Means
+from tilewright.pipeline._runner.stage import Stage, one_number
 from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.watcher import Watcher
 
 _TOLERANCE = 1e-6  # of a share, since counts may be sums in float32
-_CURE = "give count=, such as count=lambda labels: (labels != -100).sum()"
+_PADDING = -100  # the label that PyTorch's losses ignore by default
+_CURE = "give count=, such as count=lambda labels: (labels != -100).sum(), or count=len for rows"
 
 
 class _Seen(NamedTuple):
@@ -25,6 +28,7 @@ class _Seen(NamedTuple):
     name: str
     divisor: float
     of_target: bool
+    is_certain: bool
 
 
 class _Record(NamedTuple):
@@ -34,7 +38,7 @@ class _Record(NamedTuple):
 
 
 class Shares:
-    """Runs the loss for one step, on the rank of the last stage.
+    """Runs the last stage and its loss for one step.
 
     The shares must be known before the first backward pass. Where the caller gave no counts, the
     first microbatch shows what the loss is a mean over, and the others' counts follow from their
@@ -43,7 +47,7 @@ class Shares:
 
     def __init__(
         self,
-        loss: Loss,
+        stage: Stage,
         parts: Sequence[Batch],
         sizes: Sequence[int],
         *,
@@ -51,7 +55,8 @@ class Shares:
         reduction: str,
         replicas: Team | None,
     ) -> None:
-        self._loss, self._parts, self._sizes = loss, parts, sizes
+        assert stage.loss is not None
+        self._stage, self._loss, self._parts, self._sizes = stage, stage.loss, parts, sizes
         self._reduction, self._replicas = reduction, replicas
         self._are_given = counts is not None
         self._counts = list(sizes if counts is None else counts)
@@ -59,24 +64,17 @@ class Shares:
         self._shares: list[float] | None = None
         self._losses: dict[int, Tensor] = {}
         self._means: dict[int, list[Mean]] = {}
+        self._mistake: str | None = None  # in `reduction`
 
-    def loss(self, microbatch: int, output: Any) -> Tensor:
-        if self._are_given and not self._counts[microbatch]:
-            return torch.zeros(())
-        is_first = self._shares is None
-        target = self._parts[microbatch].target
+    def loss(self, microbatch: int, arguments: Values) -> Tensor:
+        part, is_first = self._parts[microbatch], self._shares is None
         if self._are_given or not self._is_divided or (self._reduction == "sum" and not is_first):
-            loss = self._loss(output, target)
+            output = self._stage(arguments, part)
+            if not self._counts[microbatch]:
+                return torch.zeros(())
+            loss = one_number(self._loss(output, part.target))
         else:
-            with Watcher(self._targets(microbatch)) as watcher:
-                loss = self._loss(output, target)
-            if is_first:
-                self._learn(watcher, loss, microbatch)
-            if self._reduction == "mean":
-                means = watcher.means_in(loss)
-                self._means[microbatch] = [Mean(*each[:3]) for each in means]
-            watcher.forget()
-        loss = one_number(loss)
+            loss = self._watched_loss(microbatch, arguments)
         self._losses[microbatch] = loss.detach()
         return loss
 
@@ -91,55 +89,97 @@ class Shares:
         return self._shares[microbatch]
 
     def total(self) -> float:
-        """The loss of the whole batch, over all replicas. If it refuses, it does on them all."""
+        """The loss of the whole batch, over all replicas. All of them call this."""
         records = [
-            _Record(
-                self.share(index),
-                float(loss),
-                [_Seen(m.name, float(m.divisor), m.of_target) for m in self._means.get(index, ())],
-            )
+            _Record(self.share(index), float(loss), list(map(_seen, self._means.get(index, ()))))
             for index, loss in sorted(self._losses.items())
         ]
         if self._replicas:
             records = [record for each in self._replicas.gather(records) for record in each]
+        if self._mistake:
+            raise ArgumentError(self._mistake)
         _check(records)
         return sum(share * loss for share, loss, _ in records if share)
+
+    def _watched_loss(self, microbatch: int, arguments: Values) -> Tensor:
+        part, means = self._parts[microbatch], Means(self._targets(microbatch))
+        # A stage that is given the target may take the mean itself, as transformers' models do.
+        targets = set(part.tensors(TARGET))
+        has_target = self._reduction == "mean" and not targets.isdisjoint(self._keywords(part))
+        watcher = Watcher(means)
+        with watcher if has_target else contextlib.nullcontext():
+            output = self._stage(arguments, part)
+        with watcher:
+            loss = self._loss(output, part.target)
+        compiled, number = watcher.finish(), one_number(loss)
+        if self._shares is None:
+            self._learn(means, loss, microbatch)
+        if self._reduction == "mean":
+            self._means[microbatch] = means.within(loss) + compiled
+            if means.is_opaque(loss) and not compiled:
+                self._means[microbatch] += self._presumed_means(microbatch)
+        return number
+
+    def _keywords(self, part: Batch) -> list[Tensor]:
+        names = filter(self._stage.takes, part.keywords)
+        return [each for name in names for each in part.tensors(name)]
 
     def _targets(self, microbatch: int) -> list[Tensor]:
         rows = (self._sizes[microbatch],)
         return [each for each in self._parts[microbatch].tensors(TARGET) if each.shape[:1] == rows]
 
-    def _learn(self, watcher: Watcher, loss: Tensor, first: int) -> None:
-        mean = watcher.mean_that_is(loss)
-        if self._reduction == "mean" and watcher.is_stock_sum(loss):
-            raise ArgumentError('the loss returns a sum, so give reduction="sum"')
-        if self._reduction == "sum" and mean and mean.of_target:
-            raise ArgumentError('the loss returns a mean, so give reduction="mean"')
-        if mean is None or mean.measure is None or self._reduction == "sum":
+    def _presumed_means(self, microbatch: int) -> list[Mean]:
+        """Code that cannot be watched most likely leaves padding out of its mean."""
+        tensors = self._targets(microbatch) + self._keywords(self._parts[microbatch])
+        labels = [each for each in tensors if each.dtype in (torch.int32, torch.int64)]
+        return [Mean("out of sight", (each != _PADDING).sum()) for each in labels]
+
+    def _learn(self, means: Means, loss: Tensor, first: int) -> None:
+        mean = means.mean_that_is(loss)
+        if self._reduction == "mean" and means.is_plain_sum(loss):
+            self._mistake = 'the loss returns a sum, so give reduction="sum", or else count='
+        if mean is None or (count := mean.over) is None:
             return
-
-        def recount(index: int) -> Count:
-            return mean.divisor if index == first else watcher.recount(mean, self._targets(index))
-
+        if self._reduction == "sum":
+            if mean.is_plain:
+                self._mistake = 'the loss returns a mean, so give reduction="mean"'
+            return
         # The loss may have used sizes that only suit its own microbatch.
         with contextlib.suppress(RuntimeError, IndexError, ValueError, KeyError), torch.no_grad():
-            counts = [recount(index) for index in range(len(self._parts))]
+            counts = [
+                count.value if index == first else means.recount(count, self._targets(index))
+                for index in range(len(self._parts))
+            ]
             self._counts = [float(each) for each in counts]
 
 
+def _seen(mean: Mean) -> _Seen:
+    return _Seen(mean.name, float(mean.divisor), mean.over is not None, mean.is_certain)
+
+
 def _check(records: list[_Record]) -> None:
-    """Refuses a step in which some mean's counts were not in proportion to the shares."""
-    for means in itertools.zip_longest(*(record.means for record in records)):
-        name = next(each.name for each in means if each)
-        counts = [each.divisor if each else 0.0 for each in means]
-        if len(set(counts)) == 1 and not any(each and each.of_target for each in means):
-            continue  # it has nothing to do with the batch, as a penalty on the weights does not
-        total = sum(counts)
-        if total and any(
-            abs(count / total - share) > _TOLERANCE or (not share and loss and not math.isnan(loss))
-            for count, (share, loss, _) in zip(counts, records, strict=True)
-        ):
+    """Refuses a step in which some mean's divisors were not in proportion to the shares."""
+    rows = [record.means for record in records]
+    if len(set(map(len, rows))) > 1:  # the loss took different branches
+        rows = [[each for each in row if each.is_certain] for row in rows]
+    for means in itertools.zip_longest(*rows):
+        divisors = [each.divisor if each else 0.0 for each in means]
+        if len(set(divisors)) == 1 and not all(each and each.of_target for each in means):
+            continue  # a constant, as in a penalty on the weights
+        if not _are_in_proportion(divisors, records):
+            name = next(each.name for each in means if each)
             raise ArgumentError(
-                f"the loss takes a mean ({name}) over {[round(each, 4) for each in counts]} things "
-                f"in the microbatches, which the Runner could not foresee; {_CURE}"
+                f"the loss takes a mean ({name}) over {[round(each, 4) for each in divisors]} "
+                f"things in the microbatches, which the Runner could not foresee; {_CURE}"
             )
+
+
+def _are_in_proportion(divisors: list[float], records: list[_Record]) -> bool:
+    # A divisor is not finite if its term was multiplied by zero, and then any share will do.
+    pairs = [pair for pair in zip(divisors, records, strict=True) if math.isfinite(pair[0])]
+    total, shares = sum(each for each, _ in pairs), sum(record.share for _, record in pairs)
+    return not total or all(
+        abs(divisor / total * shares - share) <= _TOLERANCE
+        and (share or not loss or math.isnan(loss))
+        for divisor, (share, loss, _) in pairs
+    )

@@ -122,12 +122,12 @@ class Step:
         layout, division, shares, _ = self._work
         received = self._mail.pop(Message(stage - 1, stage, microbatch), [])
         arguments = passage.enter(self._before(stage, microbatch), received)
+        if shares and stage == self._last:
+            return [shares.loss(microbatch, arguments)]
         output = self._rank.stages[stage](arguments, division.parts[microbatch])
         if stage < self._last:
             division.check_edits(microbatch, layout.read_elsewhere[stage])
             return values_of(output, stage, self._team.device)
-        if shares:
-            return [shares.loss(microbatch, output)]
         self.outputs[microbatch] = output
         return []
 
