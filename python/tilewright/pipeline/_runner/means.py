@@ -177,7 +177,7 @@ class Means:
             total = value if known.unguarded is None else known.unguarded
             is_count = known.of_target and known.is_sum and not value.ndim
             return Count(_constant(total), Tensor.detach, (total,)) if is_count else None
-        for number, count in reversed(self._numbers):
+        for number, count in self._numbers[::-1]:
             if abs(value - number) <= _EPSILON or (value == 1 and number == 0):
                 return count
         return None
