@@ -74,13 +74,15 @@ def present_packed_tensors() -> bool:
 
 
 def _packed_by_producer(tensor: Tensor) -> list[Any] | None:
+    if (producer := nodes.producer(tensor)) is None:
+        return []
     # A node with no class of its own, as for a write to a view, does not show its saves.
     for node in filter(None, map(nodes.producer, (aliases.root(tensor), tensor))):
         is_generated = autograd_graph.is_generated(node) and type(node).__name__ == node.name()
         if not (is_generated or autograd_graph.function_of(node)):
             return None
     try:
-        return [each.data for each in autograd_graph.saves_under_hooks(tensor.grad_fn)]
+        return [each.data for each in autograd_graph.saves_under_hooks(producer)]
     except RuntimeError:  # backward has freed them
         return []
 

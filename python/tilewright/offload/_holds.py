@@ -78,7 +78,7 @@ class Holds:
 
     def _find(self, key: int) -> Hold | None:
         reference = self._by_id.get(key)
-        return reference and reference()
+        return None if reference is None else reference()
 
     def add(self, tensor: Tensor) -> Hold:
         with self._lock:
