@@ -203,7 +203,7 @@ def test_our_own_operators_run_their_backward_once_and_let_other_weights_wait():
     @scaled.backward
     def _(x, weight, grad_y):
         calls.append("operator")
-        return {"weight": (grad_y * x).sum(0), "x": grad_y.mul_(weight)}
+        return {"weight": (grad_y * x).sum(0), "x": grad_y * weight}
 
     last = Custom(lambda self, x: self.b(scaled(x, self.a.bias)), a=linear(), b=linear())
     runner, unsplit = one_rank_runner(last)
