@@ -112,7 +112,7 @@ def _measure(case: _Case, torch: Any, table: Table) -> bool:
     generator = np.random.default_rng(0)
     arrays = [generator.standard_normal(shape, np.float32) for shape in case.shapes]
     expected = case.in_numpy(*(array.astype(np.float64) for array in arrays))
-    inputs = [torch.tensor(array) for array in arrays] if torch else arrays
+    inputs: list[Any] = [torch.tensor(array) for array in arrays] if torch else arrays
 
     def ours() -> Any:
         output = (torch or np).empty_like(inputs[0])  # the peer allocates, so we do too
