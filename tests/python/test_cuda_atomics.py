@@ -1,6 +1,9 @@
 """Atomics on elements that are narrower than the hardware's words."""
 
+import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -63,3 +66,13 @@ def test_the_emulation_notices_an_atomic_past_a_tensor(double):
 def test_nvidias_compiler_stores_only_the_element_at_an_end(dtype, bits):
     source = count_thrice.source(torch.zeros(3, dtype=dtype), target="cuda")
     assert re.search(rf"st\.volatile(\.global)?\.[ub]{bits}\b", nvrtc.compile(source).ptx)
+
+
+def test_the_lock_exists_though_no_earlier_kernel_needed_a_mailbox(double):
+    program = (
+        "import emulation, numpy, test_cuda_atomics as tests\n"
+        "counts = numpy.zeros(3, numpy.int8)\n"
+        "emulation.run(tests.count_thrice, counts)\n"
+        "assert counts.tolist() == [3, 3, 3]"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=pathlib.Path(__file__).parent, check=True)

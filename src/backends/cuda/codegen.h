@@ -54,7 +54,7 @@ class Plan {
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
   /// To be run in order on one stream. The two addresses are the device's, and the workspace is
-  /// aligned to 256 bytes. `mailbox` is not used if the code has no sites. Its messages will carry
+  /// aligned to 256 bytes. `mailbox` serves sites and narrow atomics alone. Its messages will carry
   /// `sender`.
   std::vector<Launch> launches(uint64_t workspace, uint64_t mailbox, int64_t sender) &&;
 

@@ -27,7 +27,12 @@ Executable::Executable(const ir::Graph& safe, const passes::Layout& layout, int 
     driver().find_function(&entry, module, name.c_str());
     driver().set_function_attribute(entry, kDynamicSharedLimit, gpu.shared_bytes);
   }
-  if (!loaded.code.sites.empty())
+  // An atomic on a narrow element may take the mailbox's lock.
+  const auto may_lock = [](const ir::Node* node) {
+    return node->op == ir::Op::Store && node->update == ir::Update::AtomicAdd &&
+           size_of(node->memory()->dtype) < 4;
+  };
+  if (!loaded.code.sites.empty() || ir::contains(safe.body, may_lock))
     loaded.sender = loaded.session.mailbox.enrol(safe.name, loaded.code);
   loaded_ = std::make_shared<Loaded>(std::move(loaded));
 }
