@@ -1,4 +1,4 @@
-// Element-wise operations, for scalars and vectors alike. ir/scalar.cpp defines what they mean.
+// Element-wise operations, for scalars and vectors alike. They must agree with the checker.
 
 template <class V>
 constexpr bool is_real = same<Lane<V>, f32> || same<Lane<V>, f64>;
@@ -99,18 +99,21 @@ INLINE V sqrt(V x) {
   }
 }
 
-template <class V>
-INLINE V floor(V x) {
-  if constexpr (native_real<V> && AVX512) {
-    FOR_EITHER_WIDTH("vrndscale", "$9, %0, %0", "+v"(x));
-    return x;
-  } else if constexpr (native_real<V>) {
-    FOR_EITHER_WIDTH("vround", "$9, %0, %0", "+x"(x));
-    return x;
-  } else {
-    return each(x, x, [](auto a, auto) { return __builtin_floor(a); });
+// `mode` is the x86 immediate that rounds as the C library's `function` does.
+#define ROUNDING(name, mode, function)                                      \
+  template <class V>                                                        \
+  INLINE V name(V x) {                                                      \
+    if constexpr (native_real<V> && AVX512) {                               \
+      FOR_EITHER_WIDTH("vrndscale", mode ", %0, %0", "+v"(x));              \
+    } else if constexpr (native_real<V>) {                                  \
+      FOR_EITHER_WIDTH("vround", mode ", %0, %0", "+x"(x));                 \
+    } else {                                                                \
+      x = each(x, x, [](auto a, auto) { return __builtin_##function(a); }); \
+    }                                                                       \
+    return x;                                                               \
   }
-}
+ROUNDING(floor, "$9", floor)
+ROUNDING(round, "$8", rint)
 
 template <class T>
 INLINE T real_floordiv(T a, T b) {

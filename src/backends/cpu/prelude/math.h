@@ -43,6 +43,8 @@ struct Reduced {
         n(shifted - kRounder),
         r(fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x))) {}
 
+  INLINE Reduced(V whole, V rest) : shifted(whole + kRounder), n(whole), r(rest) {}
+
   INLINE Bits<V> exponent() const { return as<Bits<V>>(shifted) - as<i32>(kRounder); }
 
   /// (exp(r) - 1) / r
@@ -52,8 +54,7 @@ struct Reduced {
 };
 
 template <class V>
-INLINE V exp_below_100(V x) {
-  const Reduced<V> parts(greater(all<V>(-110), x));
+INLINE V exp_of(Reduced<V> parts) {
   V y = fma(parts.series(), parts.r, all<V>(1));
   if constexpr (AVX512 && native<V>) {
     asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(parts.n));
@@ -66,8 +67,28 @@ INLINE V exp_below_100(V x) {
 }
 
 template <class V>
+INLINE V exp_below_100(V x) {
+  return exp_of(Reduced<V>(greater(all<V>(-110), x)));
+}
+
+template <class V>
 INLINE V exp(V x) {
   return exp_below_100(lesser(all<V>(100), x));
+}
+
+template <class V>
+INLINE V exp2(V x) {
+  x = greater(all<V>(-160), lesser(all<V>(130), x));
+  const V n = x + kRounder - kRounder;
+  return exp_of(Reduced<V>(n, (x - n) * 0x1.62e43p-1f));
+}
+
+template <class V>
+INLINE V expm1(V x) {
+  const Reduced<V> parts(greater(all<V>(-20), lesser(all<V>(89), x)));
+  const V scale = power_of_two<V>(parts.exponent() - 1);  // halved, since 2^128 would overflow
+  const V half = fma(parts.series(), parts.r * scale, scale - 0.5f);
+  return abs(x) < 0x1p-25f ? x : half + half;
 }
 
 /// log(x) + correction, for a correction below the last place of the result.
@@ -101,8 +122,8 @@ template <class V>
 INLINE V tanh(V x) {
   const Reduced<V> parts(lesser(all<V>(20), abs(x + x)));
   const V scale = power_of_two<V>(parts.exponent());
-  const V expm1 = fma(parts.series(), parts.r * scale, scale - 1.0f);
-  return with_sign_of(expm1 / (expm1 + 2.0f), x);
+  const V less_one = fma(parts.series(), parts.r * scale, scale - 1.0f);
+  return with_sign_of(less_one / (less_one + 2.0f), x);
 }
 
 template <class V>
@@ -178,12 +199,24 @@ INLINE V power_of_two(V shifted) {
   return as<V>((as<Bits<V>>(shifted) + 1023) << 52);
 }
 
+/// x = n ln 2 + r, with |r| <= ln 2 / 2.
 template <class V>
-INLINE V exp(V x) {
-  x = greater(all<V>(-750), lesser(all<V>(710), x));
-  const V n = fma(x, all<V>(0x1.71547652b82fep0), all<V>(kRounder)) - kRounder;
-  const V r = fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x));
-  V y = fma(r * r, series<exp_term, 12>(r), r) + 1.0;
+struct Reduced {
+  V n, r;
+
+  INLINE explicit Reduced(V x)
+      : n(fma(x, all<V>(0x1.71547652b82fep0), all<V>(kRounder)) - kRounder),
+        r(fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x))) {}
+
+  INLINE Reduced(V whole, V rest) : n(whole), r(rest) {}
+
+  INLINE V expm1_of_r() const { return fma(r * r, series<exp_term, 12>(r), r); }
+};
+
+template <class V>
+INLINE V exp_of(Reduced<V> parts) {
+  const V n = parts.n;
+  V y = parts.expm1_of_r() + 1.0;
   if constexpr (AVX512 && native<V>) {
     asm("vscalefpd %1, %0, %0" : "+v"(y) : "v"(n));
     return y;
@@ -191,6 +224,26 @@ INLINE V exp(V x) {
     const V half = n * 0.5 + kRounder;
     return y * power_of_two(half) * power_of_two(n - (half - kRounder) + kRounder);
   }
+}
+
+template <class V>
+INLINE V exp(V x) {
+  return exp_of(Reduced<V>(greater(all<V>(-750), lesser(all<V>(710), x))));
+}
+
+template <class V>
+INLINE V exp2(V x) {
+  x = greater(all<V>(-1080), lesser(all<V>(1025), x));
+  const V n = x + kRounder - kRounder;
+  return exp_of(Reduced<V>(n, (x - n) * 0x1.62e42fefa39efp-1));
+}
+
+template <class V>
+INLINE V expm1(V x) {
+  const Reduced<V> parts(greater(all<V>(-40), lesser(all<V>(710), x)));
+  const V scale = power_of_two(parts.n - 1.0 + kRounder);  // halved, since 2^1024 would overflow
+  const V half = fma(parts.expm1_of_r(), scale, scale - 0.5);
+  return abs(x) < 0x1p-54 ? x : half + half;
 }
 
 /// As single::log_plus. With s = f / (2 + f), log(1 + f) is 2 atanh(s), and 2 s is f - f s.
@@ -253,6 +306,8 @@ FROM_LIBRARY(cos)
       return single::in_single(x);             \
   }
 DEFINE(exp, exp)
+DEFINE(exp2, exp2)
+DEFINE(expm1, expm1)
 DEFINE(log, log)
 DEFINE(log1p, log1p)
 DEFINE(tanh, tanh)

@@ -1,4 +1,4 @@
-// Element-wise operations. ir/scalar.cpp defines what they mean.
+// Element-wise operations. They must agree with the checker.
 
 // Integers wrap, and floats are rounded after each operation.
 #define ARITHMETIC(name, symbol)                      \
@@ -19,6 +19,8 @@ ARITHMETIC(mul, *)
 FROM_LIBRARY(floor)
 FROM_LIBRARY(sqrt)
 FROM_LIBRARY(exp)
+FROM_LIBRARY(exp2)
+FROM_LIBRARY(expm1)
 FROM_LIBRARY(log)
 FROM_LIBRARY(log1p)
 FROM_LIBRARY(tanh)
@@ -26,6 +28,10 @@ FROM_LIBRARY(erf)
 FROM_LIBRARY(sin)
 FROM_LIBRARY(cos)
 FROM_LIBRARY(fabs)
+
+// The C library's `round` takes halves away from zero, and ours takes them to the even neighbour.
+INLINE f32 round(f32 x) { return ::rintf(x); }
+INLINE f64 round(f64 x) { return ::rint(x); }
 
 #define FROM_LIBRARY_FOR_TWO(name)                          \
   INLINE f32 name(f32 a, f32 b) { return ::name##f(a, b); } \
