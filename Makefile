@@ -69,7 +69,7 @@ test-threads: $(BIN)/.build
 # What we assume of PyTorch's private API, on the oldest release that we support.
 test-oldest-torch: install $(OLDEST)/.torch
 	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("$(OLDEST_TORCH).")'
-	OMP_WAIT_POLICY=passive $(OLDEST)/bin/python -m pytest -q tests/python/test_torch_private_*.py
+	OMP_WAIT_POLICY=passive $(OLDEST)/bin/python -m pytest -q tests/python/torch_private
 
 PROGRAMS ?= 300
 test-all: PYTEST_OPTIONS = --slow --emulated=1

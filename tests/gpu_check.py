@@ -25,7 +25,7 @@ GRACE = 15  # seconds for a step that is stopped to report what has failed so fa
 CORES = os.cpu_count() or 1
 WORKERS = min(CORES, 8)  # each has a CUDA context of its own
 BENCHMARKS = sorted(ROOT.glob("benchmarks/gpu_*.py"))
-OPERATORS = "tests/python/test_gpu_operators.py"
+OPERATORS = "tests/python/ops/test_gpu.py"
 
 Command = list[str]
 
@@ -115,7 +115,7 @@ def sanitized(tool: str, command: Command) -> Command:
 
 def memcheck(*options: str) -> list[Command]:
     """Every operator, and proof that a write just past one of PyTorch's tensors would be found."""
-    planted = python("-c", "import test_gpu_operators; test_gpu_operators.overrun()")
+    planted = python("-c", "from ops.test_gpu import overrun; overrun()")
     must_report = ["sh", "-c", '"$@" 2>&1 | grep "Invalid __global__ write"', "sh"]
     return [
         sanitized("memcheck", pytest(OPERATORS, *options)),
@@ -135,7 +135,7 @@ def sanitizer() -> list[Command]:
 def smoke() -> list[Command]:
     """A little of every other step, all at once."""
     return [
-        *tests("-p", "smoke"),
+        *tests("-p", "support.smoke"),
         *programs(count=5, workers=1),
         *memcheck("-k", "float32"),
         *(python("-c", f"import benchmarks.{path.stem}") for path in BENCHMARKS),

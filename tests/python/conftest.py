@@ -7,9 +7,9 @@ import zlib
 import hypothesis
 import pytest
 
-import aarch64
 import emulation
 import tilewright as tw
+from support import aarch64
 from tilewright import _core
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -3,9 +3,9 @@
 import ctypes
 import functools
 
-import dlpack
 import tilewright as tw
 from emulation.driver import double
+from support import dlpack
 
 _CUDA = 2
 

@@ -4,10 +4,10 @@ import ctypes
 
 import numpy as np
 
-import aarch64
 import emulation
 import tilewright as tw
 from random_programs import dtypes, model
+from support import aarch64
 
 # Each is called as `run(kernel, *arguments)`, with a kernel that has not been compiled yet.
 BACK_ENDS = {

@@ -1,0 +1,1 @@
+"""The CUDA back end, and the emulated GPU that runs its code."""

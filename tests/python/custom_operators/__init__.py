@@ -1,0 +1,1 @@
+"""`tw.operator`, which makes PyTorch operators from kernels."""

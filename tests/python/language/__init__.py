@@ -1,0 +1,1 @@
+"""What kernels compute, on every back end."""

@@ -1,0 +1,1 @@
+"""The operators and modules in `tilewright.ops` and `tilewright.nn`."""

@@ -1,0 +1,1 @@
+"""`tilewright.pipeline`: schedules, and the Runner."""

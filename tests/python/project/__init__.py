@@ -1,0 +1,1 @@
+"""The manual, examples, benchmarks, type stubs, public API and command line."""

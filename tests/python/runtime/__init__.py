@@ -1,0 +1,1 @@
+"""Compiling, caching, launching, tuning and exporting kernels."""

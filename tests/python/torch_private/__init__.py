@@ -1,0 +1,1 @@
+"""`tilewright._torch_private`. These tests also run on the oldest supported PyTorch."""
