@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 
 #include "conversions.h"
+#include "units.h"
 
 namespace tilewright::python {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using namespace nb::literals;
 
 void bind_device(nb::module_& module) {
+  using Size = NumberOrText<int64_t>;
   const Device usual;
   nb::class_<Device>(
       module, "Device",
@@ -18,9 +20,13 @@ void bind_device(nb::module_& module) {
       "that work at the same time. Times are in seconds, and rates are for one core.")
       .def(
           "__init__",
-          [](Device* self, int64_t cores, int64_t local_bytes, int64_t alignment, int64_t preferred,
-             double latency, double bandwidth, double rate) {
-            (new (self) Device{cores, local_bytes, alignment, preferred, latency, bandwidth, rate})
+          [](Device* self, int64_t cores, const Size& local_bytes, const Size& alignment,
+             const Size& preferred, double latency, const NumberOrText<double>& bandwidth,
+             double rate) {
+            (new (self) Device{cores, to_bytes(local_bytes, "local_bytes"),
+                               to_bytes(alignment, "copy_alignment"),
+                               to_bytes(preferred, "preferred_copy_bytes"), latency,
+                               to_bandwidth(bandwidth, "copy_bandwidth"), rate})
                 ->validate();
           },
           "cores"_a = usual.cores, nb::kw_only(), "local_bytes"_a = usual.local_bytes,

@@ -10,6 +10,7 @@
 #include "runtime/compiler.h"
 #include "runtime/cuda/compile.h"
 #include "runtime/threads.h"
+#include "support/units.h"
 
 namespace tilewright::python {
 namespace {
@@ -46,6 +47,18 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
+/// Every object is parsed from its text, so that there is one rule and one error message.
+int64_t parse_size_option(nb::handle size, std::string_view name) {
+  const nb::object real = nb::module_::import_("numbers").attr("Real");
+  const nb::str raw = nb::isinstance<nb::str>(size) || nb::isinstance(size, real)
+                          ? nb::str(size)
+                          : nb::str("<{}>").format(size.type().attr("__name__"));
+  const nb::object text = nb::str(" ").attr("join")(raw.attr("split")());
+  const bool is_printable = nb::cast<bool>(text.attr("isprintable")());
+  const nb::object shown = is_printable ? text : nb::builtins()["ascii"](text);
+  return parse_bytes(nb::cast<std::string>(shown), name);
+}
+
 void bind_settings(nb::module_& module) {
   module.def("cpu_target", [] { return cpu::chosen_target().name; });
   module.def("cpu_targets", [] {
@@ -59,6 +72,7 @@ void bind_settings(nb::module_& module) {
   module.def("cache_folder", [] { return runtime::Cache::default_folder().string(); });
   module.def("gpus", cuda::describe_gpus);
   module.def("thread_count", runtime::thread_count);
+  module.def("parse_bytes", parse_size_option, nb::arg().none(), nb::arg());
 }
 
 }  // namespace

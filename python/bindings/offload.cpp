@@ -11,6 +11,7 @@
 #include "offload_engine.h"
 #include "signals.h"
 #include "support/text.h"
+#include "units.h"
 
 namespace tilewright::python {
 namespace {
@@ -45,8 +46,14 @@ void bind_planner(nb::module_& module) {
       "waits: forward saves it at `saved` and has finished with it at `idle`; backward asks for it "
       "at `needed` and has finished with it at `freed`. A `lead` overrules the planner: the "
       "storage is moved, and its reload starts that long before `needed`.")
-      .def(nb::init<int64_t, double, double, Time, Time, Time>(), "bytes"_a, "saved"_a, "needed"_a,
-           nb::kw_only(), "freed"_a = nb::none(), "idle"_a = nb::none(), "lead"_a = nb::none())
+      .def(
+          "__init__",
+          [](Activation* self, const NumberOrText<int64_t>& bytes, double saved, double needed,
+             Time freed, Time idle, Time lead) {
+            new (self) Activation{to_bytes(bytes, "bytes"), saved, needed, freed, idle, lead};
+          },
+          "bytes"_a, "saved"_a, "needed"_a, nb::kw_only(), "freed"_a = nb::none(),
+          "idle"_a = nb::none(), "lead"_a = nb::none())
       .def_ro("bytes", &Activation::bytes, "The storage's size.")
       .def_ro("saved", &Activation::saved, "When forward saves it.")
       .def_ro("needed", &Activation::needed, "When backward asks for it; infinite if never.")
@@ -82,7 +89,6 @@ void bind_planner(nb::module_& module) {
         return plan(activations, {budget, write, read});
       },
       LongCall());
-  module.def("parse_size", parse_size);
 }
 
 void bind_report(nb::module_& module) {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "offload/units.h"
 #include "support/text.h"
+#include "support/units.h"
 #include "tilewright/error.h"
 
 namespace tilewright::offload {

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "offload/course.h"
-#include "offload/units.h"
 #include "support/interrupt.h"
 #include "support/text.h"
+#include "support/units.h"
 #include "tilewright/error.h"
 #include "tilewright/offload.h"
 #include "timeline/render.h"
@@ -144,6 +144,8 @@ Plan plan(std::span<const Activation> activations, const Limits& limits) {
   }
   return best;
 }
+
+int64_t parse_size(std::string_view text, std::string_view name) { return parse_bytes(text, name); }
 
 std::string Plan::summary() const {
   const auto moved = std::ranges::count(decisions, true, &Decision::moved);

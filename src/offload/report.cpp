@@ -1,7 +1,7 @@
 #include "offload/report.h"
 
-#include "offload/units.h"
 #include "support/text.h"
+#include "support/units.h"
 #include "timeline/render.h"
 
 namespace tilewright::offload {

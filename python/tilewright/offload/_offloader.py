@@ -13,7 +13,7 @@ from tilewright._torch import torch
 from tilewright._torch_private.compiled_code import never_compiled
 from tilewright.offload._attach import Attachment
 from tilewright.offload._hooks import Hooks
-from tilewright.offload._settings import Size, size_in_bytes, usable_folder
+from tilewright.offload._settings import Size, usable_folder
 
 
 class _Blocks(threading.local):
@@ -44,9 +44,9 @@ class Offloader:
         checksum: bool = False,
     ) -> None:
         self._hooks = Hooks(
-            size_in_bytes(budget, "budget"),
+            _core.parse_bytes(budget, "budget"),
             None if to is None else usable_folder(to),
-            size_in_bytes(min_bytes, "min_bytes"),
+            _core.parse_bytes(min_bytes, "min_bytes"),
             bool(checksum),
         )
         self._blocks = _Blocks()

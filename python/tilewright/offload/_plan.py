@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 from tilewright import _core
 from tilewright._errors import ArgumentError
-from tilewright.offload._settings import Size, size_in_bytes
+from tilewright.offload._settings import Size
 
 
 def _rate(bandwidth: Size | None, name: str) -> float:
     if bandwidth is None:
         raise ArgumentError(f'{name} is None; give bytes a second, such as "2GB/s"')
-    if isinstance(bandwidth, str):
-        return size_in_bytes(bandwidth.strip().removesuffix("/s"), name)
-    is_number = isinstance(bandwidth, numbers.Real) and not isinstance(bandwidth, bool)
-    return float(bandwidth) if is_number else size_in_bytes(bandwidth, name)
+    if isinstance(bandwidth, numbers.Real) and not isinstance(bandwidth, bool):
+        return float(bandwidth)
+    size = bandwidth.strip().removesuffix("/s") if isinstance(bandwidth, str) else bandwidth
+    return _core.parse_bytes(size, name)
 
 
 def plan(
@@ -35,7 +35,7 @@ def plan(
             raise ArgumentError(f"activation {index} is {activation!r}, not an offload.Activation")
     write = _rate(bandwidth, "bandwidth")
     read = write if read_bandwidth is None else _rate(read_bandwidth, "read_bandwidth")
-    return _core.offload.plan(activations, size_in_bytes(budget, "budget"), write, read)
+    return _core.offload.plan(activations, _core.parse_bytes(budget, "budget"), write, read)
 
 
 plan.__module__ = "tilewright.offload"

@@ -1,6 +1,5 @@
 """Sizes and folders, as people give them."""
 
-import numbers
 import os
 import warnings
 from pathlib import Path
@@ -9,14 +8,6 @@ from tilewright import _core
 from tilewright._errors import ArgumentError, Error
 
 Size = int | float | str
-
-
-def size_in_bytes(size: Size, name: str) -> int:
-    # Any other object is refused by its text, so that there is one rule and one message.
-    is_text = isinstance(size, str | numbers.Real)
-    text = str(size) if is_text else f"<{type(size).__name__}>"
-    text = " ".join(text.split())
-    return _core.offload.parse_size(text if text.isprintable() else ascii(text), name)
 
 
 def usable_folder(to: str | os.PathLike[str]) -> Path:

@@ -1,14 +1,14 @@
-#include "offload/units.h"
+#include "support/units.h"
 
 #include <cmath>
 #include <iomanip>
+#include <optional>
 #include <sstream>
 
 #include "support/text.h"
 #include "tilewright/error.h"
-#include "tilewright/offload.h"
 
-namespace tilewright::offload {
+namespace tilewright {
 namespace {
 
 constexpr std::string_view kPrefixes = "kmgtp";
@@ -48,11 +48,16 @@ std::optional<int64_t> read_size(std::string_view text) {
 
 }  // namespace
 
-int64_t parse_size(std::string_view text, std::string_view name) {
+int64_t parse_bytes(std::string_view text, std::string_view name) {
   if (const std::optional<int64_t> bytes = read_size(text)) return *bytes;
   throw ArgumentError(cat(name, " is ", std::quoted(text),
                           R"(; give a whole number of bytes, or a size such as "2GB", "1.5 GiB")",
                           R"( or "512m")"));
+}
+
+double parse_bandwidth(std::string_view text, std::string_view name) {
+  if (text.ends_with("/s")) text.remove_suffix(2);
+  return static_cast<double>(parse_bytes(text, name));
 }
 
 std::string size_text(double bytes) {
@@ -67,4 +72,4 @@ std::string time_text(double seconds) {
   return cat(std::fixed, std::setprecision(2), seconds, " s");
 }
 
-}  // namespace tilewright::offload
+}  // namespace tilewright
