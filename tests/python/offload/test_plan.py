@@ -118,3 +118,7 @@ def test_pictures():
 def test_nonsense_is_refused(activation, options, problem):
     with pytest.raises(tw.ArgumentError, match=problem):
         plan([activation], **{"budget": 0, "bandwidth": 1} | options)
+
+
+def test_an_activation_takes_its_size_as_text():
+    assert Activation("1.5MiB", 0, 1).bytes == 3 << 19

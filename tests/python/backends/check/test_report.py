@@ -120,3 +120,12 @@ def test_checking_needs_no_compiler(monkeypatch):
     y = zeros(3)
     tw.kernel(axpy.__wrapped__).check(2.0, y=y, x=ramp(3))
     assert y.tolist() == [0, 2, 4]
+
+
+def test_a_device_takes_sizes_as_text():
+    sizes = {"local_bytes": "1MiB", "copy_alignment": "64 B", "preferred_copy_bytes": "2k"}
+    device = tw.Device(**sizes, copy_bandwidth="2GB/s")
+    assert [getattr(device, name) for name in sizes] == [1 << 20, 64, 2048]
+    assert device.copy_bandwidth == 2e9
+    with pytest.raises(tw.ArgumentError, match='local_bytes is "plenty"; give'):
+        tw.Device(local_bytes="plenty")
