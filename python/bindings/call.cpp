@@ -212,7 +212,7 @@ nb::object check_torch_tensor(nb::handle tensor, const TensorView& view) {
   nb::object storage = storage_of(tensor);
   if (view.size() == 0) return storage;
   const int64_t needed =
-      nb::cast<int64_t>(offset(tensor)) * size_of(view.dtype) + runtime::Bytes(view).size();
+      nb::cast<int64_t>(offset(tensor)) * size_of(view.dtype) + runtime::ByteRange(view).size();
   const auto held = nb::cast<int64_t>(nbytes(storage));
   if (held < needed)
     throw Refusal{cat("needs ", needed, " bytes, but its storage was freed or shrunk to ", held)};

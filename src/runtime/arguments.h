@@ -1,6 +1,7 @@
 #pragma once
 
-// What a call's arguments are, and what is wrong with them. Each check throws an ArgumentError.
+// Describing and checking the arguments of a call. Each check throws an ArgumentError. The checks
+// that exported kernels make too are in backends/cpu/prelude/argument_checks.h.
 
 #include <span>
 #include <string>
@@ -21,7 +22,7 @@ std::string summary(const ir::Graph& graph, Arguments arguments);
 std::vector<int> size_class(Arguments arguments);
 
 /// Checks that each view can be addressed, and that a list's tensors are of one type and rank.
-void check_views(const ir::Parameter& parameter, const Argument& argument);
+void check_argument(const std::string& name, const Argument& argument);
 
 /// Fills in the kind, type and rank of `parameter`, unless it is a constant.
 void classify(ir::Parameter& parameter, const Argument& argument);
@@ -29,7 +30,8 @@ void classify(ir::Parameter& parameter, const Argument& argument);
 /// Whether `classify` would leave `parameter` as it is.
 bool matches(const ir::Parameter& parameter, const Argument& argument);
 
-/// Checks that each output is writable, and that whatever overlaps it is the very same view.
+/// Which arguments have unit stride, and which are one tensor. Checks that each output is writable,
+/// and that whatever overlaps it is the very same view.
 passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,
                          Arguments arguments);
 

@@ -9,7 +9,7 @@ void Dispatcher::check_arguments(Arguments arguments) const {
     throw ArgumentError(
         cat(name, " takes ", parameters.size(), " arguments, not ", arguments.size()));
   }
-  for (size_t i = 0; i < arguments.size(); ++i) check_views(parameters[i], arguments[i]);
+  for (size_t i = 0; i < arguments.size(); ++i) check_argument(parameters[i].name, arguments[i]);
 }
 
 Specialisation& Dispatcher::specialise(Arguments arguments, const std::function<void()>& record) {

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "tilewright/dtype.h"
+
 namespace tilewright::runtime {
 
 #include "backends/cpu/prelude/overlap.h"

@@ -32,7 +32,7 @@ const Kernel& copy_bytes() {
 class Rehearsal::Copy {
  public:
   Copy(const TensorView& view, void* stream) : stream_(static_cast<cuda::Stream>(stream)) {
-    const Bytes bytes(view);
+    const ByteRange bytes(view);
     original_ =
         TensorView::dense(reinterpret_cast<void*>(bytes.begin), DType::UInt8, {bytes.size()});
     original_.device = view.device;

@@ -55,7 +55,7 @@ void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
 #ifdef MADV_HUGEPAGE
   constexpr intptr_t kHugePage = 2 << 20;
   if (view.size() < 2 * kHugePage / size_of(view.dtype)) return;
-  const Bytes bytes(view);
+  const ByteRange bytes(view);
   if (bytes.size() / size_of(view.dtype) != view.size()) return;
   const intptr_t begin = (bytes.begin + kHugePage - 1) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), (bytes.end & -kHugePage) - begin, MADV_HUGEPAGE);

@@ -91,10 +91,10 @@ using CountedViews = std::vector<CountedView>;
 void* element_at(int64_t offset) { return reinterpret_cast<void*>(0x7000'0014 + 4 * offset); }
 
 std::set<std::pair<int, int>> overlapping_pairs(const CountedViews& views) {
-  std::vector<runtime::Placed<CountedView>> placed;
+  std::vector<runtime::LocatedView<CountedView>> placed;
   for (const CountedView& view : views)
     placed.push_back(
-        {runtime::Bytes(view), &view, view.written, static_cast<int>(placed.size()), 0});
+        {runtime::ByteRange(view), &view, view.written, static_cast<int>(placed.size()), 0});
   std::set<std::pair<int, int>> pairs;
   runtime::find_overlaps(placed.data(), placed.data() + placed.size(),
                          [&](const auto& output, const auto& other) {

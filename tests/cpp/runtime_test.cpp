@@ -52,10 +52,11 @@ TEST(Overlap, AgreesWithBruteForce) {
                                   [&](intptr_t byte) { return distinct.contains(byte); });
     ASSERT_EQ(overlap(a, b), meet) << trial;
     ASSERT_EQ(overlaps_itself(a), distinct.size() < first.size()) << trial;
-    ASSERT_EQ(Bytes(a).size(), first.empty() ? 0 : *distinct.rbegin() + 1 - *distinct.begin());
+    ASSERT_EQ(ByteRange(a).size(), first.empty() ? 0 : *distinct.rbegin() + 1 - *distinct.begin());
     ASSERT_TRUE(!same_elements(a, b) || first == second) << trial;
     overlapping += meet;
-    interleaved += !meet && Bytes(a).begin < Bytes(b).end && Bytes(b).begin < Bytes(a).end;
+    interleaved +=
+        !meet && ByteRange(a).begin < ByteRange(b).end && ByteRange(b).begin < ByteRange(a).end;
   }
   EXPECT_GT(overlapping, 2000);
   EXPECT_GT(interleaved, 2000);

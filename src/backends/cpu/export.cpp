@@ -43,8 +43,8 @@ void check_name(const std::string& name) {
           "' cannot name one in C; leave out the extension, as in \"out/softmax\""));
 }
 
-/// For a comment, which nothing may end.
-std::string plain(std::string text) {
+/// Replaces every character that could end a C comment or its line.
+std::string comment_safe(std::string text) {
   std::replace_if(
       text.begin(), text.end(), [](char c) { return !is_word_character(c); }, '_');
   return text;
@@ -60,7 +60,8 @@ std::string string_literal(std::string_view text) {
   return literal + "\"";
 }
 
-/// `label` gives what follows the type of a parameter, or with a suffix that of a list's length.
+/// The C declaration. `label(i, suffix)` gives the name of parameter i; the suffix marks the length
+/// of a list.
 template <class Label>
 std::string signature(const Exported& kernel, Label label) {
   std::vector<std::string> declared;
@@ -78,7 +79,7 @@ std::string signature(const Exported& kernel, Label label) {
              ")");
 }
 
-/// Gives the same launch value in a copy of its graph.
+/// Rebuilds a launch value in a copy of its graph, with `position` as the position in a list.
 struct Importer {
   ir::Graph& graph;
   Node* position;
@@ -194,10 +195,26 @@ std::string entry(const Exported& kernel) {
   }
   return cat(
       signature(kernel, [](size_t i, const char* suffix) { return cat("argument_", i, suffix); }),
-      " {\n  static constexpr tw::Parameter parameters[] = {\n", parameters,
-      "      {}};\n  const tw::Given given[] = {", given,
+      " {\n  static constexpr tw::ExportedParameter parameters[] = {\n", parameters,
+      "      {}};\n  const tw::CArgument given[] = {", given,
       "{}};\n  return tw::call(parameters, given, ", kernel.safe.parameters.size(),
       ", {tw::as_exported, tw::strided});\n}\n");
+}
+
+/// The runtime's own checks, after the facts about element types that they need.
+std::string argument_checks() {
+  std::string sizes;
+  std::string names;
+  for (int code = 0; code <= static_cast<int>(DType::Float64); ++code) {
+    const auto dtype = static_cast<DType>(code);
+    sizes += cat("dtype == ", code, " ? ", size_of(dtype), " : ");
+    names += cat("dtype == ", code, " ? \"", name_of(dtype), "\" : ");
+  }
+  return cat("namespace checks {\n\nconstexpr int size_of(int dtype) { return ", sizes,
+             "1; }\nconstexpr const char* name_of(int dtype) { return ", names,
+             "\"of no known type\"; }\n\n", prelude_file("overlap"), "\n",
+             prelude_file("overlap_search"), "\n", prelude_file("argument_checks"),
+             "\n}  // namespace checks\n\n");
 }
 
 }  // namespace
@@ -208,7 +225,7 @@ std::string c_header(const Exported& kernel) {
   std::string tensors;
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!parameters[i].has_tensors()) continue;
-    tensors += cat(" *   ", plain(parameters[i].name), ": ", name_of(parameters[i].dtype),
+    tensors += cat(" *   ", comment_safe(parameters[i].name), ": ", name_of(parameters[i].dtype),
                    ", rank ", parameters[i].rank, kernel.written[i] ? ", written\n" : "\n");
   }
   return cat("/* Written by Tilewright, for the target ", kernel.target.name, ". Compile ",
@@ -222,7 +239,7 @@ std::string c_header(const Exported& kernel) {
              tensors, " */\n#ifdef __cplusplus\nextern \"C\"\n#endif\n",
              signature(kernel,
                        [&](size_t i, const char* suffix) {
-                         return cat("/* ", plain(parameters[i].name), suffix, " */");
+                         return cat("/* ", comment_safe(parameters[i].name), suffix, " */");
                        }),
              ";\n");
 }
@@ -232,7 +249,7 @@ std::string standalone_source(const Exported& kernel) {
       cat("// Written by Tilewright. The header says how to compile it.\n\n#include \"",
           kernel.name, ".h\"\n\n");
   for (const char* header :
-       {"algorithm", "array", "cstdarg", "cstdio", "cstdlib", "cstring", "numeric", "tuple"})
+       {"algorithm", "array", "cstdio", "cstdlib", "numeric", "string_view", "tuple"})
     text += cat("#include <", header, ">\n");
   text +=
       "\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error \"this kernel must not be "
@@ -245,9 +262,8 @@ std::string standalone_source(const Exported& kernel) {
 
   passes::Layout strided = kernel.layout;
   for (passes::Layout::Entry& entry : strided.parameters) entry.unit_stride = false;
-  return cat(text, "\n", prelude(kernel.safe, kernel.target), "namespace views {\n\n",
-             prelude_file("overlap"), "\n", prelude_file("overlap_search"),
-             "\n}  // namespace views\n\n", prelude_file("standalone"), "\n",
+  return cat(text, "\n", prelude(kernel.safe, kernel.target), argument_checks(),
+             prelude_file("standalone"), "\n",
              variant(*checked, kernel.layout, kernel.target, "as_exported"),
              variant(*checked, strided, kernel.target, "strided"),
              "}  // namespace tw\n}  // namespace\n\n", entry(kernel));

@@ -8,7 +8,7 @@
 
 namespace tilewright::cpu {
 
-/// A kernel that has been made safe, and what the runtime would check before launching it.
+/// A kernel that has been made safe, with the conditions that the runtime checks before a launch.
 struct Exported {
   std::string name;  ///< Of the function, and of the two files.
   const ir::Graph& safe;
@@ -19,10 +19,11 @@ struct Exported {
   const Target& target;
 };
 
-/// Throws ArgumentError if the name cannot be a C function's.
+/// The header that declares the function. Throws ArgumentError if the name cannot be a C
+/// function's.
 std::string c_header(const Exported& kernel);
 
-/// C++20 that includes the header, and otherwise only the standard library's.
+/// C++20 that defines the function. It includes only that header and the standard library.
 std::string standalone_source(const Exported& kernel);
 
 }  // namespace tilewright::cpu

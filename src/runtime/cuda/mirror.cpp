@@ -10,12 +10,12 @@
 namespace tilewright::cuda {
 namespace {
 
-using runtime::Bytes;
+using runtime::ByteRange;
 
 /// A range of a GPU's memory, and its copy in pinned memory.
 class Region {
  public:
-  Region(int device, Bytes bytes) : gpu_(Gpu::at(device)), begin_(bytes.begin & -kAlignment) {
+  Region(int device, ByteRange bytes) : gpu_(Gpu::at(device)), begin_(bytes.begin & -kAlignment) {
     const OnGpu on_gpu(gpu_);
     void* memory = nullptr;
     driver().allocate_host(&memory, bytes.end - begin_, kHostPortable);
@@ -34,13 +34,13 @@ class Region {
 
   char* copy_of(intptr_t address) const { return copy_ + (address - begin_); }
 
-  void fetch(Bytes part) const {
+  void fetch(ByteRange part) const {
     const OnGpu on_gpu(gpu_);
     driver().copy_to_host(copy_of(part.begin), part.begin, part.size(), nullptr);
     driver().synchronize_stream(nullptr);
   }
 
-  void write_back(Bytes part) const {
+  void write_back(ByteRange part) const {
     const OnGpu on_gpu(gpu_);
     driver().copy_to_device(part.begin, copy_of(part.begin), part.size(), nullptr);
     driver().synchronize_stream(nullptr);
@@ -66,19 +66,19 @@ void Mirror::add(Argument& argument, bool written) {
 void Mirror::on_host(runtime::Host& host, const std::function<void()>& work) {
   // All GPUs and the host share one address space, so what overlaps is on one device.
   std::sort(entries_.begin(), entries_.end(),
-            [](Entry a, Entry b) { return Bytes(*a.view).begin < Bytes(*b.view).begin; });
+            [](Entry a, Entry b) { return ByteRange(*a.view).begin < ByteRange(*b.view).begin; });
   std::deque<Region> regions;
-  std::vector<std::pair<const Region*, Bytes>> outputs;
+  std::vector<std::pair<const Region*, ByteRange>> outputs;
   for (auto first = entries_.begin(); first != entries_.end();) {
-    Bytes bytes(*first->view);
+    ByteRange bytes(*first->view);
     auto last = first + 1;
-    for (; last != entries_.end() && Bytes(*last->view).begin < bytes.end; ++last)
-      bytes.end = std::max(bytes.end, Bytes(*last->view).end);
+    for (; last != entries_.end() && ByteRange(*last->view).begin < bytes.end; ++last)
+      bytes.end = std::max(bytes.end, ByteRange(*last->view).end);
     Session::on(first->view->device).synchronize(host);
     const Region& region = regions.emplace_back(first->view->device, bytes);
     for (; first != last; ++first) {
-      region.fetch(Bytes(*first->view));
-      if (first->written) outputs.emplace_back(&region, Bytes(*first->view));
+      region.fetch(ByteRange(*first->view));
+      if (first->written) outputs.emplace_back(&region, ByteRange(*first->view));
       first->view->data = region.copy_of(reinterpret_cast<intptr_t>(first->view->data));
       first->view->device = kCpu;
     }

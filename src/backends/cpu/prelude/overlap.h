@@ -1,16 +1,10 @@
 // Whether views share memory, for the runtime and for exported kernels. Each answer is exact,
-// except that strides too tangled to settle quickly count as overlapping. It needs <algorithm>,
-// <array> and <cstdlib>.
+// except that a search that takes more than a million steps answers "yes". This file needs
+// <algorithm>, <array>, <cstdlib> and `size_of(view.dtype)`.
 
 using i64 = __INT64_TYPE__;
 
 constexpr int kMostAxes = 8;
-
-template <class View>
-int element_size(const View& view) {
-  constexpr int kSizes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
-  return kSizes[static_cast<int>(view.dtype)];
-}
 
 template <class View>
 bool is_empty(const View& view) {
@@ -18,17 +12,17 @@ bool is_empty(const View& view) {
 }
 
 /// The addresses from a view's lowest byte to just past its highest. Empty for an empty view.
-struct Bytes {
+struct ByteRange {
   i64 begin = 0;
   i64 end = 0;
 
   template <class View>
-  explicit Bytes(const View& view) {
+  explicit ByteRange(const View& view) {
     if (is_empty(view)) return;
     begin = reinterpret_cast<i64>(view.data);
-    end = begin + element_size(view);
+    end = begin + size_of(view.dtype);
     for (int axis = 0; axis < view.rank; ++axis) {
-      const i64 distance = (view.shape[axis] - 1) * view.strides[axis] * element_size(view);
+      const i64 distance = (view.shape[axis] - 1) * view.strides[axis] * size_of(view.dtype);
       (distance < 0 ? begin : end) += distance;
     }
   }
@@ -36,18 +30,19 @@ struct Bytes {
   i64 size() const { return end - begin; }
 };
 
-/// Can a sum of terms, each a step times a count from 0 to its limit, hit a target?
+/// Decides whether a sum can equal a target. Each summand is a step times a count, which may be
+/// anything from 0 to the summand's limit.
 class Knapsack {
  public:
   void add(i64 step, i64 limit) {
     if (step == 0 || limit <= 0) return;
     reach_ += step * limit;
-    auto* place = std::find_if(terms_.begin(), terms_.begin() + size_,
-                               [&](Term t) { return t.step <= step; });
-    if (place != terms_.begin() + size_ && place->step == step) {
+    auto* place = std::find_if(summands_.begin(), summands_.begin() + size_,
+                               [&](Summand t) { return t.step <= step; });
+    if (place != summands_.begin() + size_ && place->step == step) {
       place->limit += limit;
     } else {
-      std::copy_backward(place, terms_.begin() + size_, terms_.begin() + size_ + 1);
+      std::copy_backward(place, summands_.begin() + size_, summands_.begin() + size_ + 1);
       *place = {step, limit};
       ++size_;
     }
@@ -56,40 +51,42 @@ class Knapsack {
   bool reaches(i64 target) { return target >= 0 && target <= reach_ && search(0, target, reach_); }
 
  private:
-  struct Term {
+  struct Summand {
     i64 step;
     i64 limit;
   };
 
-  // Largest step first. In a view of a dense array that leaves a choice or two at each level.
+  // The largest step comes first. For a view of a dense array, only one or two counts then remain
+  // to be tried at each level.
   bool search(int next, i64 target, i64 reach) {
     if (next == size_) return target == 0;
-    const Term term = terms_[next];
-    const i64 rest = reach - term.step * term.limit;
-    for (i64 count = std::min(term.limit, target / term.step); count >= 0; --count) {
-      const i64 left = target - count * term.step;
+    const Summand summand = summands_[next];
+    const i64 rest = reach - summand.step * summand.limit;
+    for (i64 count = std::min(summand.limit, target / summand.step); count >= 0; --count) {
+      const i64 left = target - count * summand.step;
       if (left > rest) break;
-      if (--patience_ < 0 || search(next + 1, left, rest)) return true;
+      if (--tries_left_ < 0 || search(next + 1, left, rest)) return true;
     }
     return false;
   }
 
-  std::array<Term, 2 * kMostAxes + 1> terms_;
+  std::array<Summand, 2 * kMostAxes + 1> summands_;
   int size_ = 0;
   i64 reach_ = 0;
-  int patience_ = 1 << 20;
+  int tries_left_ = 1 << 20;
 };
 
-// Walk up from the lowest byte of one view and down from the highest of the other: do they meet?
+// The views share a byte if an offset up from the lowest byte of `a` and an offset down from the
+// highest byte of `b` add up to the distance between those two bytes.
 template <class View>
 bool overlap(const View& a, const View& b) {
-  const Bytes first(a);
-  const Bytes second(b);
+  const ByteRange first(a);
+  const ByteRange second(b);
   if (first.end <= second.begin || second.end <= first.begin) return false;
-  const int unit = std::min(element_size(a), element_size(b));
+  const int unit = std::min(size_of(a.dtype), size_of(b.dtype));
   Knapsack sum;
   for (const View* view : {&a, &b}) {
-    const int units = element_size(*view) / unit;
+    const int units = size_of(view->dtype) / unit;
     sum.add(1, units - 1);
     for (int axis = 0; axis < view->rank; ++axis) {
       if (view->shape[axis] > 1)
@@ -99,7 +96,8 @@ bool overlap(const View& a, const View& b) {
   return sum.reaches((second.end - first.begin) / unit - 1);
 }
 
-// Two indices meet if some axis is the first in which they differ, and the later axes make that up.
+// Two indices have one address if the distance along the first axis in which they differ is
+// cancelled by the distances along the later axes.
 template <class View>
 bool overlaps_itself(const View& view) {
   if (is_empty(view)) return false;
@@ -118,10 +116,10 @@ bool overlaps_itself(const View& view) {
   return false;
 }
 
-/// Whether equal indices mean equal bytes.
+/// Whether each index addresses the same bytes in both views.
 template <class View>
 bool same_elements(const View& a, const View& b) {
-  if (a.data != b.data || a.rank != b.rank || element_size(a) != element_size(b)) return false;
+  if (a.data != b.data || a.rank != b.rank || size_of(a.dtype) != size_of(b.dtype)) return false;
   for (int axis = 0; axis < a.rank; ++axis) {
     if (a.shape[axis] != b.shape[axis] || (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]))
       return false;

@@ -1,33 +1,42 @@
-// Finds the views of a call that share memory with an output, in about n log n. It follows
-// overlap.h, and needs <numeric> and <tuple> too.
+// Finds the views of a call that share memory with an output, in about n log n steps. This file
+// follows overlap.h, and also needs <numeric> and <tuple>.
 //
 // Columns and blocks of one matrix all span the same addresses, but differ modulo its row stride.
 // So the search is a k-d tree, whose coordinates are the address and its remainders by the strides.
 // A split only separates views that cannot meet, and `overlap` decides the pairs that remain.
 
-/// One tensor of a call, and where it lies.
+/// One tensor of a call, with its addresses and its place among the arguments.
 template <class View>
-struct Placed {
-  Bytes bytes;
+struct LocatedView {
+  ByteRange bytes;
   const View* view;
   bool written;
   int parameter;
   i64 member;
 };
 
-/// The remainders by `modulus` that the distances from `origin` to a view's bytes may have. For a
-/// modulus of 0, their addresses.
+/// Writes a LocatedView to `out` for each tensor of one argument, and returns the advanced `out`.
+template <class View, class Output>
+Output locate(const View* views, i64 count, bool written, int parameter, Output out) {
+  for (i64 member = 0; member < count; ++member)
+    *out++ =
+        LocatedView<View>{ByteRange(views[member]), views + member, written, parameter, member};
+  return out;
+}
+
+/// A range that holds `(address - origin) % modulus` for every byte of a view. A modulus of 0 gives
+/// the range of the addresses themselves.
 template <class View>
-Bytes remainders(const Placed<View>& placed, i64 origin, i64 modulus) {
-  Bytes span = placed.bytes;
+ByteRange remainders(const LocatedView<View>& located, i64 origin, i64 modulus) {
+  ByteRange span = located.bytes;
   if (modulus == 0) return span;
-  const View& view = *placed.view;
+  const View& view = *located.view;
   span.begin = (span.begin - origin) % modulus;
   if (span.begin < 0) span.begin += modulus;
-  span.end = span.begin + element_size(view);
+  span.end = span.begin + size_of(view.dtype);
   for (int axis = 0; axis < view.rank; ++axis) {
     if (view.shape[axis] == 1) continue;
-    const i64 step = std::abs(view.strides[axis]) * element_size(view);
+    const i64 step = std::abs(view.strides[axis]) * size_of(view.dtype);
     span.end += step % modulus * (view.shape[axis] - 1);
   }
   if (span.end > modulus) span.begin = 0, span.end = modulus;
@@ -37,7 +46,7 @@ Bytes remainders(const Placed<View>& placed, i64 origin, i64 modulus) {
 template <class View, class Report>
 class OverlapSearch {
  public:
-  using Item = Placed<View>;
+  using Item = LocatedView<View>;
 
   explicit OverlapSearch(Report report) : report_(report) {}
 
@@ -47,7 +56,7 @@ class OverlapSearch {
       return std::tie(a.bytes.begin, a.parameter, a.member) <
              std::tie(b.bytes.begin, b.parameter, b.member);
     });
-    // No split separates the repeats of a view in a list, so one stands for all.
+    // No split can separate a view from its repeats in a list, so only the first is kept.
     last = std::unique(first, last, [&](const Item& a, const Item& b) {
       if (a.parameter != b.parameter || !same_elements(*a.view, *b.view)) return false;
       if (a.written) compare(a, b);
@@ -100,11 +109,12 @@ class OverlapSearch {
            last);
   }
 
-  /// Looks beside the median output for a split that spares an eighth of the pairs or more.
+  /// Tries a split at each end of the median output. Succeeds if one of them removes at least an
+  /// eighth of the pairs that must be compared.
   static bool find_split(Item* first, Item* inputs, Item* last, Split& best) {
     const double all_pairs = 1.0 * (inputs - first) * (last - first);
     double fewest = all_pairs;
-    // A view that spans the origin is in both halves, and few can span an output.
+    // A view that spans the origin is in both halves. Few views can span the start of an output.
     const i64 origin = first->bytes.begin;
     i64 moduli[kMostModuli];
     const int count = list_moduli(first, last, moduli);
@@ -113,7 +123,7 @@ class OverlapSearch {
       std::nth_element(first, median, inputs, [&](const Item& a, const Item& b) {
         return remainders(a, origin, moduli[i]).begin < remainders(b, origin, moduli[i]).begin;
       });
-      const Bytes span = remainders(*median, origin, moduli[i]);
+      const ByteRange span = remainders(*median, origin, moduli[i]);
       for (const Split split :
            {Split{origin, moduli[i], span.begin}, Split{origin, moduli[i], span.end}}) {
         const double pairs = pairs_after(split, first, last);
@@ -127,8 +137,8 @@ class OverlapSearch {
     double views[2] = {};
     double outputs[2] = {};
     for (const Item* item = first; item != last; ++item) {
-      const Bytes span = remainders(*item, split.origin, split.modulus);
-      const bool sides[] = {span.begin<split.at, span.end> split.at};
+      const ByteRange span = remainders(*item, split.origin, split.modulus);
+      const bool sides[] = {span.begin < split.at, split.at < span.end};
       for (int side = 0; side < 2; ++side) {
         views[side] += sides[side];
         outputs[side] += sides[side] && item->written;
@@ -137,7 +147,8 @@ class OverlapSearch {
     return outputs[0] * views[0] + outputs[1] * views[1];
   }
 
-  /// 0, what the views' longest strides have in common, and the first few of all their strides.
+  /// The moduli worth trying: the greatest common divisor of the views' longest strides, 0, and the
+  /// first few distinct strides. Returns their number.
   static int list_moduli(const Item* first, const Item* last, i64* moduli) {
     int count = 2;
     i64 common = 0;
@@ -146,7 +157,7 @@ class OverlapSearch {
       i64 longest = 0;
       for (int axis = 0; axis < view.rank; ++axis) {
         if (view.shape[axis] == 1 || std::abs(view.strides[axis]) <= 1) continue;
-        const i64 step = std::abs(view.strides[axis]) * element_size(view);
+        const i64 step = std::abs(view.strides[axis]) * size_of(view.dtype);
         longest = std::max(longest, step);
         if (count < kMostModuli && std::count(moduli + 2, moduli + count, step) == 0)
           moduli[count++] = step;
@@ -163,8 +174,8 @@ class OverlapSearch {
 };
 
 /// Calls `report(output, other)` for the pairs that overlap, some perhaps twice, until it returns
-/// true. Returns whether it did. The views are left in any state.
+/// true. Returns whether it did. The range is reordered, and some of its items are overwritten.
 template <class View, class Report>
-bool find_overlaps(Placed<View>* first, Placed<View>* last, Report report) {
+bool find_overlaps(LocatedView<View>* first, LocatedView<View>* last, Report report) {
   return OverlapSearch<View, Report>(report).run(first, last);
 }

@@ -1,7 +1,9 @@
-// What an exported kernel has in place of the runtime. It needs only the C library to link.
+// An exported kernel's replacement for the runtime. It links only the C library.
 
-/// What the kernel was exported for.
-struct Parameter {
+using checks::ErrorText;
+
+/// A parameter, as it was when the kernel was exported.
+struct ExportedParameter {
   const char* name;
   int dtype;  ///< Or -1, if it has no tensors.
   int rank;
@@ -9,51 +11,30 @@ struct Parameter {
   bool ragged;
   bool written;
   bool unit_stride;
-  int memory;  ///< Parameters that have the same one, other than -1, may be the same tensor.
+  int memory;  ///< Parameters with an equal number here, other than -1, may be the same tensor.
 };
 
-/// A check inside the kernel: its text, around the values. A value is 'f' if it is a float.
+/// A check inside the kernel. Its message is the pieces of `text` with the values between them.
 struct Site {
   const char* const* text;
-  const char* values;
+  const char* values;  ///< 'f' for each float, and 'i' for each integer.
   bool fatal;
 };
 
+/// The kernel, compiled for one layout.
 struct Variant {
   abi::Entry entry;
   const Site* sites;
   int scratch_slots;
 };
 
-/// An argument as the caller gave it.
-struct Given {
+/// An argument as the C caller passed it.
+struct CArgument {
   const tw_tensor* tensors;
-  i64 value;
+  i64 value;  ///< How many tensors, or the bits of a scalar.
 };
 
-class Failure {
- public:
-  /// Adds to the message, and returns all of it.
-  const char* say(const char* format, ...) {
-    va_list values;
-    va_start(values, format);
-    const size_t used = strlen(text_);
-    vsnprintf(text_ + used, sizeof text_ - used, format, values);
-    va_end(values);
-    return text_;
-  }
-
-  const char* name(const Parameter& parameter, i64 member) {
-    return say(parameter.is_list ? "%s[%lld]" : "%s", parameter.name,
-               static_cast<long long>(member));
-  }
-
-  void clear() { text_[0] = 0; }
-  const char* text() const { return text_[0] ? text_ : nullptr; }
-
- private:
-  char text_[2048];
-};
+constexpr const char* kOutOfMemory = "there is not enough memory";
 
 /// Memory from calloc.
 template <class T>
@@ -67,111 +48,92 @@ struct Array {
 
 // The arguments.
 
-constexpr const char* kTypeNames[] = {"bool",  "uint8",   "int8",     "int16",   "int32",
-                                      "int64", "float16", "bfloat16", "float32", "float64"};
-
-inline const char* problem_with(const tw_tensor& view, const tw_tensor& first,
-                                const Parameter& parameter) {
-  f64 count = 1;
-  f64 reach = 0;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] < 0 || view.shape[axis] > i64{1} << 48)
-      return "has an axis whose length is not between 0 and 2**48";
-    if (!parameter.ragged && view.shape[axis] != first.shape[axis])
-      return "differs in shape from the first of its list";
-    count *= view.shape[axis];
-    reach += (view.shape[axis] - 1) * __builtin_fabs(view.strides[axis]);
-  }
-  if (count == 0) return nullptr;
-  if (count >= 0x1p63) return "has more elements than an int64 can count";
-  if (reach >= 0x1p56) return "has strides that reach beyond any memory";
-  if (!view.data) return "has elements but no memory";
-  if (reinterpret_cast<u64>(view.data) % views::element_size(view))
-    return "starts at an address that is not aligned for its type";
-  return parameter.written && views::overlaps_itself(view) ? "is written, but overlaps itself"
-                                                           : nullptr;
-}
-
-inline const char* check_views(const Parameter& parameter, const Given& given, Failure& failure) {
+/// Checks that an argument has the type and the rank that the kernel was exported for.
+inline const char* check_type(const ExportedParameter& parameter, const CArgument& given,
+                              ErrorText& error) {
   if (!given.tensors || given.value < 1)
-    return failure.say("%s is null or an empty list", parameter.name);
+    return error.add(parameter.name, " is null or an empty list");
   for (i64 member = 0; member < given.value; ++member) {
-    const tw_tensor& view = given.tensors[member];
-    if (view.dtype != parameter.dtype || view.rank != parameter.rank) {
-      failure.name(parameter, member);
-      return failure.say(" is %s with %d axes, but the kernel was exported for %s with %d",
-                         unsigned(view.dtype) < 10 ? kTypeNames[view.dtype] : "of no known type",
-                         view.rank, kTypeNames[parameter.dtype], parameter.rank);
-    }
-    if (const char* problem = problem_with(view, given.tensors[0], parameter)) {
-      failure.name(parameter, member);
-      return failure.say(" %s", problem);
-    }
+    const tw_tensor& tensor = given.tensors[member];
+    if (tensor.dtype == parameter.dtype && tensor.rank == parameter.rank) continue;
+    return error.about(checks::ArgumentViews<tw_tensor>{parameter.name, parameter.is_list}, member,
+                       " is ", checks::name_of(tensor.dtype), " with ", tensor.rank,
+                       " axes, but the kernel was exported for ", checks::name_of(parameter.dtype),
+                       " with ", parameter.rank);
   }
   return nullptr;
 }
 
-inline const char* check_overlap(const Parameter* parameters, const Given* given, int count,
-                                 i64 tensors, Failure& failure) {
-  using Placed = views::Placed<tw_tensor>;
-  const Array<Placed> placed(tensors);
-  if (!placed.at) return failure.say("there is not enough memory");
-  Placed* end = placed.at;
+inline abi::View view_of(const tw_tensor& tensor) {
+  abi::View view = {tensor.data, {}, {}, tensor.rank, static_cast<u8>(tensor.dtype), true};
+  std::copy_n(tensor.shape, tensor.rank, view.shape);
+  std::copy_n(tensor.strides, tensor.rank, view.strides);
+  return view;
+}
+
+/// Makes the runtime's checks on the `tensors` views of a call.
+inline const char* check_call(const ExportedParameter* parameters, const abi::Argument* arguments,
+                              int count, i64 tensors, ErrorText& error) {
+  const auto argument_at = [&](int i) -> checks::ArgumentViews<abi::View> {
+    return {parameters[i].name, parameters[i].is_list, arguments[i].tensors,
+            parameters[i].dtype < 0 ? 0 : arguments[i].value};
+  };
+  const Array<checks::LocatedView<abi::View>> located(tensors);
+  if (!located.at) return error.add(kOutOfMemory);
+  auto* end = located.at;
   for (int i = 0; i < count; ++i) {
-    for (i64 member = 0; parameters[i].dtype >= 0 && member < given[i].value; ++member) {
-      const tw_tensor& view = given[i].tensors[member];
-      *end++ = {views::Bytes(view), &view, parameters[i].written, i, member};
-    }
+    const auto argument = argument_at(i);
+    if (checks::check_views(argument, error)) return error.text();
+    const i64 ragged = checks::first_ragged_member(argument.views, argument.count);
+    if (ragged && !parameters[i].ragged)
+      return error.about(argument, ragged, " differs in shape from the first of its list");
+    if (parameters[i].written && checks::check_output(argument, error)) return error.text();
+    end = checks::locate(argument.views, argument.count, parameters[i].written, i, end);
   }
-  views::find_overlaps(placed.at, end, [&](const Placed& output, const Placed& other) {
-    const int memory = parameters[output.parameter].memory;
-    const bool identical = views::same_elements(*output.view, *other.view);
-    if (identical && memory >= 0 && memory == parameters[other.parameter].memory) return false;
-    failure.name(parameters[output.parameter], output.member);
-    failure.say(" is written, and overlaps ");
-    failure.name(parameters[other.parameter], other.member);
-    failure.say(identical ? "; to work in place, export the kernel with one tensor for both"
-                          : " without being the same view; pass a copy of one of them");
-    return true;
-  });
-  return failure.text();
+  const auto share = [&](int a, int b) {
+    const bool allowed = parameters[a].memory >= 0 && parameters[a].memory == parameters[b].memory;
+    return allowed ? nullptr : "; to work in place, export the kernel with one tensor for both";
+  };
+  return checks::check_aliasing(located.at, end, argument_at, share, error);
 }
 
 // The launch.
 
-struct Run {
+/// The state that the threads of one launch share.
+struct LaunchState {
   const Variant& variant;
-  Failure& failure;
+  ErrorText& error;
   bool failed = false;
   bool stopped = false;
 
-  /// Whether this is the first failure, which is the one to be told.
+  /// Records a failure. Returns true for the first one, which alone is reported.
   bool fail(bool fatal) {
     if (fatal) __atomic_store_n(&stopped, true, __ATOMIC_RELAXED);
     return !__atomic_exchange_n(&failed, true, __ATOMIC_RELAXED);
   }
 };
 
-class Thread : public Worker {
+/// The callbacks through which one thread of the kernel reaches memory, threads and errors.
+class LaunchThread : public Worker {
  public:
-  explicit Thread(Run& run)
+  explicit LaunchThread(LaunchState& launch)
       : Worker{nullptr, on_grow, on_poll, on_parallel, on_report, nullptr},
-        run_(run),
-        slots_(run.variant.scratch_slots) {
+        launch_(launch),
+        slots_(launch.variant.scratch_slots) {
     scratch = slots_.at;
-    if (!scratch && run.fail(true)) run.failure.say("there is not enough memory");
+    if (!scratch && launch.fail(true)) launch.error.add(kOutOfMemory);
   }
 
-  ~Thread() {
-    for (int slot = 0; scratch && slot < run_.variant.scratch_slots; ++slot)
+  ~LaunchThread() {
+    for (int slot = 0; scratch && slot < launch_.variant.scratch_slots; ++slot)
       free(scratch[slot].data);
   }
 
-  bool going() const { return !__atomic_load_n(&run_.stopped, __ATOMIC_RELAXED); }
+  bool is_running() const { return !__atomic_load_n(&launch_.stopped, __ATOMIC_RELAXED); }
 
  private:
-  static Thread& self(Worker* worker) { return *static_cast<Thread*>(worker); }
-  static bool on_poll(Worker* worker) { return self(worker).going(); }
+  static LaunchThread& self(Worker* worker) { return *static_cast<LaunchThread*>(worker); }
+  static bool on_poll(Worker* worker) { return self(worker).is_running(); }
 
   static bool on_grow(Worker* worker, int slot, i64 bytes) {
     abi::Scratch& scratch = worker->scratch[slot];
@@ -179,22 +141,25 @@ class Thread : public Worker {
     const i64 size = (min(bytes, i64{1} << 60) / 64 + 1) * 64;
     scratch.data = aligned_alloc(64, size);
     scratch.bytes = scratch.data ? size : 0;
-    Run& run = self(worker).run_;
-    if (!scratch.data && run.fail(true))
-      run.failure.say("there is not enough memory for a tile of %lld bytes",
-                      static_cast<long long>(bytes));
+    LaunchState& launch = self(worker).launch_;
+    if (!scratch.data && launch.fail(true))
+      launch.error.add(kOutOfMemory, " for a tile of ", bytes, " bytes");
     return scratch.data;
   }
 
   static void on_report(Worker* worker, int number, const i64* values) {
-    Run& run = self(worker).run_;
-    const Site& site = run.variant.sites[number];
-    if (!run.fail(site.fatal)) return;
-    run.failure.say("%s", site.text[0]);
+    LaunchState& launch = self(worker).launch_;
+    const Site& site = launch.variant.sites[number];
+    if (!launch.fail(site.fatal)) return;
+    launch.error.add(site.text[0]);
     for (int i = 0; site.values[i]; ++i) {
-      site.values[i] == 'f'
-          ? run.failure.say("%g%s", as<f64>(values[i]), site.text[i + 1])
-          : run.failure.say("%lld%s", static_cast<long long>(values[i]), site.text[i + 1]);
+      if (site.values[i] == 'f') {
+        char digits[32];
+        snprintf(digits, sizeof digits, "%g", as<f64>(values[i]));
+        launch.error.add(digits, site.text[i + 1]);
+      } else {
+        launch.error.add(values[i], site.text[i + 1]);
+      }
     }
   }
 
@@ -205,10 +170,10 @@ class Thread : public Worker {
       const i64 chunk = count / 256 + 1;
 #pragma omp parallel
       {
-        Thread own(self(worker).run_);
+        LaunchThread own(self(worker).launch_);
 #pragma omp for schedule(guided)
         for (i64 begin = 0; begin < count; begin += chunk) {
-          if (own.going()) body(closure, &own, begin, min(begin + chunk, count));
+          if (own.is_running()) body(closure, &own, begin, min(begin + chunk, count));
         }
       }
       return on_poll(worker);
@@ -218,11 +183,12 @@ class Thread : public Worker {
     return on_poll(worker);
   }
 
-  Run& run_;
+  LaunchState& launch_;
   Array<abi::Scratch> slots_;
 };
 
-/// No macro tells whether the compiler lets integers wrap and leaves a * b + c unfused, so try.
+/// No macro tells whether the compiler lets integers wrap and leaves a * b + c unfused, so this
+/// function tests both.
 inline bool was_built_as_asked() {
   volatile i32 hidden_integer = __INT32_MAX__;
   volatile f32 hidden_float = 1 + 0x1p-12f;
@@ -231,38 +197,36 @@ inline bool was_built_as_asked() {
   return largest + 1 < largest && x * x - (1 + 0x1p-11f) == 0;
 }
 
-/// The first variant needs the unit strides that `parameters` name; the second takes any.
-inline const char* call(const Parameter* parameters, const Given* given, int count,
+/// The first variant needs the unit strides that `parameters` name; the second takes any strides.
+inline const char* call(const ExportedParameter* parameters, const CArgument* given, int count,
                         const Variant (&variants)[2]) {
-  static thread_local Failure failure;
-  failure.clear();
+  static thread_local ErrorText error;
+  error.clear();
   if (!was_built_as_asked())
-    return failure.say("the kernel must be compiled with -fwrapv and -ffp-contract=off");
+    return error.add("the kernel must be compiled with -fwrapv and -ffp-contract=off");
   i64 tensors = 0;
   for (int i = 0; i < count; ++i) {
     if (parameters[i].dtype < 0) continue;
-    if (check_views(parameters[i], given[i], failure)) return failure.text();
+    if (check_type(parameters[i], given[i], error)) return error.text();
     tensors += given[i].value;
   }
-  if (check_overlap(parameters, given, count, tensors, failure)) return failure.text();
 
-  const Array<abi::View> copies(tensors);
+  const Array<abi::View> views(tensors);
   const Array<abi::Argument> arguments(count);
-  if (!copies.at || !arguments.at) return failure.say("there is not enough memory");
+  if (!views.at || !arguments.at) return error.add(kOutOfMemory);
   bool strided = false;
-  abi::View* copy = copies.at;
+  abi::View* next = views.at;
   for (int i = 0; i < count; ++i) {
-    arguments.at[i] = {copy, given[i].value};
-    for (i64 member = 0; parameters[i].dtype >= 0 && member < given[i].value; ++member, ++copy) {
-      const tw_tensor& view = given[i].tensors[member];
-      copy->data = view.data;
-      std::copy_n(view.shape, view.rank, copy->shape);
-      std::copy_n(view.strides, view.rank, copy->strides);
-      strided |= parameters[i].unit_stride && view.rank > 0 && view.strides[view.rank - 1] != 1;
-    }
+    arguments.at[i] = {next, given[i].value};
+    if (parameters[i].dtype < 0) continue;
+    std::transform(given[i].tensors, given[i].tensors + given[i].value, next, view_of);
+    strided |= parameters[i].unit_stride && !checks::have_unit_stride(next, given[i].value);
+    next += given[i].value;
   }
-  Run run = {variants[strided], failure};
-  Thread thread(run);
-  if (thread.going()) run.variant.entry(&thread, arguments.at);
-  return failure.text();
+  if (check_call(parameters, arguments.at, count, tensors, error)) return error.text();
+
+  LaunchState launch = {variants[strided], error};
+  LaunchThread thread(launch);
+  if (thread.is_running()) launch.variant.entry(&thread, arguments.at);
+  return error.text();
 }
