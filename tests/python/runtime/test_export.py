@@ -153,6 +153,21 @@ def test_bad_arguments_are_refused_before_anything_is_written(exported):
     assert (memory == 9).all()
 
 
+def test_a_refusal_has_the_words_of_an_ordinary_call(exported):
+    x, index, out = normal(7, 5), np.arange(6), normal(6, 5)
+    strided = np.lib.stride_tricks.as_strided
+    for arguments in [
+        ([x, np.frombuffer(bytearray(141), np.float32, 35, 1).reshape(7, 5)], index, out),
+        ([strided(x, (2**48 + 1, 5), (0, 4))], index, out),
+        ([strided(x, (7, 5), (2**58, 4))], index, out),
+        ([x], index, strided(out, (6, 5), (4, 4))),
+        ([x, x], index, x[1:]),
+    ]:
+        with pytest.raises(tw.ArgumentError) as refusal:
+            gather(*arguments, 1.0, 0, shift=3)
+        assert exported(*arguments, 1.0, 0) == str(refusal.value)
+
+
 def test_a_bad_index_in_the_data_is_reported_and_the_next_call_is_clean(exported):
     out = np.zeros((2, 5), np.float32)
     assert "index 7 is out of range" in exported([normal(7, 5)], np.array([0, 7]), out, 1.0, 0)
