@@ -22,7 +22,7 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
 
 
 def same_code(a: CodeType, b: CodeType) -> bool:
-    return _essence(a) == _essence(b)
+    return _normalised(a) == _normalised(b)
 
 
 def only_adds_to(instrumented: CodeType, plain: CodeType) -> bool:
@@ -31,20 +31,21 @@ def only_adds_to(instrumented: CodeType, plain: CodeType) -> bool:
     return all(operation in available for operation in _operations(plain))
 
 
-def _essence(code: CodeType) -> list[object]:
+def _normalised(code: CodeType) -> list[object]:
+    """The parameters and instructions of `code`, without line numbers and byte offsets."""
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    essence: list[object] = [parameters, code.co_argcount, code.co_flags & _PARAMETER_FLAGS]
+    normalised: list[object] = [parameters, code.co_argcount, code.co_flags & _PARAMETER_FLAGS]
     instructions = [op for op in dis.get_instructions(code) if op.opname not in _IGNORED]
     offsets = [op.offset for op in instructions]
     for op in instructions:
         if isinstance(op.argval, CodeType):
-            operand: object = _essence(op.argval)
+            operand: object = _normalised(op.argval)
         elif op.opcode in _JUMPS:
             operand = bisect.bisect_left(offsets, op.argval)
         else:
             operand = _operand(code, op)
-        essence.append((_SYNONYMS.get(op.opname, op.opname), operand))
-    return essence
+        normalised.append((_SYNONYMS.get(op.opname, op.opname), operand))
+    return normalised
 
 
 def _operand(code: CodeType, op: dis.Instruction) -> object:

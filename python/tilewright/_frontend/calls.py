@@ -1,4 +1,4 @@
-"""Calls. Python functions are inlined, a few libraries run on constants. Others are refused."""
+"""Calls. Python functions are inlined, a few libraries run on constants, the rest is refused."""
 
 from __future__ import annotations
 
@@ -16,18 +16,17 @@ from typing import Any
 from tilewright import _core
 from tilewright._errors import KernelError, NeedsConstantError
 from tilewright._frontend import containers, library, loops
-from tilewright._frontend.advice import NEEDS_F_STRING, USE_STATIC, counterpart
+from tilewright._frontend.errors import NEEDS_F_STRING, USE_STATIC, counterpart, fail
 from tilewright._frontend.expressions import Evaluator, refuse
 from tilewright._frontend.frame import Closure, Frame, Partial, Trace
-from tilewright._frontend.iterators import Lazy, to_list
+from tilewright._frontend.iterators import TracedIter, to_list
 from tilewright._frontend.liveness import liveness_of
-from tilewright._frontend.objects import constant, inline_special, natively, override
+from tilewright._frontend.objects import constant, in_python, inline_special, python_method
 from tilewright._frontend.source import Definition, source_of, without_type_checks
 from tilewright._frontend.statements import Executor
 from tilewright._frontend.values import (
-    StandIn,
+    Proxy,
     describe,
-    fail,
     is_atom,
     is_numpy_scalar,
     is_object,
@@ -43,20 +42,19 @@ _WITH_EFFECTS = (
     *("store", "accumulate", "atomic_add", "copy_async", "barrier", "probe"),
     *("acquire", "push", "pop", "release", "__setitem__"),
 )
-# Their results depend on their arguments alone.
+# The results of these functions depend on their arguments alone.
 _PURE_PACKAGES = ("math", "numpy")
 _PURE_FUNCTIONS = (
     *(bin, chr, divmod, float, format, hex, int, issubclass, ord, pow, range, repr, round),
     *(operator.attrgetter, operator.index, operator.itemgetter, _core.DType),
 )
-# Some of their functions are written in Python, but not in the part of it that kernels support.
+# These packages have functions that are written in Python, but that a kernel cannot inline.
 _NOT_INLINED = ("torch", "numpy", "random", "tilewright")
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count")
 
 
 def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    for value in arguments:
-        trace.heap.check(value)
+    trace.heap.check(*arguments)
     owner = owner_of(function)
     if isinstance(function, Closure):
         outer = function.frame
@@ -83,14 +81,15 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
     if isinstance(function, type) and issubclass(function, tuple):
         return _make_tuple(trace, function, arguments, keywords)
     if _is_pure(function):
-        return _call_natively(trace, function, arguments, keywords)
+        return _call_in_python(trace, function, arguments, keywords)
     if isinstance(function, MethodType):
         return call(trace, function.__func__, [owner, *arguments], keywords)
     if isinstance(function, FunctionType) and _package_of(function) not in _NOT_INLINED:
-        return _call_python(trace, function, arguments, keywords)
+        frame = _frame_for(trace, function, arguments, keywords)
+        return _inline(frame, frame.source.tree)
     if isinstance(function, operator.itemgetter | operator.attrgetter) and len(arguments) == 1:
         return _call_getter(trace, function, arguments[0])
-    if not isinstance(function, FunctionType) and (method := override(trace, function, "__call__")):
+    if method := python_method(trace, function, "__call__"):
         return call(trace, method, [function, *arguments], keywords)
     fail(_cannot_call(function, "compute it outside, and pass the result as an argument"))
 
@@ -117,7 +116,7 @@ def _make_tuple(trace: Trace, kind: type, arguments: list[Any], keywords: dict[s
     new, init = (trace.captures.read(getattr, kind, name) for name in ("__new__", "__init__"))
     if is_traced((arguments, keywords)) and not isinstance(init, FunctionType):
         return inline_special(trace, new, kind, *arguments, **keywords)
-    return _call_natively(trace, kind, arguments, keywords)
+    return _call_in_python(trace, kind, arguments, keywords)
 
 
 def _is_builder_function(function: Any) -> bool:
@@ -137,7 +136,7 @@ def _call_builder(
             trace.captures.pin(value)
         if is_numpy_scalar(value):
             return value.item()
-        return to_list(trace, value) if isinstance(value, Lazy) else value
+        return to_list(trace, value) if isinstance(value, TracedIter) else value
 
     trace.captures.pin(function)
     if function.__name__ in _WITH_EFFECTS:
@@ -147,7 +146,7 @@ def _call_builder(
     except TypeError as error:
         if "incompatible function arguments" not in str(error):
             raise
-    # The bindings would list their C++ signature.
+    # nanobind's own message would list the C++ signature.
     names = re.findall(r"(\w+): ", function.__doc__.partition("\n")[0])
     prefix = "." if hasattr(function, "__self__") else "tw."
     fail(f"these arguments do not match: {prefix}{function.__name__} takes ({', '.join(names)})")
@@ -155,7 +154,7 @@ def _call_builder(
 
 def _is_pure(function: Any) -> bool:
     owner, name = owner_of(function), getattr(function, "__name__", "")
-    if isinstance(function, StandIn):
+    if isinstance(function, Proxy):
         return False
     if isinstance(function, BuiltinMethodType) and owner is not None:
         is_value = is_atom(owner) and not isinstance(owner, type)
@@ -175,10 +174,10 @@ def _is_pure(function: Any) -> bool:
     return package in _PURE_PACKAGES and "random" not in module
 
 
-def _call_natively(
+def _call_in_python(
     trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
-    """Has Python run `function`, whose arguments must be constants."""
+    """Calls `function` while tracing. Its arguments must be constants."""
     owner, package = owner_of(function), _package_of(function)
     name = getattr(function, "__name__", "")
     if name in ("finfo", "iinfo") and arguments and isinstance(arguments[0], _core.DType):
@@ -193,13 +192,12 @@ def _call_natively(
     else:
         is_stateless = is_atom(owner)
     if not (is_stateless and is_plain((given, named))):
-        for value in given:
-            trace.heap.check(value)
+        trace.heap.check(*given)
         return trace.captures.read(_call_with, function, given, tuple(named.items()))
     trace.captures.pin(function)
     result = function(*given, **named)
     if isinstance(result, Iterator):
-        return Lazy(trace, lambda: function(*given, **named))
+        return TracedIter(trace, lambda: function(*given, **named))
     is_new = type(result) is list and not any(result is value for value in given)
     return trace.heap.new(result) if is_new else result
 
@@ -215,7 +213,7 @@ def _call_with(function: Any, arguments: tuple[Any, ...], keywords: tuple[Any, .
 
 
 def _call_getter(trace: Trace, getter: Any, value: Any) -> Any:
-    keys = natively(trace, _keys_of, getter)
+    keys = in_python(trace, _keys_of, getter)
     if isinstance(getter, operator.itemgetter):
         parts = [trace.call(operator.getitem, value, key) for key in keys]
     else:
@@ -226,13 +224,6 @@ def _call_getter(trace: Trace, getter: Any, value: Any) -> Any:
 
 def _keys_of(getter: Any) -> Any:
     return getter.__reduce__()[1]
-
-
-def _call_python(
-    trace: Trace, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]
-) -> Any:
-    frame = _frame_for(trace, function, arguments, keywords)
-    return _inline(frame, frame.source.tree)
 
 
 def _frame_for(
@@ -315,7 +306,7 @@ def _run_function(frame: Frame, tree: Definition) -> Any:
         if liveness.first_yield:
             frame.source.locate(liveness.first_yield)
             refuse(liveness.first_yield)
-        frame.locals = (liveness.locals | frame.names.keys()) - liveness.foreign
+        frame.locals = (liveness.locals | frame.names.keys()) - liveness.nonlocals
         return Executor(evaluator, liveness).run_function(tree.body)
     finally:
         frame.trace.calls.pop()

@@ -1,9 +1,9 @@
 """What a kernel takes from the Python around it, and the guards that notice when that changes.
 
-Whatever a trace learns about the outside, it learns through `Captures.read`. The reads form a
-straight-line program, which bindings/guards.cpp runs again before every launch. An operand of a
-read is the result of an earlier one, not the object that the trace saw. So a new object that
-behaves alike, such as an equal lambda, passes the same guards.
+A trace reads everything outside the kernel through `Captures.read`. Each read becomes a guard: a
+call, and the result that it must give. bindings/guards.cpp repeats the calls in order before every
+launch. A guard's operands are the results of earlier guards, not the objects that the trace saw, so
+a new object that behaves alike, such as an equal lambda, passes the same guards.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from tilewright._frontend.errors import fail
 from tilewright._frontend.values import (
     DICT_VIEWS,
-    fail,
+    MISSING,
     is_atom,
     owner_of,
     parts_of,
@@ -36,9 +37,8 @@ from tilewright._frontend.values import (
 
 # How a result must match the trace's. These are `Expect` in bindings/guards.cpp.
 _IDENTICAL, _EQUAL, _TYPE = range(3)
-_MISSING: Any = type("Missing", (), {})  # a class, which one step can compare
 
-# The tracer uses these parts of an object without a `read`, so they are guarded once it is met.
+# The tracer uses these parts of an object without a `read`, so they are guarded in advance.
 _CONTENTS: dict[type, Callable[[Any], object]] = {
     list: tuple,
     dict: lambda mapping: tuple(mapping.items()),
@@ -61,7 +61,8 @@ class Guards(NamedTuple):
     """Each step is (how to match, what to match, function, *arguments).
 
     The function and its arguments are numbers: 0 for the tuple of the call's arguments, n for the
-    result of the n-th step, and ~n for `constants[n]`. `subjects` says what each step is about.
+    result of the n-th step, and ~n for `constants[n]`. `subjects` names what each step reads,
+    for the warning about a kernel that keeps being compiled again.
     """
 
     constants: tuple[object, ...]
@@ -70,7 +71,7 @@ class Guards(NamedTuple):
 
 
 def _is_comparable(value: object) -> bool:
-    """Whether one step can tell `value` from every value that a kernel could treat otherwise."""
+    """Whether `value` is immutable, so that comparing it in one step guards it completely."""
     return all(
         type(part) is tuple
         or (is_atom(part) and type(part) not in _CONTENTS)
@@ -87,10 +88,10 @@ class Captures:
         self._steps: list[tuple[object, ...]] = []
         self._subjects: list[str] = []
         self._results: dict[tuple[int, ...], Any] = {}
-        # The next three go by `id`. Their objects stay alive in `_constants` and `_results`.
+        # The next three are keyed by `id`. Their objects stay alive in `_constants` and `_results`.
         self._operands: dict[int, int] = {id(arguments): 0}  # the numbers that `Guards` describes
         self._read_by: dict[int, list[int]] = defaultdict(list)  # the steps that gave each object
-        self._opened: set[int] = set()
+        self._guarded: set[int] = set()
 
     def guards(self) -> Guards:
         return Guards(tuple(self._constants), tuple(self._steps), tuple(self._subjects))
@@ -98,11 +99,11 @@ class Captures:
     def read(self, function: Callable[..., Any], *arguments: Any, subject: str = "") -> Any:
         """Calls `function`, now and before every launch."""
         value = self._call(function, arguments, subject)
-        self._open(value)
+        self._guard_contents(value)
         return value
 
     def pin(self, value: object) -> None:
-        """From now on only this very object will do, and no other that behaves alike."""
+        """Makes the guards that gave `value` accept only that very object."""
         for number in self._read_by.get(id(value), ()):
             self._steps[number] = (_IDENTICAL, value, *self._steps[number][2:])
 
@@ -122,17 +123,17 @@ class Captures:
                 fail(f"'{name}' has no value yet in the enclosing function")
         subject = f"the global '{name}'"
         namespace = self._field(function, "__globals__")
-        value = self.read(dict.get, namespace, name, _MISSING, subject=subject)
-        if value is _MISSING:
-            value = getattr(builtins, name, _MISSING)
+        value = self.read(dict.get, namespace, name, MISSING, subject=subject)
+        if value is MISSING:
+            value = getattr(builtins, name, MISSING)
             if getattr(value, "__module__", None) != "builtins":
-                value = self.read(getattr, builtins, name, _MISSING, subject=subject)
-        if value is _MISSING:
+                value = self.read(getattr, builtins, name, MISSING, subject=subject)
+        if value is MISSING:
             fail(f"'{name}' is not defined")
         return value
 
     def _field(self, function: FunctionType, name: str) -> Any:
-        """A function's cells or globals. They are not opened, since the trace needs only a few."""
+        """A function's cells or globals. Their contents are not guarded: a trace needs few."""
         value = getattr(function, name)
         if self._operand(function) > 0:
             self._call(getattr, (function, name), "")
@@ -154,7 +155,7 @@ class Captures:
         elif earlier is None:
             result = self._operands[id(value)] = self._step(_TYPE, type(value), operands, subject)
         else:
-            # The trace cannot tell by which way it came to this object, so the two must agree.
+            # Two reads gave one object, and later steps use only the first, so both must agree.
             result = self._step(_TYPE, type(value), operands, subject)
             self._step(_IDENTICAL, True, (self._operand(operator.is_), result, earlier), subject)
         self._read_by[id(value)].append(result - 1)
@@ -166,11 +167,11 @@ class Captures:
         self._steps.append((how, expected, *operands))
         return len(self._steps)
 
-    def _open(self, value: Any) -> None:
-        """Guards the parts of `value` that the tracer uses without asking."""
-        if id(value) in self._opened:
+    def _guard_contents(self, value: Any) -> None:
+        """Guards the parts of `value` that the tracer uses without a `read`."""
+        if id(value) in self._guarded:
             return
-        self._opened.add(id(value))
+        self._guarded.add(id(value))
         if _is_comparable(value):
             return
         if isinstance(value, tuple):
@@ -185,6 +186,7 @@ class Captures:
                 self.read(base_value, value)
 
     def _operand(self, value: Any) -> int:
+        """The number by which a step refers to `value`."""
         if isinstance(value, Iterator):
             fail("a kernel would use up this iterator; make it a tuple outside the kernel")
         if id(value) in self._operands:

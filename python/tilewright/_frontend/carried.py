@@ -1,4 +1,4 @@
-"""The names that a run-time loop changes."""
+"""Loop-carried values: the names that one iteration of a run-time loop passes to the next."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import Tile, Variable
 from tilewright._errors import KernelError, NeedsConstantError
+from tilewright._frontend.errors import need_constant
 from tilewright._frontend.frame import Frame
 from tilewright._frontend.liveness import Names, assigned_in_part, rebound
 from tilewright._frontend.values import (
@@ -18,12 +19,11 @@ from tilewright._frontend.values import (
     describe,
     is_numeric,
     is_sequence,
-    need_constant,
 )
 
 
 class Retrace(BaseException):
-    """The loop's body has shown that it must be traced again, from other first values."""
+    """Restarts the trace of a loop's body, because a carried value needs another type."""
 
 
 @dataclass(eq=False)
@@ -31,11 +31,11 @@ class _Leaf:
     """A number or a tile that the loop carries."""
 
     name: str
-    original: Any
-    first: Any
+    original: Any  # the value before the loop
+    first: Any  # that value, converted to the widest type found so far
     variable: Variable = field(init=False)
-    widening: Callable[[], Tile] | None = None
-    # The leaves to which an iteration passes this one on, unchanged.
+    widening: Callable[[], Tile] | None = None  # gives a wider `first`, if that is needed
+    # The other leaves to which an iteration assigns this leaf's value.
     copies: list[_Leaf] = field(default_factory=list)
 
 
@@ -44,12 +44,12 @@ class _Sequence:
     """A tuple or a list that the loop carries."""
 
     parts: list[_Leaf | _Sequence]
-    # The first value, and those that iterations end with. At run time it is one of these.
+    # The value before the loop, and the values at the ends of iterations.
     sources: list[Any]
     latest: Any = None
 
 
-class Carried:
+class CarriedValues:
     """Keeps the names that a sequential loop carries in variables. A parallel one carries none."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Carried:
         self._before = dict(frame.names)
         self._rebound = rebound([loop])
         in_part = {
-            name for name in assigned_in_part([loop]) if self._is_own(self._before.get(name))
+            name for name in assigned_in_part([loop]) if self._is_assignable(self._before.get(name))
         }
         changed = frozenset() if parallel else (self._rebound | in_part) & live
         self.leaves: list[_Leaf] = []
@@ -79,12 +79,12 @@ class Carried:
             if type(self._before[name]) is list and name not in self._rebound
         }
         self._original = {name: list(items) for name, items in self._lists.items()}
-        self._lost = {name: self._left_behind(name) for name in self._rebound - live}
+        self._unset = {name: self._local_to_loop(name) for name in self._rebound - live}
         self._head: dict[str, Any] = {}
         self._loaded: dict[int, tuple[_Leaf, Tile]] = {}
         self._must_retrace = False
 
-    def _is_own(self, value: object) -> bool:
+    def _is_assignable(self, value: object) -> bool:
         if type(value) is not list:
             return isinstance(value, Tile)
         is_flat = not any(type(item) is list for item in value)
@@ -97,7 +97,7 @@ class Carried:
         return self.leaves[-1]
 
     def declare(self) -> None:
-        """Before the loop."""
+        """Makes the variables, before the loop."""
         widened = [leaf for leaf in self.leaves if leaf.widening]
         while widened:
             leaf = widened.pop()
@@ -112,8 +112,8 @@ class Carried:
             leaf.variable, leaf.copies = Variable(leaf.first), []
 
     def load(self) -> None:
-        """At the start of an iteration. A tile that only has parts assigned is changed in place."""
-        self._head = self._before | self._lost
+        """Starts an iteration. A tile that is assigned only by subscript is changed in place."""
+        self._head = self._before | self._unset
         for name, tree in self._trees.items():
             if name in self._lists:
                 self._refill(name, tree)
@@ -147,14 +147,14 @@ class Carried:
         same[:] = [self._value_of(part, changeable=False) for part in tree.parts]
 
     def save(self) -> None:
-        """Wherever an iteration ends."""
+        """Stores the carried names to their variables, wherever an iteration ends."""
         for name, old in self._head.items():
             new = self._frame.names[name]
             unchanged = new is old and name not in self._lists
             if unchanged or name not in self._live or isinstance(old, Unavailable):
                 continue
             if self._parallel or isinstance(new, Unavailable):
-                self._lost[name] = self._across_parallel_loop(name) if self._parallel else new
+                self._unset[name] = self._across_parallel_loop(name) if self._parallel else new
                 self._trees.pop(name, None)
                 self._must_retrace = True
             elif name in self._trees and is_numeric(new):
@@ -166,7 +166,7 @@ class Carried:
             raise Retrace
 
     def save_lists(self) -> None:
-        """After a `while` loop's condition, which may have changed them."""
+        """Stores the carried lists after a `while` condition, which may have changed them."""
         if self._lists:
             self.save()
 
@@ -188,7 +188,7 @@ class Carried:
         self._must_retrace |= len(kinds) == 1 and not kinds & {type(new), MixedSequence}
         tree.sources.append(new)
         if tree.latest is not None:
-            self._heap.copied(tree.latest, new)  # in the next iteration
+            self._heap.copied(tree.latest, new)  # the next iteration starts with `new`
         for part, item in zip(tree.parts, new, strict=True):
             self._store(name, part, item)
 
@@ -200,10 +200,10 @@ class Carried:
         )
 
     def finish(self) -> None:
-        """After the loop."""
-        names = self._before | self._lost
+        """Gives the names their values after the loop."""
+        names = self._before | self._unset
         for name in self._rebound - names.keys():
-            names[name] = self._left_behind(name)
+            names[name] = self._local_to_loop(name)
         for name, tree in self._trees.items():
             if name in self._lists:
                 self._refill(name, tree)
@@ -223,6 +223,6 @@ class Carried:
             "with tw.steps or range, or use a new name inside it"
         )
 
-    def _left_behind(self, name: str) -> Unavailable:
+    def _local_to_loop(self, name: str) -> Unavailable:
         advice = "store it to a tensor" if self._parallel else "give it a value before the loop"
         return Unavailable(f"'{name}' exists only inside the loop on line {self._line}; {advice}")

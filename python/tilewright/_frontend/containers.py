@@ -8,22 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._core import Tensor, Tile
+from tilewright._frontend.errors import fail
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.iterators import iterate, to_list
-from tilewright._frontend.objects import index_for, item, key_for, natively, truth
+from tilewright._frontend.objects import in_python, index_for, item, key_for, truth
 from tilewright._frontend.operators import apply, contains, equal
-from tilewright._frontend.values import (
-    describe,
-    fail,
-    is_object,
-    is_plain,
-    is_traced,
-    owner_of,
-    walk,
-)
+from tilewright._frontend.values import describe, is_object, is_plain, is_traced, owner_of, walk
 
-# These never look at an item, so Python may run them whatever the container holds.
-_BLIND = ("append", "clear", "copy", "items", "keys", "popitem", "reverse", "values", "__len__")
+# These methods never examine an item, so Python may run them whatever the container holds.
+_SAFE_METHODS = (
+    "append",
+    "clear",
+    "copy",
+    "items",
+    "keys",
+    "popitem",
+    "reverse",
+    "values",
+    "__len__",
+)
 _READING = (
     *("copy", "count", "get", "index", "items", "keys", "values"),
     *("__contains__", "__getitem__", "__len__"),
@@ -42,7 +45,7 @@ def call_method(trace: Trace, method: Any, /, *arguments: Any, **keywords: Any) 
         arguments = (key_for(trace, owner, arguments[0]), *arguments[1:])
     elif name in ("insert", "pop") and arguments:
         arguments = (index_for(trace, arguments[0]), *arguments[1:])
-    elif name not in (*_BLIND, "pop"):
+    elif name not in (*_SAFE_METHODS, "pop"):
         fail(f"a kernel cannot call {name} of {describe(owner)}; use the operator")
     result = method(*arguments, **keywords)
     return trace.heap.new(result) if name == "copy" else result
@@ -70,7 +73,7 @@ def _subscript(trace: Trace, owner: Any, key: Any) -> Any:
 
 def update(trace: Trace, owner: dict[Any, Any], other: Any = (), /, **named: Any) -> None:
     if is_object(other) and not isinstance(other, tuple):
-        other = natively(trace, dict, other)
+        other = in_python(trace, dict, other)
     for pair in (*iterate(trace, other.items() if type(other) is dict else other), *named.items()):
         key, value = to_list(trace, pair)
         owner[key_for(trace, owner, key)] = value
@@ -98,7 +101,7 @@ def apply_in_place(trace: Trace, function: Callable[..., Any], old: Any, operand
 
 
 def key_function(trace: Trace, key: Any) -> Callable[[Any], Any]:
-    """What `key=` means. Any function of constants will do, since the guards call it again."""
+    """Wraps a `key=` argument. On constants any function is allowed, since a guard repeats it."""
 
     def rank(value: Any) -> Any:
         if type(owner_of(key)) in (tuple, list, dict) or is_traced((key, value)):
@@ -108,27 +111,26 @@ def key_function(trace: Trace, key: Any) -> Callable[[Any], Any]:
     return (lambda value: value) if key is None else rank
 
 
-def in_order(trace: Trace, values: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    """Python's `sorted`. The order must be known now."""
+def sorted_(trace: Trace, values: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    """Python's `sorted`. The order must be known at compile time."""
     items = to_list(trace, values)
     ranks = list(map(key_function(trace, key), items))
 
     def compare(a: int, b: int) -> int:
         return -1 if truth(trace, apply(trace, operator.lt, ranks[a], ranks[b])) else 0
 
-    for part in walk(ranks):
-        trace.heap.check(part)
+    trace.heap.check(*walk(ranks))
     rank: Any = ranks.__getitem__ if is_plain(ranks) else functools.cmp_to_key(compare)
     order = sorted(range(len(items)), key=rank, reverse=bool(truth(trace, reverse)))
     return trace.heap.new([items[position] for position in order])
 
 
 def _sort(trace: Trace, owner: list[Any], **options: Any) -> None:
-    owner[:] = in_order(trace, owner, **options)
+    owner[:] = sorted_(trace, owner, **options)
 
 
 def _extend(trace: Trace, owner: list[Any], values: Any) -> None:
-    # An iterator over the list itself sees the new items, but the list itself does not.
+    # As in Python, `a.extend(a)` reads `a` first, while an iterator over `a` sees the new items.
     for value in to_list(trace, values) if values is owner else iterate(trace, values):
         trace.count_steps(1)
         owner.append(value)

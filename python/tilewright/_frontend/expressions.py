@@ -3,49 +3,24 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
 from tilewright._core import Tensor, Tile, Variable
 from tilewright._errors import Error, InternalError, KernelError, MismatchError
 from tilewright._frontend import containers, objects, operators
-from tilewright._frontend.advice import NEEDS_F_STRING
 from tilewright._frontend.branches import choose, negate
+from tilewright._frontend.errors import NEEDS_F_STRING, fail, need_constant
 from tilewright._frontend.frame import Closure, Frame
-from tilewright._frontend.iterators import Lazy, iterate, lazy, to_list
+from tilewright._frontend.iterators import TracedIter, iter_, iterate, to_list
 from tilewright._frontend.liveness import rebound
-from tilewright._frontend.objects import natively, truth
+from tilewright._frontend.objects import in_python, truth
+from tilewright._frontend.operators import OPERATORS
+from tilewright._frontend.source import Source
 from tilewright._frontend.text import pieces_of, text_of
-from tilewright._frontend.values import fail, is_scalar, is_traced, need_constant
-
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.MatMult: operator.matmul,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
+from tilewright._frontend.values import is_scalar, is_traced
 
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -65,7 +40,8 @@ _UNSUPPORTED = {
     "YieldFrom": "yield; write results to a tensor argument",
 }
 
-_COMPLAINTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_PASSED_ON = (Error, InternalError, RecursionError)
 
 
 def refuse(node: ast.AST) -> NoReturn:
@@ -74,30 +50,29 @@ def refuse(node: ast.AST) -> NoReturn:
     fail(f"a kernel cannot contain {syntax}")
 
 
-class Located:
-    """Places operations at `node`, and turns Python's complaints about them into ours."""
+class _Location(NamedTuple):
+    """Sets the source location to `node`, and turns Python's exceptions into `error_type`."""
 
-    def __init__(self, frame: Frame, node: ast.expr | ast.stmt, blame: type[KernelError]) -> None:
-        self._source, self._node, self._blame = frame.source, node, blame
+    source: Source
+    node: ast.expr | ast.stmt
+    error_type: type[KernelError]
 
     def __enter__(self) -> None:
-        self._source.locate(self._node)
+        self.source.locate(self.node)
 
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        if isinstance(error, _COMPLAINTS) and not isinstance(
-            error, Error | InternalError | RecursionError
-        ):
-            self._source.locate(self._node)
-            fail(f"{type(error).__name__}: {error}", self._blame)
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, _PYTHON_ERRORS) and not isinstance(error, _PASSED_ON):
+            self.source.locate(self.node)
+            fail(f"{type(error).__name__}: {error}", self.error_type)
 
 
-class Place(NamedTuple):
-    """`owner[key]`, as `target` names it. `outer` is where the owner itself lies."""
+class SubscriptTarget(NamedTuple):
+    """The evaluated target of `owner[key] = ...`. If `owner` is a subscript too, see `outer`."""
 
     target: ast.Subscript
     owner: Any
     key: Any
-    outer: Place | None = None
+    outer: SubscriptTarget | None = None
 
 
 class Evaluator:
@@ -105,8 +80,8 @@ class Evaluator:
         self.frame = frame
         self.trace = frame.trace
 
-    def at(self, node: ast.expr | ast.stmt, blame: type[KernelError] = KernelError) -> Located:
-        return Located(self.frame, node, blame)
+    def at(self, node: ast.expr | ast.stmt, error: type[KernelError] = KernelError) -> _Location:
+        return _Location(self.frame.source, node, error)
 
     def value(self, node: ast.expr) -> Any:
         visit = getattr(self, f"_{type(node).__name__}", refuse)
@@ -138,7 +113,7 @@ class Evaluator:
             return truth(self.trace, value)
 
     def container(self, node: ast.expr) -> Any:
-        """The `x` of `x[...]`. A variable is indexed where it lies, rather than copied first."""
+        """The `x` of `x[...]`. A loop's variable is indexed in place, rather than loaded whole."""
         if not isinstance(node, ast.Name):
             return self.value(node)
         with self.at(node):
@@ -230,7 +205,7 @@ class Evaluator:
         return self._short_circuit(node, self.value)
 
     def _short_circuit(self, node: ast.BoolOp, evaluate: Callable[[ast.expr], Any]) -> Any:
-        """One branch after another, rather than one inside another, so any length will do."""
+        """Traces `and` or `or` as consecutive branches, not nested ones, so any length works."""
         stops_at = isinstance(node.op, ast.Or)
         result = latest = evaluate(node.values[0])
 
@@ -298,7 +273,7 @@ class Evaluator:
             value = text_of(pieces_of(self.trace, value, _CONVERSIONS[node.conversion]))
         spec = self.value(node.format_spec) if node.format_spec else ""
         if not is_traced(value):
-            return natively(self.trace, format, value, objects.constant(spec, NEEDS_F_STRING))
+            return in_python(self.trace, format, value, objects.constant(spec, NEEDS_F_STRING))
         if spec:
             need_constant("a run-time value is always printed in full; leave out the format")
         return text_of(pieces_of(self.trace, value))
@@ -307,8 +282,8 @@ class Evaluator:
         return self.trace.heap.new(list(self._items(node, self.value(node.generators[0].iter))))
 
     def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        first = lazy(self.trace, self.value(node.generators[0].iter))
-        return Lazy(self.trace, lambda: self._items(node, first))
+        first = iter_(self.trace, self.value(node.generators[0].iter))
+        return TracedIter(self.trace, lambda: self._items(node, first))
 
     def _items(self, node: ast.ListComp | ast.GeneratorExp, first: Any) -> Iterator[Any]:
         targets = rebound(clause.target for clause in node.generators)
@@ -343,27 +318,27 @@ class Evaluator:
             with self.at(target):
                 fail("a kernel cannot assign to an attribute; write results to a tensor argument")
 
-    def place(self, target: ast.Subscript) -> Place:
+    def place(self, target: ast.Subscript) -> SubscriptTarget:
         """What `target` assigns to. `y[i][j]` is `y[i, j]`."""
         if not isinstance(target.value, ast.Subscript):
-            return Place(target, self.container(target.value), self.value(target.slice))
+            return SubscriptTarget(target, self.container(target.value), self.value(target.slice))
         outer = self.place(target.value)
         if not isinstance(outer.owner, Tensor):
             owner = self.item(outer.target, outer.owner, outer.key)
-            return Place(target, owner, self.value(target.slice), outer)
+            return SubscriptTarget(target, owner, self.value(target.slice), outer)
         parts = outer.key, self.value(target.slice)
         leading, rest = (part if isinstance(part, tuple) else (part,) for part in parts)
         gathers = any(isinstance(index, Tile) and index.ndim > 0 for index in rest)
         if gathers or not all(map(is_scalar, leading)):
             with self.at(target):
                 fail("this would assign to a loaded copy; use one subscript, as in y[rows, j]")
-        return Place(target, outer.owner, leading + rest)
+        return SubscriptTarget(target, outer.owner, leading + rest)
 
-    def assign_item(self, place: Place, value: Any) -> None:
+    def assign_item(self, place: SubscriptTarget, value: Any) -> None:
         target, owner, key, outer = place
         with self.at(target, MismatchError):
             if isinstance(owner, Tile) and (outer or isinstance(target.value, ast.Name)):
-                # Tiles are values: what held this one gets a changed copy.
+                # Tiles are values, so the name or the list that held this one gets a changed copy.
                 copy = Variable(owner)
                 copy[key] = value
                 changed = self.trace.heap.copied(copy.get())

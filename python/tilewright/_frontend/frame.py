@@ -9,9 +9,10 @@ from types import FunctionType
 from typing import Any
 
 from tilewright._frontend.captures import Captures
+from tilewright._frontend.errors import fail
 from tilewright._frontend.heap import Heap
 from tilewright._frontend.source import Source
-from tilewright._frontend.values import MOST_STEPS, StandIn, Unavailable, fail
+from tilewright._frontend.values import MOST_STEPS, Proxy, Unavailable
 
 
 @dataclass
@@ -19,18 +20,19 @@ class Trace:
     """What all the frames of one kernel share."""
 
     captures: Captures
+    # `calls.call`, which cannot be imported here because it imports this module.
     dispatch: Callable[[Trace, Any, list[Any], dict[str, Any]], Any]
-    # What stands for each of the kernel's arguments.
+    # The traced value or the constant for each of the kernel's arguments.
     parameters: list[Any]
     heap: Heap = field(default_factory=Heap)
-    calls: list[ast.AST] = field(default_factory=list)
+    calls: list[ast.AST] = field(default_factory=list)  # the functions that are being inlined
     steps: int = 0
-    # While a loop looks for the types of what it carries, the loops inside it only estimate theirs.
+    # Whether inner loops get only one pass, and how many were cut short; see loop_statements.py.
     estimating: bool = False
     estimates: int = 0
     # The cost of the early returns that the present statement is nested in; see statements.py.
     return_nesting: int = 0
-    # By `id`, the dicts whose keys are known to need no guard.
+    # The dicts, keyed by `id`, whose keys are known to need no guard.
     simple_dicts: dict[int, object] = field(default_factory=dict)
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -45,7 +47,7 @@ class Trace:
             )
 
     def position_of(self, value: object) -> int | None:
-        """Which of the kernel's arguments `value` stands for."""
+        """The position of the kernel's argument that `value` represents, if any."""
         return next((i for i, given in enumerate(self.parameters) if given is value), None)
 
 
@@ -73,7 +75,7 @@ class Frame:
 
 
 @dataclass(frozen=True, eq=False)
-class Closure(StandIn):
+class Closure(Proxy):
     """A function that is defined inside a kernel."""
 
     noun = "a function that is defined in a kernel"
@@ -84,7 +86,7 @@ class Closure(StandIn):
 
 
 @dataclass(frozen=True, eq=False)
-class Partial(StandIn):
+class Partial(Proxy):
     """A `functools.partial` that is made inside a kernel."""
 
     noun = "a partial function"

@@ -1,46 +1,41 @@
 """The lists, dicts and iterators that a kernel makes, and where each may change.
 
-The tracer changes them as it goes, once. The body of a run-time loop or branch runs any number of
-times, so it may change only what it has made itself.
+The tracer applies each change once, while tracing. The body of a run-time loop or branch may run
+any number of times, so it may change only the objects that it has made itself.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
-from tilewright._frontend.values import (
-    MixedSequence,
-    describe,
-    fail,
-    need_constant,
-    only_stores_items,
-    rebuilt,
-)
+from tilewright._frontend.errors import fail, need_constant
+from tilewright._frontend.values import MixedSequence, describe, only_stores_items, rebuilt, walk
 
 _T = TypeVar("_T")
+_Kind = Literal["branch", "loop", "speculative"]
 
 
 class Consumable(Protocol):
     def rewind(self) -> None: ...
-    def spend(self) -> None: ...
+    def exhaust(self) -> None: ...
 
 
 @dataclass(eq=False)
 class Region:
     """The body of a run-time loop or branch.
 
-    A speculative region is what Python would skip once `any`, `all` or `in` has its answer. The
-    kernel runs it regardless, so it must have no effects.
+    A speculative region is code that Python would skip once `any`, `all` or `in` has its answer.
+    The kernel runs that code regardless, so it must have no side effects.
     """
 
     parent: Region | None = None
-    kind: Literal["branch", "loop", "speculative"] = "branch"
+    kind: _Kind = "branch"
     is_open: bool = True
-    # Iterators from further out that it has advanced.
+    # The iterators of enclosing regions that this region has advanced.
     consumed: list[Consumable] = field(default_factory=list)
 
     def outwards(self) -> Iterator[Region]:
@@ -53,8 +48,8 @@ class Region:
 class Heap:
     def __init__(self) -> None:
         self.region = Region()
-        # All of these go by `id`, and keep their objects alive. `_sources` leads from a copy to the
-        # lists that it may stand for, and `_derived` leads back.
+        # These are keyed by `id`, and keep their objects alive. `_sources` leads from a copy (see
+        # `copied`) to the values that it may be at run time, and `_derived` leads back.
         self._made: dict[int, tuple[Region, object]] = {}
         self._copies: dict[int, object] = {}
         self._sources: dict[int, list[object]] = defaultdict(list)
@@ -62,8 +57,8 @@ class Heap:
         self._stale: dict[int, object] = {}
 
     @contextmanager
-    def enter(self, kind: Literal["branch", "loop", "speculative"]) -> Iterator[Region]:
-        """Afterwards the iterators that it consumed are whole again, for another side or try."""
+    def enter(self, kind: _Kind) -> Iterator[Region]:
+        """Opens a region. Leaving it rewinds the iterators that it used, for the next trace."""
         region = self.region = Region(outer := self.region, kind)
         try:
             yield region
@@ -73,10 +68,10 @@ class Heap:
                 iterator.rewind()
 
     def commit(self, *regions: Region) -> None:
-        """Notes that these regions are part of the kernel, so what they consumed is used up."""
+        """Marks the iterators that `regions` used as exhausted, once their trace is final."""
         for region in regions:
             for iterator in region.consumed:
-                iterator.spend()
+                iterator.exhaust()
 
     @contextmanager
     def speculating(self) -> Iterator[None]:
@@ -85,7 +80,7 @@ class Heap:
         self.commit(region)
 
     def check_effect(self) -> None:
-        """Before a store, a print or anything else that must run only when Python would run it."""
+        """Refuses a store, a print or another side effect in a speculative region."""
         if any(region.kind == "speculative" for region in self.region.outwards()):
             fail(
                 "Python may skip this, but any, all, `in` and the message of an assert are "
@@ -101,7 +96,7 @@ class Heap:
         return self._made[id(container)][0] if id(container) in self._made else None
 
     def change(self, container: object) -> None:
-        """Before a change to `container`. Lists that may be the same one become unreadable."""
+        """Checks that `container` may change, and makes its possible aliases unreadable."""
         region = self.region_of(container)
         if region is None:
             fail(f"a kernel cannot change {describe(container)} that it did not make; use a tensor")
@@ -111,18 +106,18 @@ class Heap:
                 "branch; keep the values in a tile, or give the loop a constant range"
             )
         self.check(container)
-        sources = self._reach([container], self._sources)
+        sources = _reachable([container], self._sources)
         if any(type(source) is list and not self.region_of(source) for source in sources):
             fail("this may be a list that the kernel did not make, so it cannot change it; copy it")
-        for alias in self._reach(sources, self._derived):
+        for alias in _reachable(sources, self._derived):
             self._sources.pop(id(alias), None)
             self._derived.pop(id(alias), None)
             if alias is not container:
                 self._stale[id(alias)] = alias
 
-    def check(self, value: object) -> None:
-        """Before a use of `value`."""
-        if id(value) in self._stale:
+    def check(self, *values: object) -> None:
+        """Refuses to use a list that `change` has made unreadable."""
+        if self._stale and not self._stale.keys().isdisjoint(map(id, values)):
             need_constant(
                 "a run-time loop or branch decides whether this is the same list as one that has "
                 "since been changed; make one of them a copy, with list(...)"
@@ -142,26 +137,19 @@ class Heap:
         return id(value) in self._copies
 
     def may_alias(self, a: object, b: object) -> bool:
-        return any(source is b for source in self._reach([a], self._sources))
+        return any(source is b for source in _reachable([a], self._sources))
 
     def join(self, items: list[Any], *sources: Any, changeable: bool = True) -> Any:
-        """A sequence of `items` that stands for any one of the sequences `sources`."""
+        """A sequence of `items` that is one of the sequences `sources` at run time."""
         kind, *others = {type(source) for source in sources}
         if others or not (kind is list or only_stores_items(kind)):
             kind = MixedSequence
         copy = self.copied(rebuilt(kind, *items), *sources)
         if kind is list:
-            # One that is not changeable belongs to a region that is never the present one.
+            # A list that must not change gets a region of its own, which is never entered.
             self._made[id(copy)] = self.region if changeable else Region(self.region), copy
         return copy
 
-    @staticmethod
-    def _reach(start: Iterable[object], edges: dict[int, list[object]]) -> list[object]:
-        reached = {id(value): value for value in start}
-        pending = list(reached.values())
-        while pending:
-            for value in edges.get(id(pending.pop()), ()):
-                if id(value) not in reached:
-                    reached[id(value)] = value
-                    pending.append(value)
-        return list(reached.values())
+
+def _reachable(start: list[object], edges: dict[int, list[object]]) -> list[object]:
+    return list(walk(start, lambda each: start if each is start else edges.get(id(each), ())))[1:]

@@ -1,4 +1,4 @@
-"""`type`, `isinstance`, `hasattr` and their like, which answer for what a value stands for."""
+"""`type`, `isinstance`, `hasattr` and so on. A traced value answers as its Python original."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Tensor, TensorList, Tile
+from tilewright._frontend.errors import fail
 from tilewright._frontend.frame import Closure, Partial, Trace
-from tilewright._frontend.iterators import Lazy
-from tilewright._frontend.loops import Counted
-from tilewright._frontend.objects import attribute, constant, natively
-from tilewright._frontend.text import Text
+from tilewright._frontend.iterators import TracedIter
+from tilewright._frontend.loops import TracedRange
+from tilewright._frontend.objects import attribute, constant, in_python
+from tilewright._frontend.text import TracedString
 from tilewright._frontend.values import (
     RUN_TIME,
-    StandIn,
+    Proxy,
     describe,
-    fail,
     is_object,
     is_traced,
     refuse_mixed,
 )
 
-_STANDS_FOR: dict[type, type] = {Closure: FunctionType, Counted: range, Text: str}
+_PYTHON_TYPES: dict[type, type] = {Closure: FunctionType, TracedRange: range, TracedString: str}
 _NEEDS_NAME = "the name of an attribute must be known at compile time"
 
 
@@ -34,9 +34,9 @@ def type_of(trace: Trace, value: Any) -> type:
         return float if dtype.is_floating_point else bool if dtype == DType.bool else int
     if isinstance(value, Tensor | TensorList):
         return _type_of_argument(trace, value)
-    if isinstance(value, StandIn) and type(value) not in _STANDS_FOR:
+    if isinstance(value, Proxy) and type(value) not in _PYTHON_TYPES:
         fail(f"a kernel cannot ask for the type of {describe(value)}")
-    return _STANDS_FOR.get(type(value), type(value))
+    return _PYTHON_TYPES.get(type(value), type(value))
 
 
 def _type_of_argument(trace: Trace, value: Tensor | TensorList) -> type:
@@ -62,24 +62,24 @@ def _types_within(arguments: tuple[Any, ...], positions: tuple[int, ...]) -> tup
 def is_instance(trace: Trace, value: Any, kinds: Any) -> bool:
     if is_object(value) and not is_traced(value):
         refuse_mixed(value)
-        return bool(natively(trace, isinstance, value, kinds))
-    if isinstance(value, RUN_TIME) and not isinstance(value, StandIn) and isinstance(value, kinds):
-        natively(trace, issubclass, type(value), kinds)
+        return bool(in_python(trace, isinstance, value, kinds))
+    if isinstance(value, RUN_TIME) and not isinstance(value, Proxy) and isinstance(value, kinds):
+        in_python(trace, issubclass, type(value), kinds)
         return True
-    kind = type(iter(())) if isinstance(value, Lazy) else type_of(trace, value)
-    return bool(natively(trace, issubclass, kind, kinds))
+    kind = type(iter(())) if isinstance(value, TracedIter) else type_of(trace, value)
+    return bool(in_python(trace, issubclass, kind, kinds))
 
 
 def has_attribute(trace: Trace, value: Any, name: Any) -> bool:
     name = constant(name, _NEEDS_NAME)
     refuse_mixed(value)
     if not is_traced(value):
-        return bool(natively(trace, hasattr, value, name))
+        return bool(in_python(trace, hasattr, value, name))
     if isinstance(value, Tile) and not _core.is_weak(value):
-        # In Python it would be an array, and the kernel's own attributes are among an array's.
+        # In plain Python the tile would be a NumPy array.
         arrays = [getattr(sys.modules.get("numpy"), "ndarray", Tile), Tile]
         return any(hasattr(kind, name) for kind in arrays)
-    return bool(natively(trace, hasattr, type_of(trace, value), name))
+    return bool(in_python(trace, hasattr, type_of(trace, value), name))
 
 
 def get_attribute(trace: Trace, value: Any, name: Any, *default: Any) -> Any:

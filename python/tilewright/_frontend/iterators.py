@@ -1,4 +1,4 @@
-"""Iteration. As in Python, an iterator is lazy and serves once."""
+"""Iteration. As in Python, an iterator is lazy and can be consumed only once."""
 
 from __future__ import annotations
 
@@ -7,28 +7,28 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilewright import _core
+from tilewright._frontend.errors import fail, need_constant
 from tilewright._frontend.frame import Trace
-from tilewright._frontend.loops import Counted, Loop
-from tilewright._frontend.objects import INHERITED, index_for, special
+from tilewright._frontend.loops import Loop, TracedRange
+from tilewright._frontend.objects import call_special, index_for
 from tilewright._frontend.text import joined
 from tilewright._frontend.values import (
+    MISSING,
     MOST_STEPS,
     RUN_TIME,
-    StandIn,
+    Proxy,
     as_int,
     describe,
-    fail,
     is_sequence,
     is_traced,
-    need_constant,
 )
 
 
-class Lazy(StandIn):
+class TracedIter(Proxy):
     """An iterator that a kernel made. `start` makes the Python iterator that does the work.
 
-    The tracer cannot know how far a run-time loop or branch advanced it. So one may take it only
-    from its start, and then nothing else may use it.
+    The tracer cannot know how far a run-time loop or branch has advanced an iterator. So a loop or
+    branch may use only an iterator that has not started, and no later code may use it again.
     """
 
     noun = "an iterator"
@@ -37,18 +37,18 @@ class Lazy(StandIn):
         self,
         trace: Trace,
         start: Callable[[], Iterator[Any]],
-        counted: Callable[..., Counted] | None = None,
-        *inputs: Lazy,
+        as_range: Callable[..., TracedRange] | None = None,
+        *inputs: TracedIter,
     ) -> None:
         self._heap = trace.heap
         self._made_in = self._owner = trace.heap.region
         self._start = start
-        self._counted = counted
+        self._as_range = as_range
         self._inputs = inputs
         self._items: Iterator[Any] | None = None
-        self._is_spent = False
+        self._is_exhausted = False
 
-    def __iter__(self) -> Lazy:
+    def __iter__(self) -> TracedIter:
         return self
 
     def __next__(self) -> Any:
@@ -60,31 +60,31 @@ class Lazy(StandIn):
             self._items = self._start()
         return self._items
 
-    def counted(self) -> Counted | None:
-        """The same items for a run-time loop, if they come from ranges and none is taken yet."""
+    def as_range(self) -> TracedRange | None:
+        """The items as a run-time range, if they come from ranges and none has been taken."""
         tree = self._tree()
         if len(set(tree)) < len(tree):
             return None
-        if any(not each._counted or each._items or each._is_spent for each in tree):
+        if any(not each._as_range or each._items or each._is_exhausted for each in tree):
             return None
-        assert self._counted
-        return self._counted(*(each.counted() for each in self._inputs))
+        assert self._as_range
+        return self._as_range(*(each.as_range() for each in self._inputs))
 
-    def take_counted(self, taken: bool) -> None:
-        """Marks this as used up by a run-time loop, or undoes that if the loop is unrolled."""
+    def mark_exhausted(self, taken: bool) -> None:
+        """Marks the iterator as exhausted by a run-time loop, or undoes that to unroll the loop."""
         for each in self._tree():
             if taken:
                 each._claim()
-            each._is_spent = taken
+            each._is_exhausted = taken
 
     def rewind(self) -> None:
-        self._owner, self._items, self._is_spent = self._made_in, None, False
+        self._owner, self._items, self._is_exhausted = self._made_in, None, False
 
-    def spend(self) -> None:
+    def exhaust(self) -> None:
         self._own()
-        self._is_spent = True
+        self._is_exhausted = True
 
-    def _tree(self) -> list[Lazy]:
+    def _tree(self) -> list[TracedIter]:
         return [self, *(each for given in self._inputs for each in given._tree())]
 
     def _claim(self) -> None:
@@ -96,7 +96,7 @@ class Lazy(StandIn):
             kinds.add(region.kind)
         else:
             kinds.add("loop")
-        if self._is_spent or "loop" in kinds or (self._items and "branch" in kinds):
+        if self._is_exhausted or "loop" in kinds or (self._items and "branch" in kinds):
             need_constant(
                 "an iterator serves once, and how far this one has gone depends on a run-time loop "
                 "or branch; make it a list, or make it where it is used"
@@ -110,12 +110,12 @@ class Lazy(StandIn):
 
 
 def iterate(trace: Trace, value: Any) -> Iterator[Any]:
-    if isinstance(value, Lazy | Counted | Loop):
+    if isinstance(value, TracedIter | TracedRange | Loop):
         return iter(value)
-    if isinstance(value, StandIn):
+    if isinstance(value, Proxy):
         fail(f"cannot iterate over {describe(value)}")
-    items = special(trace, "__iter__", _items_of, value)
-    if items is not INHERITED:
+    items = call_special(trace, "__iter__", _items_of, value)
+    if items is not MISSING:
         return iterate(trace, items)
     return _checked(trace, value) if is_sequence(value) else iter(value)
 
@@ -142,29 +142,31 @@ def to_list(trace: Trace, value: Any = ()) -> list[Any]:
     return trace.heap.new(items)
 
 
-def lazy(trace: Trace, value: Any) -> Lazy:
+def iter_(trace: Trace, value: Any) -> TracedIter:
     """Python's `iter`."""
-    if isinstance(value, Lazy):
+    if isinstance(value, TracedIter):
         return value
     if isinstance(value, Loop):
         value.refuse()
-    counted = Counted.of(value)
-    return Lazy(trace, lambda: iterate(trace, value), (lambda: counted) if counted else None)
+    as_range = TracedRange.of(value)
+    return TracedIter(
+        trace, lambda: iterate(trace, value), (lambda: as_range) if as_range else None
+    )
 
 
-def enumerated(trace: Trace, iterable: Any, start: Any = 0) -> Lazy:
-    items = lazy(trace, iterable)
+def enumerate_(trace: Trace, iterable: Any, start: Any = 0) -> TracedIter:
+    items = iter_(trace, iterable)
     start = as_int(start) if isinstance(start, _core.Tile) else index_for(trace, start)
-    return Lazy(
+    return TracedIter(
         trace,
         lambda: ((start + i, item) for i, item in enumerate(items)),
-        lambda each: Counted(0, each.length, 1, lambda i: (start + i, each.at(i))),
+        lambda each: TracedRange(0, each.length, 1, lambda i: (start + i, each.at(i))),
         items,
     )
 
 
-def zipped(trace: Trace, *iterables: Any, strict: bool = False) -> Lazy:
-    def counted(*parts: Counted) -> Counted:
+def zip_(trace: Trace, *iterables: Any, strict: bool = False) -> TracedIter:
+    def as_range(*parts: TracedRange) -> TracedRange:
         lengths = [part.length for part in parts]
         shortest = lengths[0]
         for length in lengths[1:]:
@@ -172,27 +174,29 @@ def zipped(trace: Trace, *iterables: Any, strict: bool = False) -> Lazy:
                 sizes = joined(trace, [lengths[0], length], " and ")
                 _core.require(length == lengths[0], ["zip needs equal lengths, not ", *sizes])
             shortest = (_core.minimum if is_traced(lengths) else min)(shortest, length)
-        return Counted(0, shortest, 1, lambda i: tuple(part.at(i) for part in parts))
+        return TracedRange(0, shortest, 1, lambda i: tuple(part.at(i) for part in parts))
 
-    inputs = [lazy(trace, iterable) for iterable in iterables]
-    return Lazy(trace, lambda: zip(*inputs, strict=strict), counted if inputs else None, *inputs)
+    inputs = [iter_(trace, iterable) for iterable in iterables]
+    return TracedIter(
+        trace, lambda: zip(*inputs, strict=strict), as_range if inputs else None, *inputs
+    )
 
 
-def backwards(trace: Trace, value: Any) -> Lazy:
-    def counted(each: Counted) -> Counted:
-        return Counted(each.length - 1, -1, -1, each.at)
-
-    if (items := special(trace, "__reversed__", _reversed_items_of, value)) is not INHERITED:
-        return lazy(trace, items)
+def reversed_(trace: Trace, value: Any) -> TracedIter:
+    if (items := call_special(trace, "__reversed__", _reversed_items_of, value)) is not MISSING:
+        return iter_(trace, items)
     if type(value) is list:
         positions = range(len(value))[::-1]
-        return Lazy(trace, lambda: _at_positions(trace, value, positions))
+        return TracedIter(trace, lambda: _at_positions(trace, value, positions))
     if not isinstance(value, (range, *RUN_TIME)):
-        return Lazy(trace, lambda: reversed(value))
-    inner = lazy(trace, value)
-    if isinstance(value, range):
-        return Lazy(trace, lambda: reversed(value), counted, inner)
-    return Lazy(trace, lambda: reversed(to_list(trace, inner)), counted, inner)
+        return TracedIter(trace, lambda: reversed(value))
+    inner = iter_(trace, value)
+    return TracedIter(
+        trace,
+        lambda: reversed(value if isinstance(value, range) else to_list(trace, inner)),
+        lambda each: TracedRange(each.length - 1, -1, -1, each.at),
+        inner,
+    )
 
 
 def _reversed_items_of(sequence: Any) -> tuple[Any, ...]:

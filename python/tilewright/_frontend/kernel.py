@@ -63,8 +63,8 @@ class Kernel(_core.Launcher):
         self._parameters = parameters or [Parameter.of(each, declaring) for each in declared]
         self._specialisations: list[tuple[Guards, object]] = []
         self._changes: collections.Counter[str] | None = collections.Counter()
-        self._tunings = 0
-        self._winners: dict[object, dict[str, object]] = {}
+        self._active_tunings = 0
+        self._tuned_choices: dict[object, dict[str, object]] = {}
         self._reducer = Reducer(
             self, function, lambda: (pickling.texts_for(function), function, self._parameters)
         )
@@ -142,7 +142,7 @@ class Kernel(_core.Launcher):
         """Finds the fastest tile sizes, and the best of `choices` for Const parameters.
 
         It writes only to copies of the outputs, and starts no trial after `seconds`. Later calls of
-        about these sizes use the winner, and may leave those parameters out. The cache keeps it,
+        about these sizes use the result, and may leave those parameters out. The cache keeps it,
         so the same call in another process returns at once, unless `again` is set.
         """
         if not isinstance(seconds, Real):
@@ -150,7 +150,7 @@ class Kernel(_core.Launcher):
         given = self._given(args, kwargs)
         grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
         label = f"tuning {self._function.__name__}"
-        with progress_bar(label, progress) as advance, self._keeping_all():
+        with progress_bar(label, progress) as advance, self._without_eviction():
             best, sizes, *measured = self._tune(
                 args,
                 grid.count,
@@ -160,9 +160,9 @@ class Kernel(_core.Launcher):
                 bool(again),
                 advance,
             )
-        if winner := grid[best]:
-            self._winners[self._call_class(given)] = winner
-        return Tuning(dict(winner), tuple(sizes), measured[0], measured[1], int(measured[2]))
+        if chosen := grid[best]:
+            self._tuned_choices[self._tuning_key(given)] = chosen
+        return Tuning(dict(chosen), tuple(sizes), measured[0], measured[1], int(measured[2]))
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__qualname__}>"
@@ -183,13 +183,13 @@ class Kernel(_core.Launcher):
             self._define(function, parameters)
 
     @contextlib.contextmanager
-    def _keeping_all(self) -> Iterator[None]:
-        """The tuner holds on to each candidate, and makes many on purpose."""
-        self._tunings += 1
+    def _without_eviction(self) -> Iterator[None]:
+        """Suspends the limit on specialisations: the tuner makes many, and uses them all."""
+        self._active_tunings += 1
         try:
             yield
         finally:
-            self._tunings -= 1
+            self._active_tunings -= 1
 
     def _match(
         self,
@@ -206,8 +206,8 @@ class Kernel(_core.Launcher):
     def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return self._match(self._signature.bind_partial, args, kwargs).arguments
 
-    def _call_class(self, given: dict[str, Any]) -> object:
-        """What the calls that share a winner have in common."""
+    def _tuning_key(self, given: dict[str, Any]) -> object:
+        """Calls that have the same key share their tuned choices."""
         constants = {
             p.name: key_of(p.name, given[p.name])
             for p in self._parameters
@@ -216,25 +216,26 @@ class Kernel(_core.Launcher):
         others = {name: value for name, value in given.items() if name not in constants}
         return *constants.items(), *_core.size_class(others)
 
-    # The rest is called by the launcher.
+    # The C++ launcher calls the methods below.
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if self._winners:
-            kwargs = self._winners.get(self._call_class(self._given(args, kwargs)), {}) | kwargs
+        if self._tuned_choices:
+            kwargs = (
+                self._tuned_choices.get(self._tuning_key(self._given(args, kwargs)), {}) | kwargs
+            )
         bound = self._match(self._signature.bind, args, kwargs)
         bound.apply_defaults()
         how = [(len(args), tuple(kwargs))] if self._is_wrapper else []
         return (*bound.arguments.values(), *how)
 
-    def _trace(self, objects: tuple[Any, ...], stand_ins: list[Any]) -> Guards:
+    def _trace(self, objects: tuple[Any, ...], traced: list[Any]) -> Guards:
         captures = Captures(objects)
         values = {}
-        for position, parameter in enumerate(self._parameters):
-            value = stand_ins[position]
+        for position, (parameter, value) in enumerate(zip(self._parameters, traced, strict=False)):
             if parameter.constant:
                 key_of(parameter.name, value)
                 value = captures.argument(position, f"the tw.Const '{parameter.name}'")
-            values[parameter.name] = parameter.admit(value)
+            values[parameter.name] = parameter.checked(value)
         count = self._function.__code__.co_argcount
         named: Iterable[str] = list(values)[count:]
         if self._is_wrapper:
@@ -246,7 +247,7 @@ class Kernel(_core.Launcher):
 
     def _keep(self, specialisation: tuple[Guards, object], changed: str | None) -> None:
         self._specialisations.insert(0, specialisation)
-        if self._tunings:
+        if self._active_tunings:
             return
         del self._specialisations[_MOST_SPECIALISATIONS:]
         if changed is None or self._changes is None:

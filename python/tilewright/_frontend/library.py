@@ -13,69 +13,69 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
 from tilewright._frontend import containers, introspection, iterators, itertools_library, operators
-from tilewright._frontend.advice import NEEDS_F_STRING
 from tilewright._frontend.branches import any_of, choose, negate
+from tilewright._frontend.errors import NEEDS_F_STRING, fail, need_constant
 from tilewright._frontend.frame import Partial, Trace
 from tilewright._frontend.iterators import iterate, to_list
-from tilewright._frontend.loops import Counted
-from tilewright._frontend.objects import INHERITED, constant, item, natively, special, truth
+from tilewright._frontend.loops import TracedRange
+from tilewright._frontend.objects import call_special, constant, in_python, item, truth
 from tilewright._frontend.operators import apply
 from tilewright._frontend.text import joined, pieces_of, text_of
 from tilewright._frontend.values import (
-    StandIn,
+    MISSING,
+    Proxy,
     as_int,
     describe,
-    fail,
     is_number,
     is_plain,
     is_scalar,
-    need_constant,
 )
 
 Replacement = Callable[..., Any]
-"""It takes the trace, and then the arguments of the function that it replaces."""
-
-_NOTHING: Any = object()
+"""A replacement takes the trace, and then the arguments of the function that it replaces."""
 
 
-def _range(trace: Trace, *ends: Any) -> Counted:
+def _range(trace: Trace, *ends: Any) -> TracedRange:
     if not 1 <= len(ends) <= 3:
         fail(f"range takes 1 to 3 arguments, not {len(ends)}")
-    return Counted(0, as_int(ends[0])) if len(ends) == 1 else Counted(*map(as_int, ends))
+    return TracedRange(0, as_int(ends[0])) if len(ends) == 1 else TracedRange(*map(as_int, ends))
 
 
 def _len(trace: Trace, value: Any) -> Any:
-    if isinstance(value, Counted):
+    if isinstance(value, TracedRange):
         return value.length
     if isinstance(value, Span | TensorList):
         return value.size
     if isinstance(value, Tile | Tensor):
         return value.shape[0]
-    if isinstance(value, StandIn):
+    if isinstance(value, Proxy):
         need_constant(f"{describe(value)} has no length")
-    length = special(trace, "__len__", len, value)
-    return len(value) if length is INHERITED else length
+    length = call_special(trace, "__len__", len, value)
+    return len(value) if length is MISSING else length
 
 
-def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[..., Tile]) -> Replacement:
+def _min_or_max(
+    name: str, wins: Callable[[Any, Any], Any], pick: Callable[..., Tile]
+) -> Replacement:
     def better(trace: Trace, best: Any, new: Any) -> tuple[Any, Any]:
-        """Of two pairs of a value and its rank."""
-        condition = truth(trace, apply(trace, beats, new[1], best[1]))
+        """`best` and `new` are pairs of a value and its key."""
+        condition = truth(trace, apply(trace, wins, new[1], best[1]))
         return choose(trace, condition, lambda: new, lambda: best)  # type: ignore[no-any-return]
 
     def better_number(best: Any, new: Any) -> Any:
         if not isinstance(best, Tile) and not isinstance(new, Tile):
-            return new if beats(new, best) else best
+            return new if wins(new, best) else best
         if is_scalar(best) and is_scalar(new) and (_is_float(best) or _is_float(new)):
-            return _core.where(beats(new, best), new, best)  # unlike tw's, Python's may drop a NaN
+            # Python's functions may drop a NaN, which tw.maximum and tw.minimum never do.
+            return _core.where(wins(new, best), new, best)
         return pick(best, new)
 
-    def extreme(trace: Trace, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+    def min_or_max(trace: Trace, *values: Any, key: Any = None, default: Any = MISSING) -> Any:
         if len(values) == 1 and isinstance(values[0], Tile | Tensor):
             fail(f"reduce a tile with tw.{name}, not Python's {name}")
         items = to_list(trace, values[0]) if len(values) == 1 else values
         if not items:
-            if default is _NOTHING:
+            if default is MISSING:
                 fail(f"{name} needs at least one value, or a default")
             return default
         if key is None and all(isinstance(v, Tile) or is_number(v) for v in items):
@@ -83,7 +83,7 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[..., Ti
         ranked = zip(items, map(containers.key_function(trace, key), items), strict=True)
         return functools.reduce(functools.partial(better, trace), ranked)[0]
 
-    return extreme
+    return min_or_max
 
 
 def _is_float(value: Any) -> bool:
@@ -93,9 +93,9 @@ def _is_float(value: Any) -> bool:
 
 
 def _folding(function: Callable[..., Any], step: Callable[..., Any], first: int) -> Replacement:
-    def fold(trace: Trace, values: Any, /, start: Any = _NOTHING) -> Any:
+    def fold(trace: Trace, values: Any, /, start: Any = MISSING) -> Any:
         items = values if isinstance(values, range) else to_list(trace, values)
-        initial = first if start is _NOTHING else start
+        initial = first if start is MISSING else start
         if is_number(initial) and is_plain(items):
             return function(items, start=initial)
         return functools.reduce(functools.partial(apply, trace, step), items, initial)
@@ -113,7 +113,7 @@ def _all(trace: Trace, values: Any) -> bool | Tile:
 
 def _print(trace: Trace, *values: Any, sep: str | None = " ", flush: bool = False) -> None:
     trace.heap.check_effect()
-    separator = " " if sep is None else natively(trace, str, constant(sep, NEEDS_F_STRING))
+    separator = " " if sep is None else in_python(trace, str, constant(sep, NEEDS_F_STRING))
     _core.print_line(joined(trace, values, separator))
 
 
@@ -140,9 +140,6 @@ def _in_place(function: Callable[..., Any]) -> Replacement:
     return lambda trace, old, operand: containers.apply_in_place(trace, function, old, operand)
 
 
-_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor"
-_OPERATORS = f"{_BINARY} neg pos invert abs eq ne lt le gt ge"
-
 # For arguments of any kind.
 _ALWAYS: dict[Any, Replacement] = {
     abs: _operator(operator.abs),
@@ -151,25 +148,25 @@ _ALWAYS: dict[Any, Replacement] = {
     bool: lambda trace, value=False: truth(trace, value),
     callable: introspection.is_callable,
     dict: containers.to_dict,
-    enumerate: iterators.enumerated,
+    enumerate: iterators.enumerate_,
     getattr: introspection.get_attribute,
     hasattr: introspection.has_attribute,
     isinstance: introspection.is_instance,
-    iter: iterators.lazy,
+    iter: iterators.iter_,
     len: _len,
     list: to_list,
-    max: _extreme("max", operator.gt, _core.maximum),
-    min: _extreme("min", operator.lt, _core.minimum),
+    max: _min_or_max("max", operator.gt, _core.maximum),
+    min: _min_or_max("min", operator.lt, _core.minimum),
     print: _print,
-    reversed: iterators.backwards,
+    reversed: iterators.reversed_,
     slice: lambda trace, *ends: slice(*ends),
-    sorted: containers.in_order,
+    sorted: containers.sorted_,
     str: lambda trace, value="": text_of(pieces_of(trace, value)),
     sum: _folding(sum, operator.add, 0),
     tuple: lambda trace, values=(): values if type(values) is tuple else (*to_list(trace, values),),
     tuple.__new__: lambda trace, kind, values=(): tuple.__new__(kind, to_list(trace, values)),
     type: introspection.type_of,
-    zip: iterators.zipped,
+    zip: iterators.zip_,
     functools.partial: lambda trace, function, /, *given, **named: Partial(function, given, named),
     math.prod: _folding(math.prod, operator.mul, 1),
     operator.concat: _operator(operator.add),
@@ -186,10 +183,10 @@ _ALWAYS: dict[Any, Replacement] = {
     operator.not_: lambda trace, value: negate(truth(trace, value)),
     operator.setitem: containers.set_item,
     operator.truth: truth,
-    **{getattr(operator, name): _operator(getattr(operator, name)) for name in _OPERATORS.split()},
+    **{each: _operator(each) for each in (*operators.OPERATORS.values(), operator.abs)},
     **{
-        getattr(operator, "i" + name.rstrip("_")): _in_place(getattr(operator, name))
-        for name in _BINARY.split()
+        getattr(operator, "i" + each.__name__.rstrip("_")): _in_place(each)
+        for each in operators.ARITHMETIC.values()
     },
     **itertools_library.FUNCTIONS,
 }

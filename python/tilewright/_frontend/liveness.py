@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import ast
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+
+from tilewright._frontend.values import walk
 
 Names = frozenset[str]
 
 _Function = ast.FunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.GeneratorExp
-
-
-def _walk(
-    nodes: Iterable[ast.AST], children: Callable[[ast.AST], Iterable[ast.AST]]
-) -> Iterator[ast.AST]:
-    """In the order of the text. It does not recurse, since a long sum is a deep tree."""
-    pending = list(nodes)[::-1]
-    while pending:
-        yield (node := pending.pop())
-        pending += list(children(node))[::-1]
 
 
 def walk_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -30,7 +22,7 @@ def walk_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
             return [node.iter, *node.ifs]
         return () if isinstance(node, _Function) else ast.iter_child_nodes(node)
 
-    return _walk(statements, children)
+    return (node for statement in statements for node in walk(statement, children))
 
 
 def rebound(statements: Iterable[ast.AST]) -> Names:
@@ -65,7 +57,7 @@ def _read(tree: ast.AST) -> Names:
         return () if isinstance(node, _Function | _Comprehension) else ast.iter_child_nodes(node)
 
     names: set[str] = set()
-    for node in _walk([tree], children):
+    for node in walk(tree, children):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             names.add(node.id)
         elif isinstance(node, _Function):
@@ -84,9 +76,8 @@ def _read_later(scope: _Function | _Comprehension) -> Names:
         own = rebound(clause.target for clause in scope.generators)
     else:
         parts = [*scope.body] if isinstance(scope, ast.FunctionDef) else [scope.body]
-        spec = scope.args
-        arguments = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
-        own = rebound(parts) | {argument.arg for argument in arguments if argument}
+        arguments = ast.iter_child_nodes(scope.args)
+        own = rebound(parts) | {each.arg for each in arguments if isinstance(each, ast.arg)}
     return frozenset().union(*map(_read, parts)) - own
 
 
@@ -96,17 +87,17 @@ class Liveness:
     def __init__(self, body: list[ast.stmt]) -> None:
         nodes = list(walk_statements(body))
         self.locals = rebound(body)
-        # What would change the meaning of the whole function, even where it never runs.
-        self.foreign = frozenset(
+        # `global`, `nonlocal` and `yield` change the whole function, even if they never run.
+        self.nonlocals = frozenset(
             name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
         )
         self.first_yield = next(
             (n for n in nodes if isinstance(n, ast.Yield | ast.YieldFrom)), None
         )
-        self.returning: set[ast.stmt] = set()
+        self.returning: set[ast.stmt] = set()  # the statements that are or contain a return
         self._live: dict[ast.stmt, Names] = {}
-        self._exposed: dict[ast.stmt, Names] = {}
-        # An inner function may be called at any time, and a generator with a name resumed.
+        self._read_by_loop: dict[ast.stmt, Names] = {}
+        # An inner function, or a generator that is kept, may read its names at any time.
         passed = {argument for n in nodes if isinstance(n, ast.Call) for argument in n.args}
         self._always: Names = frozenset().union(
             *(
@@ -118,11 +109,11 @@ class Liveness:
         self._before(body, frozenset(), frozenset())
 
     def at(self, statement: ast.stmt) -> Names:
-        """For a branch, a loop, a return or the last statement of a block."""
+        """The live names. `statement` is a branch, a loop, a return or the last of a block."""
         return self._live[statement] | self._always
 
     def is_live(self, name: str, statement: ast.stmt) -> bool:
-        """For a name that `statement` mentions."""
+        """Whether `name`, which `statement` must mention, may be read afterwards."""
         return name in self._live[statement] or name in self._always
 
     def _before(self, block: list[ast.stmt], after: Names, loop_head: Names) -> Names:
@@ -154,21 +145,21 @@ class Liveness:
 
     def _read_by_iteration(self, loop: ast.For | ast.While) -> Names:
         """The names that an iteration may read before it assigns them."""
-        if loop not in self._exposed:
+        if loop not in self._read_by_loop:
             body = self._before(loop.body, frozenset(), frozenset())
-            self._exposed[loop] = (
+            self._read_by_loop[loop] = (
                 body | _read(loop.test)
                 if isinstance(loop, ast.While)
                 else (body - rebound([loop.target])) | _read(loop.target)
             )
-        return self._exposed[loop]
+        return self._read_by_loop[loop]
 
 
 _known: weakref.WeakKeyDictionary[ast.AST, Liveness] = weakref.WeakKeyDictionary()
 
 
 def liveness_of(function: ast.FunctionDef) -> Liveness:
-    """A helper may be inlined thousands of times."""
+    """The result is cached, since a helper may be inlined thousands of times."""
     if function not in _known:
         _known[function] = Liveness(function.body)
     return _known[function]

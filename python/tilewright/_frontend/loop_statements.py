@@ -11,14 +11,15 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import Span, Tile
 from tilewright._errors import KernelError, NeedsConstantError
-from tilewright._frontend.carried import Carried, Retrace
+from tilewright._frontend.carried import CarriedValues, Retrace
+from tilewright._frontend.errors import fail, need_constant
 from tilewright._frontend.expressions import Evaluator
 from tilewright._frontend.heap import Region
-from tilewright._frontend.iterators import Lazy, iterate
+from tilewright._frontend.iterators import TracedIter, iterate
 from tilewright._frontend.liveness import Liveness, rebound
-from tilewright._frontend.loops import Body, Counted, Loop
+from tilewright._frontend.loops import Body, Loop, TracedRange
 from tilewright._frontend.objects import truth
-from tilewright._frontend.values import Unavailable, fail, need_constant
+from tilewright._frontend.values import Unavailable
 
 _MOST_UNROLLED = 1024
 _MOST_IN_SHORT_LOOP = 64
@@ -27,7 +28,7 @@ _MOST_IN_SHORT_LOOP = 64
 class Jump(enum.Enum):
     BREAK = enum.auto()
     CONTINUE = enum.auto()
-    RECORDED = enum.auto()  # one that happens at run time
+    RECORDED = enum.auto()  # a break or continue that is in the IR, and happens at run time
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ Outcome = Jump | Return | None
 Block = list[ast.stmt]
 
 
-class Loops:
+class LoopExecutor:
     """Runs the loops of one function. `run_block` runs their bodies."""
 
     def __init__(
@@ -50,8 +51,8 @@ class Loops:
         self._trace = evaluator.trace
         self._liveness = liveness
         self._run_block = run_block
-        # The open loops. An unrolled one is given by the region that it stands in.
-        self._open: list[Carried | Region] = []
+        # For each open loop, its carried values, or if it is unrolled, the region around it.
+        self._open: list[CarriedValues | Region] = []
 
     def run(self, node: ast.For | ast.While | ast.Break | ast.Continue) -> Outcome:
         if isinstance(node, ast.Break):
@@ -68,7 +69,7 @@ class Loops:
 
     def _jump(self, jump: Jump, record: Callable[[], None]) -> Jump:
         loop = self._open[-1]
-        if isinstance(loop, Carried):
+        if isinstance(loop, CarriedValues):
             loop.save()
             record()
             return Jump.RECORDED
@@ -86,28 +87,28 @@ class Loops:
             self._record(node, items.record, items.parallel)
             return None
         if isinstance(items, Span):
-            items = Counted(items.start, items.stop)
-        counted = items.counted() if isinstance(items, Lazy) else Counted.of(items)
-        is_short = counted and counted.is_constant and counted.length <= _MOST_IN_SHORT_LOOP
-        if counted and not (is_short and self._introduces_names(node)):
+            items = TracedRange(items.start, items.stop)
+        indices = items.as_range() if isinstance(items, TracedIter) else TracedRange.of(items)
+        is_short = indices and indices.is_constant and indices.length <= _MOST_IN_SHORT_LOOP
+        if indices and not (is_short and self._introduces_names(node)):
             try:
-                self._record_counted(node, items, counted)
+                self._record_range(node, items, indices)
                 return None
             except NeedsConstantError as error:
-                is_long = not counted.is_constant or counted.length > _MOST_UNROLLED
+                is_long = not indices.is_constant or indices.length > _MOST_UNROLLED
                 if is_long or _comes_from_outside(error):
                     raise
         return self._unroll(node, iterate(self._trace, items))
 
-    def _record_counted(self, node: ast.For, items: Any, counted: Counted) -> None:
-        repeats = truth(self._trace, counted.length <= 1) is not True
-        if not isinstance(items, Lazy):
-            return self._record(node, counted.record, repeats=repeats)
-        items.take_counted(True)
+    def _record_range(self, node: ast.For, items: Any, indices: TracedRange) -> None:
+        repeats = truth(self._trace, indices.length <= 1) is not True
+        if not isinstance(items, TracedIter):
+            return self._record(node, indices.record, repeats=repeats)
+        items.mark_exhausted(True)
         try:
-            self._record(node, counted.record, repeats=repeats)
+            self._record(node, indices.record, repeats=repeats)
         except NeedsConstantError:
-            items.take_counted(False)
+            items.mark_exhausted(False)
             raise
 
     def _introduces_names(self, node: ast.For) -> bool:
@@ -119,7 +120,7 @@ class Loops:
     def _while(self, node: ast.While) -> Outcome:
         def condition() -> bool | Tile:
             loop = self._open[-1]
-            assert isinstance(loop, Carried)
+            assert isinstance(loop, CarriedValues)
             loop.load()
             holds = self._eval.test(node.test)
             loop.save_lists()
@@ -167,21 +168,22 @@ class Loops:
         parallel: bool = False,
         repeats: bool = True,
     ) -> None:
-        """Traces the body until the types of what it carries have settled.
+        """Traces the body repeatedly, until the types of the carried values stop changing.
 
-        If every loop of a nest did that in each of the passes of the loop around it, the cost would
-        double with each level. So until the outer one has settled, the inner ones only estimate.
+        If every loop of a nest did that in each pass of the loop around it, the cost would double
+        with each level. So until the outer loop's types are final, an inner loop gets one pass,
+        which only estimates its types.
         """
         trace, estimates = self._trace, self._trace.estimates
         try:
-            return self._settle(node, record, parallel, repeats, may_estimate=True)
+            return self._record_to_fixed_point(node, record, parallel, repeats, may_estimate=True)
         except KernelError:
             if trace.estimating or trace.estimates == estimates:
                 raise
         # An estimate that was too narrow may have caused the error.
-        self._settle(node, record, parallel, repeats, may_estimate=False)
+        self._record_to_fixed_point(node, record, parallel, repeats, may_estimate=False)
 
-    def _settle(
+    def _record_to_fixed_point(
         self,
         node: ast.For | ast.While,
         record: Callable[[Body], None],
@@ -190,7 +192,7 @@ class Loops:
         may_estimate: bool,
     ) -> None:
         trace = self._trace
-        carried = Carried(self._frame, node, self._liveness.at(node), parallel)
+        carried = CarriedValues(self._frame, node, self._liveness.at(node), parallel)
         is_estimate = trace.estimating
         exact = not is_estimate and not (may_estimate and carried.leaves)
 
@@ -232,5 +234,5 @@ class Loops:
 
 
 def _comes_from_outside(error: NeedsConstantError) -> bool:
-    """Whether the value that had to be constant is one that unrolling this loop cannot fix."""
+    """Whether the value that had to be constant predates this loop, so unrolling cannot help."""
     return isinstance(error.value, Tile) and _core.is_in_scope(error.value)

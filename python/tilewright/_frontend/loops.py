@@ -8,15 +8,16 @@ from typing import Any, NoReturn
 
 from tilewright import _core
 from tilewright._core import Span, TensorList, Tile
-from tilewright._frontend.values import StandIn, fail
+from tilewright._frontend.errors import fail
+from tilewright._frontend.values import Proxy
 
 Body = Callable[[Any], None]
 Length = int | Tile | Span
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(StandIn):
-    """A loop that runs when the kernel does. `record` traces a body once for all iterations."""
+class Loop(Proxy):
+    """A run-time loop such as `tw.tiles`. `record` traces a body once for all iterations."""
 
     noun = "a loop of tiles, steps or the like"
 
@@ -88,7 +89,7 @@ def steps(length: Length, size: int | Tile | None = None, *, unroll: int = 1) ->
 
 
 @dataclass(frozen=True, eq=False)
-class Counted(StandIn):
+class TracedRange(Proxy):
     """The items `item(i)` for i in a range whose ends may be known only at run time."""
 
     noun = "a range with run-time ends"
@@ -102,12 +103,12 @@ class Counted(StandIn):
         return map(self.item, range(self.start, self.stop, self.step))
 
     @staticmethod
-    def of(value: object) -> Counted | None:
+    def of(value: object) -> TracedRange | None:
         if isinstance(value, range):
-            return Counted(value.start, value.stop, value.step)
+            return TracedRange(value.start, value.stop, value.step)
         if isinstance(value, TensorList):
-            return Counted(0, value.size, 1, value.__getitem__)
-        return value if isinstance(value, Counted) else None
+            return TracedRange(0, value.size, 1, value.__getitem__)
+        return value if isinstance(value, TracedRange) else None
 
     @property
     def is_constant(self) -> bool:

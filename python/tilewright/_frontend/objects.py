@@ -1,7 +1,7 @@
-"""Attributes, items and truth, and the only ways in which Python runs on a kernel's values.
+"""Attributes, items and truth values.
 
-Python's own functions get constants alone. A special method that needs a run-time value is inlined
-like any other function.
+Python itself runs a special method only on constants. If an argument is known only at run time, the
+method is inlined like any other function.
 """
 
 from __future__ import annotations
@@ -20,37 +20,33 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
 from tilewright._errors import KernelError, MismatchError, NeedsConstantError
-from tilewright._frontend.advice import USE_STATIC, counterpart
+from tilewright._frontend.errors import USE_STATIC, counterpart, fail, need_constant
 from tilewright._frontend.frame import Trace
-from tilewright._frontend.loops import Counted, Loop
+from tilewright._frontend.loops import Loop, TracedRange
 from tilewright._frontend.values import (
     BUILDER_VALUES,
     DICT_VIEWS,
+    MISSING,
     MixedSequence,
-    StandIn,
+    Proxy,
     describe,
-    fail,
     is_atom,
     is_foreign_dtype,
     is_object,
     is_plain,
     is_sequence,
     is_traced,
-    need_constant,
     parts_of,
     rebuilt,
     walk,
 )
-
-INHERITED: Any = object()
-"""What `special` gives for a value that behaves as one of the tracer's own kinds."""
 
 _FIELD = type(vars(namedtuple("Named", "field"))["field"])
 _TUPLE_HASH: object = tuple.__hash__
 
 
 def constant(value: Any, problem: str) -> Any:
-    """`value` with Python's numbers for its scalars, which must be known now."""
+    """`value` with its scalars as Python numbers. Raises `problem` if one is not constant."""
     if not is_traced(value):
         return value
     if isinstance(value, Tile) and value.ndim == 0:
@@ -59,7 +55,7 @@ def constant(value: Any, problem: str) -> Any:
         with contextlib.suppress(KernelError):
             return operator.index(value)
         need_constant(problem, value)
-    if isinstance(value, Counted):
+    if isinstance(value, TracedRange):
         return range(*constant((value.start, value.stop, value.step), problem))
     if isinstance(value, Iterator) or type(value) in DICT_VIEWS:
         return constant(list(value), problem)
@@ -68,16 +64,15 @@ def constant(value: Any, problem: str) -> Any:
     return rebuilt(type(value), *(constant(part, problem) for part in parts_of(value)))
 
 
-def natively(trace: Trace, function: Callable[..., Any], *constants: Any) -> Any:
-    """Has Python call a function whose result depends on its arguments alone."""
-    for part in walk(constants):
-        trace.heap.check(part)
+def in_python(trace: Trace, function: Callable[..., Any], *constants: Any) -> Any:
+    """Calls a pure function while tracing, and guards the call if an argument is an object."""
+    trace.heap.check(*walk(constants))
     if is_plain(constants):
         return function(*constants)
     return trace.captures.read(function, *constants)
 
 
-def override(trace: Trace, value: object, name: str) -> FunctionType | None:
+def python_method(trace: Trace, value: object, name: str) -> FunctionType | None:
     """The special method `name` of an object, if it is written in Python."""
     if not is_object(value):
         return None
@@ -95,17 +90,20 @@ def inline_special(trace: Trace, method: FunctionType, /, *arguments: Any, **key
         raise NeedsConstantError(*error.args) from None
 
 
-def special(trace: Trace, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, where that means the special method `name` of the first."""
+def call_special(trace: Trace, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Evaluates `function(*arguments)`, which calls the first argument's special method `name`.
+
+    Gives MISSING if that argument is a builtin container or a tile, which the caller handles.
+    """
     owner = arguments[0]
     if not is_object(owner):
-        return INHERITED
-    if isinstance(owner, tuple) and not override(trace, owner, name):
-        return INHERITED
-    if is_traced(arguments) and (method := override(trace, owner, name)):
+        return MISSING
+    if isinstance(owner, tuple) and not python_method(trace, owner, name):
+        return MISSING
+    if is_traced(arguments) and (method := python_method(trace, owner, name)):
         return inline_special(trace, method, *arguments)
     problem = f"{describe(owner)} takes only values that are known at compile time; {USE_STATIC}"
-    return natively(trace, function, *constant(arguments, problem))
+    return in_python(trace, function, *constant(arguments, problem))
 
 
 def truth(trace: Trace, value: Any) -> bool | Tile:
@@ -114,12 +112,12 @@ def truth(trace: Trace, value: Any) -> bool | Tile:
         condition = _core.truth(value)  # type: ignore[arg-type]
         known = _core.constant_in(condition)
         return condition if known is None else bool(known)
-    if isinstance(value, Counted):
+    if isinstance(value, TracedRange):
         return truth(trace, value.length > 0)
     if isinstance(value, Loop):
         value.refuse()
     for name, function in (("__bool__", bool), ("__len__", len)):
-        if (result := special(trace, name, function, value)) is not INHERITED:
+        if (result := call_special(trace, name, function, value)) is not MISSING:
             return truth(trace, result)
     trace.heap.check(value)
     return isinstance(value, TensorList) or bool(value)
@@ -134,8 +132,8 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         if callable(value) or isinstance(value, DType):
             return value
-    if isinstance(owner, StandIn):
-        if not isinstance(owner, Counted) or name not in ("start", "stop", "step"):
+    if isinstance(owner, Proxy):
+        if not isinstance(owner, TracedRange) or name not in ("start", "stop", "step"):
             need_constant(f"a kernel cannot take the attribute '{name}' of {describe(owner)}")
     elif isinstance(owner, tuple) and is_object(owner):
         return _attribute_of_tuple(trace, owner, name)
@@ -148,7 +146,7 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
 
 def _attribute_of_tuple(trace: Trace, owner: tuple[Any, ...], name: str) -> Any:
     member = inspect.getattr_static(type(owner), name, None)
-    if isinstance(member, _FIELD) or member is vars(tuple).get(name, INHERITED):
+    if isinstance(member, _FIELD) or member is vars(tuple).get(name, MISSING):
         return getattr(owner, name)
     if not is_traced(owner):
         return trace.captures.read(getattr, owner, name)
@@ -170,27 +168,27 @@ def _check_attribute(owner: object, name: str) -> None:
         advice = "index it to load a tile first"
     subject = describe(owner) if isinstance(owner, BUILDER_VALUES) else "tilewright"
     problem = f"{subject} has no attribute '{name}'"
-    blame = MismatchError if isinstance(owner, TensorList) else KernelError
-    fail(f"{problem}; {advice}" if advice else problem, blame)
+    error_type = MismatchError if isinstance(owner, TensorList) else KernelError
+    fail(f"{problem}; {advice}" if advice else problem, error_type)
 
 
 def item(trace: Trace, owner: Any, key: Any) -> Any:
     if isinstance(owner, BUILDER_VALUES):
         return owner[key]  # type: ignore[index]
-    if isinstance(owner, Counted):
+    if isinstance(owner, TracedRange):
         owner = constant(owner, f"a range that is indexed must be known now; {USE_STATIC}")
-    if isinstance(owner, StandIn):
+    if isinstance(owner, Proxy):
         need_constant(f"{describe(owner)} has no items; make an iterator a list first")
     if type(owner).__name__ == "IndexExpression" and type(owner).__module__.startswith("numpy."):
         # np.s_ and np.index_exp give back the subscript.
         wraps = attribute(trace, owner, "maketuple") and not isinstance(key, tuple)
         return (key,) if wraps else key
-    if (result := special(trace, "__getitem__", operator.getitem, owner, key)) is not INHERITED:
+    if (result := call_special(trace, "__getitem__", operator.getitem, owner, key)) is not MISSING:
         return result
     if type(owner) is dict:
         return owner[key_for(trace, owner, key)]
     if not isinstance(owner, tuple | list | str | bytes | range):
-        return natively(trace, operator.getitem, owner, constant(key, "this must be a constant"))
+        return in_python(trace, operator.getitem, owner, constant(key, "this must be a constant"))
     result = owner[index_for(trace, key)]
     if isinstance(key, slice) and isinstance(owner, MixedSequence):
         return MixedSequence(result)
@@ -204,7 +202,7 @@ def index_for(trace: Trace, index: Any) -> Any:
             *(part if part is None else index_for(trace, part) for part in parts_of(index))
         )
     index = constant(index, f"this integer must be known at compile time; {USE_STATIC}")
-    return natively(trace, operator.index, index)
+    return in_python(trace, operator.index, index)
 
 
 def key_for(trace: Trace, owner: dict[Any, Any], key: Any) -> Any:
@@ -214,7 +212,7 @@ def key_for(trace: Trace, owner: dict[Any, Any], key: Any) -> Any:
         trace.simple_dicts[id(owner)] = owner
     else:
         trace.simple_dicts.pop(id(owner), None)
-        natively(trace, _position, tuple(owner), key)
+        in_python(trace, _position, tuple(owner), key)
     if key not in owner and any(isinstance(part, DType) for part in walk(key)):
         refuse_foreign_dtypes(part for part in walk(tuple(owner)) if type(part) is not str)
     return key
@@ -238,5 +236,5 @@ def refuse_foreign_dtypes(values: Iterable[object]) -> None:
 
 
 def _position(keys: tuple[Any, ...], key: Any) -> int | None:
-    """Which of `keys` a dict would find."""
+    """The position in `keys` at which a dict would find `key`."""
     return {each: position for position, each in enumerate(keys)}.get(key)

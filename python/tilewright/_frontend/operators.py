@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import operator
 from collections.abc import Callable, Mapping, Set
 from types import FunctionType
@@ -9,39 +10,65 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
-from tilewright._frontend.advice import NEEDS_F_STRING
 from tilewright._frontend.branches import any_of, choose, negate
+from tilewright._frontend.errors import NEEDS_F_STRING, fail, need_constant
 from tilewright._frontend.frame import Closure, Trace
 from tilewright._frontend.iterators import iterate
-from tilewright._frontend.loops import Counted
+from tilewright._frontend.loops import TracedRange
 from tilewright._frontend.objects import (
     constant,
+    in_python,
     index_for,
     inline_special,
     key_for,
-    natively,
-    override,
+    python_method,
     refuse_foreign_dtypes,
     truth,
 )
-from tilewright._frontend.text import Text
+from tilewright._frontend.text import TracedString
 from tilewright._frontend.values import (
-    StandIn,
+    Proxy,
     as_int,
     describe,
-    fail,
     is_integer,
     is_number,
     is_object,
     is_scalar,
     is_sequence,
     is_traced,
-    need_constant,
     refuse_mixed,
 )
 
 Operator = Callable[..., Any]
 
+ARITHMETIC: dict[type[ast.AST], Operator] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+}
+OPERATORS: dict[type[ast.AST], Operator] = ARITHMETIC | {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+# Each comparison, and the method that Python tries on its right operand.
 _MIRRORED: dict[Operator, str] = {
     operator.eq: "eq",
     operator.ne: "ne",
@@ -63,14 +90,14 @@ def apply(trace: Trace, function: Operator, *operands: Any) -> Any:
         _refuse_foreign_dtype(*operands)
     overloads = _overloads(trace, function, operands)
     if overloads and not is_traced(operands):
-        return natively(trace, function, *operands)
+        return in_python(trace, function, *operands)
     for method, arguments in overloads:
         if (result := inline_special(trace, method, *arguments)) is not NotImplemented:
             return result
     if len(operands) == 2 and (result := _on_containers(trace, function, *operands)) is not None:
         return trace.heap.new(result) if type(result) in (list, dict) else result
     if not is_traced(operands):
-        return natively(trace, function, *operands)
+        return in_python(trace, function, *operands)
     return _on_run_time_values(trace, function, operands)
 
 
@@ -88,12 +115,12 @@ def _overloads(
             reflected = tries[1][0]
             if function in _MIRRORED or getattr(right, reflected, 0) != getattr(left, reflected, 0):
                 tries.reverse()
-    methods = [(override(trace, arguments[0], method), arguments) for method, arguments in tries]
+    methods = [(python_method(trace, given[0], method), given) for method, given in tries]
     return [(method, arguments) for method, arguments in methods if method]
 
 
 def _on_containers(trace: Trace, function: Operator, left: Any, right: Any) -> Any:
-    """None unless the operator is one of a tuple's, a list's or a dict's own."""
+    """Applies an operator of tuples, lists or dicts. Gives None if this is no such operator."""
     if function is operator.mul:
         for sequence, count in ((left, right), (right, left)):
             if is_sequence(sequence) and is_scalar(count):
@@ -114,7 +141,7 @@ def _on_containers(trace: Trace, function: Operator, left: Any, right: Any) -> A
         same = same and _all_equal(trace, left, right)
         return same if function is operator.eq else negate(same)
     if function in _MIRRORED and isinstance(left, tuple) == isinstance(right, tuple):
-        return _in_order(trace, function, left, right)
+        return _compare_sequences(trace, function, left, right)
     return left + right if function is operator.add else None  # type: ignore[operator]
 
 
@@ -123,30 +150,30 @@ def _all_equal(trace: Trace, left: Any, right: Any) -> Any:
     return negate(any_of(trace, (negate(equal(trace, a, b)) for a, b in pairs)))
 
 
-def _in_order(trace: Trace, function: Operator, left: Any, right: Any) -> Any:
-    """Sequences compare as their first items that differ."""
+def _compare_sequences(trace: Trace, function: Operator, left: Any, right: Any) -> Any:
+    """Compares two sequences by their first items that differ."""
     for position, (a, b) in enumerate(zip(left, right, strict=False), 1):
         same = truth(trace, equal(trace, a, b))
         if same is not True:
             return choose(
                 trace,
                 same,
-                lambda: _in_order(trace, function, left[position:], right[position:]),  # noqa: B023
+                lambda: _compare_sequences(trace, function, left[position:], right[position:]),  # noqa: B023
                 lambda: apply(trace, function, a, b),  # noqa: B023
             )
     return function(len(left), len(right))
 
 
 def _on_run_time_values(trace: Trace, function: Operator, operands: tuple[Any, ...]) -> Any:
-    if isinstance(operands[0], str | Text) and function not in _MIRRORED:
-        return natively(trace, function, *constant(operands, NEEDS_F_STRING))
+    if isinstance(operands[0], str | TracedString) and function not in _MIRRORED:
+        return in_python(trace, function, *constant(operands, NEEDS_F_STRING))
     if function in (operator.eq, operator.ne) and any(isinstance(o, Closure) for o in operands):
         return (operands[0] is operands[1]) == (function is operator.eq)
     for position, operand in enumerate(operands):
         shifts = function is operator.add or (function is operator.sub and position == 0)
         if isinstance(operand, Span) and shifts:
             return function(operand, operands[1 - position])
-        if isinstance(operand, StandIn):
+        if isinstance(operand, Proxy):
             need_constant(f"a kernel cannot apply this operator to {describe(operand)}")
         if not isinstance(operand, Tile) and not is_number(operand):
             _core.abs(operand)  # raises the builder's error, which says how to make it a tile
@@ -169,29 +196,28 @@ def equal(trace: Trace, a: Any, b: Any) -> bool | Tile:
 def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
     trace.heap.check(container)
     if isinstance(container, str | bytes):
-        return truth(
-            trace, natively(trace, operator.contains, *constant((container, value), NEEDS_F_STRING))
-        )
+        operands = constant((container, value), NEEDS_F_STRING)
+        return truth(trace, in_python(trace, operator.contains, *operands))
     must_search = is_traced(value) or isinstance(value, DType)
-    if isinstance(container, range | Counted) and is_integer(value):
+    if isinstance(container, range | TracedRange) and is_integer(value):
         return _in_range(trace, container, value)
     if type(container) is dict and not must_search:
         return key_for(trace, container, value) in container
     if is_object(container) and not (must_search and isinstance(container, Set | Mapping)):
         if not isinstance(container, tuple) and not must_search:
-            return truth(trace, natively(trace, operator.contains, container, value))
-        if method := override(trace, container, "__contains__"):
+            return truth(trace, in_python(trace, operator.contains, container, value))
+        if method := python_method(trace, container, "__contains__"):
             return truth(trace, inline_special(trace, method, container, value))
     return any_of(trace, (equal(trace, value, each) for each in iterate(trace, container)))
 
 
-def _in_range(trace: Trace, numbers: range | Counted, value: Any) -> bool | Tile:
-    counted = Counted(numbers.start, numbers.stop, numbers.step)
-    if counted.is_constant and counted.length == 0:
+def _in_range(trace: Trace, numbers: range | TracedRange, value: Any) -> bool | Tile:
+    indices = TracedRange(numbers.start, numbers.stop, numbers.step)
+    if indices.is_constant and indices.length == 0:
         return False
-    offset = as_int(value) - counted.start
-    position, remainder = offset // counted.step, offset % counted.step
-    return truth(trace, (remainder == 0) & (position >= 0) & (position < counted.length))
+    offset = as_int(value) - indices.start
+    position, remainder = offset // indices.step, offset % indices.step
+    return truth(trace, (remainder == 0) & (position >= 0) & (position < indices.length))
 
 
 def identical(trace: Trace, a: Any, b: Any) -> bool:

@@ -53,7 +53,7 @@ def _allowed_by(annotation: Any) -> tuple[type, ...]:
 
 
 def _evaluated(annotation: Any, function: types.FunctionType) -> Any:
-    """`from __future__ import annotations` leaves text, which may name a local of the caller's."""
+    """Evaluates an annotation that is a string. It may name a local that is out of reach."""
     if not isinstance(annotation, str):
         return annotation
     try:
@@ -80,7 +80,7 @@ def declaring_function(function: types.FunctionType) -> types.FunctionType:
 
 
 def key_of(name: str, value: Any) -> object:
-    """Tells the values of a constant apart, well enough to choose tuned settings by."""
+    """A hashable key for the value of a Const parameter, under which tuned settings are kept."""
     if isinstance(value, tuple | list):
         return type(value), *(key_of(name, item) for item in value)
     try:
@@ -114,8 +114,8 @@ class Parameter:
             allowed += (type(None),)
         return Parameter(parameter.name, constant, allowed)
 
-    def admit(self, value: Any) -> Any:
-        """`value`, checked against the annotation. As in Python, an int will do for a float."""
+    def checked(self, value: Any) -> Any:
+        """`value`, checked against the annotation. As in Python, an int is accepted for a float."""
         value = value.item() if is_numpy_scalar(value) else value
         kind = _kind_of(value)
         if not self.allowed or any(issubclass(kind, allowed) for allowed in self.allowed):

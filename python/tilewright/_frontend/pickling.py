@@ -1,16 +1,17 @@
-"""The text that a kernel takes along when it is pickled by value."""
+"""The source text that is sent with a kernel that is pickled by value."""
 
 from __future__ import annotations
 
 import gc
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from tilewright import _core
 from tilewright._frontend import source
+from tilewright._frontend.values import walk
 
 Texts = list[tuple[str, list[str]]]
 
@@ -18,7 +19,7 @@ Texts = list[tuple[str, list[str]]]
 def texts_for(function: FunctionType) -> Texts:
     names = {each.__code__.co_filename for each in _functions_near(function)}
     texts = [(name, lines) for name in sorted(names) if (lines := linecache.getlines(name))]
-    is_complete = len(texts) == len(names)  # or else it came here pickled, too
+    is_complete = len(texts) == len(names)  # if not, the function was itself unpickled here
     return texts if is_complete else texts + source.received
 
 
@@ -27,24 +28,25 @@ def receive(texts: Texts) -> None:
 
 
 def _functions_near(function: FunctionType) -> Iterator[FunctionType]:
-    """Those of its module or notebook, with their closures, which may all travel by value."""
+    """The functions of the same module or notebook, and their closures: pickle may send any."""
     namespace = function.__globals__
-    pending: list[Any] = [function, *namespace.values()]
-    seen = {}
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, FunctionType):
-            if value.__globals__ is namespace or "<locals>" in value.__qualname__:
-                yield value
-                pending += gc.get_referents(*value.__closure__ or ())
-        elif isinstance(value, type) and value.__module__ == namespace.get("__name__"):
-            pending += vars(value).values()
-        elif isinstance(value, dict | list | tuple | partial):
-            pending += filter(callable, gc.get_referents(value))  # such as a table of activations
-        elif isinstance(value, property):
-            pending.append(value.fget)
-        elif isinstance(value, staticmethod | classmethod | _core.Launcher):
-            pending.append(getattr(value, "__wrapped__", None))
+
+    def is_near(value: object) -> bool:
+        return isinstance(value, FunctionType) and (
+            value.__globals__ is namespace or "<locals>" in value.__qualname__
+        )
+
+    def referents(value: Any) -> Iterable[Any]:
+        if value is namespace:
+            return function, *namespace.values()
+        if is_near(value):
+            return gc.get_referents(*value.__closure__ or ())
+        if isinstance(value, type) and value.__module__ == namespace.get("__name__"):
+            return vars(value).values()
+        if isinstance(value, dict | list | tuple | partial):
+            return filter(callable, gc.get_referents(value))  # such as a table of activations
+        if isinstance(value, staticmethod | classmethod | _core.Launcher):
+            return [getattr(value, "__wrapped__", None)]
+        return [value.fget] if isinstance(value, property) else ()
+
+    return filter(is_near, walk(namespace, referents))

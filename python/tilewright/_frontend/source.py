@@ -37,12 +37,12 @@ class Source:
     tree: Definition
 
     def locate(self, node: ast.expr | ast.stmt) -> None:
-        """Makes `node` the place of the operations and errors that follow."""
+        """Makes `node` the source location of the operations and errors that follow."""
         line, start = self.lines[node.lineno - 1], node.col_offset
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         if not line.isascii():  # the tree counts bytes
             start, end = (len(line.encode()[:at].decode()) for at in (start, end))
-        # Every node keeps its line, so one that a program generated is cut down.
+        # Every IR node stores its line's text, so a very long (generated) line is cut down.
         first = max(0, start - _WIDEST_LINE // 2) if len(line) > _WIDEST_LINE else 0
         shown = line[first : first + _WIDEST_LINE].rstrip()
         last = len(shown) if end is None else min(end - first, len(shown))
@@ -136,7 +136,8 @@ def _is_instrumented(function: FunctionType, plain: CodeType) -> bool:
     loader: Any = namespace.get("__loader__")
     if type(loader) in (importlib.machinery.SourceFileLoader, type(None)):
         return "typeguard" in code.co_names
-    # Lines that were deleted from the file since look just like checks, so the hook is asked again.
+    # Lines that have since been deleted from the file look just like added checks. So the hook
+    # compiles the file again, and must give the same code.
     if not {"get_code", "source_to_code"} & vars(type(loader)).keys():
         return True
     today = codes_within(loader.get_code(namespace["__name__"]))

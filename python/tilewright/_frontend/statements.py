@@ -9,19 +9,21 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import Tile, Variable
 from tilewright._errors import ArgumentError
-from tilewright._frontend.branches import NOTHING, Fork
+from tilewright._frontend.branches import Conditional
 from tilewright._frontend.containers import apply_in_place
-from tilewright._frontend.expressions import OPERATORS, Evaluator, refuse
+from tilewright._frontend.errors import fail
+from tilewright._frontend.expressions import Evaluator, refuse
 from tilewright._frontend.liveness import Liveness, root_of
-from tilewright._frontend.loop_statements import Block, Jump, Loops, Outcome, Return
+from tilewright._frontend.loop_statements import Block, Jump, LoopExecutor, Outcome, Return
 from tilewright._frontend.objects import truth
+from tilewright._frontend.operators import OPERATORS
 from tilewright._frontend.text import pieces_of
-from tilewright._frontend.values import Unavailable, fail, is_traced
+from tilewright._frontend.values import MISSING, Unavailable, is_traced
 
-# There are two ways to return on a run-time condition. The first nests the rest of the function in
-# each side that goes on. Any value stays usable there, but Python's stack grows, and the code
-# doubles if both sides go on. So past a budget, which inlined calls share, a function sets these
-# two hidden names instead, and runs each later statement only while the first is false.
+# There are two ways to return on a run-time condition. The first traces the rest of the function
+# inside each side that goes on. Any value stays usable there, but Python's stack grows, and the
+# code doubles if both sides go on. So past a budget, which inlined calls share, a function sets
+# these two hidden names instead, and runs each later statement only while the first is false.
 _RETURNED, _RESULT = "<returned>", "the result"
 _NESTING_BUDGET = 32
 _COST_OF_DOUBLING = 8
@@ -35,14 +37,14 @@ class Executor:
         self._frame = evaluator.frame
         self._trace = evaluator.trace
         self._liveness = liveness
-        self._loops = Loops(evaluator, liveness, self._run)
-        self._has_forked_return = False
+        self._loops = LoopExecutor(evaluator, liveness, self._run)
+        self._has_run_time_return = False
 
     def run_function(self, body: Block) -> Any:
         cost = sum(_nesting_cost(n) for n in self._liveness.returning if isinstance(n, ast.If))
         nests = self._trace.return_nesting + cost <= _NESTING_BUDGET
         result = self._run_to_end(body, [] if nests else None)
-        if self._has_forked_return:
+        if self._has_run_time_return:
             lost = Unavailable(
                 "this function's names depend on which of its returns it took at run time, so a "
                 "function that it returns cannot use them; pass them as default arguments"
@@ -57,7 +59,7 @@ class Executor:
         return outcome.value if isinstance(outcome, Return) else None
 
     def _run(self, block: Block, rest: Block | None = None) -> Outcome:
-        """`rest` is what follows `block` in the function, if a return may take that along."""
+        """`rest` is the code after `block`, or None if early returns set the hidden names."""
         outcome: Outcome = None
         for part in self._cut_after_returns(block) if rest is None else [block]:
             if self._returned() is False:
@@ -106,7 +108,7 @@ class Executor:
             self._eval.assign(target, value)
 
     def _check_used(self, node: ast.stmt, target: ast.expr) -> None:
-        """In NumPy the change would show through a view, or in the caller's array."""
+        """Refuses an unread change to a tile: its author probably expected NumPy's views."""
         root = root_of(target)
         if not isinstance(root, ast.Name) or self._liveness.is_live(root.id, node):
             return
@@ -175,15 +177,15 @@ class Executor:
             return self._branch(node, condition, *sides)
         self._trace.return_nesting += _nesting_cost(node)
         try:
-            fork = self._fork(
+            branch = self._trace_sides(
                 condition,
                 lambda: self._run_to_end(node.body + rest, []),
                 lambda: self._run_to_end(node.orelse + rest, []),
             )
         finally:
             self._trace.return_nesting -= _nesting_cost(node)
-        self._has_forked_return = True
-        return Return(fork.merge(_RESULT, *(result for result, _ in fork.results)))
+        self._has_run_time_return = True
+        return Return(branch.merge(_RESULT, *(result for result, _ in branch.results)))
 
     def _returned(self) -> bool | Tile:
         return truth(self._trace, self._frame.names.get(_RETURNED, False))
@@ -200,44 +202,44 @@ class Executor:
 
         return self._branch(last, returned, lambda: Return(result), go_on)
 
-    def _fork(self, condition: Tile, *sides: Callable[[], Any]) -> Fork:
-        """The result of each side is what it gave, and its names at its end."""
+    def _trace_sides(self, condition: Tile, *sides: Callable[[], Any]) -> Conditional:
+        """Traces both sides. Each result is a pair: the side's value, and its final names."""
         before = self._frame.names
 
         def run(side: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
             self._frame.names = dict(before)
             return side(), self._frame.names
 
-        fork = Fork(self._trace, condition, lambda: run(sides[0]), lambda: run(sides[1]))
+        branch = Conditional(self._trace, condition, lambda: run(sides[0]), lambda: run(sides[1]))
         self._frame.names = dict(before)
-        return fork
+        return branch
 
     def _branch(self, node: ast.stmt | None, condition: Tile, *sides: Callable[[], Any]) -> Outcome:
-        fork = self._fork(condition, *sides)
-        outcomes, names = zip(*fork.results, strict=True)
+        branch = self._trace_sides(condition, *sides)
+        outcomes, names = zip(*branch.results, strict=True)
         if all(outcome is Jump.RECORDED for outcome in outcomes):
             return Jump.RECORDED
         flags, results = zip(*map(_return_state, outcomes, names), strict=True)
         self._frame.names.pop(_RETURNED, None)
         if any(flag is not False for flag in flags):
-            self._has_forked_return = True
-            result = fork.merge(_RESULT, *results)
+            self._has_run_time_return = True
+            result = branch.merge(_RESULT, *results)
             if all(isinstance(outcome, Return) for outcome in outcomes):
                 return Return(result)
-            self._frame.names |= {_RETURNED: fork.merge(_RETURNED, *flags), _RESULT: result}
+            self._frame.names |= {_RETURNED: branch.merge(_RETURNED, *flags), _RESULT: result}
         assert node
-        sides_going_on = [NOTHING if outcome else each for outcome, each in fork.results]
-        self._merge_names(node, fork, sides_going_on)
+        sides_going_on = [MISSING if outcome else each for outcome, each in branch.results]
+        self._merge_names(node, branch, sides_going_on)
         return None
 
-    def _merge_names(self, node: ast.stmt, fork: Fork, sides: list[Any]) -> None:
+    def _merge_names(self, node: ast.stmt, branch: Conditional, sides: list[Any]) -> None:
         names, live = self._frame.names, self._liveness.at(node)
         changed = {
             name
             for side in sides
-            if side is not NOTHING
+            if side is not MISSING
             for name, value in side.items()
-            if value is not names.get(name, NOTHING) and name not in (_RETURNED, _RESULT)
+            if value is not names.get(name, MISSING) and name not in (_RETURNED, _RESULT)
         }
         for name in sorted(changed):
             lost = Unavailable(
@@ -247,12 +249,12 @@ class Executor:
                 else f"the if on line {node.lineno} changes '{name}', which an earlier iterator "
                 "still reads; make that a list"
             )
-            values = [side if side is NOTHING else side.get(name, lost) for side in sides]
+            values = [side if side is MISSING else side.get(name, lost) for side in sides]
             unavailable = [value for value in values if isinstance(value, Unavailable)]
             if unavailable or name not in live:
                 names[name] = (*unavailable, lost)[0]
             else:
-                names[name] = fork.merge(name, *values)
+                names[name] = branch.merge(name, *values)
 
 
 def _nesting_cost(node: ast.If) -> int:
@@ -261,7 +263,7 @@ def _nesting_cost(node: ast.If) -> int:
 
 
 def _return_state(outcome: Outcome, names: dict[str, Any]) -> tuple[Any, Any]:
-    """Whether a side has returned by its end, and what."""
+    """Whether one side of a branch has returned, and the value that it returned."""
     if isinstance(outcome, Return):
         return True, outcome.value
-    return names.get(_RETURNED, False), names.get(_RESULT, NOTHING)
+    return names.get(_RETURNED, False), names.get(_RESULT, MISSING)

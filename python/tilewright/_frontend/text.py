@@ -7,19 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._core import Span, Tensor, Tile
+from tilewright._frontend.errors import fail
 from tilewright._frontend.frame import Trace
-from tilewright._frontend.objects import natively
-from tilewright._frontend.values import (
-    StandIn,
-    describe,
-    fail,
-    is_traced,
-    refuse_mixed,
-)
+from tilewright._frontend.objects import in_python
+from tilewright._frontend.values import Proxy, describe, is_traced, refuse_mixed
 
 
 @dataclass(frozen=True, eq=False)
-class Text(StandIn):
+class TracedString(Proxy):
     """An f-string that holds run-time values."""
 
     noun = "text with run-time values in it"
@@ -27,16 +22,16 @@ class Text(StandIn):
     pieces: list[object]
 
 
-def text_of(pieces: list[object]) -> str | Text:
-    return Text(pieces) if is_traced(pieces) else "".join(map(str, pieces))
+def text_of(pieces: list[object]) -> str | TracedString:
+    return TracedString(pieces) if is_traced(pieces) else "".join(map(str, pieces))
 
 
 def pieces_of(trace: Trace, value: Any, convert: Callable[[Any], str] = str) -> list[object]:
     refuse_mixed(value)
     trace.heap.check(value)
     if not is_traced(value):
-        return [natively(trace, convert, value)]
-    if isinstance(value, Text):
+        return [in_python(trace, convert, value)]
+    if isinstance(value, TracedString):
         return value.pieces if convert is str else ["'", *value.pieces, "'"]
     if isinstance(value, Tile | Tensor):
         return [value if isinstance(value, Tile) else value[...]]
@@ -47,7 +42,7 @@ def pieces_of(trace: Trace, value: Any, convert: Callable[[Any], str] = str) -> 
     if type(value) is tuple:
         return ["(", *joined(trace, value, ", ", repr), ",)" if len(value) == 1 else ")"]
     if type(value) is dict:
-        labels = [f"{natively(trace, repr, key)}: " for key in value]
+        labels = [f"{in_python(trace, repr, key)}: " for key in value]
         return ["{", *_labelled(trace, labels, value.values()), "}"]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         labels = [f"{name}=" for name in value._fields]
@@ -63,6 +58,6 @@ def joined(
 
 def _labelled(trace: Trace, labels: list[str], values: Iterable[object]) -> list[object]:
     pairs = zip(labels, values, strict=True)
-    return [part for label, each in pairs for part in (", ", label, *pieces_of(trace, each, repr))][
-        1:
-    ]
+    return joined(
+        trace, (TracedString([label, *pieces_of(trace, v, repr)]) for label, v in pairs), ", "
+    )

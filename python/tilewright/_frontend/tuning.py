@@ -1,4 +1,4 @@
-"""What `Kernel.tune` takes and gives. The search is in src/runtime/tuner.cpp."""
+"""The arguments and the result of `Kernel.tune`. The search is in src/runtime/tuner.cpp."""
 
 import contextlib
 import math
@@ -12,11 +12,11 @@ _MOST_CHOICES = 1_000_000
 
 @dataclass(frozen=True)
 class Tuning:
-    """The winner of `Kernel.tune`.
+    """The fastest settings that `Kernel.tune` found.
 
-    `tile_sizes` are those of the loops that leave theirs open, in the kernel's order. `seconds` is
-    the time of one call, and `untuned_seconds` that of the first choice with the compiler's own
-    sizes. `trials` is 0 if the winner was remembered.
+    `tile_sizes` has one size for each loop that does not give its own, in the kernel's order.
+    `seconds` is the time of one call, and `untuned_seconds` the time with the first choice and the
+    compiler's own sizes. `trials` is 0 if the result came from the cache.
     """
 
     choices: dict[str, object]
@@ -69,7 +69,7 @@ class Choices:
 
 @contextlib.contextmanager
 def progress_bar(label: str, shown: bool) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share done. Only a terminal or a notebook shows the bar."""
+    """Yields a function that takes the fraction done. Only terminals and notebooks show a bar."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -1,6 +1,7 @@
 """The kinds of value that the tracer tells apart.
 
-- A *traced* value is known only at run time, or holds one that is. Python never sees it.
+- A *traced* value is known only at run time, or holds one that is. It is never passed to a
+  function that Python itself runs.
 - A *plain* value is a number, a string or the like, or a builtin container of those. Python may
   compute with it, since the result depends on nothing else.
 - An *object* is anything else. Its behaviour may change, so each use of it is guarded.
@@ -9,23 +10,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
-from typing import Any, ClassVar, NoReturn, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 from tilewright import _core
 from tilewright._core import DType, Queue, Span, Tensor, TensorList, Tile, View
-from tilewright._errors import KernelError, NeedsConstantError
+from tilewright._frontend.errors import fail
 
 MOST_STEPS = 1_000_000
 """How many expressions one trace may evaluate, and so how many items it may put in a list."""
 
+MISSING: Any = type("Missing", (), {})
+"""The absence of a value, where None is a value. It is a class, so one guard can compare it."""
 
-class StandIn:
+
+class Proxy:
     """The tracer's own version of a Python object, such as a range or a function."""
 
-    noun: ClassVar[str]
+    noun: ClassVar[str]  # what error messages call the value
 
 
 class MixedSequence(tuple[Any, ...]):
@@ -34,13 +38,13 @@ class MixedSequence(tuple[Any, ...]):
 
 @dataclass(frozen=True)
 class Unavailable:
-    """Bound to a name whose value did not survive a loop or a branch. Reading it is the error."""
+    """Marks a name that has no value after a loop or a branch. Reading it raises `reason`."""
 
     reason: str
 
 
 BUILDER_VALUES = (Tile, Span, Tensor, TensorList, Queue, View)
-RUN_TIME = (*BUILDER_VALUES, StandIn)
+RUN_TIME = (*BUILDER_VALUES, Proxy)
 DICT_VIEWS: dict[type, str] = {
     type(getattr({}, name)()): name for name in ("keys", "values", "items")
 }
@@ -51,20 +55,8 @@ ATOMS = frozenset(
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def fail(message: str, kind: type[Exception] = KernelError) -> NoReturn:
-    """Raises at the place that is being traced."""
-    raise kind(_core.annotate(message)) from None
-
-
-def need_constant(message: str, value: object = None) -> NoReturn:
-    """Raises the error on which the tracer unrolls a loop and tries again."""
-    error = NeedsConstantError(_core.annotate(message))
-    error.value = value
-    raise error from None
-
-
 def describe(value: object) -> str:
-    return value.noun if isinstance(value, StandIn) else _core.describe(value)
+    return value.noun if isinstance(value, Proxy) else _core.describe(value)
 
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
@@ -96,14 +88,14 @@ def is_integer(value: object) -> bool:
 
 
 def as_int(value: Any) -> Any:
-    """An integer scalar as Python counts with it, which does not wrap as a uint8 would."""
+    """Widens an integer scalar to int64, so that it counts like Python's int and does not wrap."""
     if isinstance(value, Tile) and is_integer(value):
         return _core.as_number(value, DType.int64)
     return value
 
 
 def is_sequence(value: object) -> TypeGuard[tuple[Any, ...] | list[Any]]:
-    """Whether `value` is a list, or a tuple that gives its items as any other does."""
+    """Whether `value` is a list, or a tuple whose class overrides neither iter nor len."""
     kind = type(value)
     if not issubclass(kind, tuple):
         return kind is list
@@ -111,7 +103,7 @@ def is_sequence(value: object) -> TypeGuard[tuple[Any, ...] | list[Any]]:
 
 
 def only_stores_items(kind: type) -> bool:
-    """Whether a subclass of tuple is made without running any code of its author's."""
+    """Whether a subclass of tuple has no custom `__new__` or `__init__`."""
     maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
     has_init = any("__init__" in vars(base) for base in kind.__mro__[:-1])
     return not has_init and (maker is tuple or "_fields" in vars(maker))
@@ -154,18 +146,18 @@ def parts_of(value: Any) -> Iterable[Any]:
     return () if (owner := owner_of(value)) is None else (owner,)
 
 
-def walk(value: object) -> Iterator[Any]:
-    """`value` and all that it holds, once each."""
+def walk(value: object, parts: Callable[[Any], Iterable[Any]] = parts_of) -> Iterator[Any]:
+    """Yields `value` and everything that is reachable through `parts`, once each."""
     seen = {id(value): value}
     yield value
-    pending = [iter(parts_of(value))]
+    pending = [iter(parts(value))]
     while pending:
         for part in pending[-1]:
             if id(part) not in seen:
                 seen[id(part)] = part
                 yield part
                 if type(part) not in ATOMS:
-                    pending.append(iter(parts_of(part)))
+                    pending.append(iter(parts(part)))
                     break
         else:
             pending.pop()
@@ -180,7 +172,7 @@ def is_plain(value: object) -> bool:
 
 
 def rebuilt(kind: Any, *items: Any) -> Any:
-    """A container of this kind, from what `parts_of` gives."""
+    """The inverse of `parts_of`: a container of type `kind` that holds `items`."""
     if kind is dict:
         half = len(items) // 2
         return dict(zip(items[:half], items[half:], strict=True))

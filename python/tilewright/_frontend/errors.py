@@ -1,6 +1,10 @@
-"""The cures that several of the front end's errors suggest."""
+"""Raising errors at the user's line, and the suggestions that several messages share."""
 
 import sys
+from typing import NoReturn
+
+from tilewright import _core
+from tilewright._errors import KernelError, NeedsConstantError
 
 USE_STATIC = "use a literal, a tw.Const parameter or tw.static(n)"
 NEEDS_F_STRING = "only an f-string or print can put a run-time value into text"
@@ -27,6 +31,18 @@ _SPELLINGS = {
     }.items()
     for name in names.split()
 }
+
+
+def fail(message: str, kind: type[Exception] = KernelError) -> NoReturn:
+    """Raises an error that shows the user's line that is being traced."""
+    raise kind(_core.annotate(message)) from None
+
+
+def need_constant(message: str, value: object = None) -> NoReturn:
+    """Raises the error on which the tracer unrolls a loop and tries again."""
+    error = NeedsConstantError(_core.annotate(message))
+    error.value = value
+    raise error from None
 
 
 def counterpart(name: str) -> str | None:
