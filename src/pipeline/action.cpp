@@ -12,23 +12,12 @@ namespace tilewright::pipeline {
 namespace {
 
 // In the order of `Kind`. Saved files hold these, so none may ever change.
-constexpr std::array<std::string_view, 17> kKindTexts = {"F",
-                                                         "I",
-                                                         "W",
-                                                         "B",
-                                                         "SEND_F",
-                                                         "RECV_F",
-                                                         "SEND_B",
-                                                         "RECV_B",
-                                                         "OFFLOAD",
-                                                         "WAIT_OFFLOAD",
-                                                         "RELOAD",
-                                                         "WAIT_SEND_F",
-                                                         "WAIT_SEND_B",
-                                                         "UNSHARD",
-                                                         "RESHARD",
-                                                         "REDUCE_GRAD",
-                                                         "WAIT_REDUCE_GRAD"};
+constexpr std::array<std::string_view, kActionKinds> kKindTexts = {
+    "F", "I", "W", "B",
+    // Transfers, and then offloads.
+    "SEND_F", "RECV_F", "SEND_B", "RECV_B", "OFFLOAD", "WAIT_OFFLOAD", "RELOAD",
+    // PyTorch's bookkeeping.
+    "WAIT_SEND_F", "WAIT_SEND_B", "UNSHARD", "RESHARD", "REDUCE_GRAD", "WAIT_REDUCE_GRAD"};
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'A' && c <= 'Z') || (c >= 'a' && c <= 'z') || c == '_'; }

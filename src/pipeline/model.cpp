@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "support/text.h"
@@ -93,34 +92,25 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
       by_stage("offload_bandwidth", costs.offload_bandwidth.value_or(1.0), kRate);
 
   for (int s = 0; s < shape.stages(); ++s) {
-    stages.push_back({
-        .forward = forward[s],
-        .input = input[s],
-        .weight = weight[s],
-        .backward = costs.backward ? backward[s] : input[s] + weight[s],
-        .send_forward = shape.crosses(s) ? transfer[s] : 0,
-        .send_backward = shape.crosses(s - 1) ? transfer[s] : 0,
-        .activations = activations[s],
-        .held = held[s] * activations[s],
-        .copy = costs.offload_bandwidth ? activations[s] / bandwidth[s]
-                                        : std::numeric_limits<double>::infinity(),
-    });
+    const double saved = activations[s];
+    const double kept = held[s] * saved;
+    const double send_forward = shape.crosses(s) ? transfer[s] : 0;
+    const double send_back = shape.crosses(s - 1) ? transfer[s] : 0;
+    const double copy = costs.offload_bandwidth ? saved / bandwidth[s] : INFINITY;
+    StageCosts& stage = stages.emplace_back();
+    stage[Kind::Forward] = {.duration = forward[s], .delay = send_forward, .taken = saved};
+    stage[Kind::Input] = {.duration = input[s],
+                          .delay = send_back,
+                          .taken = std::max(kept - saved, 0.0),
+                          .freed = std::max(saved - kept, 0.0)};
+    stage[Kind::Weight] = {.duration = weight[s], .freed = kept};
+    stage[Kind::Backward] = {.duration = costs.backward ? backward[s] : input[s] + weight[s],
+                             .delay = send_back,
+                             .freed = saved};
+    stage[Kind::Offload] = {.copy = copy};
+    stage[Kind::WaitOffload] = {.freed = saved};
+    stage[Kind::Reload] = {.taken = saved, .copy = copy};
     fixed_memory[shape.placement[s]] += resident[s] + buffers[s] * shape.microbatches;
-  }
-}
-
-Footprint Model::footprint(Action action) const {
-  const StageCosts& stage = stages[action.stage];
-  switch (action.kind) {
-    case Kind::Forward:
-    case Kind::Reload: return {.taken = stage.activations};
-    case Kind::Input:
-      return {std::max(stage.held - stage.activations, 0.0),
-              std::max(stage.activations - stage.held, 0.0)};
-    case Kind::Weight: return {.freed = stage.held};
-    case Kind::Backward:
-    case Kind::WaitOffload: return {.freed = stage.activations};
-    default: return {};
   }
 }
 
@@ -128,10 +118,9 @@ double Model::peak(int rank, const Row& row) const {
   long double level = 0;
   long double highest = 0;
   for (const Action action : row) {
-    const auto [taken, freed] = footprint(action);
-    level += taken;
+    level += cost(action).taken;
     highest = std::max(highest, level);
-    level -= freed;
+    level -= cost(action).freed;
   }
   return tidied(static_cast<double>(fixed_memory[rank] + highest));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <vector>
 
@@ -8,52 +9,56 @@
 
 namespace tilewright::pipeline {
 
-struct StageCosts {
-  double forward;
-  double input;
-  double weight;
-  double backward;
-  double send_forward;   ///< 0 where the next stage is on the same rank, or there is none.
-  double send_backward;  ///< Likewise for the stage before.
-  double activations;
-  double held;  ///< An amount of memory, not a share.
-  double copy;  ///< The time to offload or reload; infinite without a bandwidth.
-
-  double quickest_input() const { return std::min(input, backward); }
-  double quickest_backward() const { return std::min(input + weight, backward); }
-};
-
-/// What an action does to its rank's memory.
-struct Footprint {
-  double taken = 0;  ///< As it starts.
-  double freed = 0;  ///< As it ends.
+/// What one action costs. The timeline, the search's own simulators and its lower bound read times
+/// and memory only from here, and only the constructor of `Model` fills it in. So a new cost term
+/// is one edit there.
+struct ActionCost {
+  double duration = 0;  ///< How long the action occupies its rank.
+  double delay = 0;     ///< From the action's finish until the stage that needs its result has it.
+  double taken = 0;     ///< Memory allocated as the action starts.
+  double freed = 0;     ///< Memory released as the action ends.
+  double copy = 0;      ///< The time of the copy that it starts; infinite without a bandwidth.
 
   double net() const { return taken - freed; }
 };
 
-/// `Costs`, worked out for each stage of one shape.
+/// The cost of each kind of action on one stage. The search assumes that the two forms of a
+/// backward have the same delay, and that a weight gradient allocates nothing.
+struct StageCosts {
+  std::array<ActionCost, kActionKinds> by_kind;
+
+  ActionCost& operator[](Kind kind) { return by_kind[static_cast<size_t>(kind)]; }
+  const ActionCost& operator[](Kind kind) const { return by_kind[static_cast<size_t>(kind)]; }
+  double time(Kind kind) const { return (*this)[kind].duration; }
+
+  /// The least time until the input's gradient exists, and until both gradients do.
+  double quickest_input() const { return std::min(time(Kind::Input), time(Kind::Backward)); }
+  double quickest_backward() const {
+    return std::min(time(Kind::Input) + time(Kind::Weight), time(Kind::Backward));
+  }
+
+  /// The memory that a microbatch keeps after its forward, and between its two gradients.
+  double activations() const { return (*this)[Kind::Forward].net(); }
+  double held() const { return (*this)[Kind::Weight].freed; }
+
+  /// The most memory beyond the activations that a forward or a whole backward needs as it runs.
+  double temporary() const {
+    return std::max((*this)[Kind::Forward].freed, (*this)[Kind::Backward].taken);
+  }
+};
+
+/// The user's `Costs` as a cost for each action, given the placement of the stages.
 struct Model {
   Model(Shape shape, const Costs& costs);
 
-  /// The time for which `action` occupies its rank.
-  double duration(Action action) const {
-    const StageCosts& stage = stages[action.stage];
-    switch (action.kind) {
-      case Kind::Forward: return stage.forward;
-      case Kind::Input: return stage.input;
-      case Kind::Weight: return stage.weight;
-      case Kind::Backward: return stage.backward;
-      default: return 0;
-    }
-  }
+  const ActionCost& cost(Action action) const { return stages[action.stage][action.kind]; }
 
-  /// Memory follows from the order of a rank's own actions, so it holds whatever the timing.
-  Footprint footprint(Action action) const;
+  /// Memory depends only on the order of a rank's own actions, so its peak needs no simulation.
   double peak(int rank, const Row& row) const;
 
   Shape shape;
   std::vector<StageCosts> stages;
-  std::vector<double> fixed_memory;  ///< For each rank.
+  std::vector<double> fixed_memory;  ///< For each rank, what is in use throughout the step.
 };
 
 /// Refuses anything but finite numbers from 0 up.

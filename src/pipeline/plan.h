@@ -18,6 +18,9 @@ using Kind = Action::Kind;
 using Row = std::vector<Action>;
 using Rows = std::vector<Row>;
 
+inline constexpr size_t kActionKinds = static_cast<size_t>(Kind::WaitReduceGradients) + 1;
+inline constexpr Kind kComputations[] = {Kind::Forward, Kind::Input, Kind::Weight, Kind::Backward};
+
 inline Action act(int stage, Kind kind, int microbatch) {
   return {.stage = static_cast<uint16_t>(stage), .kind = kind, .microbatch = microbatch};
 }

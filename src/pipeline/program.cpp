@@ -26,14 +26,16 @@ bool is_forward(Action action) {
 Model without_ties(Model model) {
   double longest = 0;
   for (const StageCosts& stage : model.stages) {
-    longest = std::max({longest, stage.forward, stage.input, stage.weight, stage.backward,
-                        stage.send_forward, stage.send_backward});
+    for (const ActionCost& cost : stage.by_kind) {
+      longest = std::max({longest, cost.duration, cost.delay});
+    }
   }
   for (StageCosts& stage : model.stages) {
-    for (double* time : {&stage.forward, &stage.input, &stage.weight, &stage.backward}) {
-      *time = std::isnormal(longest) ? std::max(*time, longest * 1e-6) : 1;
+    for (const Kind kind : kComputations) {
+      stage[kind].duration =
+          std::isnormal(longest) ? std::max(stage.time(kind), longest * 1e-6) : 1;
     }
-    stage.copy = 0;
+    for (ActionCost& cost : stage.by_kind) cost.copy = 0;
   }
   return model;
 }

@@ -81,7 +81,7 @@ double legible_width(const Simulation& simulation) {
   std::vector<double> times;
   for (const Row& row : simulation.plan->rows) {
     for (const Action action : row) {
-      const double time = simulation.model.duration(action);
+      const double time = simulation.model.cost(action).duration;
       if (action.microbatch == 0 && time > 0) times.push_back(time);
     }
   }
@@ -93,11 +93,11 @@ double legible_width(const Simulation& simulation) {
 
 bool has_whole_columns(const Simulation& simulation, int columns) {
   return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
-    return std::ranges::all_of(std::array{stage.forward, stage.input, stage.weight},
-                               [&](double time) {
-                                 const double width = time / simulation.times.makespan * columns;
-                                 return std::abs(width - std::round(width)) < 1e-6;
-                               });
+    return std::ranges::all_of(
+        std::array{Kind::Forward, Kind::Input, Kind::Weight}, [&](Kind kind) {
+          const double width = stage.time(kind) / simulation.times.makespan * columns;
+          return std::abs(width - std::round(width)) < 1e-6;
+        });
   });
 }
 

@@ -72,12 +72,12 @@ void Tasks::add_tasks(timeline::Timeline& work, const Model& model) const {
     for (size_t chunk = 1; chunk < stages.size(); chunk += 2) lower_case[stages[chunk]] = true;
   }
   for_each_action([&](TaskId, Action action) {
-    work.add_task(ranks[shape.placement[action.stage]], model.duration(action),
+    work.add_task(ranks[shape.placement[action.stage]], model.cost(action).duration,
                   label(action, lower_case[action.stage]), action.microbatch);
   });
   for (const auto& [rank, index] : copies_) {
     const Action action = plan_.rows[rank][index];
-    const double duration = model.stages[action.stage].copy;
+    const double duration = model.cost(action).copy;
     if (std::isinf(duration)) {
       throw ScheduleError("the schedule offloads, so its costs need an offload_bandwidth");
     }
@@ -96,8 +96,8 @@ void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const
     for (int microbatch = 0; microbatch < shape.microbatches; ++microbatch) {
       const size_t here = shape.pass(stage, microbatch);
       const size_t next = shape.pass(stage + 1, microbatch);
-      work.depend(forwards[next], forwards[here], model.stages[stage].send_forward);
-      work.depend(backwards[here], backwards[next], model.stages[stage + 1].send_backward);
+      work.depend(forwards[next], forwards[here], model.stages[stage][Kind::Forward].delay);
+      work.depend(backwards[here], backwards[next], model.stages[stage + 1][Kind::Input].delay);
     }
   }
   if (copies_.empty()) return;
@@ -134,9 +134,9 @@ void Tasks::add_memory(timeline::Timeline& work, const Model& model) const {
     const timeline::PoolId pool = work.add_pool(cat("rank ", rank, " memory"));
     work.allocate(task({rank, 0}), pool, model.fixed_memory[rank]);
     for (size_t index = 0; index < plan_.rows[rank].size(); ++index) {
-      const auto [taken, freed] = model.footprint(plan_.rows[rank][index]);
-      work.allocate(task({rank, index}), pool, taken);
-      work.release(task({rank, index}), pool, freed);
+      const ActionCost& cost = model.cost(plan_.rows[rank][index]);
+      work.allocate(task({rank, index}), pool, cost.taken);
+      work.release(task({rank, index}), pool, cost.freed);
     }
   }
 }

@@ -26,8 +26,8 @@ Policy random_policy(const Problem& problem, Random& random) {
     double needed = 0;
     double forward = 0;
     for (const int stage : problem.stages_of[rank]) {
-      needed += flight[stage] * problem.model.stages[stage].activations;
-      forward += problem.model.stages[stage].forward;
+      needed += flight[stage] * problem.model.stages[stage].activations();
+      forward += problem.model.stages[stage].time(Kind::Forward);
     }
     if (needed > 0) affordable = std::min(affordable, problem.room[rank] / needed);
     slowest_forward = std::max(slowest_forward, forward);
@@ -122,7 +122,8 @@ struct Gamble {
 Problem with_extra_room(Problem problem, double microbatches) {
   for (int rank = 0; rank < problem.shape().ranks; ++rank) {
     const double size = problem.activations(rank) * (1 + 1e-12);
-    problem.room[rank] = std::max(problem.room[rank] + microbatches * size, size);
+    problem.room[rank] =
+        std::max(problem.room[rank] + microbatches * size, size + problem.temporary(rank));
   }
   problem.bound = lower_bound(problem);
   return problem;

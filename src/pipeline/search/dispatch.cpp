@@ -34,7 +34,8 @@ class Dispatcher {
                          .backward_due = due(problem.backward_step(stage)) - policy.backward_lead});
     }
     for (int rank = 0; rank < problem.shape().ranks; ++rank) {
-      ranks_.push_back({.end = problem.work(rank) * microbatches_ + problem.credit[rank]});
+      ranks_.push_back({.end = problem.work(rank) * microbatches_ + problem.credit[rank],
+                        .lasting_room = problem.room[rank] - problem.temporary(rank)});
       rows_[rank].reserve(3 * problem.stages_of[rank].size() * microbatches_);
     }
   }
@@ -59,7 +60,8 @@ class Dispatcher {
 
  private:
   struct RankState {
-    double end;  ///< Its score if it never idles again.
+    double end;           ///< Its score if it never idles again.
+    double lasting_room;  ///< The capacity, less what an action needs only as it runs.
     double free = 0;
     double alarm = kNever;  ///< When it next decides.
     double level = 0;
@@ -109,14 +111,14 @@ class Dispatcher {
     // which keeps the oldest of all moving, and so rules out deadlock.
     const std::vector<int>& stages = problem_.stages_of[rank];
     const int oldest = stages_[stages.front()].backwards;
-    double spare = problem_.room[rank] - ranks_[rank].level + ranks_[rank].held;
+    double spare = ranks_[rank].lasting_room - ranks_[rank].level + ranks_[rank].held;
     for (const int stage : stages) {
-      if (stages_[stage].forwards == oldest) spare -= model_.stages[stage].activations;
+      if (stages_[stage].forwards == oldest) spare -= model_.stages[stage].activations();
     }
     for (const int stage : stages) {
       const auto& [window, forward_due, backward_due, forwards, backwards] = stages_[stage];
       if (backwards < forwards) offer(act(stage, Kind::Input, backwards), backward_due);
-      const bool has_room = forwards == oldest || model_.stages[stage].activations <= spare;
+      const bool has_room = forwards == oldest || model_.stages[stage].activations() <= spare;
       if (has_room && forwards < std::min(microbatches_, backwards + window)) {
         offer(act(stage, Kind::Forward, forwards), forward_due);
       }
@@ -127,7 +129,7 @@ class Dispatcher {
   const Option* best_option() const {
     if (options_.empty()) return nullptr;
     const Option* best = &*std::ranges::min_element(options_, {}, &Option::start);
-    const double horizon = best->start + policy_.patience * model_.duration(best->action);
+    const double horizon = best->start + policy_.patience * model_.cost(best->action).duration;
     for (const Option& option : options_) {
       if (option.start <= horizon && option.due < best->due) best = &option;
     }
@@ -142,13 +144,13 @@ class Dispatcher {
     Action action = best ? best->action : Action{};
     if (action.kind == Kind::Input && policy_.stages[action.stage].fused)
       action.kind = Kind::Backward;
-    const bool fits = !best || state.level + model_.footprint(action).taken <= problem_.room[rank];
+    const bool fits = !best || state.level + model_.cost(action).taken <= problem_.room[rank];
 
     if (state.weights_done < state.weights.size()) {
       const Action weight = state.weights[state.weights_done];
       const double gap = std::min(start, unforeseen) - state.free;
-      const bool fills =
-          gap >= policy_.gap * model_.duration(weight) || state.end + gap > latest_ + tolerance_;
+      const bool fills = gap >= policy_.gap * model_.cost(weight).duration ||
+                         state.end + gap > latest_ + tolerance_;
       if (!fits || state.held > policy_.most_held || (gap > 0 && fills)) return run(rank, weight);
     }
     if (!best) return;
@@ -164,12 +166,13 @@ class Dispatcher {
     const double start = weight ? state.free : std::max(state.free, chain.ready);
     state.end += start - state.free;
     latest_ = std::max(latest_, state.end);
-    state.free = start + model_.duration(action);
-    state.level += model_.footprint(action).net();
+    const ActionCost& cost = model_.cost(action);
+    state.free = start + cost.duration;
+    state.level += cost.net();
     rows_[rank].push_back(action);
     wake(rank, now_);
 
-    const double held = model_.stages[action.stage].held;
+    const double held = model_.stages[action.stage].held();
     if (weight) {
       state.held -= held;
       ++state.weights_done;
@@ -182,7 +185,7 @@ class Dispatcher {
     ++(action.kind == Kind::Forward ? stages_[action.stage].forwards
                                     : stages_[action.stage].backwards);
     last_turn_[chain.step] = static_cast<double>(rows_[rank].size());
-    chain = {chain.step + 1, state.free + problem_.delay_after(chain.step)};
+    chain = {chain.step + 1, state.free + cost.delay};
     if (chain.step < problem_.steps()) wake(problem_.rank_at(chain.step), now_);
   }
 

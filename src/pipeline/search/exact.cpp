@@ -98,8 +98,8 @@ class ExactSearch {
       if (rows_[rank].size() < stages_[action.stage].barred_until[static_cast<int>(action.kind)])
         return;
       if (start >= state.deadline) return;
-      if (state.level + model_.footprint(action).taken > problem_.room[rank]) return;
-      const double finish = start + model_.duration(action);
+      if (state.level + model_.cost(action).taken > problem_.room[rank]) return;
+      const double finish = start + model_.cost(action).duration;
       if (!first || finish < first->finish) first = {action, start, finish};
     };
     for (int stage = 0; stage < shape_.stages(); ++stage) {
@@ -138,16 +138,17 @@ class ExactSearch {
     const auto before = std::tuple(state, stage, chain);
 
     // `work_left` counts the quicker form of each backward until the form is chosen.
-    const double counted = propagates(action) ? costs.quickest_backward() : model_.duration(action);
-    state = {
-        .free = choice.finish,
-        .level = state.level + model_.footprint(action).net(),
-        .work_left = state.work_left - counted + (action.kind == Kind::Input ? costs.weight : 0)};
+    const double counted =
+        propagates(action) ? costs.quickest_backward() : model_.cost(action).duration;
+    state = {.free = choice.finish,
+             .level = state.level + model_.cost(action).net(),
+             .work_left = state.work_left - counted +
+                          (action.kind == Kind::Input ? costs.time(Kind::Weight) : 0)};
     stage.forwards += action.kind == Kind::Forward;
     stage.backwards += propagates(action);
     stage.waiting += (action.kind == Kind::Input) - (action.kind == Kind::Weight);
     if (action.kind != Kind::Weight)
-      chain = {chain.step + 1, choice.finish + problem_.delay_after(chain.step)};
+      chain = {chain.step + 1, choice.finish + costs[action.kind].delay};
     rows_[rank].push_back(action);
     branch();
     rows_[rank].pop_back();

@@ -63,7 +63,8 @@ class RankBound {
       const int stage = stages_[chunk];
       const int next =
           chunk + 1 < stages_.size() ? stages_[chunk + 1] : problem_.backward_step(stage);
-      forwards.push_back({costs_[stage].forward, costs_[stage].activations, microbatches_});
+      forwards.push_back(
+          {costs_[stage].time(Kind::Forward), costs_[stage].activations(), microbatches_});
       idle = std::max(idle, problem_.distance[next] - head_ - most_work(forwards, room_));
     }
     return idle;
@@ -76,15 +77,15 @@ class RankBound {
     for (const int stage : stages_) {
       const StageCosts& costs = costs_[stage];
       certain += costs.quickest_backward();
-      left.push_back({costs.quickest_backward(), costs.activations, microbatches_ - 1});
-      left.push_back({costs.weight, costs.held, microbatches_ - 1});
+      left.push_back({costs.quickest_backward(), costs.activations(), microbatches_ - 1});
+      left.push_back({costs.time(Kind::Weight), costs.held(), microbatches_ - 1});
     }
     const double after =
         std::min(certain * microbatches_, certain + most_work(left, room_ - one_microbatch_));
     const bool follows_warm_up = one_microbatch_ * microbatches_ > room_;
     const int last = stages_.back();
-    return head_ + (follows_warm_up ? warm_up_idle() : 0) + busy_ - after - costs_[last].forward +
-           remainder_[last];
+    return head_ + (follows_warm_up ? warm_up_idle() : 0) + busy_ - after -
+           costs_[last].time(Kind::Forward) + remainder_[last];
   }
 
   /// After its last input gradient, it has only the weight gradients that fit.
@@ -93,7 +94,7 @@ class RankBound {
     for (const int stage : stages_) {
       const StageCosts& costs = costs_[stage];
       const double spared = costs.quickest_backward() - costs.quickest_input();
-      left.push_back({spared, costs.held, microbatches_});
+      left.push_back({spared, costs.held(), microbatches_});
     }
     const int step = problem_.backward_step(stages_.front());
     return head_ + warm_up_idle() + busy_ - most_work(left, room_for_held_) +
@@ -107,16 +108,17 @@ class RankBound {
     double bound = 0;
     for (const int stage : stages_) {
       const StageCosts& costs = costs_[stage];
-      if (costs.activations == 0) continue;
+      if (costs.activations() == 0) continue;
       const double life =
           problem_.distance[problem_.backward_step(stage)] - problem_.distance[stage] +
-          (costs.held < costs.activations ? costs.quickest_input() : costs.quickest_backward());
-      area += life * costs.activations * microbatches_;
-      const double at_once = std::min(std::floor(room_ / costs.activations), microbatches_);
+          (costs.held() < costs.activations() ? costs.quickest_input() : costs.quickest_backward());
+      area += life * costs.activations() * microbatches_;
+      const double at_once = std::min(std::floor(room_ / costs.activations()), microbatches_);
       const double rounds = std::floor((microbatches_ - 1) / at_once);
-      bound = std::max(bound, problem_.distance[stage] + rounds * life +
-                                  (microbatches_ - 1 - rounds * at_once) * costs.forward +
-                                  remainder_[stage]);
+      bound =
+          std::max(bound, problem_.distance[stage] + rounds * life +
+                              (microbatches_ - 1 - rounds * at_once) * costs.time(Kind::Forward) +
+                              remainder_[stage]);
     }
     return area > 0 ? std::max(bound, head_ + area / room_ + credit_) : 0;
   }

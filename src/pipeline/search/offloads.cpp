@@ -68,7 +68,7 @@ class RowOffloader {
       : model_(model), row_(row), room_(room), starts_(std::move(starts)), returning_(row.size()) {
     std::map<size_t, size_t> open;
     for (size_t at = 0; at < row.size(); ++at) {
-      finishes_.push_back(starts_[at] + model.duration(row[at]));
+      finishes_.push_back(starts_[at] + model.cost(row[at]).duration);
       if (row[at].kind == Kind::Forward) {
         open[model.shape.pass(row[at])] = stays_.size();
         stays_.push_back({.forward = at});
@@ -83,8 +83,8 @@ class RowOffloader {
     auto next = stays_.begin();
     for (size_t at = 0; at < row_.size(); ++at) {
       poll_interrupt(at);
-      const auto [taken, freed] = model_.footprint(row_[at]);
-      level += taken + returning_[at];
+      const ActionCost& cost = model_.cost(row_[at]);
+      level += cost.taken + returning_[at];
       if (propagates(row_[at]))
         std::erase_if(live_, [&](const Stay* stay) { return stay->backward == at; });
       while (level > room_) {
@@ -92,15 +92,15 @@ class RowOffloader {
         if (size == 0) return std::nullopt;
         level -= size;
       }
-      level -= freed;
+      level -= cost.freed;
       if (row_[at].kind == Kind::Forward) live_.push_back(&*next++);
     }
     return write();
   }
 
  private:
-  const StageCosts& costs(const Stay& stay) const {
-    return model_.stages[row_[stay.forward].stage];
+  const ActionCost& cost_of(const Stay& stay, Kind kind) const {
+    return model_.stages[row_[stay.forward].stage][kind];
   }
 
   /// The last place that the rank reaches by `time`, within the limits.
@@ -119,13 +119,13 @@ class RowOffloader {
     int tries = 0;
     for (auto it = live_.rbegin(); it != live_.rend() && tries < kMostTries; ++it) {
       Stay stay = **it;
-      if (stay.back > at || costs(stay).activations == 0) continue;
+      if (stay.back > at || cost_of(stay, Kind::WaitOffload).freed == 0) continue;
       ++tries;
-      const double copy = costs(stay).copy;
+      const double copy = cost_of(stay, Kind::Offload).copy;
       if (stay.gone == 0) {
         stay.gone = at;
         stay.out_start = link_.first_fit(finishes_[stay.forward], copy);
-        stay.in_start = link_.last_fit(starts_[stay.backward], copy);
+        stay.in_start = link_.last_fit(starts_[stay.backward], cost_of(stay, Kind::Reload).copy);
       }
       const double stall = std::max(stay.out_start + copy - starts_[at], 0.0) +
                            std::max(finishes_[at] - stay.in_start, 0.0);
@@ -135,13 +135,13 @@ class RowOffloader {
     if (!chosen) return 0;
 
     if (chosen->gone == 0) {
-      link_.book(planned.out_start, costs(planned).copy);
-      link_.book(planned.in_start, costs(planned).copy);
+      link_.book(planned.out_start, cost_of(planned, Kind::Offload).copy);
+      link_.book(planned.in_start, cost_of(planned, Kind::Reload).copy);
     }
     planned.back = place_at(planned.in_start, at + 1, planned.backward);
     *chosen = planned;
-    returning_[planned.back] += costs(planned).activations;
-    return costs(planned).activations;
+    returning_[planned.back] += cost_of(planned, Kind::Reload).taken;
+    return cost_of(planned, Kind::WaitOffload).freed;
   }
 
   Row write() const {

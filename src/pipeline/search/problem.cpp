@@ -12,7 +12,8 @@ Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objec
     : model(std::move(of_costs)), stages_of(shape().stages_by_rank()), distance{0} {
   for (int step = 0; step < steps(); ++step) {
     const StageCosts& stage = model.stages[stage_at(step)];
-    const double time = step < shape().stages() ? stage.forward : stage.quickest_input();
+    const double time =
+        step < shape().stages() ? stage.time(Kind::Forward) : stage.quickest_input();
     distance.push_back(distance.back() + time + delay_after(step));
   }
   for (int rank = 0; rank < shape().ranks; ++rank) {
@@ -30,14 +31,14 @@ Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objec
 
 bool Problem::may_fuse(int stage) const {
   const StageCosts& costs = model.stages[stage];
-  return beats(costs.backward, costs.input + costs.weight) || costs.held > costs.activations;
+  return beats(costs.time(Kind::Backward), costs.time(Kind::Input) + costs.time(Kind::Weight)) ||
+         costs[Kind::Input].taken > 0;
 }
 
 double Problem::work(int rank) const {
   double total = 0;
   for (const int stage : stages_of[rank]) {
-    const StageCosts& costs = model.stages[stage];
-    total += costs.forward + costs.quickest_backward();
+    total += model.stages[stage].time(Kind::Forward) + model.stages[stage].quickest_backward();
   }
   return total;
 }
@@ -50,8 +51,15 @@ double Problem::interval() const {
 
 double Problem::activations(int rank) const {
   double total = 0;
-  for (const int stage : stages_of[rank]) total += model.stages[stage].activations;
+  for (const int stage : stages_of[rank]) total += model.stages[stage].activations();
   return total;
+}
+
+double Problem::temporary(int rank) const {
+  double largest = 0;
+  for (const int stage : stages_of[rank])
+    largest = std::max(largest, model.stages[stage].temporary());
+  return largest;
 }
 
 bool Problem::fits(const Rows& rows) const {

@@ -26,8 +26,8 @@ struct Problem {
 
   /// From the finish of a step to the earliest start of the next.
   double delay_after(int step) const {
-    const StageCosts& stage = model.stages[stage_at(step)];
-    return step < shape().stages() ? stage.send_forward : stage.send_backward;
+    return model.stages[stage_at(step)][step < shape().stages() ? Kind::Forward : Kind::Input]
+        .delay;
   }
 
   /// Whether one backward can be better than its two halves. If not, the search leaves it out.
@@ -41,6 +41,9 @@ struct Problem {
 
   /// The memory that a microbatch takes on the rank.
   double activations(int rank) const;
+
+  /// The largest `StageCosts::temporary` on the rank.
+  double temporary(int rank) const;
 
   /// The number of actions, by which the search measures its effort.
   int64_t size() const { return 3 * static_cast<int64_t>(shape().passes()); }

@@ -102,9 +102,9 @@ Rows in_order(Rows rows, int stages) {
 double least_memory(const Problem& problem, int rank, bool may_offload) {
   double largest = 0;
   for (const int stage : problem.stages_of[rank]) {
-    largest = std::max(largest, problem.model.stages[stage].activations);
+    largest = std::max(largest, problem.model.stages[stage].activations());
   }
-  return tidied(problem.model.fixed_memory[rank] +
+  return tidied(problem.model.fixed_memory[rank] + problem.temporary(rank) +
                 (may_offload ? largest : problem.activations(rank)));
 }
 

@@ -7,7 +7,7 @@
 namespace tilewright::pipeline {
 namespace {
 
-constexpr int kKinds = 4;
+constexpr int kKinds = std::size(kComputations);
 
 /// The most actions that one move passes. Under a tight cap they can only move in groups.
 constexpr size_t kReach = 4;
@@ -26,16 +26,16 @@ Sweeper::Direction::Direction(const Problem& problem, bool reversed) {
   const int last = problem.steps() - 1;
   for (int index = 0; index < problem.shape().stages() * kKinds; ++index) {
     const Action action = act(index / kKinds, static_cast<Kind>(index % kKinds), 0);
-    const auto [taken, freed] = problem.model.footprint(action);
+    const ActionCost& cost = problem.model.cost(action);
     const int step = problem.step(action);
     const int next = std::clamp(reversed ? step - 1 : step + 1, 0, last);
     const int opens = (action.kind == Kind::Input) - (action.kind == Kind::Weight);
     const int own_step = reversed ? last - step : step;
     operations.push_back({
-        .duration = problem.model.duration(action),
+        .duration = cost.duration,
         .delay = next == step ? 0 : problem.delay_after(std::min(step, next)),
-        .taken = reversed ? freed : taken,
-        .net = reversed ? freed - taken : taken - freed,
+        .taken = reversed ? cost.freed : cost.taken,
+        .net = reversed ? -cost.net() : cost.net(),
         .step = action.kind == Kind::Weight ? -1 : own_step,
         .next_rank = problem.rank_at(next),
         .opens = reversed ? -opens : opens,
