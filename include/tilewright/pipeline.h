@@ -21,7 +21,7 @@
 
 namespace tilewright::pipeline {
 
-// What a `Schedule` and a `Report` keep to themselves.
+// The private contents of a `Schedule` and of a `Report`.
 struct Plan;
 struct Simulation;
 
@@ -36,10 +36,10 @@ struct Action {
     ReceiveForward,
     SendBackward,
     ReceiveBackward,
-    Offload,      ///< Starts copying out what the forward saved.
+    Offload,      ///< Starts copying out the activations that the forward saved.
     WaitOffload,  ///< Waits for that copy, which frees the memory.
-    Reload,       ///< Takes the memory again and starts the copy back, which the backward awaits.
-    // PyTorch's bookkeeping, which files may hold and which takes no time here.
+    Reload,       ///< Allocates the memory again and starts the copy back.
+    // PyTorch's bookkeeping actions, which a file may contain. They take no time in a simulation.
     WaitSendForward,
     WaitSendBackward,
     Unshard,
@@ -50,13 +50,13 @@ struct Action {
 
   uint16_t stage = 0;
   Kind kind = Kind::Forward;
-  bool joined = false;     ///< Shares an OVERLAP_F_B cell with the action before. They run in turn.
+  bool joined = false;     ///< In one OVERLAP_F_B cell with the action before, and run after it.
   int32_t microbatch = 0;  ///< -1 for the kinds that have none.
 
   /// From PyTorch's grammar, as in "0F3" or "1RECV_F3".
   static Action parse(std::string_view cell);
-  std::string text() const;            ///< What `parse` reads.
-  std::string_view kind_text() const;  ///< The middle of that, as in "F" or "RECV_F".
+  std::string text() const;            ///< The text that `parse` reads.
+  std::string_view kind_text() const;  ///< The kind alone, as in "F" or "RECV_F".
 
   bool operator==(const Action&) const = default;
 };
@@ -64,28 +64,28 @@ struct Action {
 /// One number for every rank, or a number for each.
 using Figure = std::variant<double, std::vector<double>>;
 
-/// Times, in any one unit, and sizes are for one microbatch in all of one rank's layers. The rank's
-/// stages share them evenly.
+/// The times, in any one unit, and the memory of one microbatch in all of one rank's layers. The
+/// rank's stages share them evenly.
 struct Costs {
   Figure forward = 1.0;
   Figure backward_input = 0.5;
   Figure backward_weight = 0.5;
-  Figure transfer = 0.0;  ///< From the sender's finish to the receiver's start. Occupies neither.
+  Figure transfer = 0.0;  ///< The delay from the sender's finish to the receiver's start.
   Figure held = 1.0;      ///< The share of the activations that stays between the two gradients.
   std::optional<Figure> backward = {};  ///< Both gradients in one pass, if that is not their sum.
   Figure activations = 1.0;             ///< Sets the unit of memory.
   Figure resident = 0.0;                ///< Memory that is always in use, such as weights.
-  Figure buffers = 0.0;                 ///< Memory in use all through the step, a microbatch.
-  std::optional<Figure> offload_bandwidth = {};  ///< Memory a unit of time, for both ways together.
-  bool per_stage = false;  ///< Lists have a number for each stage, which describes it alone.
+  Figure buffers = 0.0;                 ///< Memory for each microbatch, in use throughout the step.
+  std::optional<Figure> offload_bandwidth = {};  ///< Memory copied per unit of time.
+  bool per_stage = false;  ///< Lists have a number for each stage, not for each rank.
 
-  /// Refuses negative and non-finite numbers. Whatever takes costs does this first.
+  /// Refuses negative and non-finite numbers. Every function that takes costs calls this first.
   void validate() const;
   bool operator==(const Costs&) const = default;
 };
 
-/// What each rank does, in order. One that exists has passed the checker: each action is there
-/// once, memory returns to zero, and nothing deadlocks. Copies are cheap.
+/// What each rank does, in order. Every schedule has passed the checker: each action appears once,
+/// memory returns to zero, and nothing deadlocks. Copies are cheap.
 class Schedule {
  public:
   /// A row for each rank, with all of its sends and receives or with none.
@@ -102,9 +102,10 @@ class Schedule {
   /// From `search`: no schedule of the kind searched has a lower objective.
   std::optional<double> lower_bound() const;
 
-  /// What `rank` executes, with its sends and receives. Messages pair up by their order, and none
-  /// deadlocks even if all block and share one queue. `costs` only say when best to post a receive,
-  /// and must be the same on every rank. Unless `training`, there are only forwards.
+  /// The actions that `rank` executes, with its sends and receives. Messages pair up by their
+  /// order, and cannot deadlock even if all of them block and share one queue. `costs` only decide
+  /// when receives are posted, and must be the same on every rank. Unless `training`, only forwards
+  /// remain.
   std::vector<Action> program(int64_t rank, const Costs& costs = {}, bool training = true) const;
 
   /// PyTorch's `compute_only` form or, with `transfers`, its `compute_comms` form. A schedule that
@@ -131,7 +132,7 @@ Schedule build(std::string_view name, int64_t ranks, int64_t microbatches,
 /// Reads a file's bytes, however a spreadsheet or an editor saved them.
 Schedule parse_csv(std::string_view bytes);
 
-/// The same from a file. One that cannot be read is a `std::filesystem::filesystem_error`.
+/// `parse_csv` of a file. Throws `std::filesystem::filesystem_error` if the file cannot be read.
 Schedule read_csv(const std::filesystem::path& path);
 
 /// Saves `schedule.csv(transfers)`. The file is replaced whole, or left as it was.
@@ -148,19 +149,19 @@ class Report {
 
   double makespan = 0;                ///< From the first start to the last finish.
   std::vector<double> spans;          ///< From the rank's first start to its last finish.
-  double span = 0;                    ///< The longest of them.
+  double span = 0;                    ///< The longest of `spans`.
   std::vector<double> busy;           ///< The time that the rank computes.
   double bubble = 0;                  ///< The average rank's idle share of the makespan.
-  double span_bubble = 0;             ///< The same, of the longest span.
+  double span_bubble = 0;             ///< The average rank's idle share of `span`.
   std::vector<double> peak_memory;    ///< In the unit of `Costs::activations`.
   std::vector<Action> critical_path;  ///< A chain of waits from time 0 to the makespan.
 
   /// The rank's computations in order, and then its copies in order.
   std::vector<Interval> times(int64_t rank) const;
 
-  /// For a terminal, at most `columns` wide where that leaves room to draw. It may wrap.
+  /// A picture for a terminal, at most `columns` wide if that leaves room to draw. It may wrap.
   std::string timeline(int columns = 100) const;
-  /// With each rank's memory curve.
+  /// An SVG picture, with each rank's memory curve.
   std::string svg() const;
   /// JSON for Perfetto.
   std::string trace(double microseconds_per_unit = 1000) const;
@@ -185,8 +186,8 @@ struct SearchOptions {
   std::vector<int> placement = {};  ///< Each stage's rank. If empty, the search chooses.
 };
 
-/// The best schedule that a fixed amount of work finds, so always the same one. It offloads where
-/// `costs` have a bandwidth and offloading pays.
+/// The best schedule that a fixed amount of work finds, so the result is deterministic. The
+/// schedule offloads activations if `costs` have a bandwidth and offloading makes the step faster.
 Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs = {},
                 const SearchOptions& options = {});
 

@@ -13,10 +13,13 @@
 
 #include "bindings.h"
 #include "pipeline/check.h"
+#include "pipeline/cost_model.h"
 #include "pipeline/decode.h"
 #include "signals.h"
 #include "support/replace_files.h"
 #include "support/text.h"
+#include "timeline/escape.h"
+#include "units.h"
 
 namespace tilewright::python {
 namespace {
@@ -24,7 +27,7 @@ namespace {
 using namespace nb::literals;
 using namespace pipeline;
 
-/// Any Python integer, so that one too large for C++ is refused like any other that is too large.
+/// Accepts any Python integer, so that one that overflows gets the usual error about the limits.
 int64_t count(std::string_view name, nb::handle value) {
   int64_t result = 0;
   if (!nb::isinstance<nb::bool_>(value) && PyIndex_Check(value.ptr()) &&
@@ -42,6 +45,36 @@ void translate(const std::exception_ptr& thrown, void*) {
     errno = error.code().value();
     PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
   }
+}
+
+/// A `Figure` in which each number may also be a size such as "1MiB".
+using Sizes = std::variant<NumberOrText<double>, std::vector<NumberOrText<double>>>;
+
+Figure to_figure(std::string_view name, const Sizes& sizes, auto parse) {
+  const auto number = [&](const NumberOrText<double>& size) -> double {
+    if (const double* plain = std::get_if<double>(&size)) return *plain;
+    try {
+      return parse(timeline::printable(std::get<std::string>(size)), name);
+    } catch (const ArgumentError& error) {
+      throw ScheduleError(error.what());
+    }
+  };
+  if (const auto* one = std::get_if<NumberOrText<double>>(&sizes)) return number(*one);
+  std::vector<double> numbers;
+  for (const NumberOrText<double>& size : std::get<1>(sizes)) numbers.push_back(number(size));
+  return numbers;
+}
+
+/// By default costs count memory in microbatches, where a cap of "1GiB" would silently limit
+/// nothing.
+Figure memory_cap(const Sizes& memory, const Costs& costs) {
+  return to_figure("memory", memory, [&](std::string_view text, std::string_view name) {
+    const int64_t bytes = parse_bytes(text, name);
+    if (std::ranges::max(numbers(costs.activations)) > 1) return bytes;
+    throw ScheduleError(cat("memory is ", excerpt(text),
+                            ", but the costs do not count bytes; give activations as a size too, "
+                            "or profile with in_bytes=True"));
+  });
 }
 
 nb::object to_python(const std::optional<Figure>& figure) {
@@ -68,23 +101,29 @@ nb::dict to_dict(const Costs& costs) {
 void bind_costs(nb::module_& module) {
   nb::class_<Costs> costs(
       module, "Costs",
-      "What one microbatch costs in all of one rank's layers: each a number, or one number a "
-      "rank.\n\n"
+      "What one microbatch costs in all of one rank's layers. Each cost is a number, or a list "
+      "with "
+      "a number for each rank (with `per_stage`, for each stage).\n\n"
       "`forward`, `backward_input` and `backward_weight` are times in any one unit, and `backward` "
       "is the time of both gradients in one pass, if that is not their sum. `transfer` delays the "
       "receiver. `activations` sets the unit of memory, and `held` is the share of it that stays "
       "between the two gradients. `resident` memory is always in use, and so are `buffers` for "
-      "each microbatch. `offload_bandwidth` is in memory a unit of time. With `per_stage`, a list "
-      "has a "
-      "number for each stage instead.");
+      "each microbatch. `offload_bandwidth` is the memory copied per unit of time. Amounts of "
+      "memory may be sizes such as '1MiB', which count bytes.");
   costs
       .def(
           "__init__",
           [](Costs* self, Figure forward, Figure input, Figure weight, Figure transfer, Figure held,
-             std::optional<Figure> backward, Figure activations, Figure resident, Figure buffers,
-             std::optional<Figure> bandwidth, bool per_stage) {
-            const Costs made{forward,     input,    weight,  transfer,  held,     backward,
-                             activations, resident, buffers, bandwidth, per_stage};
+             std::optional<Figure> backward, const Sizes& activations, const Sizes& resident,
+             const Sizes& buffers, const std::optional<Sizes>& bandwidth, bool per_stage) {
+            Costs made{forward, input, weight, transfer, held, backward};
+            made.activations = to_figure("activations", activations, parse_bytes);
+            made.resident = to_figure("resident", resident, parse_bytes);
+            made.buffers = to_figure("buffers", buffers, parse_bytes);
+            if (bandwidth) {
+              made.offload_bandwidth = to_figure("offload_bandwidth", *bandwidth, parse_bandwidth);
+            }
+            made.per_stage = per_stage;
             made.validate();
             new (self) Costs(made);
           },
@@ -92,7 +131,8 @@ void bind_costs(nb::module_& module) {
           "transfer"_a = 0.0, "held"_a = 1.0, nb::kw_only(), "backward"_a = nb::none(),
           "activations"_a = 1.0, "resident"_a = 0.0, "buffers"_a = 0.0,
           "offload_bandwidth"_a = nb::none(), "per_stage"_a = false)
-      .def("to_dict", to_dict, "The arguments that make these costs, fit for JSON.")
+      .def("to_dict", to_dict,
+           "The arguments that make these costs, in a form that JSON can store.")
       .def(
           "replace",
           [](const Costs& self, const nb::kwargs& changes) {
@@ -132,7 +172,7 @@ void bind_action(nb::module_& module) {
   };
   nb::class_<Action>(module, "Action", "One cell of a schedule, in PyTorch's grammar: `0F3`.")
       .def("__init__", parse, "cell"_a)
-      .def_ro("stage", &Action::stage, "Among all ranks' stages, from 0.")
+      .def_ro("stage", &Action::stage, "The stage's number in the whole pipeline, from 0.")
       .def_prop_ro("kind", &Action::kind_text, "As in a file: 'F', 'I', 'W', 'B', 'SEND_F', ...")
       .def_ro("microbatch", &Action::microbatch, "From 0, or -1 for a kind that has none.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
@@ -163,7 +203,7 @@ void bind_schedule(nb::module_& module) {
   using State = std::tuple<std::string, std::string, std::optional<double>>;
   nb::class_<Schedule>(
       module, "Schedule",
-      "What each rank does, in order. One that exists has passed the checker: each action is there "
+      "What each rank does, in order. Every schedule has passed the checker: each action appears "
       "once, memory returns to zero, and nothing deadlocks.")
       .def(
           "__init__",
@@ -204,8 +244,9 @@ void bind_schedule(nb::module_& module) {
             return self.program(rank, costs.value_or(Costs{}), training);
           },
           "rank"_a, "costs"_a = nb::none(), nb::kw_only(), "training"_a = true, LongCall(),
-          "All that the rank executes, with its sends, receives and offloads, in an order that "
-          "cannot deadlock. `costs` only say when best to post a receive, and must be the same on "
+          "The actions that the rank executes, with its sends, receives and offloads, in an order "
+          "that "
+          "cannot deadlock. `costs` only decide when receives are posted, and must be the same on "
           "every rank. Unless `training`, there are only forwards.")
       .def("csv", &Schedule::csv, nb::kw_only(), "transfers"_a = false, LongCall(),
            "The text that `to_csv` writes.")
@@ -224,7 +265,7 @@ void bind_schedule(nb::module_& module) {
              const HandlingSignals handling_signals;
              Plan plan = *Plan::of(parse_csv(std::get<0>(state)));
              std::tie(std::ignore, plan.name, plan.lower_bound) = state;
-             new (self) Schedule(Plan::trusted(std::move(plan)));
+             new (self) Schedule(Plan::unchecked(std::move(plan)));
            })
       .def("__repr__", [](const Schedule& self) {
         return cat("Schedule(name='", self.name(), "', ranks=", self.ranks(),
@@ -239,7 +280,7 @@ void bind_report(nb::module_& module) {
       .def_ro("span", &Report::span, "The longest of `spans`.")
       .def_ro("busy", &Report::busy, "The time that each rank computes.")
       .def_ro("bubble", &Report::bubble, "The average rank's idle share of the makespan.")
-      .def_ro("span_bubble", &Report::span_bubble, "The same share of the longest span.")
+      .def_ro("span_bubble", &Report::span_bubble, "The average rank's idle share of `span`.")
       .def_ro("peak_memory", &Report::peak_memory, "In the unit of `Costs.activations`.")
       .def_prop_ro(
           "critical_path", [](const Report& self) { return self.critical_path; },
@@ -267,20 +308,22 @@ void bind_report(nb::module_& module) {
 }
 
 Schedule search_from_python(nb::handle ranks, nb::handle microbatches,
-                            const std::optional<Costs>& costs, std::optional<Figure> memory,
+                            const std::optional<Costs>& costs, const std::optional<Sizes>& memory,
                             nb::handle chunks, std::string_view objective,
                             const std::optional<std::vector<int>>& placement) {
   if (objective != "makespan" && objective != "span") {
     throw ScheduleError(
         cat("objective is ", excerpt(objective), "; it must be 'makespan' or 'span'"));
   }
-  const SearchOptions options{std::move(memory), count("chunks", chunks),
+  const Costs given = costs.value_or(Costs{});
+  const SearchOptions options{memory ? std::optional(memory_cap(*memory, given)) : std::nullopt,
+                              count("chunks", chunks),
                               objective == "span" ? Objective::Span : Objective::Makespan,
                               placement.value_or(std::vector<int>{})};
   const int64_t sizes[] = {count("ranks", ranks), count("microbatches", microbatches)};
   const HandlingSignals handling_signals;
   const nb::gil_scoped_release unlocked;
-  return search(sizes[0], sizes[1], costs.value_or(Costs{}), options);
+  return search(sizes[0], sizes[1], given, options);
 }
 
 }  // namespace
@@ -312,10 +355,12 @@ void bind_pipeline(nb::module_ module) {
   module.def("search", search_from_python, "ranks"_a, "microbatches"_a, "costs"_a = nb::none(),
              "memory"_a = nb::none(), "chunks"_a = 1, "objective"_a = "makespan", nb::kw_only(),
              "placement"_a = nb::none(),
-             "The best schedule found whose peak is within `memory` on every rank; always the same "
-             "one.\n\n`objective` is 'makespan' or 'span'. With several `chunks` a rank the search "
+             "The best schedule found whose peak is within `memory` on every rank. The result is "
+             "deterministic.\n\n`memory` may be a size such as '1GiB' if `costs` count bytes. "
+             "`objective` is 'makespan' or 'span'. With several `chunks` a rank the search "
              "also chooses where the stages go, unless `placement` gives each stage's rank. It "
              "offloads where `costs` have an `offload_bandwidth` and offloading pays.");
+  module.def("memory_cap", memory_cap);
   module.def("read_csv", read_csv, "path"_a, LongCall(),
              "Reads and checks a schedule in PyTorch's grammar, with or without its transfers.");
   module.def(

@@ -11,7 +11,7 @@
 namespace tilewright::pipeline {
 namespace {
 
-// In the order of `Kind`. Saved files hold these, so none may ever change.
+// In the order of `Kind`. Saved files contain these spellings, so they must never change.
 constexpr std::array<std::string_view, kActionKinds> kKindTexts = {
     "F", "I", "W", "B",
     // Transfers, and then offloads.
@@ -59,8 +59,8 @@ Action Action::parse(std::string_view cell) {
   if (numbered && microbatch.empty()) throw refuse("needs a microbatch after ", word);
   if (!numbered && !microbatch.empty()) throw refuse("has a microbatch, but ", word, " takes none");
   if (!rest.empty()) throw refuse("has ", excerpt(rest), " after the action; a cell holds one");
-  return act(number(stage, "stage", kMostStages), kind,
-             numbered ? number(microbatch, "microbatch", kMostPasses) : -1);
+  return act(number(stage, "stage", kMaxStages), kind,
+             numbered ? number(microbatch, "microbatch", kMaxPasses) : -1);
 }
 
 std::string_view Action::kind_text() const { return kKindTexts.at(static_cast<size_t>(kind)); }

@@ -10,8 +10,8 @@
 namespace tilewright::pipeline {
 namespace {
 
-/// Which kinds of action one pass has had.
-class Kinds {
+/// The kinds of action seen so far for one microbatch in one stage.
+class KindSet {
  public:
   bool has(Kind kind) const { return bits_ >> static_cast<int>(kind) & 1; }
   void add(Kind kind) { bits_ |= 1 << static_cast<int>(kind); }
@@ -21,9 +21,9 @@ class Kinds {
   uint16_t bits_ = 0;
 };
 
-class Checker {
+class ScheduleChecker {
  public:
-  Checker(Plan& plan, const Locate& locate)
+  ScheduleChecker(Plan& plan, const Locator& locate)
       : plan_(plan),
         shape_(plan.shape),
         locate_(locate),
@@ -32,51 +32,51 @@ class Checker {
   void run() {
     infer_shape();
     seen_.resize(shape_.passes());
-    for_each([&](Spot spot) { check_order(spot); });
+    for_each([&](Position position) { check_order(position); });
     check_complete();
     if (has_transfers_) check_pairing();
-    check_progress();
+    check_deadlock();
   }
 
  private:
-  Action at(Spot spot) const { return plan_.rows[spot.rank][spot.index]; }
-  std::string where(Spot spot) const { return locate_(spot.rank, spot.index); }
+  Action at(Position position) const { return plan_.rows[position.rank][position.index]; }
+  std::string where(Position position) const { return locate_(position.rank, position.index); }
 
-  [[noreturn]] void refuse(Spot spot, const auto&... cause) const {
-    throw ScheduleError(cat(where(spot), ": ", at(spot).text(), " ", cause...));
+  [[noreturn]] void refuse(Position position, const auto&... cause) const {
+    throw ScheduleError(cat(where(position), ": ", at(position).text(), " ", cause...));
   }
 
   void for_each(auto visit) const {
     for (int rank = 0; rank < std::ssize(plan_.rows); ++rank) {
       for (size_t index = 0; index < plan_.rows[rank].size(); ++index) {
         poll_interrupt(index);
-        visit(Spot{rank, index});
+        visit(Position{rank, index});
       }
     }
   }
 
-  /// The first action that passes `test`, of which there must be one.
-  Spot find(auto test) const {
-    std::optional<Spot> found;
-    for_each([&](Spot spot) {
-      if (!found && test(at(spot))) found = spot;
+  /// The position of the first action that passes `test`. Such an action must exist.
+  Position find(auto test) const {
+    std::optional<Position> found;
+    for_each([&](Position position) {
+      if (!found && test(at(position))) found = position;
     });
     return found.value();
   }
 
-  Spot find_action(Action wanted) const {
+  Position find_action(Action wanted) const {
     return find([&](Action action) { return with_kind(action, action.kind) == wanted; });
   }
 
   void infer_shape() {
     if (plan_.rows.empty()) throw ScheduleError("the schedule has no actions");
-    require_size(std::ssize(plan_.rows), 1, 1, kMostPasses);
+    require_size(std::ssize(plan_.rows), 1, 1, kMaxPasses);
     shape_.ranks = static_cast<int>(plan_.rows.size());
     for (int rank = 0; rank < shape_.ranks; ++rank) {
       if (plan_.rows[rank].empty()) throw ScheduleError(cat("rank ", rank, " has no actions"));
     }
     shape_.microbatches = 1;
-    for_each([&](Spot spot) { include(spot); });
+    for_each([&](Position position) { include(position); });
     if (!any_action(plan_.rows, computes)) refuse({0, 0}, "is there, but no F, I, W or B is");
     for (int stage = 0; stage < shape_.stages(); ++stage) {
       if (shape_.placement[stage] >= 0) continue;
@@ -85,44 +85,44 @@ class Checker {
     }
   }
 
-  void include(Spot spot) {
-    const Action action = at(spot);
+  void include(Position position) {
+    const Action action = at(position);
     if ((action.microbatch < 0) != (action.kind >= Kind::Unshard)) {
-      refuse(spot, "has microbatch ", action.microbatch, ", which its kind does not allow");
+      refuse(position, "has microbatch ", action.microbatch, ", which its kind does not allow");
     }
-    if (action.joined &&
-        (spot.index == 0 || !computes(action) || !computes(at({spot.rank, spot.index - 1})))) {
-      refuse(spot, "cannot overlap with what is before it");
+    if (action.joined && (position.index == 0 || !computes(action) ||
+                          !computes(at({position.rank, position.index - 1})))) {
+      refuse(position, "cannot overlap with what is before it");
     }
     if (action.stage >= shape_.stages()) shape_.placement.resize(action.stage + 1, -1);
     const int64_t microbatches = std::max<int64_t>(shape_.microbatches, action.microbatch + 1LL);
-    if (shape_.stages() > kMostStages || shape_.stages() * microbatches > kMostPasses) {
-      refuse(spot, "makes ", shape_.stages(), " stages x ", microbatches,
-             " microbatches; the limits are ", kMostStages, " stages and a product of ",
-             kMostPasses);
+    if (shape_.stages() > kMaxStages || shape_.stages() * microbatches > kMaxPasses) {
+      refuse(position, "makes ", shape_.stages(), " stages x ", microbatches,
+             " microbatches; the limits are ", kMaxStages, " stages and a product of ", kMaxPasses);
     }
     shape_.microbatches = static_cast<int>(microbatches);
 
     int& owner = shape_.placement[action.stage];
-    if (owner >= 0 && owner != spot.rank) {
-      refuse(spot, "is on rank ", spot.rank, ", but stage ", action.stage, " is on rank ", owner,
-             " (", where(find([&](Action other) { return other.stage == action.stage; })), ")");
+    if (owner >= 0 && owner != position.rank) {
+      refuse(position, "is on rank ", position.rank, ", but stage ", action.stage, " is on rank ",
+             owner, " (", where(find([&](Action other) { return other.stage == action.stage; })),
+             ")");
     }
-    owner = spot.rank;
+    owner = position.rank;
   }
 
-  /// The rules within one pass of a microbatch through a stage.
-  void check_order(Spot spot) {
-    const Action action = at(spot);
+  /// Checks the order of the actions of one microbatch in one stage.
+  void check_order(Position position) {
+    const Action action = at(position);
     if (is_bookkeeping(action)) return;
-    Kinds& seen = seen_[shape_.pass(action)];
+    KindSet& seen = seen_[shape_.pass(action)];
     const auto needs = [&](Kind kind) {
-      if (!seen.has(kind)) refuse(spot, "needs ", with_kind(action, kind).text(), " before it");
+      if (!seen.has(kind)) refuse(position, "needs ", with_kind(action, kind).text(), " before it");
     };
     const auto excludes = [&](Kind kind, std::string_view relation, std::string_view rule) {
       if (!seen.has(kind)) return;
       const Action other = with_kind(action, kind);
-      refuse(spot, relation, " ", other.text(), " (", where(find_action(other)), "); ", rule);
+      refuse(position, relation, " ", other.text(), " (", where(find_action(other)), "); ", rule);
     };
     const auto awaits = [&](Kind receive) {
       if (has_transfers_ && is_needed(with_kind(action, receive))) needs(receive);
@@ -130,7 +130,7 @@ class Checker {
 
     excludes(action.kind, "repeats", "each action runs once");
     if (is_transfer(action) && !is_needed(action)) {
-      refuse(spot, "has no stage on another rank to pair with");
+      refuse(position, "has no stage on another rank to pair with");
     }
     constexpr std::string_view kOneBackward = "a backward is either B, or I and then W";
     switch (action.kind) {
@@ -149,11 +149,11 @@ class Checker {
         break;
       case Kind::SendForward: needs(Kind::Forward); break;
       case Kind::SendBackward:
-        if (!seen.propagated()) refuse(spot, "needs its I or B before it");
+        if (!seen.propagated()) refuse(position, "needs its I or B before it");
         break;
       case Kind::Offload:
         needs(Kind::Forward);
-        if (seen.propagated()) refuse(spot, "must come before its I or B");
+        if (seen.propagated()) refuse(position, "must come before its I or B");
         break;
       case Kind::WaitOffload: needs(Kind::Offload); break;
       case Kind::Reload: needs(Kind::WaitOffload); break;
@@ -178,7 +178,7 @@ class Checker {
   }
 
   void check_complete(Action forward) const {
-    const Kinds seen = seen_[shape_.pass(forward)];
+    const KindSet seen = seen_[shape_.pass(forward)];
     const auto as = [&](Kind kind) { return with_kind(forward, kind); };
     if (!seen.has(Kind::Forward)) {
       refuse(find([&](Action action) { return action.microbatch >= forward.microbatch; }),
@@ -204,54 +204,60 @@ class Checker {
     }
   }
 
-  /// Messages carry no names: the nth that one rank sends another is the nth that it receives.
+  /// Messages have no tags: the nth that one rank sends to another is the nth that the other
+  /// receives.
   void check_pairing() const {
     const auto sends = [](Action action) {
       return action.kind == Kind::SendForward || action.kind == Kind::SendBackward;
     };
-    const auto peer = [&](Action action) { return shape_.placement[other_end(action).stage]; };
+    const auto peer = [&](Action action) {
+      return shape_.placement[matching_transfer(action).stage];
+    };
     struct Channel {
-      std::vector<Spot> sent;
+      std::vector<Position> sent;
       size_t received = 0;
     };
     std::map<std::pair<int, int>, Channel> channels;
-    for_each([&](Spot spot) {
-      if (sends(at(spot))) channels[{spot.rank, peer(at(spot))}].sent.push_back(spot);
+    for_each([&](Position position) {
+      if (sends(at(position)))
+        channels[{position.rank, peer(at(position))}].sent.push_back(position);
     });
-    for_each([&](Spot spot) {
-      if (!is_transfer(at(spot)) || sends(at(spot))) return;
-      Channel& channel = channels[{peer(at(spot)), spot.rank}];
-      const Spot send = channel.sent[channel.received++];
-      if (other_end(at(send)) == at(spot)) return;
-      refuse(spot, "would get what ", at(send).text(), " sends (", where(send),
+    for_each([&](Position position) {
+      if (!is_transfer(at(position)) || sends(at(position))) return;
+      Channel& channel = channels[{peer(at(position)), position.rank}];
+      const Position send = channel.sent[channel.received++];
+      if (matching_transfer(at(send)) == at(position)) return;
+      refuse(position, "would get what ", at(send).text(), " sends (", where(send),
              "), because messages pair up in the order they are posted");
     });
   }
 
-  void check_progress() const {
+  void check_deadlock() const {
     const Costs any{.offload_bandwidth = 1.0};
-    const Tasks tasks(plan_);
-    const timeline::Schedule outcome = timeline::simulate(tasks.lay_out(Model(shape_, any)));
+    const TaskGraph tasks(plan_);
+    const timeline::Schedule outcome =
+        timeline::simulate(tasks.to_timeline(CostModel(shape_, any)));
     if (!outcome.deadlocked()) return;
 
     std::string text = "deadlock, with this cycle of waits:";
     for (const timeline::Wait& wait : outcome.deadlock) {
-      const Spot spot = tasks.spot(wait.task);
-      const Spot on = tasks.spot(wait.on);
-      text += cat("\n  rank ", spot.rank, ": ", at(spot).text(), " (", where(spot), ") ");
+      const Position position = tasks.position(wait.task);
+      const Position on = tasks.position(wait.on);
+      text +=
+          cat("\n  rank ", position.rank, ": ", at(position).text(), " (", where(position), ") ");
       using enum timeline::Wait::Reason;
-      text += wait.reason == kTurn ? cat("is queued behind ", at(on).text())
-                                   : cat(wait.reason == kMeeting ? "blocks until " : "needs ",
-                                         at(on).text(), " on rank ", on.rank);
+      text += wait.reason == kQueued ? cat("is queued behind ", at(on).text())
+                                     : cat(wait.reason == kRendezvous ? "blocks until " : "needs ",
+                                           at(on).text(), " on rank ", on.rank);
     }
     throw ScheduleError(text);
   }
 
   Plan& plan_;
   Shape& shape_;
-  const Locate& locate_;
+  const Locator& locate_;
   const bool has_transfers_;
-  std::vector<Kinds> seen_;
+  std::vector<KindSet> seen_;
 };
 
 }  // namespace
@@ -260,10 +266,10 @@ std::string place(size_t row, size_t column) { return cat("row ", row, ", column
 
 std::string place_in_rows(int rank, size_t index) { return place(rank + 1, index + 1); }
 
-Schedule checked(Rows rows, const Locate& locate) {
+Schedule checked(Rows rows, const Locator& locate) {
   Plan plan{.name = "custom", .rows = std::move(rows)};
-  Checker(plan, locate).run();
-  return Plan::trusted(std::move(plan));
+  ScheduleChecker(plan, locate).run();
+  return Plan::unchecked(std::move(plan));
 }
 
 }  // namespace tilewright::pipeline

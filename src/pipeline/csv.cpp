@@ -8,7 +8,6 @@
 
 #include "pipeline/check.h"
 #include "pipeline/decode.h"
-#include "pipeline/program.h"
 #include "support/interrupt.h"
 #include "support/replace_files.h"
 #include "support/text.h"
@@ -17,10 +16,10 @@
 namespace tilewright::pipeline {
 namespace {
 
-constexpr size_t kMostBytes = size_t{1} << 30;
+constexpr size_t kMaxFileBytes = size_t{1} << 30;
 constexpr std::string_view kOverlap = "OVERLAP_F_B";
 
-/// `path` may be a pipe, whose size nothing tells in advance.
+/// `path` may be a pipe, whose size is not known in advance.
 std::string read_bytes(const std::filesystem::path& path) {
   std::error_code unknown;
   const uintmax_t size = std::filesystem::file_size(path, unknown);
@@ -29,8 +28,9 @@ std::string read_bytes(const std::filesystem::path& path) {
   std::string block(1 << 16, '\0');
   while (file) {
     poll_interrupt();
-    if ((unknown ? bytes.size() : size) > kMostBytes) {
-      throw ScheduleError(cat("the file is larger than the limit of ", kMostBytes >> 20, " MiB"));
+    if ((unknown ? bytes.size() : size) > kMaxFileBytes) {
+      throw ScheduleError(
+          cat("the file is larger than the limit of ", kMaxFileBytes >> 20, " MiB"));
     }
     bytes.append(block, 0, file.read(block.data(), std::ssize(block)).gcount());
   }
@@ -96,13 +96,13 @@ void write_row(const Row& row, std::string& text) {
   }
 }
 
-/// PyTorch wants a wait for each send, and scales a stage's gradients only where it is told to.
+/// PyTorch requires a wait for each send, and scales a stage's gradients only at a REDUCE_GRAD.
 Row with_bookkeeping(const Shape& shape, const Row& program, const std::vector<int>& stages) {
   Row row;
   for (const Action action : program) {
     row.push_back(action);
     // The gradient has come back, so the forward's message has arrived and the wait is free.
-    if (propagates(action) && shape.crosses(action.stage)) {
+    if (computes_input_gradient(action) && shape.crosses(action.stage)) {
       row.push_back(with_kind(action, Kind::WaitSendForward));
     }
   }
@@ -130,7 +130,7 @@ Schedule parse_csv(std::string_view bytes) {
     const std::string start = upper_case(trimmed(line).substr(0, 5));
     if (start.starts_with('#') || start.starts_with("SEP=") || start == "\"SEP=") continue;
 
-    // Beside commas a tab is only space, and counting it would misnumber the columns.
+    // In a line with commas a tab is only white space, and must not count as another column.
     const bool tabs_separate = line.find(',') == line.npos;
     Row row;
     std::vector<uint32_t> row_columns;

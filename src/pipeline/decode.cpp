@@ -20,7 +20,7 @@ struct Encoding {
   bool big_endian;
 };
 
-/// Schedules start with ASCII, so without a mark the zero bytes tell.
+/// Schedules start with ASCII, so without a byte order mark the zero bytes show the encoding.
 Encoding detect(std::string_view bytes) {
   const auto zero = [&](size_t at) { return at < bytes.size() && bytes[at] == 0; };
   if (zero(0) && zero(1)) return {4, true};

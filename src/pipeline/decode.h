@@ -1,6 +1,6 @@
 #pragma once
 
-// Text as people's programs save it.
+// Decodes and tidies the text of schedule files, which editors and spreadsheets save in many forms.
 
 #include <string>
 #include <string_view>

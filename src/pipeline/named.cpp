@@ -14,23 +14,23 @@ namespace {
 
 using enum Action::Kind;
 
-struct Size {
+struct Dimensions {
   int ranks;
   int microbatches;
   int chunks;
 };
 
-/// One rank's row. Each stage takes its microbatches in order, so a step needs only a stage and a
-/// kind. Steps past the last microbatch are left out, which is how the constructions that need many
-/// microbatches serve for few: leaving whole microbatches out cannot make a schedule deadlock.
+/// Builds one rank's row. Each stage takes its microbatches in order, so the caller gives only a
+/// stage and a kind. Actions past the last microbatch are dropped, so a construction that needs
+/// many microbatches also works for few: dropping whole microbatches cannot cause a deadlock.
 class RowWriter {
  public:
-  RowWriter(Size size, std::vector<int> stages)
+  RowWriter(Dimensions size, std::vector<int> stages)
       : microbatches_(size.microbatches), stages_(std::move(stages)), counts_(stages_.size()) {
     row_.reserve(3 * stages_.size() * microbatches_);
   }
 
-  /// Returns whether the step was kept.
+  /// Returns false if the action was dropped.
   bool add(int chunk, Kind kind) {
     poll_interrupt(steps_++);
     auto& [forwards, backwards, waiting] = counts_[chunk];
@@ -61,7 +61,7 @@ class RowWriter {
     if (add(backward_chunk, Backward) && kept) row_.back().joined = true;
   }
 
-  /// The weight gradient that has waited longest, if any waits.
+  /// Adds the weight gradient that has waited longest, if there is one.
   void add_oldest_weight() {
     if (!splits_.empty()) add(splits_.front(), Weight);
   }
@@ -85,26 +85,26 @@ class RowWriter {
   uint64_t steps_ = 0;
 };
 
-Row gpipe(Size size, int rank) {
+Row gpipe(Dimensions size, int rank) {
   Row row;
   for (int i = 0; i < size.microbatches; ++i) row.push_back(act(rank, Forward, i));
   for (int i = size.microbatches; i-- > 0;) row.push_back(act(rank, Backward, i));
   return row;
 }
 
-Row one_forward_one_backward(Size size, int rank) {
+Row one_forward_one_backward(Dimensions size, int rank) {
   RowWriter row(size, {rank});
   row.repeat(size.ranks - 1 - rank, {{0, Forward}});
   row.repeat(size.microbatches, {{0, Forward}, {0, Backward}});
   return row.finish();
 }
 
-/// Microbatches go round in groups. These are PyTorch's where it has any; otherwise their sizes
-/// differ by one.
-Row interleaved(Size size, int rank) {
+/// Microbatches pass through the chunks in groups. The groups are PyTorch's if PyTorch accepts the
+/// counts, and otherwise their sizes differ by one.
+Row interleaved(Dimensions size, int rank) {
   const auto [p, m, v] = size;
   const int groups = std::max(1, m / p);
-  std::vector<int> chunks;  // of each forward; each backward has the mirror image
+  std::vector<int> chunks;  // the chunk of each forward; backwards visit the chunks in reverse
   for (int group = 0; group < groups; ++group) {
     const int members = m / groups + (group < m % groups);
     for (int chunk = 0; chunk < v; ++chunk) chunks.insert(chunks.end(), members, chunk);
@@ -123,7 +123,7 @@ Row interleaved(Size size, int rank) {
 }
 
 template <int kDepth>
-Row zero_bubble(Size size, int rank) {
+Row zero_bubble(Dimensions size, int rank) {
   RowWriter row(size, {rank});
   row.repeat(kDepth * (size.ranks - 1 - rank), {{0, Forward}});
   for (int i = 0; i < size.microbatches; ++i) {
@@ -138,7 +138,7 @@ Row zero_bubble(Size size, int rank) {
 constexpr int kDown = 0;
 constexpr int kUp = 1;
 
-Row zero_bubble_v(Size size, int r) {
+Row zero_bubble_v(Dimensions size, int r) {
   const int p = size.ranks;
   const int m = std::max(size.microbatches, 2 * p - 1);
   RowWriter row(size, {r, 2 * p - 1 - r});
@@ -158,7 +158,7 @@ Row zero_bubble_v(Size size, int r) {
   return row.finish();
 }
 
-Row dualpipe_v(Size size, int r) {
+Row dualpipe_v(Dimensions size, int r) {
   const int p = size.ranks;
   const int m = std::max(size.microbatches, 2 * p);
   const int q = p - 1 - r;
@@ -187,8 +187,8 @@ Row dualpipe_v(Size size, int r) {
   return row.finish();
 }
 
-template <Row (*kRow)(Size, int)>
-Rows each_rank(Size size) {
+template <Row (*kRow)(Dimensions, int)>
+Rows each_rank(Dimensions size) {
   Rows rows;
   for (int rank = 0; rank < size.ranks; ++rank) {
     poll_interrupt();
@@ -200,7 +200,7 @@ Rows each_rank(Size size) {
 struct Construction {
   std::string_view name;
   int chunks;  ///< 0 for any number.
-  Rows (*rows)(Size);
+  Rows (*rows)(Dimensions);
 };
 
 constexpr std::array<Construction, 9> kConstructions = {{
@@ -210,8 +210,8 @@ constexpr std::array<Construction, 9> kConstructions = {{
     {"zb-h1", 1, each_rank<zero_bubble<1>>},
     {"zb-h2", 1, each_rank<zero_bubble<2>>},
     {"zb-v", 2, each_rank<zero_bubble_v>},
-    {"v-half", 2, [](Size size) { return v_half(size.ranks, size.microbatches); }},
-    {"v-min", 2, [](Size size) { return v_min(size.ranks, size.microbatches); }},
+    {"v-half", 2, [](Dimensions size) { return v_half(size.ranks, size.microbatches); }},
+    {"v-min", 2, [](Dimensions size) { return v_min(size.ranks, size.microbatches); }},
     {"dualpipe-v", 2, each_rank<dualpipe_v>},
 }};
 
@@ -249,16 +249,17 @@ Schedule build(std::string_view name, int64_t ranks, int64_t microbatches,
                std::optional<int64_t> chunks) {
   const Construction& chosen = construction(name);
   const int64_t count = chunks.value_or(chosen.chunks == 0 ? 2 : chosen.chunks);
-  require_size(ranks, count, microbatches, kMostPasses);
-  const Size size{static_cast<int>(ranks), static_cast<int>(microbatches), static_cast<int>(count)};
+  require_size(ranks, count, microbatches, kMaxPasses);
+  const Dimensions size{static_cast<int>(ranks), static_cast<int>(microbatches),
+                        static_cast<int>(count)};
   if (!has_chunks(name, size.chunks)) {
     throw ScheduleError(cat("chunks is ", count, ", but ", chosen.name, " always has ",
                             chosen.chunks, "; only interleaved has a choice"));
   }
   const auto place = chosen.chunks == 2 ? zigzag_placement : looped_placement;
-  return Plan::trusted({.name = std::string(chosen.name),
-                        .shape = {size.ranks, size.microbatches, place(size.ranks, size.chunks)},
-                        .rows = chosen.rows(size)});
+  return Plan::unchecked({.name = std::string(chosen.name),
+                          .shape = {size.ranks, size.microbatches, place(size.ranks, size.chunks)},
+                          .rows = chosen.rows(size)});
 }
 
 }  // namespace tilewright::pipeline

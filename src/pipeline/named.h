@@ -1,6 +1,6 @@
 #pragma once
 
-// The published constructions, for any positive counts.
+// The published schedules, for any positive numbers of ranks and microbatches.
 
 #include "pipeline/plan.h"
 

@@ -27,16 +27,16 @@ std::vector<int> zigzag_placement(int ranks, int chunks) {
   return placement;
 }
 
-void require_size(int64_t ranks, int64_t chunks, int64_t microbatches, int most_passes) {
+void require_size(int64_t ranks, int64_t chunks, int64_t microbatches, int max_passes) {
   const auto require = [](std::string_view what, int64_t count, int most) {
     if (count < 1) throw ScheduleError(cat(what, " is ", count, "; it must be at least 1"));
     if (count > most) throw ScheduleError(cat(what, " is ", count, "; the limit is ", most));
   };
-  require("ranks", ranks, kMostRanks);
-  require("chunks", chunks, kMostStages);
-  require("microbatches", microbatches, most_passes);
-  require("ranks x chunks", ranks * chunks, kMostStages);
-  require("stages x microbatches", ranks * chunks * microbatches, most_passes);
+  require("ranks", ranks, kMaxRanks);
+  require("chunks", chunks, kMaxStages);
+  require("microbatches", microbatches, max_passes);
+  require("ranks x chunks", ranks * chunks, kMaxStages);
+  require("stages x microbatches", ranks * chunks * microbatches, max_passes);
 }
 
 void require_rank(const Shape& shape, int64_t rank) {
@@ -45,11 +45,11 @@ void require_rank(const Shape& shape, int64_t rank) {
   }
 }
 
-Schedule Plan::trusted(Plan plan) {
+Schedule Plan::unchecked(Plan plan) {
   return Schedule(std::make_shared<const Plan>(std::move(plan)));
 }
 
-Action other_end(Action transfer) {
+Action matching_transfer(Action transfer) {
   const auto [stage, kind, joined, microbatch] = transfer;
   switch (kind) {
     case Kind::SendForward: return act(stage + 1, Kind::ReceiveForward, microbatch);

@@ -10,9 +10,9 @@
 
 namespace tilewright::pipeline {
 
-inline constexpr int kMostRanks = 4096;
-inline constexpr int kMostStages = 32768;
-inline constexpr int kMostPasses = 1 << 23;  ///< Stages times microbatches.
+inline constexpr int kMaxRanks = 4096;
+inline constexpr int kMaxStages = 32768;
+inline constexpr int kMaxPasses = 1 << 23;  ///< Stages times microbatches.
 
 using Kind = Action::Kind;
 using Row = std::vector<Action>;
@@ -31,8 +31,8 @@ inline Action with_kind(Action action, Kind kind) {
 
 inline bool computes(Action action) { return action.kind <= Kind::Backward; }
 
-/// Whether it computes the gradient of its stage's input, alone or with that of the weights.
-inline bool propagates(Action action) {
+/// Whether the action computes its stage's input gradient, alone or with the weight gradient.
+inline bool computes_input_gradient(Action action) {
   return action.kind == Kind::Input || action.kind == Kind::Backward;
 }
 
@@ -55,7 +55,7 @@ struct Shape {
   int stages() const { return static_cast<int>(placement.size()); }
   size_t passes() const { return placement.size() * microbatches; }
 
-  /// Numbers the passes of a microbatch through a stage, from 0 to `passes()`.
+  /// A *pass* is one microbatch in one stage. This numbers the passes from 0 to `passes()`.
   size_t pass(int stage, int microbatch) const {
     return static_cast<size_t>(stage) * microbatches + microbatch;
   }
@@ -77,7 +77,7 @@ std::vector<int> looped_placement(int ranks, int chunks);
 std::vector<int> zigzag_placement(int ranks, int chunks);
 
 /// Refuses counts below 1 and sizes past the limits.
-void require_size(int64_t ranks, int64_t chunks, int64_t microbatches, int most_passes);
+void require_size(int64_t ranks, int64_t chunks, int64_t microbatches, int max_passes);
 
 void require_rank(const Shape& shape, int64_t rank);
 
@@ -85,8 +85,8 @@ void require_rank(const Shape& shape, int64_t rank);
 struct Plan {
   static const std::shared_ptr<const Plan>& of(const Schedule& schedule) { return schedule.plan_; }
 
-  /// For rows that are known to be right.
-  static Schedule trusted(Plan plan);
+  /// Makes a `Schedule` without running the checker, for rows that are right by construction.
+  static Schedule unchecked(Plan plan);
 
   std::string name;
   Shape shape;
@@ -104,7 +104,10 @@ bool any_action(const Rows& rows, Test test) {
   return false;
 }
 
-/// The receive that a send pairs with, or the send that a receive does.
-Action other_end(Action transfer);
+/// The receive that matches a send, or the send that matches a receive.
+Action matching_transfer(Action transfer);
+
+/// `Schedule::program` for every rank.
+Rows programs(const Plan& plan, const Costs& costs, bool training);
 
 }  // namespace tilewright::pipeline

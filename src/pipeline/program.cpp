@@ -1,12 +1,10 @@
 // Adds sends and receives to a schedule.
 //
-// The computations are put in one order, that in which they finish, and each message enters the
-// sender's and the receiver's programs at its producer's place in that order. All programs are then
-// parts of a single sequence, whose first unfinished step can always run: hence no deadlock, even
-// if every transfer blocks. And a receive is posted just before the computation during which its
-// message arrives, which is early enough to overlap and too late to hold up other transfers.
-
-#include "pipeline/program.h"
+// The computations of all ranks are sorted by their finish times. Each message is added to both the
+// sender's and the receiver's program right after its producer in that order. Every program is then
+// a subsequence of one global sequence, whose first unfinished step can always run, so nothing
+// deadlocks even if every transfer blocks. A receive is posted just before the computation during
+// which its message arrives, so it overlaps that computation and delays no earlier transfer.
 
 #include <algorithm>
 #include <cmath>
@@ -22,8 +20,9 @@ bool is_forward(Action action) {
          action.kind == Kind::ReceiveForward;
 }
 
-/// Gives every computation some time, so that each finishes after all that it waits for.
-Model without_ties(Model model) {
+/// Gives every computation a positive duration, so that it finishes strictly after its
+/// dependencies.
+CostModel with_positive_durations(CostModel model) {
   double longest = 0;
   for (const StageCosts& stage : model.stages) {
     for (const ActionCost& cost : stage.by_kind) {
@@ -42,9 +41,9 @@ Model without_ties(Model model) {
 
 Rows with_transfers(const Plan& plan, const Costs& costs) {
   const Shape& shape = plan.shape;
-  const Tasks tasks(plan);
+  const TaskGraph tasks(plan);
   const timeline::Schedule times =
-      timeline::simulate(tasks.lay_out(without_ties(Model(shape, costs))));
+      timeline::simulate(tasks.to_timeline(with_positive_durations(CostModel(shape, costs))));
 
   std::vector<timeline::TaskId> order;
   times.timeline.tasks().for_each([&](timeline::TaskId task, const timeline::Task&) {
@@ -59,16 +58,17 @@ Rows with_transfers(const Plan& plan, const Costs& costs) {
   Rows rows(shape.ranks);
   for (const timeline::TaskId task : order) {
     poll_interrupt(++steps);
-    const auto [rank, index] = tasks.spot(task);
+    const auto [rank, index] = tasks.position(task);
     const Action action = plan.rows[rank][index];
     const auto send = [&, rank = rank](Kind kind) {
       rows[rank].push_back(with_kind(action, kind));
-      const Action receive = other_end(rows[rank].back());
+      const Action receive = matching_transfer(rows[rank].back());
       rows[shape.placement[receive.stage]].push_back(receive);
     };
     rows[rank].push_back(action);
     if (action.kind == Kind::Forward && shape.crosses(action.stage)) send(Kind::SendForward);
-    if (propagates(action) && shape.crosses(action.stage - 1)) send(Kind::SendBackward);
+    if (computes_input_gradient(action) && shape.crosses(action.stage - 1))
+      send(Kind::SendBackward);
   }
   return rows;
 }
@@ -79,7 +79,7 @@ Rows programs(const Plan& plan, const Costs& costs, bool training) {
   const Plan work = filtered(plan, [](Action action) { return !is_bookkeeping(action); });
   Rows rows = any_action(work.rows, is_transfer) ? work.rows : with_transfers(work, costs);
   for (Row& row : rows) {
-    // Leaving steps out of one sequence cannot make it deadlock.
+    // Removing steps from the global sequence cannot make it deadlock.
     if (!training) std::erase_if(row, [](Action action) { return !is_forward(action); });
     for (Action& action : row) action.joined = false;
   }

@@ -17,25 +17,25 @@ struct Simulation {
       : plan(std::move(timed_plan)),
         model(plan->shape, costs),
         tasks(*plan),
-        times(timeline::simulate(tasks.lay_out(model))) {}
+        times(timeline::simulate(tasks.to_timeline(model))) {}
 
   Action action(timeline::TaskId task) const {
-    const auto [rank, index] = tasks.spot(task);
+    const auto [rank, index] = tasks.position(task);
     const Action found = plan->rows[rank][index];
     return with_kind(found, found.kind);
   }
 
   std::shared_ptr<const Plan> plan;
-  Model model;
-  Tasks tasks;
+  CostModel model;
+  TaskGraph tasks;
   timeline::Schedule times;
 };
 
 namespace {
 
-constexpr int kMostTracedPasses = 1 << 20;
+constexpr int kMaxTracedPasses = 1 << 20;
 
-/// A transfer is a delay and no task, so whether the plan spells it out makes no difference.
+/// A transfer is simulated as a delay, so explicit sends and receives need no tasks.
 bool is_timed(Action action) { return computes(action) || is_offloading(action); }
 
 double idle_share(double busy, double time) {
@@ -69,14 +69,16 @@ timeline::RenderOptions picture_options(const Plan& plan) {
 
 timeline::Schedule with_memory_curves(const Simulation& simulation) {
   const size_t passes = simulation.plan->shape.passes();
-  if (passes > kMostTracedPasses) {
+  if (passes > kMaxTracedPasses) {
     throw ScheduleError(cat("stages x microbatches is ", passes,
-                            "; the limit for a picture or a trace is ", kMostTracedPasses));
+                            "; the limit for a picture or a trace is ", kMaxTracedPasses));
   }
-  return timeline::simulate(simulation.tasks.lay_out(simulation.model, Tasks::Memory::kInPools));
+  return timeline::simulate(
+      simulation.tasks.to_timeline(simulation.model, TaskGraph::Memory::kInPools));
 }
 
-/// The columns at which all but the shortest quarter of the tasks have room for their labels.
+/// The width in columns at which the longest three quarters of the tasks have room for their
+/// labels.
 double legible_width(const Simulation& simulation) {
   std::vector<double> times;
   for (const Row& row : simulation.plan->rows) {
@@ -101,15 +103,15 @@ bool has_whole_columns(const Simulation& simulation, int columns) {
   });
 }
 
-/// Wraps the timeline if that makes it legible within a screenful, and narrows it by less than half
-/// if that makes all tasks whole columns.
+/// Wraps the timeline if that makes it legible within one screen. Also narrows it, by less than
+/// half, if that makes every task a whole number of columns wide.
 void fit_to_width(const Simulation& simulation, int most, timeline::RenderOptions& options) {
-  constexpr double kMostBands = 6;
-  constexpr double kMostLines = 50;
+  constexpr double kMaxBands = 6;
+  constexpr double kMaxLines = 50;
   const auto lines = static_cast<double>(simulation.times.timeline.resources().size() + 1);
   const double legible = legible_width(simulation);
   const double bands = std::max(std::ceil(legible / most), 1.0);
-  const bool affordable = bands <= kMostBands && bands * lines <= kMostLines;
+  const bool affordable = bands <= kMaxBands && bands * lines <= kMaxLines;
   options.text_bands = affordable ? static_cast<int>(bands) : 1;
   options.text_columns = most;
   for (int columns = most; columns > most / 2 && columns * options.text_bands >= legible;
@@ -162,19 +164,19 @@ std::vector<Report::Interval> Report::times(int64_t rank) const {
   for (size_t index = 0; index < row.size(); ++index) {
     if (computes(row[index])) add(step.tasks.task({static_cast<int>(rank), index}));
   }
-  step.tasks.for_each_copy([&](timeline::TaskId task, Spot spot) {
-    if (spot.rank == rank) add(task);
+  step.tasks.for_each_copy([&](timeline::TaskId task, Position position) {
+    if (position.rank == rank) add(task);
   });
   return intervals;
 }
 
 std::string Report::timeline(int columns) const {
-  constexpr int kFewestColumns = 20;
-  constexpr int kMostColumns = 10'000;
+  constexpr int kMinColumns = 20;
+  constexpr int kMaxColumns = 10'000;
   const int margins = timeline::widest_resource_label(simulation_->times.timeline) +
                       timeline::display_width("    100% busy");
   timeline::RenderOptions options = picture_options(*simulation_->plan);
-  fit_to_width(*simulation_, std::clamp(columns, margins + kFewestColumns, kMostColumns) - margins,
+  fit_to_width(*simulation_, std::clamp(columns, margins + kMinColumns, kMaxColumns) - margins,
                options);
   return timeline::render_text(simulation_->times, options);
 }

@@ -21,7 +21,7 @@ std::string_view label(Action action, bool lower_case) {
 
 }  // namespace
 
-Tasks::Tasks(const Plan& plan) : plan_(plan), first_{0} {
+TaskGraph::TaskGraph(const Plan& plan) : plan_(plan), first_{0} {
   for (int rank = 0; rank < plan.shape.ranks; ++rank) {
     const Row& row = plan.rows[rank];
     first_.push_back(first_.back() + static_cast<uint32_t>(row.size()));
@@ -32,14 +32,14 @@ Tasks::Tasks(const Plan& plan) : plan_(plan), first_{0} {
   }
 }
 
-Spot Tasks::spot(TaskId task) const {
+Position TaskGraph::position(TaskId task) const {
   if (is_copy(task)) return copies_[task.index - first_.back()];
   const int rank =
       static_cast<int>(std::ranges::upper_bound(first_, task.index) - first_.begin()) - 1;
   return {rank, task.index - first_[rank]};
 }
 
-void Tasks::for_each_action(auto visit) const {
+void TaskGraph::for_each_action(auto visit) const {
   TaskId task{0};
   for (const Row& row : plan_.rows) {
     for (const Action action : row) {
@@ -50,17 +50,17 @@ void Tasks::for_each_action(auto visit) const {
   }
 }
 
-timeline::Timeline Tasks::lay_out(const Model& model, Memory memory) const {
+timeline::Timeline TaskGraph::to_timeline(const CostModel& model, Memory memory) const {
   timeline::Timeline work;
   work.reserve(first_.back() + copies_.size(), 2 * (plan_.shape.passes() + copies_.size()));
   add_tasks(work, model);
   add_dependencies(work, model);
-  add_meetings(work);
+  add_rendezvous(work);
   if (memory == Memory::kInPools) add_memory(work, model);
   return work;
 }
 
-void Tasks::add_tasks(timeline::Timeline& work, const Model& model) const {
+void TaskGraph::add_tasks(timeline::Timeline& work, const CostModel& model) const {
   const Shape& shape = plan_.shape;
   std::vector<timeline::ResourceId> ranks, links;
   std::vector<bool> lower_case(shape.stages());
@@ -85,12 +85,12 @@ void Tasks::add_tasks(timeline::Timeline& work, const Model& model) const {
   }
 }
 
-void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const {
+void TaskGraph::add_dependencies(timeline::Timeline& work, const CostModel& model) const {
   const Shape& shape = plan_.shape;
   std::vector<TaskId> forwards(shape.passes()), backwards(shape.passes());
   for_each_action([&](TaskId task, Action action) {
     if (action.kind == Kind::Forward) forwards[shape.pass(action)] = task;
-    if (propagates(action)) backwards[shape.pass(action)] = task;
+    if (computes_input_gradient(action)) backwards[shape.pass(action)] = task;
   });
   for (int stage = 0; stage + 1 < shape.stages(); ++stage) {
     for (int microbatch = 0; microbatch < shape.microbatches; ++microbatch) {
@@ -103,9 +103,9 @@ void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const
   if (copies_.empty()) return;
 
   std::unordered_map<size_t, TaskId> copies_out;
-  for_each_copy([&](TaskId copy, Spot spot) {
-    const Action action = plan_.rows[spot.rank][spot.index];
-    work.depend(copy, task(spot));
+  for_each_copy([&](TaskId copy, Position position) {
+    const Action action = plan_.rows[position.rank][position.index];
+    work.depend(copy, task(position));
     if (action.kind == Kind::Offload) copies_out[shape.pass(action)] = copy;
     if (action.kind == Kind::Reload) work.depend(backwards[shape.pass(action)], copy);
   });
@@ -114,22 +114,22 @@ void Tasks::add_dependencies(timeline::Timeline& work, const Model& model) const
   });
 }
 
-void Tasks::add_meetings(timeline::Timeline& work) const {
+void TaskGraph::add_rendezvous(timeline::Timeline& work) const {
   const auto key = [&](Action transfer) {
     return plan_.shape.pass(transfer) << 8 | static_cast<size_t>(transfer.kind);
   };
-  std::unordered_map<size_t, TaskId> unmet;
+  std::unordered_map<size_t, TaskId> unmatched;
   for_each_action([&](TaskId task, Action action) {
     if (!is_transfer(action)) return;
-    if (const auto partner = unmet.extract(key(other_end(action)))) {
-      work.meet(task, partner.mapped());
+    if (const auto partner = unmatched.extract(key(matching_transfer(action)))) {
+      work.rendezvous(task, partner.mapped());
     } else {
-      unmet[key(action)] = task;
+      unmatched[key(action)] = task;
     }
   });
 }
 
-void Tasks::add_memory(timeline::Timeline& work, const Model& model) const {
+void TaskGraph::add_memory(timeline::Timeline& work, const CostModel& model) const {
   for (int rank = 0; rank < plan_.shape.ranks; ++rank) {
     const timeline::PoolId pool = work.add_pool(cat("rank ", rank, " memory"));
     work.allocate(task({rank, 0}), pool, model.fixed_memory[rank]);

@@ -1,6 +1,7 @@
-// V-Min and V-Half (Qi et al., arXiv 2405.15362). In slots of equal length, every microbatch
-// follows the same block, six slots after the one before. The repeated block fixes an order and a
-// peak; each action then moves to the earliest slot that keeps the peak.
+// V-Min and V-Half (Qi et al., arXiv 2405.15362). Time is divided into equal slots. Every
+// microbatch follows the same pattern, or *block*, six slots after the microbatch before it.
+// Repeating the block fixes an order and a memory peak. Each action then moves to the earliest slot
+// that keeps that peak.
 
 #include <algorithm>
 #include <array>
@@ -18,14 +19,14 @@ constexpr int kPeriod = 6;
 /// The slots of microbatch 0's two forwards and two input gradients on a rank, in that order.
 using Offsets = std::array<int, 4>;
 
-struct Step {
+struct BlockEntry {
   int stage = -1;
   Kind kind = Kind::Forward;
   int offset = 0;
 };
 
-/// A rank's steps by their slot modulo the period.
-using Block = std::array<Step, kPeriod>;
+/// A rank's actions for one microbatch, indexed by their slot modulo the period.
+using Block = std::array<BlockEntry, kPeriod>;
 
 Block make_block(int down, int up, const Offsets& offsets) {
   Block block;
@@ -42,9 +43,9 @@ Block make_block(int down, int up, const Offsets& offsets) {
   return block;
 }
 
-/// The most passes that the repeated block keeps in memory.
+/// The most forwards whose activations the repeated block keeps in memory at once.
 int peak_of(const Block& block) {
-  const int settled = std::ranges::max(block, {}, &Step::offset).offset;
+  const int settled = std::ranges::max(block, {}, &BlockEntry::offset).offset;
   int peak = 0;
   for (int slot = settled; slot < settled + kPeriod; ++slot) {
     int level = 0;
@@ -57,21 +58,21 @@ int peak_of(const Block& block) {
   return peak;
 }
 
-/// One rank's slots, and its room for passes.
-class Lane {
+/// One rank's time slots, and its `peak` buffers, each of which holds one forward's activations.
+class RankSlots {
  public:
-  Lane(int slots, int peak) : actions_(slots), next_free_(slots + 1), room_since_(peak, 0) {
+  RankSlots(int slots, int peak) : actions_(slots), next_free_(slots + 1), free_since_(peak, 0) {
     std::iota(next_free_.begin(), next_free_.end(), 0);
   }
 
-  /// Puts `action` in the first slot from `slot` on that it can have, and returns the one after.
+  /// Puts `action` in the first available slot from `slot` on, and returns the slot after that.
   int place(Action action, int slot) {
-    if (action.kind == Kind::Forward) slot = take_room(slot);
+    if (action.kind == Kind::Forward) slot = take_buffer(slot);
     while (next_free_[slot] != slot) slot = next_free_[slot] = next_free_[next_free_[slot]];
     actions_[slot] = action;
     next_free_[slot] = slot + 1;
     if (action.kind == Kind::Weight) {
-      room_since_.insert(std::ranges::upper_bound(room_since_, slot + 1), slot + 1);
+      free_since_.insert(std::ranges::upper_bound(free_since_, slot + 1), slot + 1);
     }
     return slot + 1;
   }
@@ -82,26 +83,27 @@ class Lane {
       if (next_free_[slot] != slot) actions_[kept++] = actions_[slot];
     }
     Row row(actions_.begin(), actions_.begin() + static_cast<ptrdiff_t>(kept));
-    *this = Lane(0, 0);
+    *this = RankSlots(0, 0);
     return row;
   }
 
  private:
-  /// Takes the room that fell free last by `slot`, or else the first to do so afterwards.
-  int take_room(int slot) {
-    auto room = std::ranges::upper_bound(room_since_, slot);
-    if (room != room_since_.begin()) --room;
-    slot = std::max(slot, *room);
-    room_since_.erase(room);
+  /// Takes the buffer that was freed last before `slot`, or else the first that is freed later.
+  /// Returns the first slot from `slot` on in which that buffer is free.
+  int take_buffer(int slot) {
+    auto buffer = std::ranges::upper_bound(free_since_, slot);
+    if (buffer != free_since_.begin()) --buffer;
+    slot = std::max(slot, *buffer);
+    free_since_.erase(buffer);
     return slot;
   }
 
   Row actions_;
   std::vector<int> next_free_;  ///< A slot's own number if it is free, or else that of a later one.
-  std::vector<int> room_since_;  ///< For each pass that there is room for, since when; ascending.
+  std::vector<int> free_since_;  ///< The slot in which each free buffer was freed; ascending.
 };
 
-Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
+Rows repeat_and_compact(int ranks, int microbatches, auto offsets_of) {
   std::vector<Block> blocks;
   int peak = 0;
   int slots = 0;
@@ -109,18 +111,18 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
     poll_interrupt();
     blocks.push_back(make_block(rank, 2 * ranks - 1 - rank, offsets_of(rank)));
     peak = std::max(peak, peak_of(blocks.back()));
-    slots = std::max(slots, std::ranges::max(blocks.back(), {}, &Step::offset).offset);
+    slots = std::max(slots, std::ranges::max(blocks.back(), {}, &BlockEntry::offset).offset);
   }
   slots += kPeriod * microbatches;
 
-  std::vector<Lane> lanes;
+  std::vector<RankSlots> rank_slots;
   for (int rank = 0; rank < ranks; ++rank) {
     poll_interrupt();
-    lanes.emplace_back(slots + peak, peak);
+    rank_slots.emplace_back(slots + peak, peak);
   }
   std::vector<int> ready(microbatches);  // the slot after the microbatch's latest F or I
   std::vector<int> forwards_left(ranks, 2 * microbatches);
-  // Once no forward needs their room, weight gradients give way to all else.
+  // After a rank's last forward, its weight gradients are placed last, since no buffer is needed.
   std::vector<std::vector<std::pair<Action, int>>> waiting(ranks);
   for (int slot = 0; slot < slots; ++slot) {
     for (int rank = 0; rank < ranks; ++rank) {
@@ -130,13 +132,14 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
       if (microbatch < 0 || microbatch >= microbatches) continue;
       const Action action = act(stage, kind, microbatch);
       auto& weights = waiting[rank];
-      if (kind != Kind::Weight) ready[microbatch] = lanes[rank].place(action, ready[microbatch]);
+      if (kind != Kind::Weight)
+        ready[microbatch] = rank_slots[rank].place(action, ready[microbatch]);
       if (kind == Kind::Forward) --forwards_left[rank];
       if (kind == Kind::Input)
         weights.emplace_back(with_kind(action, Kind::Weight), ready[microbatch]);
       if (kind == Kind::Weight && forwards_left[rank] > 0) {
         const auto found = std::ranges::find(weights, action, &std::pair<Action, int>::first);
-        lanes[rank].place(action, found->second);
+        rank_slots[rank].place(action, found->second);
         weights.erase(found);
       }
     }
@@ -145,8 +148,8 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
   Rows rows;
   for (int rank = 0; rank < ranks; ++rank) {
     poll_interrupt();
-    for (const auto& [action, slot] : waiting[rank]) lanes[rank].place(action, slot);
-    rows.push_back(lanes[rank].finish());
+    for (const auto& [action, slot] : waiting[rank]) rank_slots[rank].place(action, slot);
+    rows.push_back(rank_slots[rank].finish());
   }
   return rows;
 }
@@ -155,14 +158,14 @@ Rows repeat_and_squeeze(int ranks, int microbatches, auto offsets_of) {
 
 Rows v_min(int p, int microbatches) {
   const int d = p % 3 == 0 ? 2 : 0;
-  return repeat_and_squeeze(p, microbatches, [&](int r) {
+  return repeat_and_compact(p, microbatches, [&](int r) {
     return Offsets{r, 2 * p - 1 - r, 2 * p + d + r, 4 * p + d - 1 - r};
   });
 }
 
 Rows v_half(int p, int microbatches) {
   const int d = p % 2 == 0 ? 3 : 0;
-  return repeat_and_squeeze(p, microbatches, [&](int r) {
+  return repeat_and_compact(p, microbatches, [&](int r) {
     return Offsets{2 * r, 3 * p - 2 - r, 3 * p + d + 2 * r - 1, 6 * p + d - 2 - r};
   });
 }

@@ -10,12 +10,12 @@
 
 namespace tilewright::timeline {
 
-/// Finds the rows of a table by their `task`. It costs four bytes a task and four a row, where a
-/// vector for each task would cost more than the rest of the simulation.
+/// An index from each task to the rows of a table that name it, in compressed sparse row form. A
+/// vector for each task would take more memory than the rest of the simulation.
 template <class Row>
 class ByTask {
  public:
-  ByTask(const Table<Row>& rows, size_t task_count)
+  ByTask(const IdTable<Row>& rows, size_t task_count)
       : rows_(rows), first_(rows.empty() ? 0 : task_count + 1), order_(rows.size()) {
     for (const Row& row : rows) ++first_[row.task.index];
     std::partial_sum(first_.begin(), first_.end(), first_.begin());
@@ -35,7 +35,7 @@ class ByTask {
   }
 
  private:
-  const Table<Row>& rows_;
+  const IdTable<Row>& rows_;
   std::vector<uint32_t> first_;
   std::vector<Id<Row>> order_;
 };

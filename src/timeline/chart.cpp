@@ -12,13 +12,13 @@ int TimeAxis::column(double time) const {
   return makespan > 0 ? static_cast<int>(std::lround(time / makespan * columns)) : 0;
 }
 
-Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis) {
-  Table<Resource, std::vector<Bar>> rows(schedule.resources.size());
+IdTable<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis) {
+  IdTable<Resource, std::vector<Bar>> rows(schedule.resources.size());
   schedule.timeline.tasks().for_each([&](TaskId id, const Task& task) {
     if (!schedule.ran(id) || task.duration == 0) return;
     const Bar bar{id, axis.column(schedule.start[id]), axis.column(schedule.finish(id))};
     std::vector<Bar>& row = rows[task.resource];
-    if (row.empty() || row.back().begin != bar.begin || !bar.sliver()) row.push_back(bar);
+    if (row.empty() || row.back().begin != bar.begin || !bar.is_narrow()) row.push_back(bar);
   });
   return rows;
 }
@@ -28,7 +28,7 @@ const KindStyle* style_of(const Kind& kind, const RenderOptions& options) {
   return found == options.styles.end() ? nullptr : &*found;
 }
 
-std::vector<KindId> legend_order(const Table<Kind>& kinds, const RenderOptions& options) {
+std::vector<KindId> legend_order(const IdTable<Kind>& kinds, const RenderOptions& options) {
   std::vector<KindId> order;
   kinds.for_each([&](KindId id, const Kind&) { order.push_back(id); });
   std::stable_sort(order.begin(), order.end(), [&](KindId a, KindId b) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the text and the SVG renderers share.
+// Layout and captions that the text and the SVG renderers share.
 
 #include <string>
 #include <vector>
@@ -24,18 +24,18 @@ struct Bar {
   int begin;
   int end;
 
-  bool sliver() const { return begin == end; }
+  bool is_narrow() const { return begin == end; }
 };
 
-/// Each resource's bars, left to right. A column keeps at most one sliver, and tasks that take no
-/// time have no bar.
-Table<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis);
+/// Each resource's bars, left to right. A column keeps at most one bar that is narrower than a
+/// column, and tasks that take no time have no bar.
+IdTable<Resource, std::vector<Bar>> lay_out_bars(const Schedule& schedule, const TimeAxis& axis);
 
 /// The style that `options` give `kind`, if any.
 const KindStyle* style_of(const Kind& kind, const RenderOptions& options);
 
 /// Every kind: those that have a style in the order of the styles, and then the rest.
-std::vector<KindId> legend_order(const Table<Kind>& kinds, const RenderOptions& options);
+std::vector<KindId> legend_order(const IdTable<Kind>& kinds, const RenderOptions& options);
 
 int widest_resource_label(const Timeline& timeline);
 

@@ -1,5 +1,3 @@
-#include "timeline/deadlock.h"
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,16 +8,17 @@
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/escape.h"
+#include "timeline/pool_tracker.h"
 
 namespace tilewright::timeline {
 namespace {
 
-/// Gives each task that never ran one reason, which leads to another such task.
-class Blame {
+/// The wait-for graph of the tasks that never ran. Each has one edge, to another such task.
+class WaitGraph {
  public:
-  Blame(const Schedule& schedule, Ledger& ledger)
+  WaitGraph(const Schedule& schedule, PoolTracker& tracker)
       : tasks_(schedule.timeline.tasks()),
-        ledger_(ledger),
+        tracker_(tracker),
         fronts_(schedule.timeline.resources().size()),
         releasers_(schedule.timeline.pools().size()) {
     tasks_.for_each([&](TaskId id, const Task& task) {
@@ -36,16 +35,16 @@ class Blame {
 
   Wait wait_of(TaskId task) {
     const auto [next, awaited] = front(task);
-    // Going straight to the front keeps a cycle to a few waits a resource, however long the lines.
-    if (next != task) return {task, Wait::Reason::kTurn, next};
+    // Pointing at the resource's first blocked task keeps the cycle short, however long the queue.
+    if (next != task) return {task, Wait::Reason::kQueued, next};
     if (awaited) return {task, Wait::Reason::kDependency, awaited};
 
     const TaskId partner = tasks_[task].partner;
     if (partner && (front(partner).task != partner || front(partner).awaited)) {
-      return {task, Wait::Reason::kMeeting, partner};
+      return {task, Wait::Reason::kRendezvous, partner};
     }
 
-    const auto request = ledger_.shortfall(task);
+    const auto request = tracker_.first_unmet_request(task);
     if (!request) throw InternalError(cat("timeline: task ", task.index, " waits for nothing"));
     return {task, Wait::Reason::kMemory, supplier(task, *request), request->pool, request->amount};
   }
@@ -60,17 +59,17 @@ class Blame {
   const Front& front(TaskId task) const { return fronts_[tasks_[task].resource]; }
 
   TaskId supplier(TaskId task, const Request& request) const {
-    if (!ledger_.fits_when_empty(request)) return {};
+    if (!tracker_.fits_when_empty(request)) return {};
     for (const TaskId releaser : releasers_[request.pool]) {
       if (releaser != task && releaser != tasks_[task].partner) return releaser;
     }
     return {};
   }
 
-  const Table<Task>& tasks_;
-  Ledger& ledger_;
-  Table<Resource, Front> fronts_;
-  Table<Pool, std::vector<TaskId>> releasers_;
+  const IdTable<Task>& tasks_;
+  PoolTracker& tracker_;
+  IdTable<Resource, Front> fronts_;
+  IdTable<Pool, std::vector<TaskId>> releasers_;
 };
 
 std::string describe(const Timeline& timeline, TaskId task) {
@@ -93,9 +92,9 @@ std::string describe_shortage(const Schedule& schedule, const Wait& wait) {
 std::string describe_reason(const Schedule& schedule, const Wait& wait) {
   const Timeline& timeline = schedule.timeline;
   switch (wait.reason) {
-    case Wait::Reason::kTurn: return cat("is queued behind ", in_quotes(timeline.label(wait.on)));
+    case Wait::Reason::kQueued: return cat("is queued behind ", in_quotes(timeline.label(wait.on)));
     case Wait::Reason::kDependency: return cat("depends on ", describe(timeline, wait.on));
-    case Wait::Reason::kMeeting: return cat("waits to meet ", describe(timeline, wait.on));
+    case Wait::Reason::kRendezvous: return cat("waits to meet ", describe(timeline, wait.on));
     case Wait::Reason::kMemory: return describe_shortage(schedule, wait);
   }
   throw InternalError("timeline: a wait has no reason");
@@ -103,20 +102,20 @@ std::string describe_reason(const Schedule& schedule, const Wait& wait) {
 
 }  // namespace
 
-std::vector<Wait> find_deadlock(const Schedule& schedule, Ledger& ledger) {
-  Blame blame(schedule, ledger);
+std::vector<Wait> find_deadlock(const Schedule& schedule, PoolTracker& tracker) {
+  WaitGraph graph(schedule, tracker);
   TaskId task{0};
   while (schedule.ran(task)) ++task.index;
 
-  std::vector<Wait> trail;
-  std::unordered_map<uint32_t, ptrdiff_t> place_on_trail;
-  while (place_on_trail.emplace(task.index, std::ssize(trail)).second) {
+  std::vector<Wait> path;
+  std::unordered_map<uint32_t, ptrdiff_t> index_in_path;
+  while (index_in_path.emplace(task.index, std::ssize(path)).second) {
     poll_interrupt();
-    trail.push_back(blame.wait_of(task));
-    task = trail.back().on;
-    if (!task) return {trail.back()};
+    path.push_back(graph.wait_of(task));
+    task = path.back().on;
+    if (!task) return {path.back()};
   }
-  return {trail.begin() + place_on_trail[task.index], trail.end()};
+  return {path.begin() + index_in_path[task.index], path.end()};
 }
 
 std::string explain_deadlock(const Schedule& schedule) {

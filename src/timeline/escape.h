@@ -1,7 +1,7 @@
 #pragma once
 
-// Names come from users, and may hold any bytes. These keep them text wherever they are shown, and
-// always give valid UTF-8: a byte that is not becomes U+FFFD. Numbers ignore the locale.
+// Names come from users, and may contain any bytes. These functions escape them for display, and
+// always return valid UTF-8: an invalid byte becomes U+FFFD. Numbers ignore the locale.
 
 #include <string>
 #include <string_view>

@@ -26,13 +26,13 @@ struct Id {
 [[noreturn]] void refuse_unknown_id(std::string_view noun, uint32_t index, size_t count);
 [[noreturn]] void refuse_too_many(std::string_view noun);
 
-/// A `Row` for each `Thing`. An id that has no row is an `ArgumentError`. Every long job on a
-/// timeline fills or walks tables, so that is where it polls for an interrupt.
+/// A vector with a `Row` for each `Thing`, indexed by id. An unknown id is an `ArgumentError`.
+/// Every long job on a timeline fills or walks these tables, so they poll for an interrupt.
 template <class Thing, class Row = Thing>
-class Table {
+class IdTable {
  public:
-  Table() = default;
-  explicit Table(size_t size, const Row& row = {}) : rows_(size, row) {}
+  IdTable() = default;
+  explicit IdTable(size_t size, const Row& row = {}) : rows_(size, row) {}
 
   Id<Thing> add(Row row) {
     if (rows_.size() == Id<Thing>::kNone) refuse_too_many(Thing::kNoun);

@@ -21,15 +21,14 @@ struct RenderOptions {
   std::string title = {};
   std::string time_unit = {};  ///< Follows each time, as in "ms" or "modelled cycles".
 
-  int text_columns = 72;             ///< Of the time axis; names and percentages add to it.
+  int text_columns = 72;             ///< The width of the time axis, without the labels beside it.
   bool memory = true;                ///< Whether to show the pools.
-  double microseconds_per_unit = 1;  ///< Trace viewers know only real time, to the nanosecond.
+  double microseconds_per_unit = 1;  ///< Trace viewers need real time, in whole nanoseconds.
 
   std::vector<KindStyle> styles = {};  ///< In the legend's order. Other kinds follow.
   std::string note = {};               ///< Ends the legend.
-  int text_bands =
-      1;  ///< The text's time axis wraps into this many parts, each `text_columns` wide.
-  bool compact_memory = false;  ///< For many alike pools: low curves, all on one scale.
+  int text_bands = 1;                  ///< The text wraps into this many bands of `text_columns`.
+  bool compact_memory = false;         ///< For many similar pools: short curves, all on one scale.
 };
 
 /// A row for each resource. A task is its kind's letter, its number if that fits, and "=" to its

@@ -49,35 +49,35 @@ std::vector<double> tick_times(double makespan) {
   return times;
 }
 
-/// What a pool's level does within one column.
-struct Swing {
+/// The lowest, highest and last level of a pool within one column.
+struct LevelRange {
   int column;
   double low;
   double high;
   double last;
 };
 
-std::vector<Swing> swings(const PoolUse& use, const TimeAxis& axis) {
-  std::vector<Swing> found;
+std::vector<LevelRange> level_ranges(const PoolUse& use, const TimeAxis& axis) {
+  std::vector<LevelRange> found;
   for (size_t at = 0; at < use.curve.size(); ++at) {
     poll_interrupt(at);
     const auto [time, level] = use.curve[at];
     const int column = axis.column(time);
     if (found.empty() || found.back().column != column) found.push_back({column, kUnlimited, 0, 0});
-    Swing& swing = found.back();
-    // Memory handed over within an instant is no dip, but a spike must show, as it may be the peak.
+    LevelRange& range = found.back();
+    // A dip that lasts no time is hidden, but such a spike is shown, since it may be the peak.
     const bool lasts = at + 1 == use.curve.size() || use.curve[at + 1].time > time;
-    if (lasts) swing.low = std::min(swing.low, level);
-    swing.high = std::max(swing.high, level);
-    swing.last = level;
+    if (lasts) range.low = std::min(range.low, level);
+    range.high = std::max(range.high, level);
+    range.last = level;
   }
   return found;
 }
 
-/// Draws from the top down.
-class Painter {
+/// Writes the picture from the top down.
+class SvgWriter {
  public:
-  Painter(const Schedule& schedule, const RenderOptions& options)
+  SvgWriter(const Schedule& schedule, const RenderOptions& options)
       : schedule_(schedule),
         timeline_(schedule.timeline),
         options_(options),
@@ -85,7 +85,7 @@ class Painter {
         left_(kPadding + widest_label() * kCharacterWidth + kGap),
         right_(left_ + kPlotWidth) {}
 
-  std::string paint() {
+  std::string write() {
     draw_heading();
     draw_legend();
     draw_rows();
@@ -145,7 +145,7 @@ class Painter {
       x += width + kPadding;
     };
 
-    const Table<Kind>& kinds = timeline_.kinds();
+    const IdTable<Kind>& kinds = timeline_.kinds();
     const size_t colours = std::size(kKindColours);
     for (const KindId id : legend_order(kinds, options_)) {
       const std::string& name = kinds[id].name;
@@ -186,8 +186,8 @@ class Painter {
     const Task& task = timeline_.tasks()[bar.task];
     const int x = left_ + bar.begin;
     const int columns = bar.end - bar.begin;
-    // Neighbours are parted by a pixel where they can spare one.
-    const double width = bar.sliver() ? 0.5 : columns - (columns > 3 ? 1 : 0);
+    // Bars that are wide enough leave a gap of one pixel before the next bar.
+    const double width = bar.is_narrow() ? 0.5 : columns - (columns > 3 ? 1 : 0);
     const std::string label = timeline_.label(bar.task);
 
     body_ += cat("<g><title>", xml_text(label), ": ", number_text(schedule_.start[bar.task]),
@@ -256,7 +256,7 @@ class Painter {
     };
 
     std::string path = cat("M", left_, " ", floor);
-    for (const auto& [column, low, high, last] : swings(use, axis_)) {
+    for (const auto& [column, low, high, last] : level_ranges(use, axis_)) {
       path += cat("H", left_ + column);
       if (low != high) path += cat("V", height_of(high), "V", height_of(low));
       path += cat("V", height_of(last));
@@ -290,7 +290,7 @@ class Painter {
 }  // namespace
 
 std::string render_svg(const Schedule& schedule, const RenderOptions& options) {
-  return Painter(schedule, options).paint();
+  return SvgWriter(schedule, options).write();
 }
 
 }  // namespace tilewright::timeline

@@ -13,16 +13,17 @@
 namespace tilewright::timeline {
 namespace {
 
-constexpr int kMostColumns = 100'000;
+constexpr int kMaxColumns = 100'000;
 constexpr char kOutOfLetters = '#';
 
 std::string spaces(int count) { return std::string(std::max(count, 0), ' '); }
 
-/// A different letter for each kind. The last word tells most: "copy in" is I and "copy out" is O.
-Table<Kind, char> choose_letters(const Table<Kind>& kinds) {
+/// A different letter for each kind, preferably from its last word: "copy in" is I, "copy out" is
+/// O.
+IdTable<Kind, char> choose_letters(const IdTable<Kind>& kinds) {
   constexpr std::string_view kAlphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   std::string unused(kAlphabet);
-  Table<Kind, char> letters(kinds.size(), kOutOfLetters);
+  IdTable<Kind, char> letters(kinds.size(), kOutOfLetters);
   const auto claim = [&](KindId kind, char letter) {
     const size_t at = unused.find(letter);
     if (letters[kind] != kOutOfLetters || at == std::string::npos) return;
@@ -44,11 +45,11 @@ Table<Kind, char> choose_letters(const Table<Kind>& kinds) {
   return letters;
 }
 
-std::string draw_row(const std::vector<Bar>& bars, const Table<Task>& tasks,
-                     const Table<Kind, char>& letters, int columns) {
+std::string draw_row(const std::vector<Bar>& bars, const IdTable<Task>& tasks,
+                     const IdTable<Kind, char>& letters, int columns) {
   std::string row(columns, '.');
   for (const Bar& bar : bars) {
-    if (bar.sliver()) {
+    if (bar.is_narrow()) {
       char& cell = row[std::min(bar.begin, columns - 1)];
       if (cell == '.') cell = ':';
       continue;
@@ -70,7 +71,7 @@ std::string draw_axis(double from, double to, int columns) {
   return cat(start, spaces(std::max(columns - display_width(start + end), 1)), end);
 }
 
-std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& letters,
+std::string draw_legend(const IdTable<Kind>& kinds, const IdTable<Kind, char>& letters,
                         const RenderOptions& options) {
   std::vector<std::string> entries;
   for (const KindId id : legend_order(kinds, options)) {
@@ -90,15 +91,15 @@ std::string draw_legend(const Table<Kind>& kinds, const Table<Kind, char>& lette
 }  // namespace
 
 std::string render_text(const Schedule& schedule, const RenderOptions& options) {
-  if (options.text_columns < 1 || options.text_columns > kMostColumns) {
+  if (options.text_columns < 1 || options.text_columns > kMaxColumns) {
     throw ArgumentError(cat("timeline: text_columns is ", options.text_columns,
-                            "; it must be from 1 to ", kMostColumns));
+                            "; it must be from 1 to ", kMaxColumns));
   }
   const Timeline& timeline = schedule.timeline;
   const int columns = options.text_columns;
-  const int bands = std::clamp(options.text_bands, 1, kMostColumns / columns);
+  const int bands = std::clamp(options.text_bands, 1, kMaxColumns / columns);
   const auto bars = lay_out_bars(schedule, {schedule.makespan, columns * bands});
-  const Table<Kind, char> letters = choose_letters(timeline.kinds());
+  const IdTable<Kind, char> letters = choose_letters(timeline.kinds());
   const int margin = widest_resource_label(timeline) + 2;
 
   std::string text;

@@ -17,10 +17,10 @@
 namespace tilewright::timeline {
 namespace {
 
-constexpr double kMostMicroseconds = 9e15;  // viewers count nanoseconds in 64 bits
+constexpr double kMaxMicroseconds = 9e15;  // viewers count nanoseconds in 64 bits
 
 /// Whole nanoseconds, printed as the format's microseconds. Rounding both ends of each task keeps
-/// neighbours from overlapping by a hair, which viewers would take for nesting.
+/// neighbours from overlapping slightly, which viewers would draw as nesting.
 struct Nanoseconds {
   int64_t count;
 };
@@ -51,9 +51,9 @@ class TraceWriter {
 
  private:
   /// Returns each resource's process.
-  Table<Resource, int> write_threads() {
+  IdTable<Resource, int> write_threads() {
     std::map<std::string_view, int> process_of_group;
-    Table<Resource, int> processes;
+    IdTable<Resource, int> processes;
     timeline_.resources().for_each([&](ResourceId id, const Resource& resource) {
       int& process = process_of_group[resource.group];
       if (process == 0) process = add_process(resource.group);
@@ -64,7 +64,7 @@ class TraceWriter {
     return processes;
   }
 
-  void write_tasks(const Table<Resource, int>& processes) {
+  void write_tasks(const IdTable<Resource, int>& processes) {
     std::vector<bool> critical(timeline_.tasks().size());
     for (const TaskId task : schedule_.critical_path) critical[task.index] = true;
 
@@ -89,7 +89,8 @@ class TraceWriter {
     });
   }
 
-  /// Viewers hide a trace's own title, so each process carries it: it may say "modelled".
+  /// Viewers hide a trace's title, which may say that times are modelled, so each process repeats
+  /// it.
   int add_process(std::string_view name) {
     const std::string_view colon = options_.title.empty() || name.empty() ? "" : ": ";
     event("M", "process_name", ++processes_, R"("args":{"name":)",
@@ -97,7 +98,7 @@ class TraceWriter {
     return processes_;
   }
 
-  /// Above every process id, since viewers take a thread with its process's id for the main one.
+  /// Thread ids are above all process ids, since viewers treat an equal id as the main thread.
   int64_t thread(ResourceId resource) const {
     return int64_t{1} + timeline_.resources().size() + timeline_.pools().size() + resource.index;
   }
@@ -130,8 +131,8 @@ std::string render_trace(const Schedule& schedule, const RenderOptions& options)
     throw ArgumentError(
         cat("timeline: microseconds_per_unit is ", scale, "; it must be finite and above 0"));
   }
-  if (schedule.makespan * scale > kMostMicroseconds) {
-    throw ArgumentError(cat("timeline: a trace holds at most ", kMostMicroseconds,
+  if (schedule.makespan * scale > kMaxMicroseconds) {
+    throw ArgumentError(cat("timeline: a trace holds at most ", kMaxMicroseconds,
                             " microseconds, not ", schedule.makespan * scale,
                             "; lower microseconds_per_unit"));
   }

@@ -33,9 +33,9 @@ struct PoolUse {
 /// Why one task cannot start.
 struct Wait {
   enum class Reason {
-    kTurn,        ///< `on` is the next task of the same resource.
-    kDependency,  ///< It depends on `on`.
-    kMeeting,     ///< It must meet `on`.
+    kQueued,      ///< `on` is the next task of the same resource.
+    kDependency,  ///< The task depends on `on`.
+    kRendezvous,  ///< The task must start together with `on`.
     kMemory,      ///< `amount` does not fit in `pool`, some of which `on` would release.
   };
 
@@ -46,19 +46,19 @@ struct Wait {
   double amount = 0;
 };
 
-/// When everything happens. After a deadlock the figures cover the tasks that did run.
+/// The result of simulating a timeline. After a deadlock the figures cover the tasks that did run.
 struct Schedule {
   Timeline timeline;
-  Table<Task, double> start;
-  Table<Resource, ResourceUse> resources;
-  Table<Pool, PoolUse> pools;
+  IdTable<Task, double> start;
+  IdTable<Resource, ResourceUse> resources;
+  IdTable<Pool, PoolUse> pools;
   double makespan = 0;
 
   /// A chain from time 0 to the makespan, in which each task's finish is what let the next start.
   std::vector<TaskId> critical_path;
 
-  /// Empty if every task ran. Otherwise a cycle: each waits on the next, and the last on the first.
-  /// The exception is memory that can never be had, which is a single wait on no task.
+  /// Empty if every task ran. Otherwise a cycle: each task waits for the next, and the last for the
+  /// first. A request for memory that can never be met is instead a single wait, on no task.
   std::vector<Wait> deadlock;
 
   bool deadlocked() const { return !deadlock.empty(); }
@@ -66,11 +66,12 @@ struct Schedule {
   double finish(TaskId task) const { return start[task] + timeline.tasks()[task].duration; }
 };
 
-/// Starts each task as early as it can, in O(n log n) and always with the same result. A deadlock
-/// is an answer, not an error. Releasing more than a pool holds is an `ArgumentError`.
+/// Starts each task as early as possible, deterministically and in O(n log n). A deadlock is
+/// reported in the result and is not thrown. Releasing more than a pool holds is an
+/// `ArgumentError`.
 Schedule simulate(Timeline timeline);
 
-/// The deadlock in words, a wait to a line; empty if there is none.
+/// Describes the deadlock, with one wait on each line. Empty if there is no deadlock.
 std::string explain_deadlock(const Schedule& schedule);
 
 }  // namespace tilewright::timeline

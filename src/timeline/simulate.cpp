@@ -10,9 +10,8 @@
 #include "support/text.h"
 #include "tilewright/error.h"
 #include "timeline/by_task.h"
-#include "timeline/deadlock.h"
 #include "timeline/escape.h"
-#include "timeline/ledger.h"
+#include "timeline/pool_tracker.h"
 #include "timeline/schedule.h"
 
 namespace tilewright::timeline {
@@ -30,8 +29,8 @@ struct Event {
   auto order() const { return std::tuple(time, phase, subject); }
 };
 
-/// A task that lacks nothing but memory.
-struct Applicant {
+/// A task that is waiting only for memory.
+struct MemoryWaiter {
   double amount;
   TaskId task;
 
@@ -45,11 +44,11 @@ struct ComesLater {
 template <class Item>
 using Queue = std::priority_queue<Item, std::vector<Item>, ComesLater>;
 
-/// The events to come. Only memory makes a task's start depend on what else happens at the time,
-/// so without any they need no sorting, which is most of the work.
-class Agenda {
+/// The pending events. Only memory makes a task's start depend on what else happens at that time.
+/// Without memory changes the events are therefore not sorted, which saves most of the work.
+class EventQueue {
  public:
-  explicit Agenda(bool in_order) : in_order_(in_order) {}
+  explicit EventQueue(bool in_order) : in_order_(in_order) {}
 
   bool empty() const { return events_.empty(); }
 
@@ -79,7 +78,7 @@ class Simulator {
         timeline_(schedule.timeline),
         tasks_(timeline_.tasks()),
         dependents_(timeline_.dependencies(), tasks_.size()),
-        ledger_(timeline_, schedule.pools),
+        tracker_(timeline_, schedule.pools),
         progress_(tasks_.size()),
         pools_(timeline_.pools().size()),
         events_(!timeline_.memory_changes().empty()) {}
@@ -95,13 +94,13 @@ class Simulator {
       now_ = event.time;
       switch (event.phase) {
         case Phase::kFinish: finish({event.subject}); break;
-        case Phase::kReady: start_or_apply({event.subject}); break;
+        case Phase::kReady: start_or_wait({event.subject}); break;
         case Phase::kAdmit: admit({event.subject}); break;
       }
     }
 
     summarise();
-    if (finished_ < tasks_.size()) schedule_.deadlock = find_deadlock(schedule_, ledger_);
+    if (finished_ < tasks_.size()) schedule_.deadlock = find_deadlock(schedule_, tracker_);
   }
 
  private:
@@ -117,11 +116,11 @@ class Simulator {
   double& ready(TaskId task) { return schedule_.start[task]; }
 
   struct PoolQueue {
-    Queue<Applicant> applicants;
+    Queue<MemoryWaiter> waiters;
     TaskId last_releaser;
   };
 
-  /// Two tasks that meet wait as one, under the id of the one added first.
+  /// The two tasks of a rendezvous share one `Progress`, that of the task that was added first.
   TaskId leader(TaskId task) const { return {std::min(task.index, tasks_[task].partner.index)}; }
 
   template <class Subject>
@@ -130,11 +129,11 @@ class Simulator {
   }
 
   void count_prerequisites() {
-    next_in_line_ = Table<Task, TaskId>(tasks_.size());
-    Table<Resource, TaskId> last_in_line(timeline_.resources().size());
+    next_on_resource_ = IdTable<Task, TaskId>(tasks_.size());
+    IdTable<Resource, TaskId> last_on_resource(timeline_.resources().size());
     tasks_.for_each([&](TaskId id, const Task& task) {
-      if (const TaskId ahead = std::exchange(last_in_line[task.resource], id)) {
-        next_in_line_[ahead] = id;
+      if (const TaskId ahead = std::exchange(last_on_resource[task.resource], id)) {
+        next_on_resource_[ahead] = id;
         ++progress_[leader(id)].unmet;
       }
     });
@@ -143,28 +142,29 @@ class Simulator {
     }
   }
 
-  void start_or_apply(TaskId task) {
-    const std::vector<Request>& requests = ledger_.requests(task);
+  void start_or_wait(TaskId task) {
+    const std::vector<Request>& requests = tracker_.requests(task);
     if (requests.empty()) return start(task);
     const auto [pool, amount] = requests.front();
-    pools_[pool].applicants.push({amount, task});
+    pools_[pool].waiters.push({amount, task});
     post(now_, Phase::kAdmit, pool);
   }
 
-  /// Serves one applicant, since what it sets off may release memory before the next is served.
+  /// Starts at most one waiting task, since that task may release memory before the next one
+  /// starts.
   void admit(PoolId pool) {
-    auto& [applicants, last_releaser] = pools_[pool];
-    if (applicants.empty() || !ledger_.fits({pool, applicants.top().amount})) return;
-    const TaskId task = applicants.top().task;
-    applicants.pop();
-    if (!applicants.empty()) post(now_, Phase::kAdmit, pool);
+    auto& [waiters, last_releaser] = pools_[pool];
+    if (waiters.empty() || !tracker_.fits({pool, waiters.top().amount})) return;
+    const TaskId task = waiters.top().task;
+    waiters.pop();
+    if (!waiters.empty()) post(now_, Phase::kAdmit, pool);
 
-    if (const auto elsewhere = ledger_.shortfall(task)) {
-      pools_[elsewhere->pool].applicants.push({elsewhere->amount, task});
+    if (const auto elsewhere = tracker_.first_unmet_request(task)) {
+      pools_[elsewhere->pool].waiters.push({elsewhere->amount, task});
       return;
     }
     if (now_ > ready(task)) progress_[task].cause = last_releaser;
-    ledger_.allocate(task, now_);
+    tracker_.allocate(task, now_);
     start(task);
   }
 
@@ -180,17 +180,17 @@ class Simulator {
   void finish(TaskId task) {
     poll_interrupt(++finished_);
     if (finishes_after(task, last_to_finish_)) last_to_finish_ = task;
-    ledger_.release(task, now_, [&](PoolId pool) {
+    tracker_.release(task, now_, [&](PoolId pool) {
       pools_[pool].last_releaser = task;
-      if (!pools_[pool].applicants.empty()) post(now_, Phase::kAdmit, pool);
+      if (!pools_[pool].waiters.empty()) post(now_, Phase::kAdmit, pool);
     });
-    if (const TaskId next = next_in_line_[task]) satisfy(next, task, now_);
+    if (const TaskId next = next_on_resource_[task]) satisfy(next, task, now_);
     dependents_.for_each(task, [&](const Dependency& dependency) {
       satisfy(dependency.dependent, task, from_now(dependency.delay, dependency.dependent));
     });
   }
 
-  /// Breaks ties in the same way whatever the order of events. Any task finishes after none.
+  /// Breaks ties by id, so that the order of events does not matter. True if `other` is unset.
   bool finishes_after(TaskId task, TaskId other) const {
     return !other || std::pair(schedule_.finish(task), task.index) >
                          std::pair(schedule_.finish(other), other.index);
@@ -218,7 +218,7 @@ class Simulator {
   void summarise() {
     if (last_to_finish_) schedule_.makespan = schedule_.finish(last_to_finish_);
 
-    Table<Resource, ResourceUse> uses(timeline_.resources().size(), {.first_start = kNever});
+    IdTable<Resource, ResourceUse> uses(timeline_.resources().size(), {.first_start = kNever});
     tasks_.for_each([&](TaskId id, const Task& task) {
       if (progress_[id].unmet != kStarted) {
         schedule_.start[id] = kNever;
@@ -245,13 +245,13 @@ class Simulator {
 
   Schedule& schedule_;
   const Timeline& timeline_;
-  const Table<Task>& tasks_;
+  const IdTable<Task>& tasks_;
   ByTask<Dependency> dependents_;
-  Ledger ledger_;
-  Table<Task, Progress> progress_;
-  Table<Task, TaskId> next_in_line_;
-  Table<Pool, PoolQueue> pools_;
-  Agenda events_;
+  PoolTracker tracker_;
+  IdTable<Task, Progress> progress_;
+  IdTable<Task, TaskId> next_on_resource_;
+  IdTable<Pool, PoolQueue> pools_;
+  EventQueue events_;
   double now_ = 0;
   uint32_t finished_ = 0;
   TaskId last_to_finish_;
@@ -261,8 +261,8 @@ class Simulator {
 
 Schedule simulate(Timeline timeline) {
   Schedule schedule;
-  schedule.start = Table<Task, double>(timeline.tasks().size());
-  schedule.pools = Table<Pool, PoolUse>(timeline.pools().size());
+  schedule.start = IdTable<Task, double>(timeline.tasks().size());
+  schedule.pools = IdTable<Pool, PoolUse>(timeline.pools().size());
   schedule.timeline = std::move(timeline);
   Simulator(schedule).run();
   return schedule;

@@ -53,7 +53,7 @@ void Timeline::depend(TaskId task, TaskId on, double delay) {
   dependencies_.add({on, task, delay});
 }
 
-void Timeline::meet(TaskId first, TaskId second) {
+void Timeline::rendezvous(TaskId first, TaskId second) {
   for (const TaskId task : {first, second}) {
     if (const TaskId partner = tasks_[task].partner) {
       throw ArgumentError(cat("timeline: ", in_quotes(label(task)), " already meets ",

@@ -23,7 +23,7 @@ inline constexpr int32_t kUnnumbered = -1;
 struct Resource {
   static constexpr std::string_view kNoun = "resource";
   std::string name;
-  std::string group;  ///< What it is a part of, such as "core 0". May be empty.
+  std::string group;  ///< The unit that the resource belongs to, such as "core 0". May be empty.
 };
 
 /// Memory that tasks allocate and release, in any one unit. It starts empty.
@@ -33,7 +33,7 @@ struct Pool {
   double capacity;
 };
 
-/// What tasks of one name share. Pictures give each kind its own colour or letter.
+/// A class of tasks, such as "load". Pictures give each kind its own colour or letter.
 struct Kind {
   static constexpr std::string_view kNoun = "kind";
   std::string name;
@@ -45,7 +45,7 @@ struct Task {
   ResourceId resource;
   KindId kind;
   int32_t number;
-  TaskId partner;  ///< The task it must meet, if any.
+  TaskId partner;  ///< The other task of its rendezvous, if any.
 };
 
 struct Dependency {
@@ -76,7 +76,7 @@ class Timeline {
   ResourceId add_resource(std::string name, std::string group = {});
   PoolId add_pool(std::string name, double capacity = kUnlimited);
 
-  /// Saves the memory that growing would waste, which matters with millions of tasks.
+  /// Avoids spare capacity in the tables, which matters with millions of tasks.
   void reserve(size_t tasks, size_t dependencies) {
     tasks_.reserve(tasks);
     dependencies_.reserve(dependencies);
@@ -90,13 +90,14 @@ class Timeline {
   /// `task` starts no sooner than `delay` after `on` finishes. The delay occupies no resource.
   void depend(TaskId task, TaskId on, double delay = 0);
 
-  /// The two start together, like a blocking send and its receive: whichever is ready first holds
-  /// up its resource until the other is. Each keeps its own duration, and has only one partner.
-  void meet(TaskId first, TaskId second);
+  /// The two tasks start together, like a blocking send and its receive: the one that is ready
+  /// first blocks its resource until the other is ready. Each keeps its own duration, and has one
+  /// partner.
+  void rendezvous(TaskId first, TaskId second);
 
-  /// `task` takes `amount` as it starts, and waits until all that it and its partner take fits.
-  /// Tasks that want one pool at once are served smallest request first, then in the order added,
-  /// so none waits while it would fit.
+  /// `task` allocates `amount` as it starts, and waits until its own and its partner's allocations
+  /// fit. Tasks that wait for one pool are served smallest request first, and then in the order
+  /// added, so no task waits while its request would fit.
   void allocate(TaskId task, PoolId pool, double amount);
 
   /// `task` gives `amount` back as it finishes, in time for a task that starts at that instant.
@@ -107,23 +108,23 @@ class Timeline {
   /// The group and the name: "core 0 compute".
   std::string label(ResourceId resource) const;
 
-  const Table<Resource>& resources() const { return resources_; }
-  const Table<Pool>& pools() const { return pools_; }
-  const Table<Kind>& kinds() const { return kinds_; }
-  const Table<Task>& tasks() const { return tasks_; }
-  const Table<Dependency>& dependencies() const { return dependencies_; }
-  const Table<MemoryChange>& memory_changes() const { return memory_changes_; }
+  const IdTable<Resource>& resources() const { return resources_; }
+  const IdTable<Pool>& pools() const { return pools_; }
+  const IdTable<Kind>& kinds() const { return kinds_; }
+  const IdTable<Task>& tasks() const { return tasks_; }
+  const IdTable<Dependency>& dependencies() const { return dependencies_; }
+  const IdTable<MemoryChange>& memory_changes() const { return memory_changes_; }
 
  private:
   KindId intern(std::string_view kind);
   void require_memory_change(TaskId task, PoolId pool, double amount) const;
 
-  Table<Resource> resources_;
-  Table<Pool> pools_;
-  Table<Kind> kinds_;
-  Table<Task> tasks_;
-  Table<Dependency> dependencies_;
-  Table<MemoryChange> memory_changes_;
+  IdTable<Resource> resources_;
+  IdTable<Pool> pools_;
+  IdTable<Kind> kinds_;
+  IdTable<Task> tasks_;
+  IdTable<Dependency> dependencies_;
+  IdTable<MemoryChange> memory_changes_;
   std::map<std::string, KindId, std::less<>> kind_by_name_;
 };
 

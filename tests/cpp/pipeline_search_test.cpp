@@ -15,7 +15,8 @@ namespace {
 Problem random_problem(Random& random, int max_ranks, int max_microbatches) {
   const int ranks = 1 + random.below(max_ranks);
   const auto place = random.chance(0.5) ? looped_placement : zigzag_placement;
-  Model model({ranks, 1 + random.below(max_microbatches), place(ranks, 1 + random.below(2))}, {});
+  CostModel model({ranks, 1 + random.below(max_microbatches), place(ranks, 1 + random.below(2))},
+                  {});
   const auto maybe = [&] { return random.chance(0.5) ? random.between(0, 1) : 0; };
   for (int index = 0; index < model.shape.stages(); ++index) {
     StageCosts& stage = model.stages[index];
@@ -38,7 +39,8 @@ Problem random_problem(Random& random, int max_ranks, int max_microbatches) {
   const Objective objective = random.chance(0.5) ? Objective::Span : Objective::Makespan;
   Problem problem(model, std::vector<double>(ranks), objective);
   for (int rank = 0; rank < ranks; ++rank) {
-    problem.room[rank] = problem.activations(rank) * random.between(1, 4) + problem.temporary(rank);
+    problem.capacity[rank] =
+        problem.activations(rank) * random.between(1, 4) + problem.temporary(rank);
   }
   return problem;
 }

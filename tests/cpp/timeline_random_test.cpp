@@ -36,7 +36,7 @@ Timeline random_timeline(uint32_t seed, uint32_t pools_per_task) {
       const TaskId on{below(below(20) == 0 ? tasks : i)};
       work.depend(task, on, below(3));
     }
-    if (i > 0 && below(10) == 0 && !work.tasks()[previous].partner) work.meet(task, previous);
+    if (i > 0 && below(10) == 0 && !work.tasks()[previous].partner) work.rendezvous(task, previous);
   }
 
   for (uint32_t i = 0; i < tasks; ++i) {
@@ -58,7 +58,7 @@ Timeline random_timeline(uint32_t seed, uint32_t pools_per_task) {
 /// The rules of `Timeline`, read literally, for given start times.
 struct Rules {
   const Timeline& work;
-  Table<Task, double> start;
+  IdTable<Task, double> start;
 
   double finish(TaskId task) const { return start[task] + work.tasks()[task].duration; }
 
@@ -110,14 +110,14 @@ struct Rules {
 };
 
 struct Outcome {
-  Table<Task, double> start;
-  Table<Pool, double> peak;
+  IdTable<Task, double> start;
+  IdTable<Pool, double> peak;
 };
 
 /// Knows the order of service only for tasks that allocate from one pool.
 Outcome simulate_naively(const Timeline& work) {
-  Rules rules{work, Table<Task, double>(work.tasks().size(), kNever)};
-  Table<Pool, double> peak(work.pools().size());
+  Rules rules{work, IdTable<Task, double>(work.tasks().size(), kNever)};
+  IdTable<Pool, double> peak(work.pools().size());
   // No task lasts over 3 and no delay over 2, so after 5 quiet ticks nothing can happen.
   for (int now = 0, last_start = 0; now <= last_start + 5;) {
     std::vector<std::tuple<int, double, uint32_t>> candidates;  // pool, amount, task
@@ -155,14 +155,14 @@ bool is_true(const Wait& wait, const Rules& rules, double end) {
   const Timeline& work = rules.work;
   const Task& task = work.tasks()[wait.task];
   switch (wait.reason) {
-    case Wait::Reason::kTurn:
+    case Wait::Reason::kQueued:
       return work.tasks()[wait.on].resource == task.resource && wait.on.index < wait.task.index;
     case Wait::Reason::kDependency:
       return std::any_of(work.dependencies().begin(), work.dependencies().end(),
                          [&](const Dependency& edge) {
                            return edge.task == wait.on && edge.dependent == wait.task;
                          });
-    case Wait::Reason::kMeeting: return task.partner == wait.on;
+    case Wait::Reason::kRendezvous: return task.partner == wait.on;
     case Wait::Reason::kMemory:
       return wait.amount == rules.request(wait.task, wait.pool) &&
              rules.level(wait.pool, end) + wait.amount > work.pools()[wait.pool].capacity &&

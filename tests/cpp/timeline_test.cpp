@@ -140,7 +140,7 @@ TEST_F(TimelineTest, PartnersStartTogetherAndFinishApart) {
   const TaskId after = work.add_task(left, 9, "after");
   const TaskId before = work.add_task(right, 5, "before");
   const TaskId receive = work.add_task(right, 3, "receive");
-  work.meet(receive, send);
+  work.rendezvous(receive, send);
   const Schedule schedule = simulate(work);
   EXPECT_EQ(schedule.start[send], 5);
   EXPECT_EQ(schedule.start[after], 6);
@@ -198,8 +198,8 @@ TEST_F(TimelineTest, TwoSendsBeforeTheirReceivesDeadlock) {
   work.add_task(left, 2, "warm up");
   const TaskId left_send = work.add_task(left, 1, "send", 0);
   const TaskId right_send = work.add_task(right, 1, "send", 1);
-  work.meet(left_send, work.add_task(right, 1, "receive", 0));
-  work.meet(right_send, work.add_task(left, 1, "receive", 1));
+  work.rendezvous(left_send, work.add_task(right, 1, "receive", 0));
+  work.rendezvous(right_send, work.add_task(left, 1, "receive", 1));
   work.depend(bystander, left_send);
   const Schedule schedule = simulate(work);
   EXPECT_FALSE(schedule.ran(bystander));
@@ -269,14 +269,14 @@ TEST_F(TimelineTest, RefusesBadIds) {
   const TaskId a = work.add_task(left, 1, "a");
   const TaskId b = work.add_task(middle, 1, "b");
   const TaskId c = work.add_task(right, 1, "c");
-  work.meet(a, b);
+  work.rendezvous(a, b);
   expect_refusal([&] { work.add_task({3}, 1, "d"); }, "there is no resource 3");
   expect_refusal([&] { work.depend(a, {7}); }, "there is no task 7");
   expect_refusal([&] { work.depend({}, a); }, "the task id is unset");
   expect_refusal([&] { work.allocate(a, {1}, 1); }, "there is no pool 1");
-  expect_refusal([&] { work.meet(c, {7}); }, "there is no task 7");
-  expect_refusal([&] { work.meet(c, c); }, "'c' cannot meet itself");
-  expect_refusal([&] { work.meet(c, b); }, "'b' already meets 'a'");
+  expect_refusal([&] { work.rendezvous(c, {7}); }, "there is no task 7");
+  expect_refusal([&] { work.rendezvous(c, c); }, "'c' cannot meet itself");
+  expect_refusal([&] { work.rendezvous(c, b); }, "'b' already meets 'a'");
   expect_refusal([&] { simulate(work).finish({3}); }, "there is no task 3");
 }
 

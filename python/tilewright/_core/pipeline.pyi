@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias, final
 
 _Figure: TypeAlias = float | Sequence[float]
+_Sizes: TypeAlias = float | str | Sequence[float | str]
 _Path: TypeAlias = str | os.PathLike[str]
 
 NAMES: tuple[str, ...]
@@ -18,10 +19,10 @@ class Costs:
         held: _Figure = 1.0,
         *,
         backward: _Figure | None = None,
-        activations: _Figure = 1.0,
-        resident: _Figure = 0.0,
-        buffers: _Figure = 0.0,
-        offload_bandwidth: _Figure | None = None,
+        activations: _Sizes = 1.0,
+        resident: _Sizes = 0.0,
+        buffers: _Sizes = 0.0,
+        offload_bandwidth: _Sizes | None = None,
         per_stage: bool = False,
     ) -> None: ...
     @property
@@ -46,7 +47,7 @@ class Costs:
     def offload_bandwidth(self) -> float | tuple[float, ...] | None: ...
     @property
     def per_stage(self) -> bool: ...
-    def replace(self, **changes: _Figure | None) -> Costs: ...
+    def replace(self, **changes: _Sizes | None) -> Costs: ...
     def to_dict(self) -> dict[str, float | tuple[float, ...] | None]: ...
 
 @final
@@ -113,11 +114,12 @@ def search(
     ranks: int,
     microbatches: int,
     costs: Costs | None = None,
-    memory: _Figure | None = None,
+    memory: _Sizes | None = None,
     chunks: int = 1,
     objective: Literal["makespan", "span"] = "makespan",
     *,
     placement: Sequence[int] | None = None,
 ) -> Schedule: ...
+def memory_cap(memory: _Sizes, costs: Costs, /) -> float | list[float]: ...
 def read_csv(path: _Path) -> Schedule: ...
 def replace_file(path: _Path, text: str) -> None: ...

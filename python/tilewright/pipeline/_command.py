@@ -10,7 +10,16 @@ from typing import Any
 
 from rich.console import Console
 
-from tilewright._core.pipeline import NAMES, Costs, Schedule, build, read_csv, search, simulate
+from tilewright._core.pipeline import (
+    NAMES,
+    Costs,
+    Schedule,
+    build,
+    memory_cap,
+    read_csv,
+    search,
+    simulate,
+)
 from tilewright._errors import ScheduleError
 from tilewright.pipeline import _output
 from tilewright.pipeline._output import Result
@@ -27,6 +36,7 @@ _COSTS = {
     "buffers": "memory in use all through the step for each microbatch (default 0)",
     "offload_bandwidth": "memory that can be copied in a unit of time (default: no offloading)",
 }
+_SIZES = ("activations", "resident", "buffers", "offload_bandwidth")
 
 
 def _figure(text: str) -> float | list[float]:
@@ -37,6 +47,17 @@ def _figure(text: str) -> float | list[float]:
             f"{text!r} is neither a number nor a list such as 1,1.5,1"
         ) from None
     return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _sizes(text: str) -> float | str | list[float | str]:
+    """Like `_figure`, but other text is kept, for the library to read as a size such as 1MiB."""
+    sizes: list[float | str] = []
+    for part in text.split(","):
+        try:
+            sizes.append(float(part))
+        except ValueError:
+            sizes.append(_output.printable(part))
+    return sizes if len(sizes) > 1 else sizes[0]
 
 
 def _costs(options: argparse.Namespace) -> Costs:
@@ -75,7 +96,7 @@ def _counts(options: argparse.Namespace) -> tuple[int, int]:
 
 
 def _chunks(options: argparse.Namespace, costs: Costs) -> int | None:
-    """Those that the options ask for, or else those that costs for each stage were measured on."""
+    """The stages on each rank: `--chunks`, or else the number that per-stage costs imply."""
     lists = [value for value in costs.to_dict().values() if isinstance(value, tuple)]
     if options.chunks is None and costs.per_stage and lists and (options.ranks or 0) > 0:
         return max(len(lists[0]) // int(options.ranks), 1)
@@ -84,7 +105,7 @@ def _chunks(options: argparse.Namespace, costs: Costs) -> int | None:
 
 
 def _read(path: str, options: argparse.Namespace) -> Schedule:
-    """The file's schedule, which must be of the size that the options give, if they do."""
+    """Reads a schedule, and checks it against `--ranks` and `--microbatches` if they are given."""
     schedule = read_csv(path)
     for name in ("ranks", "microbatches"):
         actual, wanted = getattr(schedule, name), getattr(options, name)
@@ -97,7 +118,7 @@ def _load(source: str, options: argparse.Namespace, costs: Costs, chunks: int | 
     if _is_file(source):
         schedule = _read(source, options)
         return Result(source, schedule, simulate(schedule, costs))
-    build(source, 1, 1)  # a wrong name is worth more to hear of than missing counts
+    build(source, 1, 1)  # reports a wrong name before any missing counts
     schedule = build(source, *_counts(options), chunks=chunks)
     return Result(schedule.name, schedule, simulate(schedule, costs))
 
@@ -107,16 +128,13 @@ def _searched(options: argparse.Namespace, costs: Costs, chunks: int) -> Result:
     return Result("search", schedule, simulate(schedule, costs), options.objective)
 
 
-def _caps(options: argparse.Namespace, ranks: int) -> list[float]:
-    memory = float("inf") if options.memory is None else options.memory
+def _excess(result: Result, options: argparse.Namespace, costs: Costs) -> str | None:
+    """Says which rank exceeds `--memory`, if any does."""
+    ranks = result.schedule.ranks
+    memory = float("inf") if options.memory is None else memory_cap(options.memory, costs)
     caps = memory if isinstance(memory, list) else [memory] * ranks
     if len(caps) != ranks or not all(cap >= 0 for cap in caps):
         raise ScheduleError(f"memory is {memory}; give a number from 0 up, or {ranks} of them")
-    return caps
-
-
-def _excess(result: Result, options: argparse.Namespace) -> str | None:
-    caps = _caps(options, result.schedule.ranks)
     for rank, (peak, cap) in enumerate(zip(result.report.peak_memory, caps, strict=True)):
         if peak > cap * (1 + 1e-12):
             return f"rank {rank} peaks at {peak:.12g}, above the cap of {cap:.12g}"
@@ -148,7 +166,7 @@ def _compare(options: argparse.Namespace, console: Console) -> None:
         first = _read(files[0], options)
         options.ranks, options.microbatches = first.ranks, first.microbatches
     chunks = _chunks(options, costs)
-    # Costs for each stage say nothing of a model that is cut into another number of them.
+    # Per-stage costs apply only to schedules with the same number of stages.
     only = chunks if costs.per_stage else None
     names = [
         name for name in NAMES if name == "interleaved" or only in (None, build(name, 1, 1).stages)
@@ -157,7 +175,7 @@ def _compare(options: argparse.Namespace, console: Console) -> None:
         _load(source, options, costs, chunks if source == "interleaved" else None)
         for source in options.sources or names
     ]
-    fits = [_excess(result, options) is None for result in results]
+    fits = [_excess(result, options, costs) is None for result in results]
     if options.memory is not None and not options.sources:
         for each in [only] if only else sorted({1, chunks or 2}):
             results.append(_searched(options, costs, each))
@@ -172,7 +190,7 @@ def _check(options: argparse.Namespace, console: Console) -> None:
         if costs.offload_bandwidth is None:  # neither the verdict nor the peak depends on it
             costs = costs.replace(offload_bandwidth=1e100)
         result = Result(path, schedule, simulate(schedule, costs))
-        if excess := _excess(result, options):
+        if excess := _excess(result, options, costs):
             raise ScheduleError(excess)
     except ScheduleError as error:
         verdict = _output.as_json({"ok": False, "error": str(error)})
@@ -182,7 +200,7 @@ def _check(options: argparse.Namespace, console: Console) -> None:
 
 
 def _is_input(path: str, options: argparse.Namespace) -> bool:
-    """Whether the file is one that was named to be read, or any other schedule."""
+    """Whether `path` is an input of this command, or any other valid schedule file."""
     if not os.path.isfile(path):
         return False
     named = [options.costs, *filter(_is_file, getattr(options, "sources", ()))]
@@ -200,7 +218,8 @@ def _run(
     options: argparse.Namespace,
     console: Console,
 ) -> int:
-    # An output's file is optional, so in `check --json plan.csv` the parser takes the input for it.
+    # An output option's file is optional, so `check --json plan.csv` is parsed as if the schedule
+    # were the JSON file. Such a path is moved back to the sources.
     for option in ("json", "csv", "svg", "trace"):
         path = getattr(options, option)
         if path in (None, "-"):
@@ -221,7 +240,7 @@ def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
     if name != "check":
         parser.add_argument("--chunks", type=int, metavar="N", help="stages on each rank")
     if name != "show":
-        parser.add_argument("--memory", type=_figure, metavar="X", help="cap on each rank's peak")
+        parser.add_argument("--memory", type=_sizes, metavar="X", help="cap on each rank's peak")
     if name in ("search", "compare"):
         parser.add_argument(
             "--objective",
@@ -231,11 +250,14 @@ def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
         )
 
     costs = parser.add_argument_group(
-        "costs", "For one microbatch on one rank: a number, or one for each rank, as in 1,1.5,1."
+        "costs",
+        "For one microbatch on one rank: a number, or one for each rank, as in 1,1.5,1. Memory, "
+        "here and in --memory, may also be a size such as 1MiB.",
     )
-    costs.add_argument("--costs", metavar="FILE", help="JSON with any of those below")
+    costs.add_argument("--costs", metavar="FILE", help="JSON with any of the costs below")
     for cost, meaning in _COSTS.items():
-        costs.add_argument(f"--{cost.replace('_', '-')}", type=_figure, metavar="X", help=meaning)
+        parse = _sizes if cost in _SIZES else _figure
+        costs.add_argument(f"--{cost.replace('_', '-')}", type=parse, metavar="X", help=meaning)
 
     outputs = parser.add_argument_group("output", "To the file, or without one to standard output.")
     best = " of the best that fits" if name == "compare" else ""

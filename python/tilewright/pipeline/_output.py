@@ -22,7 +22,7 @@ from tilewright._errors import ScheduleError
 _COLOURS = {"F": "blue", "I": "yellow", "W": "green", "B": "magenta", "O": "red", "R": "cyan"}
 _TASK = re.compile(r"[FIWBORfiwb][\d=]*")
 _COLUMNS = ("name", "stages", "makespan", "bubble", "span", "span_bubble", "peak_memory", "fits")
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Result:
     name: str
     schedule: Schedule
     report: Report
-    objective: str | None = None  # what it was searched for
+    objective: str | None = None  # set if the schedule came from a search
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"name": self.name}
@@ -74,14 +74,14 @@ def _write_result(result: Result, options: argparse.Namespace, **extra: object) 
     )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
 def _listed(items: Sequence[object]) -> str:
     shown = [f"{item:.6g}" if isinstance(item, float) else str(item) for item in items]
-    if len(shown) > _MOST_LISTED:
-        shown[_MOST_LISTED // 2 : -_MOST_LISTED // 2] = ["..."]
+    if len(shown) > _MAX_LISTED:
+        shown[_MAX_LISTED // 2 : -_MAX_LISTED // 2] = ["..."]
     return " ".join(shown)
 
 
@@ -123,7 +123,7 @@ def present_verdict(result: Result, options: argparse.Namespace, console: Consol
     if _write_result(result, options, ok=True):
         schedule = result.schedule
         console.print(
-            f"{_printable(result.name)} is complete and cannot deadlock. Ranks {schedule.ranks}, "
+            f"{printable(result.name)} is complete and cannot deadlock. Ranks {schedule.ranks}, "
             f"stages {schedule.stages}, microbatches {schedule.microbatches}, "
             f"peak memory {_listed(result.report.peak_memory)}.",
             soft_wrap=True,
@@ -141,7 +141,7 @@ def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
     writer.writeheader()
     for row in rows:
         # A spreadsheet would take some file names for formulas.
-        name = _printable(row["name"])
+        name = printable(row["name"])
         writer.writerow(row | {"name": f"./{name}" if name[0] in "=+-@" else name})
     return text.getvalue()
 
@@ -149,7 +149,7 @@ def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
 def present_comparison(
     results: Sequence[tuple[Result, bool]], options: argparse.Namespace, console: Console
 ) -> None:
-    """`results` come with whether each fits the cap."""
+    """Each of `results` is paired with whether it fits the memory cap."""
     ranked = sorted(results, key=lambda entry: getattr(entry[0].report, options.objective))
     best = next((result for result, fits in ranked if fits), ranked[0][0])
     rows = [_table_row(*entry) for entry in ranked]
@@ -167,7 +167,7 @@ def present_comparison(
         table.add_column(title, justify="right", overflow="fold")
     for row in rows:
         table.add_row(
-            Text(_printable(row["name"])),
+            Text(printable(row["name"])),
             str(row["stages"]),
             f"{row['makespan']:.6g}",
             f"{row['bubble']:.2%}",

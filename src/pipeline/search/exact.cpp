@@ -1,5 +1,5 @@
-// Branch and bound. Of the actions that could come next, take the one that would finish first:
-// either it is the next on its rank, or it is barred until that rank has done something else.
+// Branch and bound. Each node picks the available action that would finish first, and branches two
+// ways: that action runs next on its rank, or it is barred until the rank has run another action.
 
 #include <algorithm>
 #include <array>
@@ -40,14 +40,17 @@ class ExactSearch {
     double free = 0;
     double level = 0;
     double work_left = 0;
-    double deadline = kNoDeadline;  ///< Starting later would leave a gap that a barred action fits.
+    /// The rank's next action must start before this, or a barred action would have fitted before
+    /// it.
+    double deadline = kNoDeadline;
   };
 
   struct StageState {
     int forwards = 0;
     int backwards = 0;
-    int waiting = 0;                          ///< Weight gradients.
-    std::array<size_t, 4> barred_until = {};  ///< For each kind, a length of the rank's row.
+    int waiting = 0;  ///< Pending weight gradients.
+    /// For each kind, the length that the rank's row must reach before that kind is allowed again.
+    std::array<size_t, 4> barred_until = {};
   };
 
   struct Choice {
@@ -62,12 +65,12 @@ class ExactSearch {
       bound = std::max(bound, ready + problem_.remainder[step]);
     for (int rank = 0; rank < shape_.ranks; ++rank) {
       const double start = std::max(ranks_[rank].free, earliest_work(rank));
-      bound = std::max(bound, start + ranks_[rank].work_left + problem_.credit[rank]);
+      bound = std::max(bound, start + ranks_[rank].work_left + problem_.offset[rank]);
     }
     return bound;
   }
 
-  /// The soonest that the rank can have anything to do, or 0 if it has finished.
+  /// The earliest time at which the rank can have an action to run, or 0 if it has finished.
   double earliest_work(int rank) const {
     double earliest = kNoDeadline;
     const auto await = [&](int microbatch, int step) {
@@ -98,7 +101,7 @@ class ExactSearch {
       if (rows_[rank].size() < stages_[action.stage].barred_until[static_cast<int>(action.kind)])
         return;
       if (start >= state.deadline) return;
-      if (state.level + model_.cost(action).taken > problem_.room[rank]) return;
+      if (state.level + model_.cost(action).taken > problem_.capacity[rank]) return;
       const double finish = start + model_.cost(action).duration;
       if (!first || finish < first->finish) first = {action, start, finish};
     };
@@ -139,13 +142,13 @@ class ExactSearch {
 
     // `work_left` counts the quicker form of each backward until the form is chosen.
     const double counted =
-        propagates(action) ? costs.quickest_backward() : model_.cost(action).duration;
+        computes_input_gradient(action) ? costs.quickest_backward() : model_.cost(action).duration;
     state = {.free = choice.finish,
              .level = state.level + model_.cost(action).net(),
              .work_left = state.work_left - counted +
                           (action.kind == Kind::Input ? costs.time(Kind::Weight) : 0)};
     stage.forwards += action.kind == Kind::Forward;
-    stage.backwards += propagates(action);
+    stage.backwards += computes_input_gradient(action);
     stage.waiting += (action.kind == Kind::Input) - (action.kind == Kind::Weight);
     if (action.kind != Kind::Weight)
       chain = {chain.step + 1, choice.finish + costs[action.kind].delay};
@@ -163,8 +166,8 @@ class ExactSearch {
     const auto before = std::tuple(state, stage);
 
     stage.barred_until[static_cast<int>(action.kind)] = rows_[rank].size() + 1;
-    // Running it sooner harms nothing, unless it takes another's memory or settles a backward's
-    // form.
+    // Running the barred action in an idle gap is never worse than idling, unless the action takes
+    // memory that another action needs, or decides whether a backward is split.
     const bool competes = problem_.stages_of[rank].size() > 1 || problem_.may_fuse(action.stage);
     const bool harmless = action.kind == Kind::Forward
                               ? !competes
@@ -175,7 +178,7 @@ class ExactSearch {
   }
 
   const Problem& problem_;
-  const Model& model_;
+  const CostModel& model_;
   const Shape& shape_;
   Solution& best_;
   int64_t effort_;

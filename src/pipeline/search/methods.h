@@ -1,7 +1,7 @@
 #pragma once
 
-// The ways to find a schedule. Effort is counted in actions visited and never in time, so that a
-// result does not depend on the machine.
+// The methods of the search. Their effort is counted in actions visited and never in time, so that
+// a result does not depend on the machine.
 
 #include <optional>
 
@@ -9,26 +9,26 @@
 
 namespace tilewright::pipeline {
 
-/// No schedule within the room has a lower score.
+/// No schedule that fits in memory has a lower score.
 double lower_bound(const Problem& problem, bool may_offload = false);
 
-/// The best that list scheduling gives, with its rules tuned to the problem. One microbatch must
-/// fit.
+/// The best schedule from list scheduling, with the policy tuned. One microbatch must fit in
+/// memory.
 Solution construct(const Problem& problem, int64_t effort, Random& random);
 
-/// The same, but it plans for more room than there is and offloads the excess. Each stage's
-/// activations must fit. It stops early at `goal`.
+/// Like `construct`, but schedules for more memory than there is and offloads the excess. Each
+/// stage's activations must fit. Stops early if the score reaches `goal`.
 Solution construct_with_offloads(const Problem& problem, double goal, int64_t effort,
                                  Random& random);
 
-/// Improves `best` by local search. It must have no offloads, and take its microbatches in order.
+/// Improves `best` by local search. `best` must have no offloads, and take microbatches in order.
 void refine(const Problem& problem, Solution& best, int64_t effort, Random& random);
 
-/// Looks among all schedules for a better one than `best`. Returns whether it got through them,
-/// which proves `best` optimal.
+/// Searches all schedules for one that beats `best`, and stores it there. Returns whether the
+/// search finished within `effort`, which proves `best` optimal.
 bool search_exactly(const Problem& problem, Solution& best, int64_t effort);
 
-/// `rows` with the offloads that make them fit, if any do.
+/// `rows` with offloads added so that they fit in memory, or nothing if no such offloads are found.
 std::optional<Rows> add_offloads(const Problem& problem, const Rows& rows);
 
 }  // namespace tilewright::pipeline

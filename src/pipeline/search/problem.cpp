@@ -8,7 +8,7 @@
 
 namespace tilewright::pipeline {
 
-Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objective)
+Problem::Problem(CostModel of_costs, const std::vector<double>& cap, Objective objective)
     : model(std::move(of_costs)), stages_of(shape().stages_by_rank()), distance{0} {
   for (int step = 0; step < steps(); ++step) {
     const StageCosts& stage = model.stages[stage_at(step)];
@@ -17,14 +17,14 @@ Problem::Problem(Model of_costs, const std::vector<double>& cap, Objective objec
     distance.push_back(distance.back() + time + delay_after(step));
   }
   for (int rank = 0; rank < shape().ranks; ++rank) {
-    room.push_back(cap[rank] * (1 + 1e-12) - model.fixed_memory[rank]);
-    credit.push_back(objective == Objective::Span ? -distance[stages_of[rank].front()] : 0);
+    capacity.push_back(cap[rank] * (1 + 1e-12) - model.fixed_memory[rank]);
+    offset.push_back(objective == Objective::Span ? -distance[stages_of[rank].front()] : 0);
   }
   remainder.assign(steps() + 1, -std::numeric_limits<double>::infinity());
   for (int step = steps(); step-- > 0;) {
     remainder[step] = distance[step + 1] - distance[step] + remainder[step + 1];
     if (step < shape().stages()) continue;
-    const double here = model.stages[stage_at(step)].quickest_backward() + credit[rank_at(step)];
+    const double here = model.stages[stage_at(step)].quickest_backward() + offset[rank_at(step)];
     remainder[step] = std::max(remainder[step], here);
   }
 }
@@ -71,12 +71,12 @@ bool Problem::fits(const Rows& rows) const {
 
 double Problem::score(const Rows& rows) const {
   const Plan plan{.shape = shape(), .rows = rows};
-  const Tasks tasks(plan);
-  const timeline::Schedule times = timeline::simulate(tasks.lay_out(model));
+  const TaskGraph tasks(plan);
+  const timeline::Schedule times = timeline::simulate(tasks.to_timeline(model));
   if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
   double worst = 0;
   for (int rank = 0; rank < shape().ranks; ++rank) {
-    worst = std::max(worst, times.finish(tasks.task({rank, rows[rank].size() - 1})) + credit[rank]);
+    worst = std::max(worst, times.finish(tasks.task({rank, rows[rank].size() - 1})) + offset[rank]);
   }
   return worst;
 }

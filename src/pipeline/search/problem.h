@@ -4,16 +4,17 @@
 #include <limits>
 #include <vector>
 
-#include "pipeline/model.h"
+#include "pipeline/cost_model.h"
 
 namespace tilewright::pipeline {
 
-/// The search for one placement of the stages.
+/// The search problem for one placement of the stages. A schedule's *score* is its objective.
 ///
-/// Microbatches are alike, so nothing is lost if every stage takes them in order, and all of the
-/// search does. Each follows one chain of *steps*: the forwards, and then the input gradients back.
+/// All microbatches cost the same, so the search loses nothing by having every stage take them in
+/// order. Each microbatch follows one *chain* of *steps*: the forwards from the first stage to the
+/// last, and then the input gradients from the last stage to the first.
 struct Problem {
-  Problem(Model model, const std::vector<double>& cap, Objective objective);
+  Problem(CostModel model, const std::vector<double>& cap, Objective objective);
 
   const Shape& shape() const { return model.shape; }
   int steps() const { return 2 * shape().stages(); }
@@ -30,13 +31,13 @@ struct Problem {
         .delay;
   }
 
-  /// Whether one backward can be better than its two halves. If not, the search leaves it out.
+  /// Whether a whole backward can be better than a split one. If not, the search always splits.
   bool may_fuse(int stage) const;
 
   /// The least time that a microbatch takes on the rank.
   double work(int rank) const;
 
-  /// The time between microbatches at full speed, or 1 if nothing takes any.
+  /// The time between microbatches at full speed, or 1 if every action takes no time.
   double interval() const;
 
   /// The memory that a microbatch takes on the rank.
@@ -48,31 +49,34 @@ struct Problem {
   /// The number of actions, by which the search measures its effort.
   int64_t size() const { return 3 * static_cast<int64_t>(shape().passes()); }
 
-  bool allows(int rank, double peak) const { return peak <= model.fixed_memory[rank] + room[rank]; }
+  bool allows(int rank, double peak) const {
+    return peak <= model.fixed_memory[rank] + capacity[rank];
+  }
   bool fits(const Rows& rows) const;
 
-  /// The objective of any schedule, from the timeline.
+  /// The score of any schedule, computed by the timeline.
   double score(const Rows& rows) const;
 
-  Model model;
+  CostModel model;
   std::vector<std::vector<int>> stages_of;
-  std::vector<double> room;  ///< For activations on each rank, and a hair more for rounding.
+  std::vector<double> capacity;  ///< Each rank's memory for activations, plus a rounding margin.
 
-  /// The soonest after the start of its chain that each step can start, and then the chain's end.
+  /// For each step, and then for the chain's end, the least time since the chain's start.
   std::vector<double> distance;
 
-  /// The objective is the largest sum of a rank's last finish and its credit. For the span that is
-  /// minus its first start, which is the same in every schedule.
-  std::vector<double> credit;
+  /// The score is the maximum over the ranks of the last finish plus the rank's offset. For the
+  /// makespan the offset is 0. For the span it is minus the rank's first start, which is the same
+  /// in every schedule.
+  std::vector<double> offset;
 
-  /// For each step, the least by which the score exceeds its start.
+  /// For each step, the least amount by which the score exceeds the step's start time.
   std::vector<double> remainder;
 
-  /// No schedule scores less, so the methods stop when they get there.
+  /// A lower bound on the score. The methods stop when they reach it.
   double bound = 0;
 };
 
-/// Where a microbatch is: its next step, and when that step's input arrives.
+/// A microbatch's progress along its chain: its next step, and when that step's input arrives.
 struct Chain {
   int step = 0;
   double ready = 0;
@@ -89,7 +93,7 @@ inline bool beats(double score, double other) { return score < other * (1 - 1e-1
 /// SplitMix64. The standard library's distributions differ between compilers, and results must not.
 class Random {
  public:
-  /// From 0 up to 1.
+  /// A number from 0 up to, but not including, 1.
   double uniform() {
     uint64_t bits = state_ += 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;

@@ -1,5 +1,5 @@
-// Iterated local search: sweep until nothing improves, disturb the result, and go back to it if
-// what follows is worse.
+// Iterated local search: sweep until nothing improves, and perturb the result. If the next local
+// optimum is much worse, return to the one before it.
 
 #include <algorithm>
 #include <tuple>
@@ -11,20 +11,21 @@
 namespace tilewright::pipeline {
 namespace {
 
-/// Times are in units of an average action's.
-Licence disturbance(const Problem& problem, double score, double unit, Random& random) {
-  Licence licence{.noise = 1e-6 * unit,
-                  .ceiling = score + std::max(0.0, random.between(-2, 2)) * unit};
+/// `unit` is the duration of an average action.
+Perturbation random_perturbation(const Problem& problem, double score, double unit,
+                                 Random& random) {
+  Perturbation perturbation{.noise = 1e-6 * unit,
+                            .ceiling = score + std::max(0.0, random.between(-2, 2)) * unit};
   if (random.chance(0.4)) {
-    licence.noise = random.between(0, 3) * unit;
-    return licence;
+    perturbation.noise = random.between(0, 3) * unit;
+    return perturbation;
   }
   const int stages = problem.shape().stages();
-  licence.push = random.between(0, 4) * unit;
-  licence.kind = static_cast<Kind>(random.below(3));
-  licence.first_stage = std::max(0, random.below(2 * stages) - stages);
-  licence.last_stage = licence.first_stage + random.below(2 * stages);
-  return licence;
+  perturbation.bias = random.between(0, 4) * unit;
+  perturbation.kind = static_cast<Kind>(random.below(3));
+  perturbation.first_stage = std::max(0, random.below(2 * stages) - stages);
+  perturbation.last_stage = perturbation.first_stage + random.below(2 * stages);
+  return perturbation;
 }
 
 }  // namespace
@@ -36,13 +37,13 @@ void refine(const Problem& problem, Solution& best, int64_t effort, Random& rand
   for (int rank = 0; rank < problem.shape().ranks; ++rank) {
     unit += problem.work(rank) / (3 * problem.shape().stages());
   }
-  const Licence ties_only{.noise = 1e-6 * unit};
+  const Perturbation ties_only{.noise = 1e-6 * unit};
 
   Sweeper sweeper(problem, best.rows, random);
   double score = best.score;
-  const auto sweep = [&](const Licence& licence) {
+  const auto sweep = [&](const Perturbation& perturbation) {
     --sweeps;
-    const double before = std::exchange(score, sweeper.sweep(licence));
+    const double before = std::exchange(score, sweeper.sweep(perturbation));
     if (beats(score, best.score)) {
       best.score = score;
       sweeper.save(best.rows);
@@ -53,16 +54,16 @@ void refine(const Problem& problem, Solution& best, int64_t effort, Random& rand
 
   auto kept = std::pair(sweeper, score);
   while (unfinished()) {
-    for (int in_vain = 0; in_vain < 2 && unfinished();)
-      in_vain = sweep(ties_only) ? 0 : in_vain + 1;
+    for (int failures = 0; failures < 2 && unfinished();)
+      failures = sweep(ties_only) ? 0 : failures + 1;
     if (!beats(kept.second, score) || score < best.score + random.uniform() * unit) {
       kept.first = sweeper;
       kept.second = score;
     } else {
       std::tie(sweeper, score) = kept;
     }
-    if (random.chance(0.5)) sweep(ties_only);  // so that disturbances come from both ends
-    sweep(disturbance(problem, score, unit, random));
+    if (random.chance(0.5)) sweep(ties_only);  // so that perturbations run in both directions
+    sweep(random_perturbation(problem, score, unit, random));
   }
   number_weight_gradients(best.rows, problem.shape().stages());
 }

@@ -1,4 +1,4 @@
-// Runs the methods in turn, on every placement that could still win.
+// Runs the methods of the search in turn, on every placement that could still give the best score.
 
 #include <algorithm>
 #include <bit>
@@ -13,28 +13,29 @@
 namespace tilewright::pipeline {
 namespace {
 
-constexpr int kMostSearchedPasses = 1 << 20;
-constexpr int kMostSearchedChunks = 64;
+constexpr int kMaxSearchedPasses = 1 << 20;
+constexpr int kMaxSearchedChunks = 64;
 
-constexpr int64_t kEffortAnAction = 8'000;
-constexpr int64_t kMostEffort = 22'000'000;
+constexpr int64_t kEffortPerAction = 8'000;
+constexpr int64_t kMaxEffort = 22'000'000;
 constexpr int64_t kLargestExactSize = 64;
 constexpr int64_t kExactEffort = 500'000;
 
-/// Each item `times` over.
-std::vector<int> stretched(const std::vector<int>& items, int times) {
+/// `items` with each item repeated `times` times.
+std::vector<int> repeated(const std::vector<int>& items, int times) {
   std::vector<int> result;
   for (const int item : items) result.insert(result.end(), times, item);
   return result;
 }
 
-/// Stages that follow each other on one rank act as one, so fewer chunks are among the choices.
+/// The looped and zigzag placements. Consecutive stages on one rank act as one stage, so the
+/// placements for each divisor of `chunks` are included.
 std::vector<std::vector<int>> usual_placements(int ranks, int chunks) {
   std::vector<std::vector<int>> placements;
   for (int joined = 1; joined <= chunks; ++joined) {
     if (chunks % joined != 0) continue;
     for (const auto place : {zigzag_placement, looped_placement}) {
-      std::vector<int> placement = stretched(place(ranks, chunks / joined), joined);
+      std::vector<int> placement = repeated(place(ranks, chunks / joined), joined);
       if (std::ranges::count(placements, placement) == 0)
         placements.push_back(std::move(placement));
     }
@@ -70,14 +71,14 @@ Rows subdivided(const Rows& rows, int parts) {
   return result;
 }
 
-/// The published schedules that have the problem's placement.
+/// Calls `visit(rows)` for each published schedule that has the problem's placement.
 void for_each_named(const Problem& problem, auto visit) {
   const Shape& shape = problem.shape();
   const int chunks = shape.stages() / shape.ranks;
   for (int parts = 1; parts <= chunks; ++parts) {
     for (const std::string_view name : names()) {
       if (chunks % parts != 0 || !has_chunks(name, chunks / parts)) continue;
-      if (stretched(build(name, shape.ranks, 1, chunks / parts).placement(), parts) !=
+      if (repeated(build(name, shape.ranks, 1, chunks / parts).placement(), parts) !=
           shape.placement)
         continue;
       const Schedule named = build(name, shape.ranks, shape.microbatches, chunks / parts);
@@ -91,7 +92,7 @@ Rows in_order(Rows rows, int stages) {
   std::vector<int> backwards(stages);
   for (Row& row : rows) {
     for (Action& action : row) {
-      if (propagates(action)) action.microbatch = backwards[action.stage]++;
+      if (computes_input_gradient(action)) action.microbatch = backwards[action.stage]++;
     }
   }
   number_weight_gradients(rows, stages);
@@ -104,8 +105,8 @@ double least_memory(const Problem& problem, int rank, bool may_offload) {
   for (const int stage : problem.stages_of[rank]) {
     largest = std::max(largest, problem.model.stages[stage].activations());
   }
-  return tidied(problem.model.fixed_memory[rank] + problem.temporary(rank) +
-                (may_offload ? largest : problem.activations(rank)));
+  return without_rounding_error(problem.model.fixed_memory[rank] + problem.temporary(rank) +
+                                (may_offload ? largest : problem.activations(rank)));
 }
 
 bool is_feasible(const Problem& problem, bool may_offload) {
@@ -115,7 +116,7 @@ bool is_feasible(const Problem& problem, bool may_offload) {
   return true;
 }
 
-/// With all the digits that it takes for the number to be used as it is printed.
+/// Prints enough digits that the user can pass the number back and get the same value.
 std::string exact_text(double value) {
   std::string text(32, '\0');
   text.resize(std::to_chars(text.data(), text.data() + text.size(), value).ptr - text.data());
@@ -147,22 +148,22 @@ class Search {
   Search(std::vector<Problem> problems, bool may_offload)
       : problems_(std::move(problems)),
         may_offload_(may_offload),
-        effort_(std::min(kMostEffort, kEffortAnAction * problems_.front().size()) * 2 /
+        effort_(std::min(kMaxEffort, kEffortPerAction * problems_.front().size()) * 2 /
                 (may_offload ? 3 : 2)) {
     std::ranges::stable_sort(problems_, {}, &Problem::bound);
   }
 
   Plan run() {
-    for_each_open([&](Problem& problem, int64_t) { enter_named(problem); });
-    for_each_open(
-        [&](Problem& problem, int64_t open) { enter_constructed(problem, effort_ / 2 / open); });
-    race();
-    for_each_open([&](Problem& problem, int64_t) { settle_exactly(problem); });
+    for_each_improvable([&](Problem& problem, int64_t) { add_named(problem); });
+    for_each_improvable(
+        [&](Problem& problem, int64_t count) { add_constructed(problem, effort_ / 2 / count); });
+    refine_by_halving();
+    for_each_improvable([&](Problem& problem, int64_t) { solve_exactly(problem); });
     if (may_offload_) {
-      for (Problem& problem : problems_) enter_offloaded(problem);
+      for (Problem& problem : problems_) add_offloaded(problem);
     }
 
-    Entry& best = entries_.front();
+    Candidate& best = candidates_.front();
     const double bound = std::ranges::min_element(problems_, {}, &Problem::bound)->bound;
     return {.name = "search",
             .shape = best.problem->shape(),
@@ -171,37 +172,38 @@ class Search {
   }
 
  private:
-  struct Entry {
+  struct Candidate {
     const Problem* problem;
     Solution solution;
   };
 
   double best_score() const {
-    return entries_.empty() ? INFINITY : entries_.front().solution.score;
+    return candidates_.empty() ? INFINITY : candidates_.front().solution.score;
   }
 
-  /// Keeps the entries best first. Of two that are as good, the earlier stays ahead.
-  void enter(const Problem& problem, Solution solution) {
+  /// Keeps the candidates sorted by score. In a tie, the earlier candidate stays ahead.
+  void add(const Problem& problem, Solution solution) {
     if (solution.rows.empty()) return;
-    const auto place = std::ranges::find_if(
-        entries_, [&](const Entry& entry) { return beats(solution.score, entry.solution.score); });
-    entries_.insert(place, {&problem, std::move(solution)});
+    const auto place = std::ranges::find_if(candidates_, [&](const Candidate& candidate) {
+      return beats(solution.score, candidate.solution.score);
+    });
+    candidates_.insert(place, {&problem, std::move(solution)});
   }
 
-  bool is_open(const Problem& problem) const {
+  bool can_improve(const Problem& problem) const {
     return is_feasible(problem, false) && beats(problem.bound, best_score());
   }
 
-  void for_each_open(auto visit) {
-    const int64_t open =
-        std::ranges::count_if(problems_, [&](const Problem& p) { return is_open(p); });
+  void for_each_improvable(auto visit) {
+    const int64_t count =
+        std::ranges::count_if(problems_, [&](const Problem& p) { return can_improve(p); });
     for (Problem& problem : problems_) {
-      if (is_open(problem)) visit(problem, open);
+      if (can_improve(problem)) visit(problem, count);
     }
   }
 
-  /// The fastest that fits, and of those the smallest.
-  void enter_named(const Problem& problem) {
+  /// Adds the fastest published schedule that fits. A tie goes to the lower peak on rank 0.
+  void add_named(const Problem& problem) {
     Solution best;
     for_each_named(problem, [&](Rows rows) {
       if (!problem.fits(rows)) return;
@@ -212,55 +214,57 @@ class Search {
                            problem.model.peak(0, rows[0]) < problem.model.peak(0, best.rows[0]));
       if (better) best = {std::move(rows), score};
     });
-    enter(problem, std::move(best));
+    add(problem, std::move(best));
   }
 
-  /// Tuning gains little after some hundreds of tries, so small problems start afresh instead.
-  void enter_constructed(const Problem& problem, int64_t effort) {
+  /// Tuning gains little after a few hundred tries, so small problems restart it several times.
+  void add_constructed(const Problem& problem, int64_t effort) {
     const int64_t starts = std::clamp<int64_t>(effort / problem.size() / 600, 1, 6);
-    for (int64_t start = 0; start < starts && is_open(problem); ++start) {
-      enter(problem, construct(problem, effort / starts, random_));
+    for (int64_t start = 0; start < starts && can_improve(problem); ++start) {
+      add(problem, construct(problem, effort / starts, random_));
     }
   }
 
-  /// Refines all entries a little, the better half of them more, and so on.
-  void race() {
-    const auto rounds = static_cast<int64_t>(std::bit_width(entries_.size())) + 1;
+  /// Successive halving: refines all candidates a little, then the better half more, and so on.
+  void refine_by_halving() {
+    const auto rounds = static_cast<int64_t>(std::bit_width(candidates_.size())) + 1;
     for (int64_t round = 0; round < rounds; ++round) {
       const double to_beat = best_score();
-      std::vector<Entry> field = std::exchange(entries_, {});
-      const auto runs = [&](const Entry& entry) { return beats(entry.problem->bound, to_beat); };
-      const int64_t runners = std::ranges::count_if(field, runs);
-      for (Entry& entry : field) {
-        if (runs(entry) && is_open(*entry.problem)) {
-          refine(*entry.problem, entry.solution, effort_ / 2 / rounds / runners, random_);
+      std::vector<Candidate> previous = std::exchange(candidates_, {});
+      const auto is_refined = [&](const Candidate& candidate) {
+        return beats(candidate.problem->bound, to_beat);
+      };
+      const int64_t refined = std::ranges::count_if(previous, is_refined);
+      for (Candidate& candidate : previous) {
+        if (is_refined(candidate) && can_improve(*candidate.problem)) {
+          refine(*candidate.problem, candidate.solution, effort_ / 2 / rounds / refined, random_);
         }
-        enter(*entry.problem, std::move(entry.solution));
+        add(*candidate.problem, std::move(candidate.solution));
       }
-      entries_.resize((entries_.size() + 1) / 2);
+      candidates_.resize((candidates_.size() + 1) / 2);
     }
   }
 
-  void settle_exactly(Problem& problem) {
+  void solve_exactly(Problem& problem) {
     if (problem.size() > kLargestExactSize) return;
     Solution found{.score = best_score()};
     if (search_exactly(problem, found, kExactEffort)) problem.bound = found.score;
-    enter(problem, std::move(found));
+    add(problem, std::move(found));
   }
 
-  /// Only an offload that makes the step faster is worth its copies, so these entries come last.
-  void enter_offloaded(Problem& problem) {
+  /// Offloaded candidates are added last, so that they lose ties against candidates without copies.
+  void add_offloaded(Problem& problem) {
     const double bound = lower_bound(problem, true);
     if (beats(bound, best_score())) {
       for_each_named(problem, [&](const Rows& rows) {
         const std::optional<Rows> fitted = add_offloads(problem, rows);
-        if (fitted) enter(problem, {*fitted, problem.score(*fitted)});
-        entries_.resize(std::min<size_t>(entries_.size(), 1));
+        if (fitted) add(problem, {*fitted, problem.score(*fitted)});
+        candidates_.resize(std::min<size_t>(candidates_.size(), 1));
       });
     }
     if (beats(bound, best_score())) {
-      enter(problem,
-            construct_with_offloads(problem, bound, effort_ / 2 / std::ssize(problems_), random_));
+      add(problem,
+          construct_with_offloads(problem, bound, effort_ / 2 / std::ssize(problems_), random_));
     }
     problem.bound = bound;
   }
@@ -268,7 +272,7 @@ class Search {
   std::vector<Problem> problems_;
   const bool may_offload_;
   const int64_t effort_;
-  std::vector<Entry> entries_;
+  std::vector<Candidate> candidates_;
   Random random_;
 };
 
@@ -276,11 +280,11 @@ class Search {
 
 Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
                 const SearchOptions& options) {
-  require_size(ranks, options.chunks, microbatches, kMostSearchedPasses);
+  require_size(ranks, options.chunks, microbatches, kMaxSearchedPasses);
   const int rank_count = static_cast<int>(ranks);
   int64_t chunks = options.chunks;
   if (const int64_t stages = std::ssize(options.placement); stages > 0) {
-    require_size(1, stages, microbatches, kMostSearchedPasses);
+    require_size(1, stages, microbatches, kMaxSearchedPasses);
     require_placement(options.placement, rank_count);
     if (chunks > 1 && stages != ranks * chunks) {
       throw ScheduleError(
@@ -288,12 +292,12 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
     }
     chunks = (stages + ranks - 1) / ranks;
   }
-  if (chunks > kMostSearchedChunks) {
+  if (chunks > kMaxSearchedChunks) {
     throw ScheduleError(
-        cat("chunks is ", chunks, "; the limit for a search is ", kMostSearchedChunks));
+        cat("chunks is ", chunks, "; the limit for a search is ", kMaxSearchedChunks));
   }
   const Figure memory = options.memory.value_or(INFINITY);
-  const std::vector<double> cap = spread("memory", memory, rank_count, "rank");
+  const std::vector<double> cap = expand("memory", memory, rank_count, "rank");
   if (std::ranges::any_of(cap, [](double value) { return std::isnan(value); })) {
     throw ScheduleError("memory is nan; it must be a number, or left out for no cap");
   }
@@ -303,7 +307,7 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
                                          ? usual_placements(rank_count, static_cast<int>(chunks))
                                          : std::vector<std::vector<int>>{options.placement}) {
     const Shape shape{rank_count, static_cast<int>(microbatches), std::move(placement)};
-    problems.emplace_back(Model(shape, costs), cap, options.objective);
+    problems.emplace_back(CostModel(shape, costs), cap, options.objective);
   }
   const bool may_offload = costs.offload_bandwidth.has_value();
   const auto infeasible = [&](const Problem& problem) {
@@ -315,12 +319,12 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
     problem.bound = is_feasible(problem, false) ? lower_bound(problem) : INFINITY;
 
   Plan plan = Search(std::move(problems), may_offload).run();
-  // Where the bound is met, rounding must not put it above the result.
-  const Report report = simulate(Plan::trusted(plan), costs);
+  // If the result meets the bound, rounding must not leave the bound above the result.
+  const Report report = simulate(Plan::unchecked(plan), costs);
   const double score = options.objective == Objective::Span ? report.span : report.makespan;
   if (!beats(*plan.lower_bound, score) && !beats(score, *plan.lower_bound))
     plan.lower_bound = score;
-  return Plan::trusted(std::move(plan));
+  return Plan::unchecked(std::move(plan));
 }
 
 }  // namespace tilewright::pipeline

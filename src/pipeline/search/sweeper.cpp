@@ -9,17 +9,17 @@ namespace {
 
 constexpr int kKinds = std::size(kComputations);
 
-/// The most actions that one move passes. Under a tight cap they can only move in groups.
-constexpr size_t kReach = 4;
+/// The most actions that one move overtakes. Under a tight memory cap they can only move in groups.
+constexpr size_t kMaxOvertaken = 4;
 
 }  // namespace
 
-/// Some actions in a row, from a lane's front on.
-struct Sweeper::Run {
+/// The timing and memory of a few consecutive actions, starting at a rank's front.
+struct Sweeper::Segment {
   double end;
   double level;
   double peak = 0;
-  double longest = kNoPath;  ///< Of the paths that leave along a chain.
+  double longest = kNoPath;  ///< The longest path that leaves the segment along a chain.
 };
 
 Sweeper::Direction::Direction(const Problem& problem, bool reversed) {
@@ -53,16 +53,16 @@ Sweeper::Sweeper(const Problem& problem, const Rows& rows, Random& random)
       random_(&random),
       direction_(problem, true),
       opposite_(problem, false),
-      lanes_(rows.size()),
+      ranks_(rows.size()),
       chains_(problem.shape().microbatches),
       open_(problem.shape().stages()) {
   for (size_t rank = 0; rank < rows.size(); ++rank) {
-    for (const Action action : rows[rank]) lanes_[rank].behind.push_back({action});
-    std::ranges::reverse(lanes_[rank].behind);
-    lanes_[rank].room = problem.room[rank];
+    for (const Action action : rows[rank]) ranks_[rank].behind.push_back({action});
+    std::ranges::reverse(ranks_[rank].behind);
+    ranks_[rank].capacity = problem.capacity[rank];
   }
   sweep({});
-  moving_ = true;
+  makes_moves_ = true;
 }
 
 inline const Sweeper::Operation& Sweeper::operation(const Node& node) const {
@@ -74,7 +74,7 @@ inline bool Sweeper::has_input(const Node& node) const {
   return step < 0 || chains_[node.action.microbatch].step == step;
 }
 
-/// Exact if the node has its input, and otherwise the soonest possible.
+/// When the node's input arrives. This is a lower bound if the input has not been timed yet.
 inline double Sweeper::arrival(const Node& node) const {
   const int step = operation(node).step;
   if (step < 0) return kNoPath;
@@ -82,31 +82,33 @@ inline double Sweeper::arrival(const Node& node) const {
   return chain.ready + (direction_.distance[step] - direction_.distance[chain.step]);
 }
 
-inline void Sweeper::extend(Run& run, const Node& node) const {
+inline void Sweeper::extend(Segment& segment, const Node& node) const {
   const Operation& added = operation(node);
-  run.end = std::max(run.end, arrival(node)) + added.duration;
-  run.longest = std::max(run.longest, run.end + node.beyond);
-  run.peak = std::max(run.peak, run.level + added.taken);
-  run.level += added.net;
+  segment.end = std::max(segment.end, arrival(node)) + added.duration;
+  segment.longest = std::max(segment.longest, segment.end + node.chain_path);
+  segment.peak = std::max(segment.peak, segment.level + added.taken);
+  segment.level += added.net;
 }
 
-/// How much better `changed` is than `kept`, the lane's next `length` nodes, counting the harm that
-/// is allowed. It is not positive if `changed` will not do.
-inline double Sweeper::gain(const Lane& lane, const Run& kept, const Run& changed,
+/// How much shorter the longest path is with `changed` in place of `kept`, the next `length` nodes,
+/// plus what the perturbation allows. The result is positive only if the move should be made.
+inline double Sweeper::gain(const RankState& state, const Segment& kept, const Segment& changed,
                             size_t length) const {
-  const double rest = lane.rest(length);
+  const double rest = state.rest(length);
   const double before = std::max(kept.longest, kept.end + rest);
   const double after = std::max(changed.longest, changed.end + rest);
-  if (changed.peak > lane.room || after > std::max(before, licence_.ceiling)) return 0;
-  const Action front = lane.next().action;
-  const Kind kind = propagates(front) ? Kind::Input : front.kind;
-  const bool pushed = licence_.push > 0 && kind == licence_.kind &&
-                      front.stage >= licence_.first_stage && front.stage <= licence_.last_stage;
-  return before - after + licence_.noise * lane.luck + (pushed ? licence_.push : 0);
+  if (changed.peak > state.capacity || after > std::max(before, perturbation_.ceiling)) return 0;
+  const Action front = state.next().action;
+  const Kind kind = computes_input_gradient(front) ? Kind::Input : front.kind;
+  const bool biased = perturbation_.bias > 0 && kind == perturbation_.kind &&
+                      front.stage >= perturbation_.first_stage &&
+                      front.stage <= perturbation_.last_stage;
+  return before - after + perturbation_.noise * state.noise_share +
+         (biased ? perturbation_.bias : 0);
 }
 
-/// Weight gradients are interchangeable, so the second half of a backward may pass the first half
-/// of another as long as one is still `open`.
+/// Whether `later` may run before `first`. A stage's weight gradients are interchangeable, so the
+/// second half of a split backward may overtake a first half while another backward is half done.
 inline bool Sweeper::may_overtake(const Node& later, const Node& first, int& open) const {
   const Operation& a = operation(first);
   const Operation& b = operation(later);
@@ -118,29 +120,30 @@ inline bool Sweeper::may_overtake(const Node& later, const Node& first, int& ope
   return &a != &b && open >= 0;
 }
 
-/// The number of actions to put ahead of the one at the front.
-inline size_t Sweeper::choose_postponement(Lane& lane, bool forced) const {
-  const Node& first = lane.next();
+/// The number of actions to move ahead of the front. Sets `undecided` if a move might be better but
+/// depends on an input that is not yet timed, unless `forced`.
+inline size_t Sweeper::choose_postponement(RankState& state, bool forced) const {
+  const Node& first = state.next();
   int open = open_[first.action.stage];
-  Run others{lane.free, lane.level};
-  Run kept = others;
+  Segment others{state.free, state.level};
+  Segment kept = others;
   extend(kept, first);
 
   size_t best = 0;
   double best_gain = 0;
   bool exact = true;
-  for (size_t count = 1; count <= std::min(kReach, lane.ahead.size() - 1); ++count) {
-    const Node& later = lane.next(count);
+  for (size_t count = 1; count <= std::min(kMaxOvertaken, state.ahead.size() - 1); ++count) {
+    const Node& later = state.next(count);
     if (!may_overtake(later, first, open)) break;
     exact = exact && has_input(later);
     if (!exact && (forced || best > 0)) break;
     extend(kept, later);
     extend(others, later);
-    Run changed = others;
+    Segment changed = others;
     extend(changed, first);
-    const double found = gain(lane, kept, changed, count + 1);
+    const double found = gain(state, kept, changed, count + 1);
     if (found <= best_gain) continue;
-    lane.undecided = !exact;
+    state.undecided = !exact;
     if (!exact) break;
     best = count;
     best_gain = found;
@@ -148,111 +151,113 @@ inline size_t Sweeper::choose_postponement(Lane& lane, bool forced) const {
   return best;
 }
 
-/// Splits the backward at the front, or fuses the two halves there.
-void Sweeper::split_or_fuse(Lane& lane) {
-  const bool fused = lane.next().action.kind == Kind::Backward;
-  const bool halved = lane.ahead.size() > 1 &&
-                      lane.next().action.stage == lane.next(1).action.stage &&
-                      operation(lane.next()).opens > 0 && operation(lane.next(1)).opens < 0;
+/// Splits the backward at the front, or fuses the two halves there, if that is a gain.
+void Sweeper::split_or_fuse(RankState& state) {
+  const bool fused = state.next().action.kind == Kind::Backward;
+  const bool halved = state.ahead.size() > 1 &&
+                      state.next().action.stage == state.next(1).action.stage &&
+                      operation(state.next()).opens > 0 && operation(state.next(1)).opens < 0;
   if (!fused && !halved) return;
-  const Node chained = lane.next(halved && reversed_ ? 1 : 0);
+  const Node chained = state.next(halved && reversed_ ? 1 : 0);
   if (!has_input(chained)) return;
 
-  const Node whole{with_kind(chained.action, Kind::Backward), chained.beyond};
-  Node first{with_kind(chained.action, Kind::Input), chained.beyond};
+  const Node whole{with_kind(chained.action, Kind::Backward), chained.chain_path};
+  Node first{with_kind(chained.action, Kind::Input), chained.chain_path};
   Node second{with_kind(chained.action, Kind::Weight)};
   if (reversed_) std::swap(first, second);
-  Run as_whole{lane.free, lane.level};
-  Run as_halves = as_whole;
+  Segment as_whole{state.free, state.level};
+  Segment as_halves = as_whole;
   extend(as_whole, whole);
   extend(as_halves, first);
   extend(as_halves, second);
-  if (fused && gain(lane, as_whole, as_halves, 1) > 0) {
-    lane.ahead.back() = second;
-    lane.ahead.push_back(first);
-  } else if (halved && gain(lane, as_halves, as_whole, 2) > 0) {
-    lane.ahead.pop_back();
-    lane.ahead.back() = whole;
+  if (fused && gain(state, as_whole, as_halves, 1) > 0) {
+    state.ahead.back() = second;
+    state.ahead.push_back(first);
+  } else if (halved && gain(state, as_halves, as_whole, 2) > 0) {
+    state.ahead.pop_back();
+    state.ahead.back() = whole;
   }
 }
 
 /// Times the node at the front, and moves past it.
-inline void Sweeper::pass(Lane& lane) {
-  poll_interrupt(lane.ahead.size());
-  Node node{lane.next().action};
-  lane.ahead.pop_back();
+inline void Sweeper::time_front(RankState& state) {
+  poll_interrupt(state.ahead.size());
+  Node node{state.next().action};
+  state.ahead.pop_back();
   const Operation& done = operation(node);
   if (done.step >= 0) {
     Chain& chain = chains_[node.action.microbatch];
-    node.beyond = chain.ready;
-    lane.free = std::max(lane.free, chain.ready);
-    chain = {done.step + 1, lane.free + done.duration + done.delay};
-    if (std::exchange(lanes_[done.next_rank].asleep, false)) woken_.push_back(done.next_rank);
+    node.chain_path = chain.ready;
+    state.free = std::max(state.free, chain.ready);
+    chain = {done.step + 1, state.free + done.duration + done.delay};
+    if (std::exchange(ranks_[done.next_rank].blocked, false))
+      ready_ranks_.push_back(done.next_rank);
   }
-  node.rest = lane.free += done.duration;
-  lane.level += done.net;
+  node.rest = state.free += done.duration;
+  state.level += done.net;
   open_[node.action.stage] += done.opens;
-  lane.behind.push_back(node);
+  state.behind.push_back(node);
 
   // Mostly small, and at times below 0, so that a tie can go either way.
   const double draw = random_->uniform();
-  lane.luck = draw * draw * draw - 0.05;
+  state.noise_share = draw * draw * draw - 0.05;
 }
 
-void Sweeper::advance(Lane& lane, bool forced) {
-  lane.undecided = false;
-  for (; !lane.ahead.empty() && has_input(lane.next()); forced = false) {
-    if (moving_ && operation(lane.next()).may_fuse) split_or_fuse(lane);
-    const size_t passed = moving_ ? choose_postponement(lane, forced) : 0;
-    if (lane.undecided) break;
-    const auto front = lane.ahead.rbegin();
+void Sweeper::advance(RankState& state, bool forced) {
+  state.undecided = false;
+  for (; !state.ahead.empty() && has_input(state.next()); forced = false) {
+    if (makes_moves_ && operation(state.next()).may_fuse) split_or_fuse(state);
+    const size_t passed = makes_moves_ ? choose_postponement(state, forced) : 0;
+    if (state.undecided) break;
+    const auto front = state.ahead.rbegin();
     if (passed > 0) std::rotate(front, front + 1, front + 1 + static_cast<ptrdiff_t>(passed));
-    for (size_t count = std::max<size_t>(passed, 1); count > 0; --count) pass(lane);
+    for (size_t count = std::max<size_t>(passed, 1); count > 0; --count) time_front(state);
   }
-  lane.asleep = true;
+  state.blocked = true;
 }
 
-void Sweeper::turn_round() {
+void Sweeper::reverse_time() {
   reversed_ = !reversed_;
   std::swap(direction_, opposite_);
   std::ranges::fill(chains_, Chain{.ready = kNoPath});
-  for (int rank = 0; rank < std::ssize(lanes_); ++rank) {
-    Lane& lane = lanes_[rank];
-    std::swap(lane.behind, lane.ahead);
-    lane.free = reversed_ ? problem_->credit[rank] : 0;
-    lane.credit = reversed_ ? 0 : problem_->credit[rank];
-    lane.level = 0;
-    lane.asleep = false;
-    woken_.push_back(rank);
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    RankState& state = ranks_[rank];
+    std::swap(state.behind, state.ahead);
+    state.free = reversed_ ? problem_->offset[rank] : 0;
+    state.offset = reversed_ ? 0 : problem_->offset[rank];
+    state.level = 0;
+    state.blocked = false;
+    ready_ranks_.push_back(rank);
   }
 }
 
-double Sweeper::sweep(const Licence& licence) {
-  licence_ = licence;
-  turn_round();
+double Sweeper::sweep(const Perturbation& perturbation) {
+  perturbation_ = perturbation;
+  reverse_time();
   for (;;) {
-    while (!woken_.empty()) {
-      Lane& lane = lanes_[woken_.back()];
-      woken_.pop_back();
-      advance(lane, false);
+    while (!ready_ranks_.empty()) {
+      RankState& state = ranks_[ready_ranks_.back()];
+      ready_ranks_.pop_back();
+      advance(state, false);
     }
-    // All wait to learn of a move, so the one that is furthest behind must go without.
-    Lane* first = nullptr;
-    for (Lane& lane : lanes_) {
-      if (lane.undecided && (!first || lane.free < first->free)) first = &lane;
+    // No rank can advance. Of the ranks that are waiting for an input in order to evaluate a move,
+    // the one with the earliest time gives up that move and continues.
+    RankState* first = nullptr;
+    for (RankState& state : ranks_) {
+      if (state.undecided && (!first || state.free < first->free)) first = &state;
     }
     if (!first) break;
     advance(*first, true);
   }
   double score = 0;
-  for (const Lane& lane : lanes_) score = std::max(score, lane.free + lane.credit);
+  for (const RankState& state : ranks_) score = std::max(score, state.free + state.offset);
   return score;
 }
 
 void Sweeper::save(Rows& rows) const {
-  for (size_t rank = 0; rank < lanes_.size(); ++rank) {
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
     rows[rank].clear();
-    for (const Node& node : lanes_[rank].behind) rows[rank].push_back(node.action);
+    for (const Node& node : ranks_[rank].behind) rows[rank].push_back(node.action);
     if (reversed_) std::ranges::reverse(rows[rank]);
   }
 }

@@ -152,6 +152,9 @@ def test_a_file_s_name_stays_text(command):
         ("check absent.csv", "No such file or directory: 'absent.csv'"),
         ("check plan.csv -m 8", "--microbatches is 8, but 'plan.csv' has 4"),
         ("check plan.csv --memory 1.5", "rank 0 peaks at 2, above the cap of 1.5"),
+        ("check plan.csv --memory 1GiB", "the costs do not count bytes"),
+        ("check plan.csv --activations 1KiB --memory 1.5KiB,1024", "2048, above the cap of 1536"),
+        ("search -p 2 -m 4 --resident lots", 'resident is "lots"'),
         ("check plan.csv --memory nan", "memory is nan"),
     ],
 )

@@ -116,6 +116,20 @@ def test_a_cap_that_nothing_fits_names_the_least_that_would(costs, chunks, least
     assert max(simulate(search(2, 4, costs, named, chunks), costs).peak_memory) <= named
 
 
+def test_sizes_may_be_text():
+    costs = Costs(
+        activations=["1MiB", 2**21], resident="1 GB", buffers="1k", offload_bandwidth="2MiB/s"
+    )
+    assert costs == Costs(
+        activations=[2**20, 2**21], resident=1e9, buffers=1024, offload_bandwidth=2**21
+    )
+    costs = Costs().replace(activations="1MiB")
+    assert search(4, 8, costs, "2MiB") == search(4, 8, costs, 2**21) != search(4, 8, costs)
+    assert search(2, 4, costs, ["1MiB", 2**21]) == search(2, 4, costs, [2**20, 2**21])
+    with pytest.raises(tw.ScheduleError, match='resident is "much"; give a whole number of bytes'):
+        Costs(resident="much")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -126,6 +140,8 @@ def test_a_cap_that_nothing_fits_names_the_least_that_would(costs, chunks, least
         ({"memory": [1, 0.5]}, r"the least that would do is \(1, 1\)"),
         ({"memory": math.nan}, "memory is nan"),
         ({"memory": [4, 4, 4]}, "one for each rank"),
+        ({"memory": "1GiB"}, "the costs do not count bytes"),
+        ({"memory": "plenty"}, 'memory is "plenty"'),
         ({"objective": "speed"}, "'makespan' or 'span'"),
         ({"placement": [0, 2]}, r"placement\[1\] is 2"),
         ({"placement": [0, 0]}, "gives rank 1 no stage"),

@@ -10,8 +10,8 @@
 namespace tilewright::pipeline {
 
 /// What one action costs. The timeline, the search's own simulators and its lower bound read times
-/// and memory only from here, and only the constructor of `Model` fills it in. So a new cost term
-/// is one edit there.
+/// and memory only from here, and only the constructor of `CostModel` fills it in. So a new cost
+/// term is one edit there.
 struct ActionCost {
   double duration = 0;  ///< How long the action occupies its rank.
   double delay = 0;     ///< From the action's finish until the stage that needs its result has it.
@@ -48,8 +48,8 @@ struct StageCosts {
 };
 
 /// The user's `Costs` as a cost for each action, given the placement of the stages.
-struct Model {
-  Model(Shape shape, const Costs& costs);
+struct CostModel {
+  CostModel(Shape shape, const Costs& costs);
 
   const ActionCost& cost(Action action) const { return stages[action.stage][action.kind]; }
 
@@ -61,14 +61,14 @@ struct Model {
   std::vector<double> fixed_memory;  ///< For each rank, what is in use throughout the step.
 };
 
-/// Refuses anything but finite numbers from 0 up.
-void require_quantities(std::string_view name, const Figure& figure);
+/// The one number or the list that `figure` holds.
+std::span<const double> numbers(const Figure& figure);
 
-/// The `count` numbers that `figure` stands for, one for each `noun`.
-std::vector<double> spread(std::string_view name, const Figure& figure, int count,
+/// Expands `figure` to `count` numbers, one for each `noun` (a rank or a stage).
+std::vector<double> expand(std::string_view name, const Figure& figure, int count,
                            std::string_view noun);
 
-/// `value` without the crumbs that summing fractions leaves: 3 thirds are 1.
-double tidied(double value);
+/// Removes the rounding error of a sum of fractions, so that three thirds are exactly 1.
+double without_rounding_error(double value);
 
 }  // namespace tilewright::pipeline

@@ -1,4 +1,4 @@
-#include "pipeline/model.h"
+#include "pipeline/cost_model.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,15 +9,8 @@
 namespace tilewright::pipeline {
 namespace {
 
-// Leaves room to add up, and to multiply, the figures of the largest schedule.
+// Sums and products of such costs cannot overflow, even in the largest schedule.
 constexpr double kLargest = 1e100;
-
-std::span<const double> numbers(const Figure& figure) {
-  if (const double* one = std::get_if<double>(&figure)) return {one, 1};
-  return std::get<std::vector<double>>(figure);
-}
-
-}  // namespace
 
 void require_quantities(std::string_view name, const Figure& figure) {
   const std::span<const double> values = numbers(figure);
@@ -29,7 +22,14 @@ void require_quantities(std::string_view name, const Figure& figure) {
   }
 }
 
-std::vector<double> spread(std::string_view name, const Figure& figure, int count,
+}  // namespace
+
+std::span<const double> numbers(const Figure& figure) {
+  if (const double* one = std::get_if<double>(&figure)) return {one, 1};
+  return std::get<std::vector<double>>(figure);
+}
+
+std::vector<double> expand(std::string_view name, const Figure& figure, int count,
                            std::string_view noun) {
   if (const double* one = std::get_if<double>(&figure)) return std::vector<double>(count, *one);
   const auto& list = std::get<std::vector<double>>(figure);
@@ -40,7 +40,7 @@ std::vector<double> spread(std::string_view name, const Figure& figure, int coun
   return list;
 }
 
-double tidied(double value) {
+double without_rounding_error(double value) {
   const double rounded = std::round(value * 1e6) / 1e6;
   return std::abs(rounded - value) <= 1e-12 * std::abs(value) ? rounded : value;
 }
@@ -63,7 +63,7 @@ void Costs::validate() const {
   }
 }
 
-Model::Model(Shape shape_of_plan, const Costs& costs)
+CostModel::CostModel(Shape shape_of_plan, const Costs& costs)
     : shape(std::move(shape_of_plan)), fixed_memory(shape.ranks) {
   costs.validate();
   const std::vector<std::vector<int>> chunks = shape.stages_by_rank();
@@ -71,8 +71,8 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
   enum Nature { kAmount, kRate };
   const auto by_stage = [&](std::string_view name, const Figure& figure, Nature nature) {
     if (costs.per_stage && figure.index() == 1)
-      return spread(name, figure, shape.stages(), "stage");
-    const std::vector<double> by_rank = spread(name, figure, shape.ranks, "rank");
+      return expand(name, figure, shape.stages(), "stage");
+    const std::vector<double> by_rank = expand(name, figure, shape.ranks, "rank");
     std::vector<double> values;
     for (const int rank : shape.placement) {
       values.push_back(by_rank[rank] / (nature == kAmount ? chunks[rank].size() : 1));
@@ -114,7 +114,7 @@ Model::Model(Shape shape_of_plan, const Costs& costs)
   }
 }
 
-double Model::peak(int rank, const Row& row) const {
+double CostModel::peak(int rank, const Row& row) const {
   long double level = 0;
   long double highest = 0;
   for (const Action action : row) {
@@ -122,7 +122,7 @@ double Model::peak(int rank, const Row& row) const {
     highest = std::max(highest, level);
     level -= cost(action).freed;
   }
-  return tidied(static_cast<double>(fixed_memory[rank] + highest));
+  return without_rounding_error(static_cast<double>(fixed_memory[rank] + highest));
 }
 
 }  // namespace tilewright::pipeline

@@ -1,4 +1,4 @@
-#include "timeline/ledger.h"
+#include "timeline/pool_tracker.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,28 +10,29 @@
 namespace tilewright::timeline {
 namespace {
 
-// Amounts may be fractions, and three of 0.1 must fit in 0.3. This share forgives such rounding,
-// and still tells one byte too many in pools below a terabyte.
+// Amounts may be fractions, and three times 0.1 must fit in 0.3. This relative tolerance allows for
+// such rounding, and still detects one byte too many in pools below a terabyte.
 constexpr double kRounding = 1e-12;
 
-// Rounding adds up over a long run, and refusing a sound timeline is worse than missing a crumb.
-constexpr double kOverdraft = 1e-9;
+// The tolerance for releasing more than is allocated. It is larger, because rounding errors
+// accumulate over a long run and must not make a valid timeline fail.
+constexpr double kReleaseTolerance = 1e-9;
 
 bool within(double amount, double capacity) { return amount <= capacity * (1 + kRounding); }
 
 }  // namespace
 
-Ledger::Ledger(const Timeline& timeline, Table<Pool, PoolUse>& pools)
+PoolTracker::PoolTracker(const Timeline& timeline, IdTable<Pool, PoolUse>& pools)
     : timeline_(timeline),
       pools_(pools),
       changes_(timeline.memory_changes(), timeline.tasks().size()) {
-  // The curves are the largest part of a result, so they get no room to spare.
-  Table<Pool, size_t> steps(pools.size());
+  // The curves are the largest part of a result, so reserve exactly their size.
+  IdTable<Pool, size_t> steps(pools.size());
   for (const MemoryChange& change : timeline.memory_changes()) ++steps[change.pool];
   steps.for_each([&](PoolId pool, size_t count) { pools_[pool].curve.reserve(count); });
 }
 
-const std::vector<Request>& Ledger::requests(TaskId task) {
+const std::vector<Request>& PoolTracker::requests(TaskId task) {
   const auto add = [&](const MemoryChange& change) {
     if (change.amount < 0) return;
     for (Request& request : requests_) {
@@ -47,23 +48,23 @@ const std::vector<Request>& Ledger::requests(TaskId task) {
   return requests_;
 }
 
-bool Ledger::fits(const Request& request) const {
+bool PoolTracker::fits(const Request& request) const {
   return within(pools_[request.pool].left + request.amount,
                 timeline_.pools()[request.pool].capacity);
 }
 
-bool Ledger::fits_when_empty(const Request& request) const {
+bool PoolTracker::fits_when_empty(const Request& request) const {
   return within(request.amount, timeline_.pools()[request.pool].capacity);
 }
 
-std::optional<Request> Ledger::shortfall(TaskId task) {
+std::optional<Request> PoolTracker::first_unmet_request(TaskId task) {
   for (const Request& request : requests(task)) {
     if (!fits(request)) return request;
   }
   return std::nullopt;
 }
 
-void Ledger::allocate(TaskId task, double now) {
+void PoolTracker::allocate(TaskId task, double now) {
   for (const auto& [pool, amount] : requests(task)) {
     PoolUse& use = pools_[pool];
     use.left += amount;
@@ -76,10 +77,10 @@ void Ledger::allocate(TaskId task, double now) {
   }
 }
 
-void Ledger::give_back(const MemoryChange& change, double now) {
+void PoolTracker::apply_release(const MemoryChange& change, double now) {
   PoolUse& use = pools_[change.pool];
   const double level = use.left + change.amount;
-  if (level < -kOverdraft * use.peak) {
+  if (level < -kReleaseTolerance * use.peak) {
     throw ArgumentError(
         cat("timeline: ", in_quotes(timeline_.label(change.task)), " releases ",
             number_text(-change.amount), " of ", in_quotes(timeline_.pools()[change.pool].name),
