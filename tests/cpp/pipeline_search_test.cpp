@@ -12,11 +12,11 @@ namespace {
 
 /// Fills the cost table directly, so it also has terms that `Costs` cannot express: memory that an
 /// action needs only as it runs, and a different time or delay for each direction.
-Problem random_problem(Random& random, int max_ranks, int max_microbatches) {
+Problem random_problem(Random& random, int max_ranks, int max_chunks, int max_microbatches) {
   const int ranks = 1 + random.below(max_ranks);
   const auto place = random.chance(0.5) ? looped_placement : zigzag_placement;
-  CostModel model({ranks, 1 + random.below(max_microbatches), place(ranks, 1 + random.below(2))},
-                  {});
+  CostModel model(
+      {ranks, 1 + random.below(max_microbatches), place(ranks, 1 + random.below(max_chunks))}, {});
   const auto maybe = [&] { return random.chance(0.5) ? random.between(0, 1) : 0; };
   for (int index = 0; index < model.shape.stages(); ++index) {
     StageCosts& stage = model.stages[index];
@@ -54,7 +54,7 @@ TEST(PipelineSearch, ListSchedulingAndSweepsAgreeWithTheTimeline) {
   Random random;
   for (int trial = 0; trial < 300; ++trial) {
     SCOPED_TRACE(trial);
-    const Problem problem = random_problem(random, 5, 8);
+    const Problem problem = random_problem(random, 4, 3, 8);
     Solution solution = construct(problem, 10 * problem.size(), random);
     expect_as_on_the_timeline(problem, solution);
 
@@ -73,7 +73,7 @@ TEST(PipelineSearch, TheExactSearchAgreesWithTheTimelineAndIsNeverBeaten) {
   Random random;
   for (int trial = 0; trial < 200; ++trial) {
     SCOPED_TRACE(trial);
-    const Problem problem = random_problem(random, 2, 2);
+    const Problem problem = random_problem(random, 2, 2, 2);
     Solution exact;
     ASSERT_TRUE(search_exactly(problem, exact, 10'000'000));
     expect_as_on_the_timeline(problem, exact);
@@ -90,7 +90,7 @@ TEST(PipelineSearch, PlannedOffloadsFit) {
   int offloading = 0;
   for (int trial = 0; trial < 100; ++trial) {
     SCOPED_TRACE(trial);
-    const Problem problem = random_problem(random, 4, 8);
+    const Problem problem = random_problem(random, 4, 2, 8);
     const Solution solution = construct_with_offloads(problem, 0, 50 * problem.size(), random);
     if (solution.rows.empty()) continue;
     offloading += any_action(solution.rows, is_offloading);

@@ -107,18 +107,23 @@ class ListScheduler {
       next_arrival =
           std::min(next_arrival, arrival + problem_.distance[wanted] - problem_.distance[step]);
     };
-    // A forward must leave enough memory for the rank's oldest microbatch to pass through all of
-    // the rank's stages. The oldest microbatch can then always advance, which rules out deadlock.
+    // `next` is the first microbatch with a forward left on this rank. Later microbatches cannot
+    // finish before it does, so they must leave it enough memory for all of the rank's stages. The
+    // oldest microbatch can then always advance, which rules out deadlock.
     const std::vector<int>& stages = problem_.stages_of[rank];
     const int oldest = stages_[stages.front()].backwards;
-    double spare = ranks_[rank].usable - ranks_[rank].level + ranks_[rank].held;
+    const int next = stages_[stages.back()].forwards;
+    const double spare = ranks_[rank].usable - ranks_[rank].level + ranks_[rank].held;
+    double spare_for_later = ranks_[rank].usable;
     for (const int stage : stages) {
-      if (stages_[stage].forwards == oldest) spare -= model_.stages[stage].activations();
+      spare_for_later -=
+          model_.stages[stage].activations() * std::max(stages_[stage].forwards - next, 1);
     }
     for (const int stage : stages) {
       const auto& [window, forward_due, backward_due, forwards, backwards] = stages_[stage];
       if (backwards < forwards) offer(act(stage, Kind::Input, backwards), backward_due);
-      const bool fits = forwards == oldest || model_.stages[stage].activations() <= spare;
+      const double available = forwards == next ? spare : std::min(spare, spare_for_later);
+      const bool fits = forwards == oldest || model_.stages[stage].activations() <= available;
       if (fits && forwards < std::min(microbatches_, backwards + window)) {
         offer(act(stage, Kind::Forward, forwards), forward_due);
       }

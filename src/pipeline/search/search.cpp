@@ -164,6 +164,8 @@ class Search {
     }
 
     Candidate& best = candidates_.front();
+    if (!best.problem->fits(best.solution.rows))
+      throw InternalError("the search exceeded its memory cap");
     const double bound = std::ranges::min_element(problems_, {}, &Problem::bound)->bound;
     return {.name = "search",
             .shape = best.problem->shape(),

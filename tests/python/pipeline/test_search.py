@@ -77,6 +77,18 @@ def test_no_worse_than_a_named_schedule_that_fits(seed):
     assert fits(report) and found.stages == ranks * chunks
 
 
+def test_small_early_stages_leave_memory_for_a_large_later_one():
+    costs = Costs(
+        (1.8, 1.6, 1.7, 0.8, 1.3, 1.6),
+        (0.5, 0.7, 0.4, 0.3, 0.4, 0.9),
+        (0.7, 0.9, 0.6, 0.4, 0.8, 0.9),
+        activations=(0.2, 0.1, 0.2, 1, 1, 1),
+        per_stage=True,
+    )
+    found = search(3, 4, costs, memory=1.3, placement=[0, 1, 2, 0, 1, 2])
+    assert max(verify(found, costs).peak_memory) <= 1.3
+
+
 def test_the_result_is_always_the_same():
     costs = Costs([1, 1.3, 0.9, 1.1], 0.7, 0.4, transfer=0.2, offload_bandwidth=2)
     first, second = (search(4, 8, costs, memory=3, chunks=2) for _ in range(2))
