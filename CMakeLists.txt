@@ -23,7 +23,8 @@ if(TILEWRIGHT_SANITIZE)
   add_compile_options(-fsanitize=${TILEWRIGHT_SANITIZE} -fno-sanitize-recover=all -O0 -g1)
   add_link_options(-fsanitize=${TILEWRIGHT_SANITIZE})
 endif()
-set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+# A switch without a default lists the places that a new element type must be added to.
+set(warnings -Wall -Wextra -Werror=switch -Wno-missing-field-initializers)
 
 include(cmake/embed.cmake)
 include(cmake/unity.cmake)

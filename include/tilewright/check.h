@@ -1,6 +1,7 @@
 #pragma once
 
-// Running a kernel on a model of a multi-core device, which finds its mistakes.
+// The checker, which finds a kernel's mistakes by interpreting it on a model of a multi-core
+// device.
 
 #include <map>
 #include <memory>
@@ -22,17 +23,17 @@ struct Device {
   int64_t cores = 8;
   int64_t local_bytes = 256 << 10;
   int64_t copy_alignment = 32;         ///< A copy starts at a multiple of this many bytes.
-  int64_t preferred_copy_bytes = 512;  ///< A copy takes as long as a whole number of these.
+  int64_t preferred_copy_bytes = 512;  ///< A copy is timed as a multiple of this many bytes.
   double copy_latency = 100e-9;        ///< Seconds for each copy.
   double copy_bandwidth = 50e9;        ///< Bytes a second, for each engine.
   double vector_rate = 20e9;           ///< Operations on elements a second, for each core.
 
-  /// Throws an ArgumentError that names a field which makes no sense.
+  /// Throws an ArgumentError that names the first field with an invalid value.
   void validate() const;
 };
 
 struct CheckOptions {
-  /// Golden values, by the name of an output or a probe.
+  /// The expected ("golden") values, by the name of an output or a probe.
   std::map<std::string, Argument> expect = {};
 
   /// A value passes if it is within atol + rtol * |golden|. By default, as in torch.testing.
@@ -51,17 +52,17 @@ struct CheckCounts {
   struct Unwritten {
     std::string name;
     int64_t count;
-    std::vector<int64_t> first;
+    std::vector<int64_t> first;  ///< The index of the first such element.
   };
 
-  int64_t bytes_read = 0;  ///< From tensors.
+  int64_t bytes_read = 0;  ///< Counts tensors only, and not local memory.
   int64_t bytes_written = 0;
   int64_t operations = 0;     ///< On elements; a multiplication and an addition are two.
   int64_t scratch_bytes = 0;  ///< The most scratch and queue memory that one core held.
   std::vector<Unwritten> unwritten;
 };
 
-/// The counts, and times that come from the Device: they are not measurements.
+/// The counts, and times that are modelled from the Device rather than measured.
 class CheckReport : public CheckCounts {
  public:
   CheckReport(CheckCounts counts, std::shared_ptr<const timeline::Schedule> schedule)
@@ -84,9 +85,10 @@ class CheckReport : public CheckCounts {
 };
 
 /// Names `value` so that a check can compare it with a golden array, and returns it. It costs
-/// nothing when compiled. The golden array holds the values of all iterations: an axis of the tile
-/// that a loop runs along has its full length, and each other loop adds an axis in front. Or `at`
-/// says, in spans, `all` and scalars, where in the golden array this tile belongs.
+/// nothing when compiled. The golden array holds the values of all iterations: where a loop runs
+/// along an axis of the tile, that axis has the loop's full length, and every other loop adds a
+/// leading axis. Alternatively, `at` gives the tile's place in the array as spans, `all` and
+/// scalars.
 Tile probe(const std::string& name, const Tile& value, const std::optional<Indices>& at = {},
            const Location& where = Location::here());
 

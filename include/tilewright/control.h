@@ -25,8 +25,8 @@ struct Tiling {
   int unroll;
 };
 
-/// A parallel loop over spans. Parallel loops stand at a kernel's top level; perfectly nested ones
-/// count as one, and each ends before the next statement begins.
+/// A parallel loop over spans. Parallel loops must be at a kernel's top level, where perfectly
+/// nested ones count as a single loop. Each ends before the next statement begins.
 void tiles(const Tiling& tiling, const std::function<void(Span)>& body,
            const Location& where = Location::here());
 
@@ -65,7 +65,7 @@ void break_loop();
 /// Ends this iteration of the innermost loop.
 void continue_loop();
 
-/// Text, or a value that is shown as it is at run time.
+/// A part of a message: text, or a tile whose run-time value is printed.
 using Piece = std::variant<std::string, Tile>;
 
 /// Stops the kernel with an ArgumentError unless every element of `condition` holds. A condition
@@ -77,10 +77,10 @@ void require(const Tile& condition, const std::vector<Piece>& message,
 void print(const std::vector<Piece>& line);
 
 /// The value of a size, an integer argument or a condition on those. The kernel is compiled again
-/// for each new one.
+/// for each new value.
 int64_t specialize(const Tile& n);
 
-/// `n`, which the compiler may now take to be at most `limit`; a launch where it is not is refused.
+/// Returns `n`, and lets the compiler assume n <= limit. A launch that breaks this is refused.
 Tile at_most(const Tile& n, int64_t limit);
 
 }  // namespace tilewright

@@ -18,11 +18,11 @@ struct Location {
     return {file, line, 0, 0, {}};
   }
 
-  /// `message` under "file:line", then the line itself and a caret.
+  /// Returns "file:line: message", followed by the source line and a caret.
   std::string annotate(const std::string& message) const;
 };
 
-/// The base of every error that the caller can put right.
+/// The base of every error that the caller can correct.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -40,7 +40,7 @@ class ArgumentError : public Error {
   using Error::Error;
 };
 
-/// A mistake that checking a kernel has found in what it does.
+/// A mistake that `Kernel::check` found while running a kernel.
 class CheckError : public Error {
  public:
   using Error::Error;
@@ -58,7 +58,7 @@ class ScheduleError : public Error {
   using Error::Error;
 };
 
-/// A bug in Tilewright itself. It is no `Error`, so that handlers for bad input do not hide it.
+/// A bug in Tilewright itself. It is not an `Error`, so handlers for bad input do not hide it.
 class InternalError : public std::logic_error {
  public:
   explicit InternalError(const std::string& message)

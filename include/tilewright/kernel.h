@@ -95,15 +95,15 @@ class Kernel {
   /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir".
   std::string source(const std::vector<Argument>& arguments, std::string_view target = "cpu") const;
 
-  /// Writes `path` with the extensions .h and .cpp: a C function, named as the files are, for
-  /// arguments of these types and these constants. `target` is "avx512", "avx2", "baseline", or by
+  /// Writes `path`.h and `path`.cpp, which hold a C function with the files' name, for arguments
+  /// of these types and these constants. `target` is "avx512", "avx2", "baseline", or by
   /// default this processor's. Failing to write is a `std::filesystem::filesystem_error`.
   void export_to(const std::string& path, const std::vector<Argument>& arguments,
                  std::string_view target = {}) const;
 
-  /// Times each of `calls`, which differ in their constants, and then other tile sizes for the
-  /// fastest. It writes only to copies of their outputs. Later calls of about that one's sizes use
-  /// its tile sizes.
+  /// Times each of `calls`, which differ in their constants, and then tries other tile sizes for
+  /// the fastest call. Only copies of the outputs are written. Later calls with similar shapes use
+  /// the best tile sizes.
   Tuning tune(const std::vector<std::vector<Argument>>& calls,
               const TuneOptions& options = {}) const;
 
@@ -131,7 +131,7 @@ class Kernel {
 };
 
 /// Waits for every GPU that has run a kernel, and shows what kernels printed there. Throws an
-/// ArgumentError if one met a bad index or a failed assertion.
+/// ArgumentError if a kernel met a bad index or a failed assertion.
 void synchronize();
 
 }  // namespace tilewright

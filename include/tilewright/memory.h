@@ -48,7 +48,7 @@ class Part : public Tile {
   void operator=(const Part& value) &&;
   // NOLINTEND(misc-unconventional-assign-operator)
 
-  // A load and a store. To add across parallel iterations, use `accumulate`.
+  // Each is a load and then a store. To add across parallel iterations, use `accumulate`.
   void operator+=(const Tile& value) &&;
   void operator-=(const Tile& value) &&;
   void operator*=(const Tile& value) &&;
@@ -69,9 +69,9 @@ class Variable : public Tensor {
  public:
   explicit Variable(const Tile& initial);
   Variable(Variable&&) = default;
-  Variable(const Variable&) = delete;  ///< For a second one, write `Variable(first.get())`.
+  Variable(const Variable&) = delete;  ///< To copy one, write `Variable(first.get())`.
 
-  /// The value that it holds now.
+  /// The current value.
   Tile get() const;
   operator Tile() const { return get(); }
 

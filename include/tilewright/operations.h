@@ -4,6 +4,7 @@
 // broadcast; other extents must be equal, which is checked before the launch where possible.
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "tilewright/tile.h"
@@ -62,17 +63,23 @@ Tile maximum(const Tile& a, const Tile& b);
 Tile clamp(const Tile& x, const std::optional<Tile>& low, const std::optional<Tile>& high);
 
 Tile abs(const Tile& x);
-Tile floor(const Tile& x);
-Tile sqrt(const Tile& x);
 Tile rsqrt(const Tile& x);
-Tile exp(const Tile& x);
-Tile log(const Tile& x);
-Tile log1p(const Tile& x);
-Tile tanh(const Tile& x);
-Tile sigmoid(const Tile& x);
-Tile erf(const Tile& x);
-Tile sin(const Tile& x);
-Tile cos(const Tile& x);
+
+namespace detail {
+/// Applies the element-wise function that has this name in the compiler's table of operations.
+Tile call_function(std::string_view name, const Tile& x);
+}  // namespace detail
+
+inline Tile floor(const Tile& x) { return detail::call_function("floor", x); }
+inline Tile sqrt(const Tile& x) { return detail::call_function("sqrt", x); }
+inline Tile exp(const Tile& x) { return detail::call_function("exp", x); }
+inline Tile log(const Tile& x) { return detail::call_function("log", x); }
+inline Tile log1p(const Tile& x) { return detail::call_function("log1p", x); }
+inline Tile tanh(const Tile& x) { return detail::call_function("tanh", x); }
+inline Tile sigmoid(const Tile& x) { return detail::call_function("sigmoid", x); }
+inline Tile erf(const Tile& x) { return detail::call_function("erf", x); }
+inline Tile sin(const Tile& x) { return detail::call_function("sin", x); }
+inline Tile cos(const Tile& x) { return detail::call_function("cos", x); }
 
 /// log(exp(a) + exp(b)). Two equal infinities give that infinity.
 Tile logaddexp(const Tile& a, const Tile& b);
@@ -97,11 +104,11 @@ Tile max(const Tile& x, const Axes& axes = {}, bool keep = false);
 Tile min(const Tile& x, const Axes& axes = {}, bool keep = false);
 Tile logsumexp(const Tile& x, const Axes& axes = {}, bool keep = false);
 
-/// Where the first largest element is, a NaN counting as largest; -1 when there is none.
-/// Without an axis, the position in the flattened tile.
+/// The position of the first largest element, or -1 if there are none. NaN counts as largest.
+/// Without an axis, it is the position in the flattened tile.
 Tile argmax(const Tile& x, std::optional<int> axis = {}, bool keep = false);
 
-/// Without an axis, over the flattened tile.
+/// The running sum along an axis, or without one over the flattened tile.
 Tile cumsum(const Tile& x, std::optional<int> axis = {});
 
 /// The matrix product, as NumPy's matmul. Floats accumulate in float32, or float64 for float64.

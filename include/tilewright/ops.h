@@ -11,7 +11,8 @@ enum class GeluForm {
   Tanh,  ///< 0.5 x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3)))
 };
 
-// The tensors of these three have one shape. They run fastest when the last axis is long and dense.
+// The tensors of these three kernels have one shape. They run fastest when the last axis is long
+// and dense.
 
 /// (x, y, form): y = gelu(x)
 const Kernel& gelu();

@@ -1,7 +1,7 @@
 #pragma once
 
-// For kernels that move their data themselves. Arithmetic is ordered by the compiler; only copies
-// need waiting for.
+// For staged kernels, which copy data to and from a core's local memory themselves. Only copies are
+// asynchronous; the compiler orders all arithmetic.
 
 #include <functional>
 
@@ -9,17 +9,17 @@
 
 namespace tilewright {
 
-/// A parallel loop that gives each of at most `cores` cores one span of `length`. Each starts at a
-/// multiple of `align`.
+/// A parallel loop that gives each of at most `cores` cores one span of `length`. Each span starts
+/// at a multiple of `align`.
 void split(const Tile& length, const Tile& align, const Tile& cores,
            const std::function<void(Span)>& body, const Location& where = Location::here());
 
-/// Memory of one core, which lasts to the end of the enclosing loop body or branch. It carries its
-/// valid extent, which is what `all` and `shape` mean: a copy or an assignment to the whole of it
-/// sets that to the shape of what arrives.
+/// A buffer in one core's local memory, which lasts to the end of the enclosing loop body or
+/// branch. On a buffer, `all` and `shape` refer to its valid extent: the shape of the data that was
+/// last copied or assigned to the whole buffer.
 Tensor scratch(const Shape& shape, DType dtype, const Location& where = Location::here());
 
-/// A ring of scratch buffers. Each goes round by acquire, push, pop and release.
+/// A ring of scratch buffers. Each buffer is acquired, pushed, popped and released, in that order.
 class Queue : public detail::Handle {
  public:
   Queue(const Shape& shape, DType dtype, int64_t depth = 2,
@@ -43,8 +43,8 @@ struct View {
   Indices index;
 };
 
-/// Starts a copy between a tensor and a buffer, of one type and shape. Until it has been waited
-/// for, nothing may change its source or touch its target.
+/// Starts a copy between a tensor and a buffer, of one type and shape. Until the kernel has
+/// waited for the copy, nothing may change the source or access the target.
 void copy_async(const View& target, const View& source, const Location& where = Location::here());
 
 /// Waits for all of this core's copies, as the end of a parallel iteration does.

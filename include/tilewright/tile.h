@@ -24,8 +24,9 @@ struct Access;
 
 namespace detail {
 
-/// How many loops and branches were open where a C++ variable was made. It refuses an assignment
-/// from deeper inside, which would happen once, while recording, and not when the kernel runs.
+/// Records how many loops and branches were open where a C++ variable was declared, and refuses an
+/// assignment from a deeper one. Such an assignment would happen once, while the kernel is being
+/// recorded, and not each time that it runs.
 class Depth {
  public:
   Depth() noexcept;
@@ -36,6 +37,7 @@ class Depth {
   int open_;
 };
 
+/// The base of every kernel value: a reference to a node of the IR.
 class Handle {
  protected:
   friend struct ir::Access;
@@ -55,7 +57,7 @@ using Indices = std::vector<Index>;
 
 /// An immutable array of any size; a scalar is a tile with no axes. Every operation means what
 /// NumPy would do. Literals, scalar arguments, sizes and loop indices are weak: like Python's
-/// numbers, they take the type of the tile that they meet.
+/// numbers, they take the type of the other operand.
 class Tile : public detail::Handle {
  public:
   template <std::integral T>
@@ -64,8 +66,8 @@ class Tile : public detail::Handle {
   Tile(T value) : Tile(real_literal(value)) {}
   Tile(const Tile&) = default;
 
-  /// Gives a name another value. A name from outside a loop or a branch, and a tile with parts to
-  /// assign, must be a Variable.
+  /// Rebinds this C++ variable. Use a Variable to assign to part of a tile, or to assign inside a
+  /// loop or a branch to a tile that was declared outside it.
   Tile& operator=(const Tile&) & = default;
 
   DType dtype() const;
@@ -154,7 +156,7 @@ class Index : public std::variant<Slice, Tile, Span, NewAxis, Ellipsis> {
 
 // NOLINTEND(bugprone-exception-escape)
 
-/// An index that notes the line where it was written, for error messages.
+/// The first index of a subscript, which records its source line for error messages.
 class FirstIndex : public Index {
  public:
   template <std::convertible_to<Index> T>

@@ -8,21 +8,21 @@
 namespace tilewright {
 
 struct TuneOptions {
-  /// No trial starts after this long, except the first.
+  /// The time limit. Only the first trial may start after it.
   double seconds = 10;
-  /// Measure even if the cache remembers a winner.
+  /// Measure even if the cache holds an earlier result.
   bool again = false;
-  /// Called after each trial, with the share of the search or of its time that has gone.
+  /// Called after each trial, with the fraction of the search or of the time limit that is used up.
   std::function<void(double)> progress = {};
 };
 
-/// The winner of `Kernel::tune`.
+/// The result of `Kernel::tune`.
 struct Tuning {
   size_t choice = 0;                ///< Which of the calls was fastest.
-  std::vector<int64_t> tile_sizes;  ///< Of the loops that leave theirs open, in the kernel's order.
-  double seconds = 0;               ///< Of one call.
-  double untuned_seconds = 0;       ///< Of the first call that runs, with the compiler's own sizes.
-  int trials = 0;                   ///< None if the winner was remembered.
+  std::vector<int64_t> tile_sizes;  ///< For each loop that gives no size, in program order.
+  double seconds = 0;               ///< The time of one tuned call.
+  double untuned_seconds = 0;       ///< The time of the first call that ran, with default sizes.
+  int trials = 0;                   ///< Zero if the result came from the cache.
 };
 
 }  // namespace tilewright

@@ -134,12 +134,8 @@ struct Producer {
 };
 
 DType dtype_of(uint8_t code, int bits) {
-  for (int i = 0; i <= static_cast<int>(DType::Float64); ++i) {
-    constexpr uint8_t kCodes[] = {
-        dlpack::kBool, dlpack::kUnsigned, dlpack::kInt,    dlpack::kInt,   dlpack::kInt,
-        dlpack::kInt,  dlpack::kFloat,    dlpack::kBFloat, dlpack::kFloat, dlpack::kFloat};
-    if (kCodes[i] == code && size_of(static_cast<DType>(i)) * 8 == bits)
-      return static_cast<DType>(i);
+  for (const detail::TypeInfo& type : detail::kTypes) {
+    if (type.dlpack_code == code && type.bytes * 8 == bits) return type.dtype;
   }
   const std::string type = code == dlpack::kComplex    ? cat("complex", bits)
                            : code == dlpack::kUnsigned ? cat("uint", bits)

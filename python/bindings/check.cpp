@@ -12,12 +12,12 @@ using namespace nb::literals;
 
 void bind_device(nb::module_& module) {
   using Size = NumberOrText<int64_t>;
-  const Device usual;
+  const Device defaults;
   nb::class_<Device>(
       module, "Device",
       "The device that `check` models. Each core has local memory, and copy-in, compute and "
-      "copy-out engines "
-      "that work at the same time. Times are in seconds, and rates are for one core.")
+      "copy-out engines that work at the same time. Times are in seconds, and rates are for one "
+      "core.")
       .def(
           "__init__",
           [](Device* self, int64_t cores, const Size& local_bytes, const Size& alignment,
@@ -29,11 +29,11 @@ void bind_device(nb::module_& module) {
                                to_bandwidth(bandwidth, "copy_bandwidth"), rate})
                 ->validate();
           },
-          "cores"_a = usual.cores, nb::kw_only(), "local_bytes"_a = usual.local_bytes,
-          "copy_alignment"_a = usual.copy_alignment,
-          "preferred_copy_bytes"_a = usual.preferred_copy_bytes,
-          "copy_latency"_a = usual.copy_latency, "copy_bandwidth"_a = usual.copy_bandwidth,
-          "vector_rate"_a = usual.vector_rate)
+          "cores"_a = defaults.cores, nb::kw_only(), "local_bytes"_a = defaults.local_bytes,
+          "copy_alignment"_a = defaults.copy_alignment,
+          "preferred_copy_bytes"_a = defaults.preferred_copy_bytes,
+          "copy_latency"_a = defaults.copy_latency, "copy_bandwidth"_a = defaults.copy_bandwidth,
+          "vector_rate"_a = defaults.vector_rate)
       .def_ro("cores", &Device::cores)
       .def_ro("local_bytes", &Device::local_bytes)
       .def_ro("copy_alignment", &Device::copy_alignment)

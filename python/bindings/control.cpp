@@ -30,6 +30,7 @@ std::vector<Piece> to_pieces(const std::vector<nb::object>& objects) {
   return pieces;
 }
 
+/// An `if` that has been recorded, whose two sides' values the tracer then merges.
 struct Branch {
   ir::Node* node;
 };

@@ -103,8 +103,8 @@ DType to_dtype(nb::handle object) {
   if (nb::isinstance<DType>(object)) return nb::cast<DType>(object);
   std::string name = nb::str(object.is_type() ? nb::getattr(object, "__name__") : object).c_str();
   if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
-  for (int code = 0; code <= static_cast<int>(DType::Float64); ++code) {
-    if (name_of(static_cast<DType>(code)) == name) return static_cast<DType>(code);
+  for (const detail::TypeInfo& type : detail::kTypes) {
+    if (type.name == name) return type.dtype;
   }
   builder().fail("expected an element type such as tw.float32, not ", nb::repr(object).c_str());
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Python objects as the builder's values. What does not convert is a KernelError that says why.
+// Converts Python objects to the builder's values. A failure is a KernelError that says why.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -11,7 +11,8 @@
 
 namespace tilewright::python {
 
-// These two take any object, so that the complaint can be ours. They differ only in the stubs.
+// Parameters of these two types accept any object, so that a wrong one gets our error message and
+// not nanobind's. They differ only in the signatures that `help` shows.
 using Any = nb::any;
 
 class Value : public nb::object {
@@ -20,10 +21,10 @@ class Value : public nb::object {
   static constexpr auto Name = nb::detail::const_name("Tile | float");
 };
 
-/// The tracer keeps the builder's place up to date, so that is the one to pass on.
+/// The place in the Python kernel that is being traced.
 inline Location here() { return ir::builder().where; }
 
-/// What `object` is, for an error message.
+/// Describes `object` for an error message.
 std::string describe(nb::handle object);
 
 /// A NumPy scalar as the Python number that it equals. Other objects stay as they are.

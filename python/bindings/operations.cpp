@@ -17,19 +17,23 @@ std::optional<int> to_optional_axis(nb::handle axis) {
 }
 bool to_flag(nb::handle flag) { return to_constant(flag, "keepdims") != 0; }
 
+/// Binds each function in the table of operations. They are also in the submodule `functions`, all
+/// of which the package exports.
+void bind_functions(nb::module_& module) {
+  const nb::module_ functions = module.def_submodule("functions");
+  for (const ir::OpInfo& row : ir::op_table::kRows) {
+    if (row.kind != ir::OpKind::Function) continue;
+    const char* name = row.name.data();
+    module.def(
+        name, [name](Value x) { return detail::call_function(name, to_tile(x)); }, "x"_a.none(),
+        row.doc);
+    functions.attr(name) = module.attr(name);
+  }
+}
+
 void bind_elementwise(nb::module_& module) {
   const Named<Tile(const Tile&)> unary[] = {{"abs", abs, "The absolute value."},
-                                            {"floor", floor, "Rounds down, keeping the type."},
-                                            {"sqrt", sqrt, "The square root."},
-                                            {"rsqrt", rsqrt, "1 / sqrt(x)."},
-                                            {"exp", exp, "e to the power x."},
-                                            {"log", log, "The natural logarithm."},
-                                            {"log1p", log1p, "log(1 + x), accurate for small x."},
-                                            {"tanh", tanh, "The hyperbolic tangent."},
-                                            {"sigmoid", sigmoid, "1 / (1 + exp(-x))."},
-                                            {"erf", erf, "The error function."},
-                                            {"sin", sin, "The sine of x radians."},
-                                            {"cos", cos, "The cosine of x radians."}};
+                                            {"rsqrt", rsqrt, "1 / sqrt(x)."}};
   for (const auto& f : unary) {
     module.def(
         f.name, [f](Value x) { return f.function(to_tile(x)); }, "x"_a.none(), f.doc);
@@ -170,6 +174,7 @@ void bind_memory(nb::module_& module) {
 }  // namespace
 
 void bind_operations(nb::module_& module) {
+  bind_functions(module);
   bind_elementwise(module);
   bind_reductions(module);
   bind_constructors(module);

@@ -29,7 +29,8 @@ nb::list parameters_of(const nb::tuple& objects) {
   return values;
 }
 
-/// What differs from the last call with arguments of these types. None if there was no such call.
+/// Names the value that differs from the last call with arguments of these types, and so causes a
+/// new trace. Returns None if there was no such call.
 nb::object what_changed(const nb::list& entries, const nb::tuple& objects,
                         runtime::Arguments arguments) {
   for (const nb::handle entry : nb::tuple(entries)) {

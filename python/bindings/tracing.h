@@ -2,8 +2,8 @@
 
 // Finds or traces the specialisation of a kernel that is written in Python.
 //
-// The kernel's `_specialisations` lists pairs of guards and a specialisation, the last used first.
-// They are kept in Python so that its collector sees the cycles that guards make.
+// The kernel's `_specialisations` is a list of (guards, specialisation), most recently used first.
+// It is a Python list, so that the garbage collector sees reference cycles through the guards.
 
 #include "bindings.h"
 #include "runtime/dispatcher.h"

@@ -24,9 +24,7 @@ nb::handle only_or_all(const nb::args& args) {
 
 void bind_dtype(nb::module_& module) {
   nb::enum_<DType> type(module, "DType", "An element type.");
-  for (int code = 0; code <= static_cast<int>(DType::Float64); ++code) {
-    type.value(name_of(static_cast<DType>(code)).data(), static_cast<DType>(code));
-  }
+  for (const detail::TypeInfo& row : detail::kTypes) type.value(row.name.data(), row.dtype);
   type.def("__repr__", [](DType dtype) { return cat("tw.", name_of(dtype)); })
       .def("__str__", [](DType dtype) { return name_of(dtype); })
       .def_prop_ro("itemsize", size_of, "Bytes in one element.")
@@ -114,7 +112,7 @@ void bind_tile(nb::module_& module) {
              if (known.is_none()) need_constant("this condition", x);
              return static_cast<bool>(nb::bool_(known));
            })
-      // A hash by identity would miss the dict's equal key without an error.
+      // With a hash by identity, a dict would silently miss a key that equals the tile.
       .def("__hash__", [](const Tile& x) { need_constant("a key", x); })
       .def("__repr__", [](nb::handle x) { return "<" + describe(x) + ">"; });
 }

@@ -7,13 +7,14 @@
 namespace tilewright::ir {
 namespace {
 
-// Each addition rewrites the whole sum, which takes the square of its length.
+// Each addition rebuilds the whole sum, so building a long one would take quadratic time.
 constexpr size_t kMostOpenTerms = 32;
 
 int64_t multiply_add(int64_t a, int64_t b, int64_t c) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) * b + c);
 }
 
+/// The node for `op`, without any simplification.
 Node* plain(Op op, DType dtype, Nodes args) {
   Graph& graph = *args[0]->graph;
   return graph.intern({.op = op, .dtype = dtype, .args = std::move(args)});
@@ -30,12 +31,12 @@ Node* fold(Op op, DType dtype, const Nodes& args) {
   return args[0]->graph->constant(result, dtype);
 }
 
-// Outer values come first, so that their partial sum can leave inner loops.
+// Values of outer scopes come first, so that their partial sum can be hoisted out of inner loops.
 bool goes_before(const Node* a, const Node* b) {
   return std::pair(a->scope, a->id) < std::pair(b->scope, b->id);
 }
 
-Node* build(Graph& graph, Linear sum) {
+Node* build_sum(Graph& graph, Linear sum) {
   std::sort(sum.terms.begin(), sum.terms.end(),
             [](const auto& a, const auto& b) { return goes_before(a.atom, b.atom); });
   Node* total = nullptr;
@@ -89,7 +90,7 @@ Node* simplify_sum(Op op, Node* a, Node* b) {
   } else {
     return plain(op, DType::Int64, goes_before(a, b) ? Nodes{a, b} : Nodes{b, a});
   }
-  return build(*a->graph, std::move(sum));
+  return build_sum(*a->graph, std::move(sum));
 }
 
 Node* simplify_boolean(Op op, Node* a, Node* b) {
@@ -140,14 +141,14 @@ Node* simplify(Op op, const Nodes& args) {
 Node* slope_from_operands(Node* node, Node* variable) {
   Nodes slopes;
   for (Node* arg : node->args) slopes.push_back(slope(arg, variable));
-  const auto is_flat = [](const Node* rate) { return rate && is_constant(rate, 0); };
+  const auto is_zero = [](const Node* rate) { return rate && is_constant(rate, 0); };
   Node* result = nullptr;
-  if (std::all_of(slopes.begin(), slopes.end(), is_flat)) {
+  if (std::all_of(slopes.begin(), slopes.end(), is_zero)) {
     result = node->graph->integer(0);
   } else if (node->dtype == DType::Int64 && slopes.size() == 2 && slopes[0] && slopes[1]) {
     if (node->op == Op::Add || node->op == Op::Sub) result = compute(node->op, slopes);
-    if (node->op == Op::Mul && is_flat(slopes[0])) result = mul(node->args[0], slopes[1]);
-    if (node->op == Op::Mul && is_flat(slopes[1])) result = mul(slopes[0], node->args[1]);
+    if (node->op == Op::Mul && is_zero(slopes[0])) result = mul(node->args[0], slopes[1]);
+    if (node->op == Op::Mul && is_zero(slopes[1])) result = mul(slopes[0], node->args[1]);
   }
   return result;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Floating scalar arithmetic, simplified as it is built. Sums of int64 values take one canonical
-// form, so `(start + size) - start` is the very node `size`. A sum of very many terms is closed
+// Builds scalar arithmetic as floating nodes (see graph.h), and simplifies it. Sums of int64 take
+// one canonical form, so `(start + size) - start` is the node `size`. A sum of many terms is closed
 // instead: it is an Add of 0 with the number 1, and counts as one term of the sums that use it.
 
 #include <climits>
@@ -47,10 +47,11 @@ inline Node* nest_axis(Graph& graph, int64_t number) {
   return graph.intern({.op = Op::Axis, .dtype = DType::Int64, .number = number});
 }
 
-/// How often a loop over `index` runs.
+/// The number of iterations of the loop over `index`.
 Node* trip_count(Node* index);
 
-/// constant + the sum of coefficient * atom, where no atom is an open sum or a multiple.
+/// An int64 expression as constant + sum(coefficient * atom). An atom is a node that is neither an
+/// open sum nor a product with a constant.
 struct Linear {
   struct Term {
     Node* atom;

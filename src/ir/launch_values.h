@@ -15,10 +15,11 @@ std::span<const TensorView> tensors_of(const Argument& argument);
 /// The value of a scalar argument.
 Scalar scalar_of(const Argument& argument);
 
-/// Uniform nodes, flattened so that a launch can evaluate them in one pass.
+/// A straight-line program that computes uniform nodes, those that depend only on a launch's
+/// arguments, on the host.
 class LaunchValues {
  public:
-  /// Where `evaluate` will put the value of `node`.
+  /// Adds `node` to the program, and returns the index at which `evaluate` will put its value.
   int add(const Node* node);
 
   /// An Argument numbered so stands for `position` in `evaluate`, rather than for a parameter.

@@ -6,10 +6,10 @@
 
 namespace tilewright::ir {
 
-/// Operations, once loops over constants are unrolled and functions inlined.
+/// The most operations, once loops over constants are unrolled and functions inlined.
 inline constexpr int kMostOperations = 30'000;
 
-/// Loops and branches, one inside the other.
+/// The deepest nesting of loops and branches.
 inline constexpr int kMostNesting = 1000;
 
 /// Enough stack for a pass or a generator to recurse through that many blocks.

@@ -8,9 +8,9 @@
 
 namespace tilewright::ir {
 
-/// `compute()`, once for each `node`, each `variant` of the question, and each place that calls
-/// this. A recursion over floating nodes that goes through here takes linear time however they are
-/// shared and however often it starts, and cannot overflow the stack.
+/// Returns `compute()`, cached in the graph by call site, `node` and `variant`, which stands for
+/// any other input. A recursion over floating nodes that is memoised takes linear time in all,
+/// however the nodes are shared, and cannot overflow the stack.
 template <class Compute>
 auto memoised(const Node* node, int variant, Compute compute) {
   using Answers = std::unordered_map<int64_t, decltype(compute())>;

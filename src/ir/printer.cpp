@@ -11,11 +11,11 @@ namespace {
 
 std::string_view symbol_of(Op op) {
   switch (op) {
-    case Op::Add: return "+";
-    case Op::Sub: return "-";
-    case Op::Mul: return "*";
-    case Op::FloorDiv: return "//";
-    case Op::Mod: return "%";
+    case Op::Add:
+    case Op::Sub:
+    case Op::Mul:
+    case Op::FloorDiv:
+    case Op::Mod: return info(op).symbol;
     default: return "";
   }
 }
@@ -72,12 +72,6 @@ class Printer {
     return node->text.empty() ? text : cat(text, " ", std::quoted(join(node->text, "{}")));
   }
 
-  static bool has_result(const Node* node) {
-    const Op op = node->op;
-    return op <= Op::Load || (op >= Op::Scratch && op <= Op::Valid) || op == Op::Read ||
-           op == Op::Let;
-  }
-
   /// A floating node is printed once, before its first use.
   std::string name(const Node* node) {
     if (stack_is_low()) return on_new_stack([&] { return name(node); });
@@ -96,7 +90,7 @@ class Printer {
     line += attributes(node);
     const std::string shape = node->shape.empty() ? "" : "[" + list(node->shape) + "]";
     std::string result;
-    if (has_result(node)) {
+    if (has_result(node->op)) {
       result = names_[node] = cat("%", count_++);
       line = cat(result, ": ", name_of(node->dtype), shape, " = ", line);
     } else if (!shape.empty()) {

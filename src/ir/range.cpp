@@ -7,6 +7,7 @@ namespace {
 
 using Wide = __int128;
 
+/// The smallest range that holds `values`, or all of `dtype` if one of them would wrap.
 Range hull(std::initializer_list<Wide> values, DType dtype) {
   const Range limits = range_of(dtype);
   const Wide low = std::min(values);

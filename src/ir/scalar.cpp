@@ -14,34 +14,20 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// Rounds to a binary format with `digits` significant bits, whose normal numbers lie in
-/// [2^min_exponent, 2^(max_exponent + 1)).
-double round_to_format(double x, int digits, int min_exponent, int max_exponent) {
-  if (x == 0 || !std::isfinite(x)) return x;
-  const int last_place = std::max(std::ilogb(x), min_exponent) - digits + 1;
-  const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -last_place)), last_place);
-  return std::abs(rounded) < std::ldexp(1.0, max_exponent + 1) ? rounded
-                                                               : std::copysign(kInfinity, x);
-}
-
+/// Rounds to the nearest value of a float type, with ties to even.
 double round_to(double x, DType dtype) {
-  switch (dtype) {
-    case DType::Float16: return round_to_format(x, 11, -14, 15);
-    case DType::BFloat16: return round_to_format(x, 8, -126, 127);
-    case DType::Float32: return static_cast<float>(x);
-    default: return x;
-  }
+  if (dtype == DType::Float32) return static_cast<float>(x);
+  if (dtype == DType::Float64 || x == 0 || !std::isfinite(x)) return x;
+  const detail::TypeInfo& type = detail::info(dtype);
+  const int last_place = std::max(std::ilogb(x), 1 - type.max_exponent) - type.digits + 1;
+  const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -last_place)), last_place);
+  return std::ilogb(rounded) <= type.max_exponent ? rounded : std::copysign(kInfinity, x);
 }
 
-int64_t wrap_to(uint64_t x, DType dtype) {
-  switch (dtype) {
-    case DType::Bool: return static_cast<int64_t>(x & 1);
-    case DType::UInt8: return static_cast<uint8_t>(x);
-    case DType::Int8: return static_cast<int8_t>(x);
-    case DType::Int16: return static_cast<int16_t>(x);
-    case DType::Int32: return static_cast<int32_t>(x);
-    default: return static_cast<int64_t>(x);
-  }
+/// The one value within `limits` that has the same low bits as `x`.
+int64_t wrap_to(uint64_t x, Range limits) {
+  const auto low = static_cast<uint64_t>(limits.low);
+  return static_cast<int64_t>(((x - low) & (limits.high - low)) + low);
 }
 
 int64_t saturate_to(double x, DType dtype) {
@@ -84,7 +70,8 @@ uint64_t integer_pow(int64_t base, int64_t exponent) {
   return result;
 }
 
-// A double holds more than twice the digits of a float, so rounding its result again is harmless.
+// Float32 is computed in double and then rounded. A double has more than twice the digits of a
+// float, so rounding twice is harmless.
 void evaluate_real(Op op, DType dtype, Operand a, Operand b, int64_t count, Scalar* results) {
   const bool single = dtype == DType::Float32;
   const auto each = [&](auto f) {
@@ -98,24 +85,12 @@ void evaluate_real(Op op, DType dtype, Operand a, Operand b, int64_t count, Scal
     }
   };
   using R = double;
+  // The checker spends much of its time on exp, which is faster in single precision.
+  if (op == Op::Exp && single) return each([](R x, R) { return std::exp(static_cast<float>(x)); });
+  if (const auto function = info(op).evaluate) return each([&](R x, R) { return function(x); });
   switch (op) {
     case Op::Neg: return each([](R x, R) { return -x; });
     case Op::Abs: return each([](R x, R) { return std::abs(x); });
-    case Op::Floor: return each([](R x, R) { return std::floor(x); });
-    case Op::Sqrt: return each([](R x, R) { return std::sqrt(x); });
-    case Op::Exp:
-      return each([&](R x, R) { return single ? std::exp(static_cast<float>(x)) : std::exp(x); });
-    case Op::Log: return each([](R x, R) { return std::log(x); });
-    case Op::Log1p: return each([](R x, R) { return std::log1p(x); });
-    case Op::Tanh: return each([](R x, R) { return std::tanh(x); });
-    case Op::Sigmoid:
-      return each([](R x, R) {
-        const R small = std::exp(-std::abs(x));
-        return (x < 0 ? small : 1) / (1 + small);
-      });
-    case Op::Erf: return each([](R x, R) { return std::erf(x); });
-    case Op::Sin: return each([](R x, R) { return std::sin(x); });
-    case Op::Cos: return each([](R x, R) { return std::cos(x); });
     case Op::Add: return each([](R x, R y) { return x + y; });
     case Op::Sub: return each([](R x, R y) { return x - y; });
     case Op::Mul: return each([](R x, R y) { return x * y; });
@@ -136,9 +111,10 @@ void evaluate_real(Op op, DType dtype, Operand a, Operand b, int64_t count, Scal
 }
 
 void evaluate_integer(Op op, DType dtype, Operand a, Operand b, int64_t count, Scalar* results) {
+  const Range limits = range_of(dtype);
   const auto each = [&](auto f) {
     for (int64_t i = 0; i < count; ++i)
-      results[i] = {wrap_to(f(a[i].integer, b[i].integer), dtype)};
+      results[i] = {wrap_to(f(a[i].integer, b[i].integer), limits)};
   };
   using I = int64_t;
   using U = uint64_t;  // overflow wraps
@@ -222,7 +198,7 @@ Scalar convert(Scalar value, DType from, DType to) {
   if (to == DType::Bool) return {value.integer != 0};
   if (to == DType::Float32) return Scalar::of(static_cast<float>(value.integer));
   return is_float(to) ? Scalar::of(round_to(static_cast<double>(value.integer), to))
-                      : Scalar{wrap_to(value.integer, to)};
+                      : Scalar{wrap_to(value.integer, range_of(to))};
 }
 
 Scalar identity(Op combiner, DType dtype) {
@@ -277,15 +253,15 @@ std::string to_text(Scalar value, DType dtype) {
   return text.find_first_of(".ei") == std::string::npos ? text + ".0" : text;
 }
 
+static_assert(std::ranges::all_of(detail::kTypes,
+                                  [](const auto& type) { return type.digits < 64; }),
+              "a Scalar and a Range hold integers as int64");
+
 Range range_of(DType dtype) {
-  switch (dtype) {
-    case DType::Bool: return {0, 1};
-    case DType::UInt8: return {0, UINT8_MAX};
-    case DType::Int8: return {INT8_MIN, INT8_MAX};
-    case DType::Int16: return {INT16_MIN, INT16_MAX};
-    case DType::Int32: return {INT32_MIN, INT32_MAX};
-    default: return {};
-  }
+  const detail::TypeInfo& type = detail::info(dtype);
+  if (is_float(dtype)) return {};
+  const int64_t high = INT64_MAX >> (63 - type.digits);
+  return {type.kind == detail::TypeKind::Signed ? -high - 1 : 0, high};
 }
 
 }  // namespace tilewright::ir

@@ -1,6 +1,6 @@
 #pragma once
 
-// What each element-wise operation means. Constant folding and launch checks both come here.
+// Evaluates element-wise operations, for constant folding, launch checks and the checker.
 
 #include <bit>
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace tilewright::ir {
 
-/// One element. Floats of every type are held as the equal double, the others as int64.
+/// One element. A float of any type is held as the bits of the equal double, and others as int64.
 struct Scalar {
   int64_t integer = 0;
 
@@ -32,7 +32,7 @@ void evaluate(Op op, DType from, DType to, const Operand* operands, int64_t coun
 
 Scalar convert(Scalar value, DType from, DType to);
 
-/// What an empty reduction by `combiner` (Add, Min or Max) gives.
+/// The result of reducing no elements with `combiner`, which is Add, Min or Max.
 Scalar identity(Op combiner, DType dtype);
 
 Scalar read_element(const void* address, DType dtype);

@@ -23,7 +23,7 @@ class Verifier {
     }
     for (const Node* node : block.nodes) {
       expect(!node->floats, node, "floats, but is in a block");
-      const bool is_sink = node->op >= Op::Write && node->op <= Op::Prefetch;
+      const bool is_sink = kind_of(node->op) == OpKind::Sink;
       const bool in_nest = owner && owner->op == Op::Nest;
       expect(node->op == Op::Check || is_sink == in_nest, node, "is on the wrong side of a nest");
       expect(node->op != Op::Parallel || !owner, node, "is not at the top level");

@@ -93,8 +93,11 @@ class Expansion {
     for (Node* node : statements) {
       in.where = node->where;
       for (Block& inner : node->blocks) visit(graph, inner);
-      if (node->op >= Op::Scratch && node->op <= Op::Barrier) expand(node);
-      if (node->op < Op::Scratch || node->op > Op::Barrier) block.nodes.push_back(redirected(node));
+      if (kind_of(node->op) == OpKind::Staging) {
+        expand(node);
+      } else {
+        block.nodes.push_back(redirected(node));
+      }
     }
   }
 

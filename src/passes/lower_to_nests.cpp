@@ -59,7 +59,7 @@ class Lowering {
       }
       default: break;
     }
-    if (node->op >= Op::Parallel) {
+    if (!has_result(node->op)) {
       lower_control(node);
     } else if (node->rank() == 0) {
       scalar_.bind(node, pin({.op = Op::Let, .dtype = node->dtype, .args = {evaluate(node, {})}}));

@@ -8,7 +8,7 @@ namespace {
 
 using namespace ir;
 
-bool rearranges(const Node* tile) { return tile->op >= Op::Broadcast && tile->op <= Op::Permute; }
+bool rearranges(const Node* tile) { return kind_of(tile->op) == OpKind::Rearrangement; }
 
 DType type_before_widening(const Node* tile) {
   while (rearranges(tile)) tile = tile->args[0];

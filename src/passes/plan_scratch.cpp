@@ -84,9 +84,7 @@ class Planner {
   static bool is_tile(const Node* node) {
     return node->rank() > 0 && !node->floats && !node->is_memory();
   }
-  static bool is_always_kept(const Node* node) {
-    return node->op >= Op::Reduce && node->op <= Op::Dot;
-  }
+  static bool is_always_kept(const Node* node) { return kind_of(node->op) == OpKind::Reduction; }
 
   /// The same for two memories exactly if they may alias.
   const void* alias_class(const Node* memory) const {
@@ -183,7 +181,7 @@ class Planner {
 
   // Users come later in the program, so all of a tile's are known when its turn comes.
   void decide(const Node* node) {
-    const bool is_value = node->op < Op::Store && is_tile(node);
+    const bool is_value = has_result(node->op) && is_tile(node);
     if (is_value && must_keep(node)) kept.insert(node);
     const bool is_sink = !is_value || kept.contains(node);
     const Facts& user = facts_[node];

@@ -23,7 +23,7 @@ class Liveness {
     std::unordered_map<const Node*, Nodes> stores;
     walk(body, [&](Node* node) {
       const Node* target = target_of(node);
-      if (target ? target->op == Op::Tensor : has_effect(node)) {
+      if (target ? target->op == Op::Tensor : has_effect(node->op)) {
         pending.push_back(node);
       } else if (target) {
         stores[target].push_back(node);
@@ -54,11 +54,6 @@ class Liveness {
   }
 
  private:
-  static bool has_effect(const Node* node) {
-    return (node->op >= Op::Parallel && node->op <= Op::Print) ||
-           (node->op >= Op::Push && node->op <= Op::Nest);
-  }
-
   std::unordered_set<const Node*> live_;
 };
 

@@ -6,7 +6,8 @@
 
 namespace tilewright {
 
-/// A list that any thread may search and add to. It has no lock for a forked child to inherit.
+/// A list that any thread may search and add to. It is lock-free, so a forked child cannot
+/// inherit a held lock.
 template <class T>
 class AppendOnlyList {
  public:

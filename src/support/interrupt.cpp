@@ -7,7 +7,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A check may have to wait for another thread, as it does for Python's lock.
+// Checks are spaced out because one may block, as Python's does on the interpreter lock.
 constexpr std::chrono::milliseconds kTimeBetweenChecks{50};
 
 thread_local Interruptible* innermost = nullptr;
@@ -26,7 +26,7 @@ void poll_interrupt() {
   if (now < work->due_) return;
   // The first poll only starts the clock, so that short work is never checked.
   if (std::exchange(work->due_, now + kTimeBetweenChecks) == Clock::time_point()) return;
-  const Interruptible suspended(nullptr);  // a signal handler may start work of any other kind
+  const Interruptible suspended(nullptr);  // a signal handler may run uninterruptible work
   work->check_();
 }
 

@@ -7,8 +7,8 @@
 
 namespace tilewright {
 
-/// While one exists, `poll_interrupt` on its thread calls `check` about 20 times a second. To stop
-/// the work, `check` throws. So only work that leaves nothing half done may run under one.
+/// While an Interruptible exists, `poll_interrupt` on its thread calls `check` about 20 times a
+/// second. `check` stops the work by throwing, so the work must be exception-safe.
 class Interruptible {
  public:
   explicit Interruptible(void (*check)());
@@ -24,10 +24,10 @@ class Interruptible {
   std::chrono::steady_clock::time_point due_ = {};
 };
 
-/// Throws if the work is to stop. It costs a look at the clock.
+/// Throws if the work is to stop. Each call reads the clock.
 void poll_interrupt();
 
-/// The same for a loop of tiny steps, which it numbers. Most of them cost nothing.
+/// A cheaper poll for a loop of tiny steps. `step` counts the iterations.
 inline void poll_interrupt(uint64_t step) {
   constexpr uint64_t kStepsBetweenPolls = 1024;
   if (step % kStepsBetweenPolls == 0) poll_interrupt();

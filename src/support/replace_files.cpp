@@ -14,15 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A file's new contents, beside it until they take its place.
-class Draft {
+/// A file's new contents, kept in a temporary file of the same folder until `commit` renames it.
+class PendingFile {
  public:
-  explicit Draft(const FileText& file) : file_(file) {}
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  explicit PendingFile(const FileText& file) : file_(file) {}
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
 
-  ~Draft() {
-    if (!draft_.empty()) unlink(draft_.c_str());
+  ~PendingFile() {
+    if (!temporary_.empty()) unlink(temporary_.c_str());
   }
 
   void write() {
@@ -32,12 +32,12 @@ class Draft {
     if (fs::exists(old) && access(file_.path.c_str(), W_OK) != 0) fail();
     if (!is_stream) {
       target_ = fs::exists(old) ? fs::canonical(file_.path) : file_.path;
-      draft_ = target_.parent_path() / cat(".tilewright-", std::random_device()());
+      temporary_ = target_.parent_path() / cat(".tilewright-", std::random_device()());
     }
     std::FILE* out =
-        is_stream ? std::fopen(file_.path.c_str(), "wb") : std::fopen(draft_.c_str(), "wbx");
+        is_stream ? std::fopen(file_.path.c_str(), "wb") : std::fopen(temporary_.c_str(), "wbx");
     if (!out) fail();
-    if (fs::is_regular_file(old)) fs::permissions(draft_, old.permissions(), ignored);
+    if (fs::is_regular_file(old)) fs::permissions(temporary_, old.permissions(), ignored);
     const std::string_view text = file_.contents;
     const bool whole = std::fwrite(text.data(), 1, text.size(), out) == text.size() &&
                        std::fflush(out) == 0 && (is_stream || fsync(fileno(out)) == 0);
@@ -46,9 +46,9 @@ class Draft {
     if (!whole) fail(cause);
   }
 
-  void publish() {
-    if (!draft_.empty() && std::rename(draft_.c_str(), target_.c_str()) != 0) fail();
-    draft_.clear();
+  void commit() {
+    if (!temporary_.empty() && std::rename(temporary_.c_str(), target_.c_str()) != 0) fail();
+    temporary_.clear();
   }
 
  private:
@@ -59,15 +59,15 @@ class Draft {
 
   const FileText& file_;
   fs::path target_;
-  fs::path draft_;
+  fs::path temporary_;
 };
 
 }  // namespace
 
 void replace_files(std::initializer_list<FileText> files) {
-  std::list<Draft> drafts;
-  for (const FileText& file : files) drafts.emplace_back(file).write();
-  for (Draft& draft : drafts) draft.publish();
+  std::list<PendingFile> pending;
+  for (const FileText& file : files) pending.emplace_back(file).write();
+  for (PendingFile& file : pending) file.commit();
 }
 
 }  // namespace tilewright

@@ -11,8 +11,8 @@ struct FileText {
   std::string_view contents;
 };
 
-/// Writes users' files, and replaces none until all are whole on disk. Each keeps its permissions,
-/// and a link to it stays a link. Pipes and devices cannot be replaced, so they are simply written
+/// Writes files, and replaces none until all are complete on disk. Each keeps its permissions, and
+/// a symbolic link stays a link. Pipes and devices cannot be replaced, so they are simply written
 /// to. A failure is a `std::filesystem::filesystem_error`.
 void replace_files(std::initializer_list<FileText> files);
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// A recursion whose depth the user's kernel decides starts with
+// Protection against stack overflow. A function whose recursion depth depends on the user's kernel
+// starts with
 //
 //   if (stack_is_low()) return on_new_stack([&] { return same_function(same_arguments); });
 
@@ -15,8 +16,8 @@ namespace tilewright {
 /// more level of a recursion, and to throw an error from there.
 bool stack_is_low(size_t needed = size_t{16} << 10);
 
-/// Runs `work` on a thread with a large stack, waits for it, and throws what it threw. Since that
-/// is another thread, `work` must not use the open Builder or the Host.
+/// Runs `work` on a thread with a large stack, waits for it, and rethrows its exception.
+/// `work` must not use thread-local state, such as the current Builder, or call into Python.
 void run_on_new_stack(const std::function<void()>& work);
 
 template <class Work>

@@ -6,7 +6,7 @@
 
 namespace tilewright {
 
-/// The arguments as a stream would print them, end to end.
+/// Concatenates the arguments, each formatted as a stream would print it.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream text;

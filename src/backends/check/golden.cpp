@@ -18,8 +18,14 @@ std::pair<double, double> default_tolerances(DType dtype) {
     case DType::BFloat16: return {1.6e-2, 1e-5};
     case DType::Float32: return {1.3e-6, 1e-5};
     case DType::Float64: return {1e-7, 1e-7};
-    default: return {0, 0};
+    case DType::Bool:
+    case DType::UInt8:
+    case DType::Int8:
+    case DType::Int16:
+    case DType::Int32:
+    case DType::Int64: break;
   }
+  return {0, 0};
 }
 
 void check_output_shapes(const std::string& name, std::span<const TensorView> golden,

@@ -174,7 +174,7 @@ std::string entry(const Exported& kernel) {
     const ir::Parameter& parameter = kernel.safe.parameters[i];
     const passes::Layout::Entry& layout = kernel.layout.parameters[i];
     const std::vector<int> facts = {
-        parameter.has_tensors() ? static_cast<int>(parameter.dtype) : -1,
+        parameter.has_tensors() ? detail::info(parameter.dtype).c_code : -1,
         parameter.rank,
         parameter.kind == Kind::List,
         parameter.ragged,
@@ -205,10 +205,9 @@ std::string entry(const Exported& kernel) {
 std::string argument_checks() {
   std::string sizes;
   std::string names;
-  for (int code = 0; code <= static_cast<int>(DType::Float64); ++code) {
-    const auto dtype = static_cast<DType>(code);
-    sizes += cat("dtype == ", code, " ? ", size_of(dtype), " : ");
-    names += cat("dtype == ", code, " ? \"", name_of(dtype), "\" : ");
+  for (const detail::TypeInfo& type : detail::kTypes) {
+    sizes += cat("dtype == ", type.c_code, " ? ", type.bytes, " : ");
+    names += cat("dtype == ", type.c_code, " ? \"", type.name, "\" : ");
   }
   return cat("namespace checks {\n\nconstexpr int size_of(int dtype) { return ", sizes,
              "1; }\nconstexpr const char* name_of(int dtype) { return ", names,

@@ -30,7 +30,7 @@ Node* bound_or_guess(Node* extent) {
 }  // namespace
 
 std::string spell(Op op, DType from, DType to, const std::vector<std::string>& operands) {
-  const bool needs_care = op == Op::Neg || (op >= Op::Add && op <= Op::Mul);
+  const bool needs_care = op == Op::Neg || op == Op::Add || op == Op::Sub || op == Op::Mul;
   if (!needs_care || size_of(to) < 4) return source::spell(op, from, to, operands);
   return cat(name_of(op), "(", join(operands, ", "), ")");
 }

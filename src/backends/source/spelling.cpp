@@ -9,27 +9,16 @@ namespace {
 
 using ir::Op;
 
+// The preludes are text, so they cannot read the table of types.
+static_assert(detail::kTypes.size() == 10,
+              "teach both preludes to load and store the new type, and give it a TW_ code in "
+              "cpu/prelude/tensor.h");
+
 bool is_half(DType dtype) { return arithmetic_type(dtype) != dtype; }
 
+/// Types narrower than 32 bits are widened in registers.
 std::string_view lane_type(DType dtype) {
   return size_of(dtype) < 4 ? (is_float(dtype) ? "f32" : "i32") : storage_type(dtype);
-}
-
-std::string_view infix(Op op) {
-  switch (op) {
-    case Op::Add: return "+";
-    case Op::Sub: return "-";
-    case Op::Mul: return "*";
-    case Op::Div: return "/";
-    case Op::And: return "&";
-    case Op::Or: return "|";
-    case Op::Xor: return "^";
-    case Op::Eq: return "==";
-    case Op::Ne: return "!=";
-    case Op::Lt: return "<";
-    case Op::Le: return "<=";
-    default: return "";
-  }
 }
 
 std::string wrapped(const std::string& x, DType dtype) {
@@ -65,11 +54,7 @@ std::string spell_cast(const std::string& x, DType from, DType to, int lanes) {
 
 }  // namespace
 
-std::string_view storage_type(DType dtype) {
-  constexpr std::string_view kNames[] = {"b8",  "u8",  "i8",   "i16", "i32",
-                                         "i64", "f16", "bf16", "f32", "f64"};
-  return kNames[static_cast<int>(dtype)];
-}
+std::string_view storage_type(DType dtype) { return detail::info(dtype).source_name; }
 
 std::string value_type(DType dtype, int lanes) {
   if (lanes > 1) return cat("Vec<", lane_type(dtype), ", ", lanes, ">");
@@ -95,10 +80,11 @@ std::string literal(ir::Scalar value, DType dtype) {
 std::string spell(Op op, DType from, DType to, const std::vector<std::string>& operands,
                   int lanes) {
   if (op == Op::Cast) return spell_cast(operands[0], from, to, lanes);
-  if (op == Op::Neg) return wrapped("-" + operands[0], to);
-  const std::string_view symbol = infix(op);
-  const std::string text = symbol.empty() ? cat(name_of(op), "(", join(operands, ", "), ")")
-                                          : cat(operands[0], " ", symbol, " ", operands[1]);
+  const std::string_view symbol = info(op).symbol;
+  const std::string text = !(info(op).flags & ir::kInfix)
+                               ? cat(name_of(op), "(", join(operands, ", "), ")")
+                           : arity(op) == 1 ? cat(symbol, operands[0])
+                                            : cat(operands[0], " ", symbol, " ", operands[1]);
   if (is_comparison(op)) return as_mask(text, lanes);
   return op == Op::Min || op == Op::Max || op == Op::Select ? text : wrapped(text, to);
 }

@@ -1,7 +1,4 @@
-// Element-wise operations: their types, and those that are made of others.
-
-#include <cmath>
-#include <limits>
+// The typing rules of element-wise operations, and the functions that are composed of them.
 
 #include "ir/builder/typing.h"
 
@@ -11,53 +8,60 @@ using ir::builder;
 using ir::Node;
 using ir::node_of;
 using ir::Op;
+using ir::Takes;
 using ir::Type;
 using ir::type_of;
 
 namespace {
 
+/// `op`, on operands that are first converted to `type`.
 Tile make(Op op, Type type, std::initializer_list<Tile> operands) {
-  // Wrapping an operand of the others gives what wrapping their result would.
-  const bool needs_exact = op == Op::FloorDiv || op == Op::Mod || op == Op::Pow || op == Op::Min ||
-                           op == Op::Max || op == Op::Shl || op == Op::Shr;
   ir::Nodes args;
   for (const Tile& operand : operands) {
-    if (needs_exact) ir::require_fits(operand, type.dtype);
+    if (info(op).flags & ir::kExact) ir::require_fits(operand, type.dtype);
     args.push_back(ir::convert(node_of(operand), type.dtype));
   }
   return ir::Access::wrap<Tile>(ir::elementwise(op, std::move(args)), type.weak);
 }
 
-Type meet(const Tile& a, const Tile& b) { return ir::promote(type_of(a), type_of(b)); }
+Type promoted(const Tile& a, const Tile& b) { return ir::promote(type_of(a), type_of(b)); }
 
-Type as_float(Type type) { return ir::promote(type, {DType::Float64, true}); }
-
-Type numeric(Type type, const char* spelling) {
-  if (type.dtype != DType::Bool) return type;
-  if (type.weak) return {DType::Int64, true};
-  builder().fail(spelling,
-                 " is not defined on booleans; use & | ^ ~, or convert with .to(tw.int32)");
-}
-
-Type bits(Type type, const char* spelling) {
-  if (is_float(type.dtype)) {
-    builder().mismatch(spelling, " needs integers or booleans, not ", name_of(type.dtype),
+/// The type in which an operation computes, given the promoted type of its operands. `symbol` names
+/// the operation in errors.
+Type operand_type(Type type, Takes takes, std::string_view symbol) {
+  if (takes == Takes::Floats) return ir::promote(type, {DType::Float64, true});
+  if (is_float(type.dtype) && (takes == Takes::Bits || takes == Takes::Integers)) {
+    builder().mismatch(symbol, " needs integers or booleans, not ", name_of(type.dtype),
                        "; put comparisons in parentheses, as in (a < b) & (c < d)");
+  }
+  if (type.dtype == DType::Bool && (takes == Takes::Numbers || takes == Takes::Integers)) {
+    if (type.weak) return {DType::Int64, true};
+    builder().fail(symbol,
+                   " is not defined on booleans; use & | ^ ~, or convert with .to(tw.int32)");
   }
   return type;
 }
 
-Tile real_function(Op op, const Tile& x) { return make(op, as_float(type_of(x)), {x}); }
+Type operand_type(Op op, const Tile& a, const Tile& b) {
+  return operand_type(promoted(a, b), info(op).takes, info(op).symbol);
+}
 
-/// `op`, or on boolean tiles the `logical` operation that PyTorch takes it for.
+Tile unary(Op op, const Tile& x) {
+  if (info(op).takes == Takes::OnlyFloats && !is_float(x.dtype())) return x;
+  return make(op, operand_type(op, x, x), {x});
+}
+
+Tile binary(Op op, const Tile& a, const Tile& b) {
+  return make(op, operand_type(op, a, b), {a, b});
+}
+
+/// `op`, or on boolean tiles the `logical` operation that PyTorch performs in its place.
 Tile numeric_or_logical(Op op, Op logical, const Tile& a, const Tile& b) {
-  const Type type = meet(a, b);
-  if (type.dtype == DType::Bool && !type.weak) return make(logical, type, {a, b});
-  return make(op, numeric(type, ""), {a, b});
+  return binary(promoted(a, b) == Type{DType::Bool, false} ? logical : op, a, b);
 }
 
 Tile compare(Op op, const Tile& a, const Tile& b) {
-  Type type = meet(a, b);
+  Type type = promoted(a, b);
   if (type.dtype == DType::Bool) type.dtype = DType::Int32;
   // A Python integer must not wrap into a narrow type just to be compared.
   for (const Tile* side : {&a, &b}) {
@@ -68,7 +72,7 @@ Tile compare(Op op, const Tile& a, const Tile& b) {
   return make(op, type, {a, b});
 }
 
-std::optional<double> number_in(const Tile& x) {
+std::optional<double> constant_number(const Tile& x) {
   const Node* node = node_of(x);
   if (node->op != Op::Const) return std::nullopt;
   return ir::convert(node->value, node->dtype, DType::Float64).real();
@@ -79,7 +83,7 @@ Tile shift_right_unsigned(const Tile& x, int count) {
 }
 
 // The output function of SplitMix64 (Steele, Lea and Flood, 2014), with Stafford's constants.
-Tile scramble(Tile z) {
+Tile mix_bits(Tile z) {
   z = (z ^ shift_right_unsigned(z, 30)) * 0xBF58476D1CE4E5B9U;
   z = (z ^ shift_right_unsigned(z, 27)) * 0x94D049BB133111EBU;
   return z ^ shift_right_unsigned(z, 31);
@@ -98,32 +102,25 @@ Tile Tile::real_literal(double value) {
 DType Tile::dtype() const { return node_->dtype; }
 Tile Tile::to(DType dtype) const { return ir::strong(ir::convert(node_of(*this), dtype)); }
 
-Tile operator-(const Tile& x) { return make(Op::Neg, numeric(meet(x, x), "-"), {x}); }
+Tile operator-(const Tile& x) { return unary(Op::Neg, x); }
 Tile operator+(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Add, Op::Or, a, b); }
 Tile operator*(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Mul, Op::And, a, b); }
-Tile operator-(const Tile& a, const Tile& b) {
-  return make(Op::Sub, numeric(meet(a, b), "-"), {a, b});
-}
-Tile operator/(const Tile& a, const Tile& b) { return make(Op::Div, as_float(meet(a, b)), {a, b}); }
-Tile operator%(const Tile& a, const Tile& b) {
-  return make(Op::Mod, numeric(meet(a, b), "%"), {a, b});
-}
-
-Tile floor_divide(const Tile& a, const Tile& b) {
-  return make(Op::FloorDiv, numeric(meet(a, b), "//"), {a, b});
-}
+Tile operator-(const Tile& a, const Tile& b) { return binary(Op::Sub, a, b); }
+Tile operator/(const Tile& a, const Tile& b) { return binary(Op::Div, a, b); }
+Tile operator%(const Tile& a, const Tile& b) { return binary(Op::Mod, a, b); }
+Tile floor_divide(const Tile& a, const Tile& b) { return binary(Op::FloorDiv, a, b); }
 
 Tile cdiv(const Tile& a, const Tile& b) {
-  const Type type = numeric(meet(a, b), "cdiv");
+  const Type type = operand_type(promoted(a, b), Takes::Numbers, "cdiv");
   if (is_float(type.dtype)) return -floor_divide(-a, b);
   // Negating would overflow at the least integer, and has no meaning for uint8.
   return floor_divide(a, b) + (a % b != 0);
 }
 
 Tile pow(const Tile& base, const Tile& exponent) {
-  const Type type = numeric(meet(base, exponent), "**");
+  const Type type = operand_type(Op::Pow, base, exponent);
   const Tile x = ir::Access::wrap<Tile>(ir::convert(node_of(base), type.dtype), type.weak);
-  const std::optional<double> power = number_in(exponent);
+  const std::optional<double> power = constant_number(exponent);
   if (power == 1) return x;
   if (power == 2) return x * x;
   if (power == 3) return x * x * x;
@@ -136,7 +133,8 @@ Tile pow(const Tile& base, const Tile& exponent) {
   } else if (power && *power < 0) {
     builder().fail("an integer has no negative integer power; write the exponent as a float");
   } else if (type.weak) {
-    // Python would give a float, and the type cannot wait for the value.
+    // For a negative exponent Python gives a float, but the type is chosen before the value is
+    // known.
     ir::check(node_of(exponent >= 0), ir::Message()
                                           << "an integer has no negative integer power, here "
                                           << node_of(exponent) << "; write the base as a float");
@@ -144,23 +142,13 @@ Tile pow(const Tile& base, const Tile& exponent) {
   return make(Op::Pow, type, {x, exponent});
 }
 
-Tile operator~(const Tile& x) { return make(Op::Not, bits(type_of(x), "~"), {x}); }
+Tile operator~(const Tile& x) { return unary(Op::Not, x); }
 Tile operator!(const Tile& x) { return make(Op::Not, {DType::Bool, type_of(x).weak}, {x}); }
-Tile operator&(const Tile& a, const Tile& b) {
-  return make(Op::And, bits(meet(a, b), "&"), {a, b});
-}
-Tile operator|(const Tile& a, const Tile& b) { return make(Op::Or, bits(meet(a, b), "|"), {a, b}); }
-Tile operator^(const Tile& a, const Tile& b) {
-  return make(Op::Xor, bits(meet(a, b), "^"), {a, b});
-}
-
-Tile operator<<(const Tile& a, const Tile& count) {
-  return make(Op::Shl, numeric(bits(meet(a, count), "<<"), "<<"), {a, count});
-}
-
-Tile operator>>(const Tile& a, const Tile& count) {
-  return make(Op::Shr, numeric(bits(meet(a, count), ">>"), ">>"), {a, count});
-}
+Tile operator&(const Tile& a, const Tile& b) { return binary(Op::And, a, b); }
+Tile operator|(const Tile& a, const Tile& b) { return binary(Op::Or, a, b); }
+Tile operator^(const Tile& a, const Tile& b) { return binary(Op::Xor, a, b); }
+Tile operator<<(const Tile& a, const Tile& count) { return binary(Op::Shl, a, count); }
+Tile operator>>(const Tile& a, const Tile& count) { return binary(Op::Shr, a, count); }
 
 Tile operator==(const Tile& a, const Tile& b) { return compare(Op::Eq, a, b); }
 Tile operator!=(const Tile& a, const Tile& b) { return compare(Op::Ne, a, b); }
@@ -170,7 +158,7 @@ Tile operator>(const Tile& a, const Tile& b) { return compare(Op::Lt, b, a); }
 Tile operator>=(const Tile& a, const Tile& b) { return compare(Op::Le, b, a); }
 
 Tile where(const Tile& condition, const Tile& chosen, const Tile& otherwise) {
-  Type type = meet(chosen, otherwise);
+  Type type = promoted(chosen, otherwise);
   if (condition.rank() > 0) type = {ir::settled(type), false};
   ir::require_fits(chosen, type.dtype);
   ir::require_fits(otherwise, type.dtype);
@@ -188,21 +176,18 @@ Tile clamp(const Tile& x, const std::optional<Tile>& low, const std::optional<Ti
   return high ? minimum(raised, *high) : raised;
 }
 
-Tile abs(const Tile& x) { return make(Op::Abs, numeric(meet(x, x), "abs"), {x}); }
-Tile floor(const Tile& x) { return is_float(x.dtype()) ? real_function(Op::Floor, x) : x; }
-Tile sqrt(const Tile& x) { return real_function(Op::Sqrt, x); }
+Tile abs(const Tile& x) { return unary(Op::Abs, x); }
 Tile rsqrt(const Tile& x) { return 1 / sqrt(x); }
-Tile exp(const Tile& x) { return real_function(Op::Exp, x); }
-Tile log(const Tile& x) { return real_function(Op::Log, x); }
-Tile log1p(const Tile& x) { return real_function(Op::Log1p, x); }
-Tile tanh(const Tile& x) { return real_function(Op::Tanh, x); }
-Tile sigmoid(const Tile& x) { return real_function(Op::Sigmoid, x); }
-Tile erf(const Tile& x) { return real_function(Op::Erf, x); }
-Tile sin(const Tile& x) { return real_function(Op::Sin, x); }
-Tile cos(const Tile& x) { return real_function(Op::Cos, x); }
+
+Tile detail::call_function(std::string_view name, const Tile& x) {
+  for (const ir::OpInfo& row : ir::op_table::kRows) {
+    if (row.name == name) return unary(row.op, x);
+  }
+  throw InternalError(cat("the table of operations has no function '", name, "'"));
+}
 
 Tile logaddexp(const Tile& a, const Tile& b) {
-  const Type type = as_float(meet(a, b));
+  const Type type = operand_type(promoted(a, b), Takes::Floats, "logaddexp");
   const Tile high = make(Op::Max, type, {a, b});
   const Tile low = make(Op::Min, type, {a, b});
   // The difference of two equal infinities would be NaN.
@@ -216,8 +201,8 @@ Tile random(const Tile& seed, const Tile& index) {
                    name_of(index.dtype()));
   }
   constexpr uint64_t kGolden = 0x9E3779B97F4A7C15U;
-  const Tile stream = scramble(seed.to(DType::Int64) + kGolden);
-  const Tile word = scramble(stream + (index.to(DType::Int64) + 1) * kGolden);
+  const Tile stream = mix_bits(seed.to(DType::Int64) + kGolden);
+  const Tile word = mix_bits(stream + (index.to(DType::Int64) + 1) * kGolden);
   return shift_right_unsigned(word, 40).to(DType::Int32).to(DType::Float32) * 0x1p-24;
 }
 

@@ -147,7 +147,7 @@ Tile dot(const Tile& a, const Tile& b) {
   if (a.rank() == 0 || b.rank() == 0) builder().fail(problem, "; multiply by a scalar with *");
   DType dtype = ir::promote(ir::type_of(a), ir::type_of(b)).dtype;
   // Narrow integers accumulate in int32, as 16-bit floats do in float32.
-  if (dtype < DType::Int32) dtype = DType::Int32;
+  if (size_of(dtype) < 4) dtype = DType::Int32;
   const Tile left = a.to(dtype);
   const Tile right = b.to(dtype);
   if (a.rank() > 1 && b.rank() > 1) return matrix_product(node_of(left), node_of(right), problem);

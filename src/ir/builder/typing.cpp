@@ -9,8 +9,23 @@ namespace {
 
 int category(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
 
-/// A floating node takes the line that first computes it, for the checker to point at.
-Node* placed(Node* scalar) {
+/// The lowest type that both promote to. It holds every integer of both, so uint8 and int8 meet in
+/// int16.
+DType common_type(DType a, DType b) {
+  const auto accepts = [](const detail::TypeInfo& type, DType operand) {
+    return type.promotion >= detail::info(operand).promotion &&
+           range_of(type.dtype).contains(range_of(operand));
+  };
+  const detail::TypeInfo* lowest = &detail::info(DType::Float64);
+  for (const detail::TypeInfo& type : detail::kTypes) {
+    if (type.promotion < lowest->promotion && accepts(type, a) && accepts(type, b)) lowest = &type;
+  }
+  return lowest->dtype;
+}
+
+/// Counts a scalar operation against the kernel's size limit. Equal scalars are one node, which
+/// keeps the first source line that computes it, for the checker's messages.
+Node* with_location(Node* scalar) {
   if (!is_elementwise(scalar->op)) return scalar;
   builder().count_operation();
   if (scalar->where.file.empty()) scalar->where = builder().where;
@@ -33,14 +48,12 @@ Type promote(Type a, Type b) {
     if (a.weak) std::swap(a, b);
     return {arithmetic_type(category(b.dtype) > category(a.dtype) ? settled(b) : a.dtype), false};
   }
-  const auto [narrow, wide] = std::minmax(a.dtype, b.dtype);
-  if (narrow == DType::UInt8 && wide == DType::Int8) return {DType::Int16, a.weak};
-  return {arithmetic_type(wide), a.weak};
+  return {arithmetic_type(common_type(a.dtype, b.dtype)), a.weak};
 }
 
 Node* convert(Node* x, DType dtype) {
   if (x->dtype == dtype) return x;
-  if (x->rank() == 0) return placed(cast(x, dtype));
+  if (x->rank() == 0) return with_location(cast(x, dtype));
   return builder().pin({.op = Op::Cast, .dtype = dtype, .args = {x}, .shape = x->shape});
 }
 
@@ -59,7 +72,7 @@ void require_fits(const Tile& x, DType dtype) {
 
 Node* elementwise(Op op, Nodes args) {
   Nodes shape = broadcast_together(args);
-  if (shape.empty()) return placed(compute(op, args));
+  if (shape.empty()) return with_location(compute(op, args));
   const DType dtype = is_comparison(op) ? DType::Bool : args.back()->dtype;
   return builder().pin(
       {.op = op, .dtype = dtype, .args = std::move(args), .shape = std::move(shape)});

@@ -6,6 +6,7 @@
 
 namespace tilewright::ir {
 
+/// A weak type belongs to a Python-like number, which adapts to the type of the other operand.
 struct Type {
   DType dtype;
   bool weak;
@@ -15,7 +16,7 @@ struct Type {
 
 inline Type type_of(const Tile& x) { return {x.dtype(), Access::weak(x)}; }
 
-/// The type in which two values meet, by PyTorch's rules. It is never a 16-bit float.
+/// The type in which two values are combined, by PyTorch's rules. It is never a 16-bit float.
 Type promote(Type a, Type b);
 
 /// The type that a weak value takes when it becomes a tile: float32 for a Python float.
@@ -32,14 +33,14 @@ Node* elementwise(Op op, Nodes args);
 /// Brings the tiles among `args` to one rank, and returns the shape that they broadcast to.
 Nodes broadcast_together(Nodes& args);
 
-/// `x` with a rank and extents that broadcast to `shape`. Refines `shape` by what that teaches.
-/// `role` names `x` in errors.
+/// Returns `x` with a rank and extents that broadcast to `shape`. An extent of `shape` is replaced
+/// where `x` has an equal one about which more is known. `role` names `x` in errors.
 Node* fit(Node* x, Nodes& shape, const std::string& role);
 
 /// Requires two extents to be equal, and returns the one about which more is known.
 Node* equate(Node* a, Node* b, const std::string& problem);
 
-/// The same elements in another shape, which the caller knows to hold as many.
+/// Reshapes `x` without a check. The caller knows that the number of elements is the same.
 Node* reshaped(Node* x, const Nodes& shape);
 
 /// `x`, which must be an integer scalar, as int64. `role` names it in errors.
@@ -54,7 +55,7 @@ std::vector<Tile> sizes_of(Node* node);
 /// Counts a negative axis from the end.
 int checked_axis(int axis, int rank);
 
-/// `size` integers from `start`, along one axis of a tile of `rank`.
+/// The `size` integers start, start + step and so on, along one axis of a tile of `rank` axes.
 Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank);
 
 /// How many integers Python's `range(start, stop, step)` holds.

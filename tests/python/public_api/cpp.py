@@ -34,6 +34,8 @@ def within(text, scope, is_public=True):
         if not (head and is_public) or (inner and (body is None or "detail" in inner[2])):
             continue
         if not inner or inner[1] != "namespace":
+            if body is not None:  # callers cannot tell where a function is defined
+                head = head.removeprefix("inline ")
             yield f"{'::'.join(scope)}: " + re.sub(r"\) : .*", ")", head)
         if inner:
             yield from within(body, [*scope, inner[2]], inner[1] != "class")
