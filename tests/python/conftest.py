@@ -100,7 +100,7 @@ def run(request):
     """`run(kernel, *arguments)`: tests of what a kernel means use it to reach every back end."""
     return {
         "compiled": lambda kernel, /, *args, **kwargs: kernel(*args, **kwargs),
-        "checked": tw.Kernel.check,  # unbound, it serves the operators' C++ kernels too
+        "checked": tw.Kernel.check,  # unbound, so that it takes the operators' C++ kernels too
         "emulated": emulation.run,
         "aarch64": aarch64.run,
         "cuda": emulation.run_on_real_gpu,
@@ -109,13 +109,13 @@ def run(request):
 
 @pytest.fixture
 def double():
-    """The double of the CUDA driver. Any misuse of it fails the test."""
+    """The test double of the CUDA driver. Any misuse of the driver API fails the test."""
     if not emulation.is_available():
         pytest.skip("the double needs Linux without an NVIDIA driver")
     driver = emulation.double()
     yield driver
     try:
-        tw.synchronize()  # what the test left queued still uses its tensors
+        tw.synchronize()  # work that the test left queued still uses the test's tensors
     finally:
         driver.reset()
         driver.check()

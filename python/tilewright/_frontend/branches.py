@@ -23,7 +23,7 @@ class Conditional:
 
     def __init__(self, trace: Trace, condition: Tile, *sides: Callable[[], Any]) -> None:
         self.results: list[Any] = []
-        self._heap = trace.heap
+        self._heap, self._inverted = trace.heap, trace.inverted
         # Two names for one list on both sides are still two names for one list afterwards.
         self._merged: dict[tuple[int, int], Any] = {}
         regions: list[Region] = []
@@ -63,7 +63,10 @@ class Conditional:
                 "the value inside each branch"
             )
         a, b = (None if side is MISSING else side for side in (a, b))
-        return self._heap.copied(self._branch.merge(a, b, name))
+        merged = self._heap.copied(self._branch.merge(a, b, name), *given)
+        if any(id(side) in self._inverted for side in given):
+            self._inverted[id(merged)] = merged
+        return merged
 
     def _merge_sequences(self, name: str, a: Any, b: Any, given: list[Any]) -> Any:
         first = given[0]

@@ -15,13 +15,13 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._errors import KernelError, NeedsConstantError
-from tilewright._frontend import containers, library, loops
+from tilewright._frontend import classes, containers, library, loops
 from tilewright._frontend.errors import NEEDS_F_STRING, USE_STATIC, counterpart, fail
 from tilewright._frontend.expressions import Evaluator, refuse
 from tilewright._frontend.frame import Closure, Frame, Partial, Trace
 from tilewright._frontend.iterators import TracedIter, to_list
 from tilewright._frontend.liveness import liveness_of
-from tilewright._frontend.objects import constant, in_python, inline_special, python_method
+from tilewright._frontend.objects import constant, in_python, python_method
 from tilewright._frontend.source import Definition, source_of, without_type_checks
 from tilewright._frontend.statements import Executor
 from tilewright._frontend.values import (
@@ -59,14 +59,14 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
     if isinstance(function, Closure):
         outer = function.frame
         names = _bind(trace, function.tree, function.defaults, arguments, keywords)
-        return _inline(Frame(trace, outer.function, outer.source, names, outer), function.tree)
+        return inline(Frame(trace, outer.function, outer.source, names, outer), function.tree)
     if _is_builder_function(function):
         return _call_builder(trace, function, arguments, keywords)
     if isinstance(function, BuiltinMethodType | MethodWrapperType) and (
         type(owner) in (list, dict) or isinstance(owner, tuple)
     ):
         return containers.call_method(trace, function, *arguments, **keywords)
-    if (replacement := library.replacement(function, arguments)) is not None:
+    if (replacement := library.replacement(trace, function, arguments)) is not None:
         return replacement(trace, *arguments, **keywords)
     if type(function) in (functools.partial, Partial):
         return call(
@@ -85,12 +85,18 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
     if isinstance(function, MethodType):
         return call(trace, function.__func__, [owner, *arguments], keywords)
     if isinstance(function, FunctionType) and _package_of(function) not in _NOT_INLINED:
+        if classes.is_dataclass_init(function):
+            return classes.init_dataclass(trace, function, *arguments, **keywords)
+        if _package_of(function).startswith("namedtuple_"):  # `__new__`, which only stores items
+            return function(*arguments, **keywords)
         frame = _frame_for(trace, function, arguments, keywords)
-        return _inline(frame, frame.source.tree)
+        return inline(frame, frame.source.tree)
     if isinstance(function, operator.itemgetter | operator.attrgetter) and len(arguments) == 1:
         return _call_getter(trace, function, arguments[0])
     if method := python_method(trace, function, "__call__"):
         return call(trace, method, [function, *arguments], keywords)
+    if isinstance(function, type) and _is_inlined_class(function):
+        return classes.construct(trace, function, *arguments, **keywords)
     fail(_cannot_call(function, "compute it outside, and pass the result as an argument"))
 
 
@@ -113,10 +119,14 @@ def _make_tuple(trace: Trace, kind: type, arguments: list[Any], keywords: dict[s
         if hasattr(kind, "_fields"):
             return kind(*arguments, **keywords)
         return kind(to_list(trace, *arguments, **keywords))
-    new, init = (trace.captures.read(getattr, kind, name) for name in ("__new__", "__init__"))
-    if is_traced((arguments, keywords)) and not isinstance(init, FunctionType):
-        return inline_special(trace, new, kind, *arguments, **keywords)
+    if is_traced((arguments, keywords)):
+        return classes.construct(trace, kind, *arguments, **keywords)
     return _call_in_python(trace, kind, arguments, keywords)
+
+
+def _is_inlined_class(kind: type) -> bool:
+    is_in_python = kind.__new__ is object.__new__ or isinstance(kind.__new__, FunctionType)
+    return is_in_python and not is_atom(kind) and _package_of(kind) not in _NOT_INLINED
 
 
 def _is_builder_function(function: Any) -> bool:
@@ -279,7 +289,7 @@ def _bind(
     return dict(bound.arguments)
 
 
-def _inline(frame: Frame, tree: Definition) -> Any:
+def inline(frame: Frame, tree: Definition) -> Any:
     name = getattr(tree, "name", "lambda")
     if frame.trace.calls.count(tree) == _DEEPEST_RECURSION:
         fail(
@@ -288,14 +298,14 @@ def _inline(frame: Frame, tree: Definition) -> Any:
         )
     call_site = _core.annotate(f"which is in '{name}', called here")
     try:
-        return _run_function(frame, tree)
+        return run_function(frame, tree)
     except KernelError as error:
         if not str(error).endswith(call_site):
             error.args = (f"{error}\n{call_site}",)
         raise
 
 
-def _run_function(frame: Frame, tree: Definition) -> Any:
+def run_function(frame: Frame, tree: Definition) -> Any:
     """Traces the body of `tree`, whose parameters `frame` holds."""
     evaluator = Evaluator(frame)
     frame.trace.calls.append(tree)
@@ -317,16 +327,11 @@ def trace_kernel(
 ) -> None:
     try:
         frame = _frame_for(trace, function, arguments, keywords)
-        result = _run_function(frame, frame.source.tree)
+        frame.source.locate(frame.source.tree)
+        result = run_function(frame, frame.source.tree)
     except KernelError as error:
         # A new exception leaves the tracer's own frames out of the user's traceback.
         kind = KernelError if isinstance(error, NeedsConstantError) else type(error)
         raise kind(*error.args) from None
-    except RecursionError:
-        fail(
-            "this is nested too deeply in branches, loops and calls for Python's recursion limit, "
-            f"which is {sys.getrecursionlimit()}; write a long elif chain as early returns, or "
-            "index a tensor instead"
-        )
     if result is not None:
         fail("a kernel returns nothing; pass an output tensor, and store the result to it")

@@ -21,6 +21,7 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
+    WrapperDescriptorType,
 )
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ def _is_comparable(value: object) -> bool:
     return all(
         type(part) is tuple
         or (is_atom(part) and type(part) not in _CONTENTS)
-        or isinstance(part, type | ModuleType | CodeType | enum.Enum)
+        or isinstance(part, type | ModuleType | CodeType | enum.Enum | WrapperDescriptorType)
         or (isinstance(part, BuiltinMethodType) and owner_of(part) is None)
         for part in walk(value)
     )

@@ -7,13 +7,21 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from tilewright._core import Tensor, Tile
+from tilewright._core import DType, Tensor, Tile
 from tilewright._frontend.errors import fail
 from tilewright._frontend.frame import Trace
 from tilewright._frontend.iterators import iterate, to_list
-from tilewright._frontend.objects import in_python, index_for, item, key_for, truth
-from tilewright._frontend.operators import apply, contains, equal
-from tilewright._frontend.values import describe, is_object, is_plain, is_traced, owner_of, walk
+from tilewright._frontend.objects import in_python, index_for, item, key_for, python_method, truth
+from tilewright._frontend.operators import apply, contains, equal, refuse_inverted
+from tilewright._frontend.values import (
+    Instance,
+    describe,
+    is_object,
+    is_plain,
+    is_traced,
+    owner_of,
+    walk,
+)
 
 # These methods never examine an item, so Python may run them whatever the container holds.
 _SAFE_METHODS = (
@@ -54,6 +62,8 @@ def call_method(trace: Trace, method: Any, /, *arguments: Any, **keywords: Any) 
 def set_item(trace: Trace, owner: Any, key: Any, value: Any) -> None:
     if owner is None or isinstance(owner, Tensor | Tile):
         trace.heap.check_effect()
+        if owner is not None and owner.dtype != DType.bool:
+            refuse_inverted(trace, value)
         owner[key] = value  # type: ignore[index]
         return
     if isinstance(key, slice) and type(owner) is list:
@@ -88,6 +98,9 @@ def to_dict(trace: Trace, other: Any = (), /, **named: Any) -> dict[Any, Any]:
 def apply_in_place(trace: Trace, function: Callable[..., Any], old: Any, operand: Any) -> Any:
     """`old += operand` and the like, which change a list or a dict for all of its names."""
     name = f"__i{function.__name__.rstrip('_')}__"
+    if isinstance(old, Instance) and (method := python_method(trace, old, name)):
+        result = trace.call(method, old, operand)
+        return apply(trace, function, old, operand) if result is NotImplemented else result
     if not hasattr(type(old), name):
         return apply(trace, function, old, operand)
     trace.heap.change(old)

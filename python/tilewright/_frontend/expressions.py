@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tilewright._core import Tensor, Tile, Variable
 from tilewright._errors import Error, InternalError, KernelError, MismatchError
-from tilewright._frontend import containers, objects, operators
+from tilewright._frontend import classes, containers, objects, operators
 from tilewright._frontend.branches import choose, negate
 from tilewright._frontend.errors import NEEDS_F_STRING, fail, need_constant
 from tilewright._frontend.frame import Closure, Frame
@@ -261,6 +261,8 @@ class Evaluator:
                 fail(f"the keyword '{repeated.pop()}' is given twice")
             keywords |= given
         with self.at(node):
+            if function is super and not arguments:
+                arguments = self.frame.arguments_of_super()
             return self.trace.dispatch(self.trace, function, arguments, keywords)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
@@ -314,9 +316,11 @@ class Evaluator:
         elif isinstance(target, ast.Tuple | ast.List):
             for part, item in zip(target.elts, self._unpack(target, value), strict=True):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
-        else:
+        elif isinstance(target, ast.Attribute):
+            # `a.b += c` has evaluated `a` already, and a second time is harmless only for a name.
+            owner = self.container(target.value) if isinstance(target.value, ast.Name) else None
             with self.at(target):
-                fail("a kernel cannot assign to an attribute; write results to a tensor argument")
+                classes.set_attribute(self.trace, owner, target.attr, value)
 
     def place(self, target: ast.Subscript) -> SubscriptTarget:
         """What `target` assigns to. `y[i][j]` is `y[i, j]`."""

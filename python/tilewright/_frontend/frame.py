@@ -34,6 +34,8 @@ class Trace:
     return_nesting: int = 0
     # The dicts, keyed by `id`, whose keys are known to need no guard.
     simple_dicts: dict[int, object] = field(default_factory=dict)
+    # The results of `~` on Python-like conditions, keyed by `id`; see operators.py.
+    inverted: dict[int, object] = field(default_factory=dict)
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return self.dispatch(self, function, list(arguments), keywords)
@@ -72,6 +74,13 @@ class Frame:
         return (
             self.outer.lookup(name) if self.outer else self.trace.captures.name(self.function, name)
         )
+
+    def arguments_of_super(self) -> list[Any]:
+        """The class and the `self` that Python passes to a `super()` without arguments."""
+        code = self.function.__code__
+        if self.outer or not code.co_argcount or "__class__" not in code.co_freevars:
+            fail("super() without arguments works only directly in a method")
+        return [self.lookup("__class__"), self.lookup(code.co_varnames[0])]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""The lists, dicts and iterators that a kernel makes, and where each may change.
+"""The lists, dicts, instances and iterators that a kernel makes, and where each may change.
 
 The tracer applies each change once, while tracing. The body of a run-time loop or branch may run
 any number of times, so it may change only the objects that it has made itself.
@@ -13,7 +13,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
 from tilewright._frontend.errors import fail, need_constant
-from tilewright._frontend.values import MixedSequence, describe, only_stores_items, rebuilt, walk
+from tilewright._frontend.values import (
+    MixedSequence,
+    describe,
+    is_scalar,
+    only_stores_items,
+    rebuilt,
+    walk,
+)
 
 _T = TypeVar("_T")
 _Kind = Literal["branch", "loop", "speculative"]
@@ -88,7 +95,7 @@ class Heap:
             )
 
     def new(self, container: _T) -> _T:
-        """Makes a list or a dict changeable in the present region alone."""
+        """Makes a list, a dict or an instance changeable in the present region alone."""
         self._made[id(container)] = self.region, container
         return container
 
@@ -106,7 +113,7 @@ class Heap:
                 "branch; keep the values in a tile, or give the loop a constant range"
             )
         self.check(container)
-        sources = _reachable([container], self._sources)
+        sources = self.sources_of(container)
         if any(type(source) is list and not self.region_of(source) for source in sources):
             fail("this may be a list that the kernel did not make, so it cannot change it; copy it")
         for alias in _reachable(sources, self._derived):
@@ -127,7 +134,7 @@ class Heap:
         """Notes that the tracer made `copy` where Python would pass on one of `sources` itself."""
         self._copies[id(copy)] = copy
         for source in sources:
-            if type(source) is list or isinstance(source, MixedSequence):
+            if type(source) in (list, MixedSequence) or is_scalar(source):
                 self.check(source)
                 self._sources[id(copy)].append(source)
                 self._derived[id(source)].append(copy)
@@ -136,8 +143,18 @@ class Heap:
     def is_copy(self, value: object) -> bool:
         return id(value) in self._copies
 
+    def sources_of(self, value: object) -> list[object]:
+        """`value`, and the values that it may be at run time."""
+        return _reachable([value], self._sources)
+
     def may_alias(self, a: object, b: object) -> bool:
-        return any(source is b for source in _reachable([a], self._sources))
+        return any(source is b for source in self.sources_of(a))
+
+    def may_be_same(self, a: object, b: object) -> bool:
+        """For two scalars. One that a loop carries has no recorded sources, so it may be any."""
+        left, right = (set(map(id, self.sources_of(value))) for value in (a, b))
+        is_carried = any(key in self._copies and key not in self._sources for key in left | right)
+        return is_carried or not left.isdisjoint(right)
 
     def join(self, items: list[Any], *sources: Any, changeable: bool = True) -> Any:
         """A sequence of `items` that is one of the sequences `sources` at run time."""

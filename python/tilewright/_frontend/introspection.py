@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import FunctionType
 from typing import Any
@@ -12,11 +13,14 @@ from tilewright._frontend.errors import fail
 from tilewright._frontend.frame import Closure, Partial, Trace
 from tilewright._frontend.iterators import TracedIter
 from tilewright._frontend.loops import TracedRange
-from tilewright._frontend.objects import attribute, constant, in_python
+from tilewright._frontend.objects import attribute, class_member, constant, in_python
 from tilewright._frontend.text import TracedString
 from tilewright._frontend.values import (
+    MISSING,
     RUN_TIME,
+    Instance,
     Proxy,
+    class_of,
     describe,
     is_object,
     is_traced,
@@ -34,9 +38,9 @@ def type_of(trace: Trace, value: Any) -> type:
         return float if dtype.is_floating_point else bool if dtype == DType.bool else int
     if isinstance(value, Tensor | TensorList):
         return _type_of_argument(trace, value)
-    if isinstance(value, Proxy) and type(value) not in _PYTHON_TYPES:
+    if isinstance(value, Proxy) and type(value) not in (*_PYTHON_TYPES, Instance):
         fail(f"a kernel cannot ask for the type of {describe(value)}")
-    return _PYTHON_TYPES.get(type(value), type(value))
+    return _PYTHON_TYPES.get(type(value), class_of(value))
 
 
 def _type_of_argument(trace: Trace, value: Tensor | TensorList) -> type:
@@ -75,6 +79,9 @@ def has_attribute(trace: Trace, value: Any, name: Any) -> bool:
     refuse_mixed(value)
     if not is_traced(value):
         return bool(in_python(trace, hasattr, value, name))
+    if isinstance(value, Instance):
+        member = class_member(trace, value.kind, name)
+        return name in value.fields or not (member is MISSING or inspect.ismemberdescriptor(member))
     if isinstance(value, Tile) and not _core.is_weak(value):
         # In plain Python the tile would be a NumPy array.
         arrays = [getattr(sys.modules.get("numpy"), "ndarray", Tile), Tile]
@@ -90,4 +97,6 @@ def get_attribute(trace: Trace, value: Any, name: Any, *default: Any) -> Any:
 
 
 def is_callable(trace: Trace, value: Any) -> bool:
+    if isinstance(value, Instance):
+        return class_member(trace, value.kind, "__call__") is not MISSING
     return isinstance(value, Closure | Partial) or callable(value)

@@ -62,7 +62,7 @@ class TracedIter(Proxy):
 
     def as_range(self) -> TracedRange | None:
         """The items as a run-time range, if they come from ranges and none has been taken."""
-        tree = self._tree()
+        tree = self.with_inputs()
         if len(set(tree)) < len(tree):
             return None
         if any(not each._as_range or each._items or each._is_exhausted for each in tree):
@@ -72,7 +72,7 @@ class TracedIter(Proxy):
 
     def mark_exhausted(self, taken: bool) -> None:
         """Marks the iterator as exhausted by a run-time loop, or undoes that to unroll the loop."""
-        for each in self._tree():
+        for each in self.with_inputs():
             if taken:
                 each._claim()
             each._is_exhausted = taken
@@ -84,8 +84,8 @@ class TracedIter(Proxy):
         self._own()
         self._is_exhausted = True
 
-    def _tree(self) -> list[TracedIter]:
-        return [self, *(each for given in self._inputs for each in given._tree())]
+    def with_inputs(self) -> list[TracedIter]:
+        return [self, *(each for given in self._inputs for each in given.with_inputs())]
 
     def _claim(self) -> None:
         """Refuses a use whose items would depend on the path taken at run time."""
@@ -112,11 +112,11 @@ class TracedIter(Proxy):
 def iterate(trace: Trace, value: Any) -> Iterator[Any]:
     if isinstance(value, TracedIter | TracedRange | Loop):
         return iter(value)
-    if isinstance(value, Proxy):
-        fail(f"cannot iterate over {describe(value)}")
     items = call_special(trace, "__iter__", _items_of, value)
     if items is not MISSING:
         return iterate(trace, items)
+    if isinstance(value, Proxy):
+        fail(f"cannot iterate over {describe(value)}")
     return _checked(trace, value) if is_sequence(value) else iter(value)
 
 

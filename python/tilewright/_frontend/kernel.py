@@ -19,6 +19,7 @@ from tilewright._frontend import pickling
 from tilewright._frontend.calls import call, trace_kernel
 from tilewright._frontend.captures import Captures, Guards
 from tilewright._frontend.frame import Trace
+from tilewright._frontend.nesting import explaining_depth
 from tilewright._frontend.parameters import Parameter, declaring_function, key_of
 from tilewright._frontend.source import source_of, without_type_checks
 from tilewright._frontend.tuning import Choices, Tuning, progress_bar
@@ -46,7 +47,8 @@ class Kernel(_core.Launcher):
         try:
             # Now, since the file may be edited before the first call.
             for each in {self._function, declaring_function(self._function)}:
-                source_of(each)
+                with explaining_depth(each):
+                    source_of(each)
         except KernelError:
             # A library that is shipped without its source can still be imported.
             if not any(map(self._function.__globals__.get, ("__spec__", "__file__"))):
@@ -208,11 +210,9 @@ class Kernel(_core.Launcher):
 
     def _tuning_key(self, given: dict[str, Any]) -> object:
         """Calls that have the same key share their tuned choices."""
-        constants = {
-            p.name: key_of(p.name, given[p.name])
-            for p in self._parameters
-            if p.constant and p.name in given
-        }
+        names = [p.name for p in self._parameters if p.constant and p.name in given]
+        with explaining_depth(self._function):
+            constants = {name: key_of(name, given[name]) for name in names}
         others = {name: value for name, value in given.items() if name not in constants}
         return *constants.items(), *_core.size_class(others)
 
@@ -229,6 +229,10 @@ class Kernel(_core.Launcher):
         return (*bound.arguments.values(), *how)
 
     def _trace(self, objects: tuple[Any, ...], traced: list[Any]) -> Guards:
+        with explaining_depth(self._function):
+            return self._trace_function(objects, traced)
+
+    def _trace_function(self, objects: tuple[Any, ...], traced: list[Any]) -> Guards:
         captures = Captures(objects)
         values = {}
         for position, (parameter, value) in enumerate(zip(self._parameters, traced, strict=False)):

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import operator
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, WrapperDescriptorType
 from typing import Any
 
 from tilewright import _core
 from tilewright._core import DType, Span, Tensor, TensorList, Tile
-from tilewright._frontend import containers, introspection, iterators, itertools_library, operators
+from tilewright._frontend import (
+    classes,
+    containers,
+    introspection,
+    iterators,
+    itertools_library,
+    operators,
+)
 from tilewright._frontend.branches import any_of, choose, negate
 from tilewright._frontend.errors import NEEDS_F_STRING, fail, need_constant
 from tilewright._frontend.frame import Partial, Trace
@@ -24,8 +30,10 @@ from tilewright._frontend.text import joined, pieces_of, text_of
 from tilewright._frontend.values import (
     MISSING,
     Proxy,
+    Super,
     as_int,
     describe,
+    is_float,
     is_number,
     is_plain,
     is_scalar,
@@ -48,9 +56,9 @@ def _len(trace: Trace, value: Any) -> Any:
         return value.size
     if isinstance(value, Tile | Tensor):
         return value.shape[0]
-    if isinstance(value, Proxy):
-        need_constant(f"{describe(value)} has no length")
     length = call_special(trace, "__len__", len, value)
+    if length is MISSING and isinstance(value, Proxy):
+        need_constant(f"{describe(value)} has no length")
     return len(value) if length is MISSING else length
 
 
@@ -62,12 +70,13 @@ def _min_or_max(
         condition = truth(trace, apply(trace, wins, new[1], best[1]))
         return choose(trace, condition, lambda: new, lambda: best)  # type: ignore[no-any-return]
 
-    def better_number(best: Any, new: Any) -> Any:
+    def better_number(trace: Trace, best: Any, new: Any) -> Any:
         if not isinstance(best, Tile) and not isinstance(new, Tile):
             return new if wins(new, best) else best
-        if is_scalar(best) and is_scalar(new) and (_is_float(best) or _is_float(new)):
+        operators.refuse_inverted(trace, best, new)
+        if is_scalar(best) and is_scalar(new) and (is_float(best) or is_float(new)):
             # Python's functions may drop a NaN, which tw.maximum and tw.minimum never do.
-            return _core.where(wins(new, best), new, best)
+            return trace.heap.copied(_core.where(wins(new, best), new, best), new, best)
         return pick(best, new)
 
     def min_or_max(trace: Trace, *values: Any, key: Any = None, default: Any = MISSING) -> Any:
@@ -79,17 +88,11 @@ def _min_or_max(
                 fail(f"{name} needs at least one value, or a default")
             return default
         if key is None and all(isinstance(v, Tile) or is_number(v) for v in items):
-            return functools.reduce(better_number, items)
+            return functools.reduce(functools.partial(better_number, trace), items)
         ranked = zip(items, map(containers.key_function(trace, key), items), strict=True)
         return functools.reduce(functools.partial(better, trace), ranked)[0]
 
     return min_or_max
-
-
-def _is_float(value: Any) -> bool:
-    if isinstance(value, Tile):
-        return value.dtype.is_floating_point
-    return not isinstance(value, numbers.Integral)
 
 
 def _folding(function: Callable[..., Any], step: Callable[..., Any], first: int) -> Replacement:
@@ -119,6 +122,11 @@ def _print(trace: Trace, *values: Any, sep: str | None = " ", flush: bool = Fals
 
 def _int(value: Tile) -> Tile:
     return _core.as_number(value, DType.int64)
+
+
+def _float(trace: Trace, value: Tile) -> Tile:
+    is_python_float = value.dtype == DType.float64 and value.ndim == 0 and _core.is_weak(value)
+    return value if is_python_float else _core.as_number(value, DType.float64)
 
 
 def _real(value: Any) -> Any:
@@ -157,12 +165,16 @@ _ALWAYS: dict[Any, Replacement] = {
     list: to_list,
     max: _min_or_max("max", operator.gt, _core.maximum),
     min: _min_or_max("min", operator.lt, _core.minimum),
+    object.__init__: lambda trace, instance: None,
+    object.__new__: classes.new_instance,
+    object.__setattr__: classes.set_field,
     print: _print,
     reversed: iterators.reversed_,
     slice: lambda trace, *ends: slice(*ends),
     sorted: containers.sorted_,
     str: lambda trace, value="": text_of(pieces_of(trace, value)),
     sum: _folding(sum, operator.add, 0),
+    super: lambda trace, after, owner: Super(after, owner),
     tuple: lambda trace, values=(): values if type(values) is tuple else (*to_list(trace, values),),
     tuple.__new__: lambda trace, kind, values=(): tuple.__new__(kind, to_list(trace, values)),
     type: introspection.type_of,
@@ -195,14 +207,14 @@ _ALWAYS: dict[Any, Replacement] = {
 _FOR_TILES: dict[Any, Replacement] = {
     range: _range,
     int: lambda trace, value: _int(value),
-    float: lambda trace, value: _core.as_number(value, DType.float64),
+    float: _float,
     pow: _operator(operator.pow),
     divmod: lambda trace, a, b: (
         apply(trace, operator.floordiv, a, b),
         apply(trace, operator.mod, a, b),
     ),
     math.floor: lambda trace, value: _int(_core.floor(value)),
-    math.ceil: lambda trace, value: -_int(_core.floor(-value)) if _is_float(value) else _int(value),
+    math.ceil: lambda trace, value: -_int(_core.floor(-value)) if is_float(value) else _int(value),
     math.trunc: lambda trace, value: _int(value),
     math.isnan: lambda trace, value: value != value,
     math.isinf: lambda trace, value: abs(value) == math.inf,
@@ -216,10 +228,11 @@ _FOR_TILES: dict[Any, Replacement] = {
 }
 
 
-def replacement(function: Any, arguments: list[Any]) -> Replacement | None:
+def replacement(trace: Trace, function: Any, arguments: list[Any]) -> Replacement | None:
     """What a kernel calls in place of `function`, if anything."""
-    if type(function) not in (type, BuiltinFunctionType):
+    if type(function) not in (type, BuiltinFunctionType, WrapperDescriptorType):
         return None
     if function in _FOR_TILES and any(isinstance(value, Tile) for value in arguments):
+        operators.refuse_inverted(trace, *arguments)
         return _FOR_TILES[function]
     return _ALWAYS.get(function)

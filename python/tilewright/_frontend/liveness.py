@@ -106,7 +106,7 @@ class Liveness:
                 if isinstance(n, _Function) or (isinstance(n, ast.GeneratorExp) and n not in passed)
             )
         )
-        self._before(body, frozenset(), frozenset())
+        self.live_before(body, frozenset(), frozenset())
 
     def at(self, statement: ast.stmt) -> Names:
         """The live names. `statement` is a branch, a loop, a return or the last of a block."""
@@ -116,17 +116,20 @@ class Liveness:
         """Whether `name`, which `statement` must mention, may be read afterwards."""
         return name in self._live[statement] or name in self._always
 
-    def _before(self, block: list[ast.stmt], after: Names, loop_head: Names) -> Names:
+    def live_before(self, block: list[ast.stmt], after: Names, loop_head: Names) -> Names:
+        """The names that are live before `block`. It also records those of each statement."""
         live = set(after)
         for node in reversed(block):
             if isinstance(node, ast.If):
                 self._live[node] = known = frozenset(live)
-                sides = [self._before(side, known, loop_head) for side in (node.body, node.orelse)]
+                sides = [
+                    self.live_before(side, known, loop_head) for side in (node.body, node.orelse)
+                ]
                 live = set(_read(node.test)).union(*sides)
             elif isinstance(node, ast.For | ast.While):
                 live |= self._read_by_iteration(node)
                 self._live[node] = known = frozenset(live)
-                self._before(node.body, known, known)
+                self.live_before(node.body, known, known)
                 live |= _read(node.iter) if isinstance(node, ast.For) else frozenset()
             else:
                 # A whole set for every statement would make a long function quadratic.
@@ -146,7 +149,7 @@ class Liveness:
     def _read_by_iteration(self, loop: ast.For | ast.While) -> Names:
         """The names that an iteration may read before it assigns them."""
         if loop not in self._read_by_loop:
-            body = self._before(loop.body, frozenset(), frozenset())
+            body = self.live_before(loop.body, frozenset(), frozenset())
             self._read_by_loop[loop] = (
                 body | _read(loop.test)
                 if isinstance(loop, ast.While)

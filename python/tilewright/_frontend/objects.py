@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import inspect
 import math
 import operator
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MemberDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any
 
 from tilewright import _core
@@ -27,8 +26,11 @@ from tilewright._frontend.values import (
     BUILDER_VALUES,
     DICT_VIEWS,
     MISSING,
+    Instance,
     MixedSequence,
     Proxy,
+    Super,
+    class_of,
     describe,
     is_atom,
     is_foreign_dtype,
@@ -38,6 +40,7 @@ from tilewright._frontend.values import (
     is_traced,
     parts_of,
     rebuilt,
+    refuse_mixed,
     walk,
 )
 
@@ -72,11 +75,24 @@ def in_python(trace: Trace, function: Callable[..., Any], *constants: Any) -> An
     return trace.captures.read(function, *constants)
 
 
+def class_member(trace: Trace, kind: type, name: str, after: type | None = None) -> Any:
+    """The unbound member `name` of `kind` or its bases, or MISSING. `after` is as in `super`."""
+    return trace.captures.read(_find_member, kind, name, after)
+
+
+def _find_member(kind: type, name: str, after: type | None) -> Any:
+    bases = kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 :]
+    return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
+
+
 def python_method(trace: Trace, value: object, name: str) -> FunctionType | None:
-    """The special method `name` of an object, if it is written in Python."""
-    if not is_object(value):
-        return None
-    method = trace.captures.read(getattr, type(value), name, None)
+    """The special method `name` of an object or an instance, if it is written in Python."""
+    if isinstance(value, Instance):
+        method = class_member(trace, value.kind, name)
+        if not isinstance(method, FunctionType) and method is not vars(object).get(name, MISSING):
+            fail(f"a kernel cannot inline {name} of {describe(value)}; write it as a plain method")
+    else:
+        method = is_object(value) and trace.captures.read(getattr, type(value), name, None)
     return method if isinstance(method, FunctionType) else None
 
 
@@ -93,12 +109,12 @@ def inline_special(trace: Trace, method: FunctionType, /, *arguments: Any, **key
 def call_special(trace: Trace, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Evaluates `function(*arguments)`, which calls the first argument's special method `name`.
 
-    Gives MISSING if that argument is a builtin container or a tile, which the caller handles.
+    Gives MISSING if that argument is a tile, a builtin container, or a tuple or an instance that
+    does not define the method. The caller handles those.
     """
     owner = arguments[0]
-    if not is_object(owner):
-        return MISSING
-    if isinstance(owner, tuple) and not python_method(trace, owner, name):
+    is_inlined = isinstance(owner, tuple | Instance)
+    if not (python_method(trace, owner, name) if is_inlined else is_object(owner)):
         return MISSING
     if is_traced(arguments) and (method := python_method(trace, owner, name)):
         return inline_special(trace, method, *arguments)
@@ -132,11 +148,19 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         if callable(value) or isinstance(value, DType):
             return value
+    if isinstance(owner, Super):
+        return _attribute_from_class(trace, owner.owner, name, owner.after)
+    if isinstance(owner, Instance) and name in owner.fields:
+        return owner.fields[name]
+    if isinstance(owner, tuple):
+        member = _find_member(type(owner), name, None)
+        if isinstance(member, _FIELD) or (name in vars(tuple) and member is vars(tuple)[name]):
+            return getattr(owner, name)
+    if isinstance(owner, tuple | Instance) and is_traced(owner):
+        return _attribute_from_class(trace, owner, name)
     if isinstance(owner, Proxy):
         if not isinstance(owner, TracedRange) or name not in ("start", "stop", "step"):
             need_constant(f"a kernel cannot take the attribute '{name}' of {describe(owner)}")
-    elif isinstance(owner, tuple) and is_object(owner):
-        return _attribute_of_tuple(trace, owner, name)
     elif is_object(owner):
         if is_traced(owner):
             fail(f"a kernel cannot take the attribute '{name}' of a method")
@@ -144,20 +168,28 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def _attribute_of_tuple(trace: Trace, owner: tuple[Any, ...], name: str) -> Any:
-    member = inspect.getattr_static(type(owner), name, None)
-    if isinstance(member, _FIELD) or member is vars(tuple).get(name, MISSING):
-        return getattr(owner, name)
-    if not is_traced(owner):
-        return trace.captures.read(getattr, owner, name)
-    value = trace.captures.read(getattr, type(owner), name)
-    if isinstance(member, property):
-        return trace.call(trace.captures.read(getattr, value, "fget"), owner)
-    if isinstance(member, FunctionType):
-        return MethodType(value, owner)
-    if hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod):
+def _attribute_from_class(trace: Trace, owner: Any, name: str, after: type | None = None) -> Any:
+    """Finds `name` in the class of `owner`, and binds it as Python would."""
+    is_class = isinstance(owner, type)  # for super() in `__new__` or a class method
+    kind = owner if is_class else class_of(owner)
+    if name == "__class__" and not after:
+        refuse_mixed(owner)
+        return kind
+    member = class_member(trace, kind, name, after)
+    if member is MISSING or isinstance(member, MemberDescriptorType):  # a slot that has no value
+        fail(f"{describe(owner)} has no attribute '{name}'")
+    if isinstance(member, staticmethod | classmethod):
+        function = trace.captures.read(getattr, member, "__func__")
+        return MethodType(function, kind) if isinstance(member, classmethod) else function
+    if not hasattr(type(member), "__get__") or (is_class and isinstance(member, FunctionType)):
+        return member
+    if type(member) is property and not is_class:
+        return trace.call(trace.captures.read(getattr, member, "fget"), owner)
+    if member is vars(tuple).get(name) and not is_class:
+        return getattr((*parts_of(owner),), name)
+    if not isinstance(member, FunctionType | WrapperDescriptorType) or is_class:
         fail(f"a kernel cannot inline the descriptor '{name}'; make it a property")
-    return value
+    return MethodType(member, owner)
 
 
 def _check_attribute(owner: object, name: str) -> None:
@@ -177,14 +209,14 @@ def item(trace: Trace, owner: Any, key: Any) -> Any:
         return owner[key]  # type: ignore[index]
     if isinstance(owner, TracedRange):
         owner = constant(owner, f"a range that is indexed must be known now; {USE_STATIC}")
-    if isinstance(owner, Proxy):
-        need_constant(f"{describe(owner)} has no items; make an iterator a list first")
     if type(owner).__name__ == "IndexExpression" and type(owner).__module__.startswith("numpy."):
         # np.s_ and np.index_exp give back the subscript.
         wraps = attribute(trace, owner, "maketuple") and not isinstance(key, tuple)
         return (key,) if wraps else key
     if (result := call_special(trace, "__getitem__", operator.getitem, owner, key)) is not MISSING:
         return result
+    if isinstance(owner, Proxy):
+        need_constant(f"{describe(owner)} has no items; make an iterator a list first")
     if type(owner) is dict:
         return owner[key_for(trace, owner, key)]
     if not isinstance(owner, tuple | list | str | bytes | range):

@@ -27,9 +27,12 @@ from tilewright._frontend.objects import (
 )
 from tilewright._frontend.text import TracedString
 from tilewright._frontend.values import (
+    Instance,
     Proxy,
     as_int,
+    class_of,
     describe,
+    is_float,
     is_integer,
     is_number,
     is_object,
@@ -68,6 +71,7 @@ OPERATORS: dict[type[ast.AST], Operator] = ARITHMETIC | {
     ast.GtE: operator.ge,
 }
 
+_BITWISE = (operator.invert, operator.and_, operator.or_, operator.xor)
 # Each comparison, and the method that Python tries on its right operand.
 _MIRRORED: dict[Operator, str] = {
     operator.eq: "eq",
@@ -82,7 +86,10 @@ _MIRRORED: dict[Operator, str] = {
 def apply(trace: Trace, function: Operator, *operands: Any) -> Any:
     """An arithmetic operator or a comparison."""
     if all(type(operand) in (Tile, int, float, bool) for operand in operands):
-        return function(*operands)
+        result = function(*operands)
+        if trace.inverted or function is operator.invert:
+            _track_inversion(trace, function, operands, result)
+        return result
     for operand in operands:
         refuse_mixed(operand)
         trace.heap.check(operand)
@@ -101,6 +108,34 @@ def apply(trace: Trace, function: Operator, *operands: Any) -> Any:
     return _on_run_time_values(trace, function, operands)
 
 
+def _track_inversion(trace: Trace, function: Operator, operands: Any, result: Any) -> None:
+    """Follows `~` of a Python-like condition, whose result must not be used as a number.
+
+    In a kernel it is the negation, as for a tile. In Python it is -1 or -2: the same lowest bit,
+    with all the higher bits set. `trace.inverted` holds the values that differ in that way.
+    """
+    if not isinstance(result, Tile):
+        return
+    differs = [id(operand) in trace.inverted for operand in operands]
+    is_weak = _core.is_weak(result)
+    if function in _BITWISE and result.dtype == DType.bool:
+        if is_weak and (not differs[0] if function is operator.invert else function(*differs)):
+            trace.inverted[id(result)] = result
+        return
+    is_mask = not is_weak and function in (operator.mul, operator.eq, operator.ne)
+    is_lowest_bit = function is operator.and_ and any(type(o) is int and o == 1 for o in operands)
+    if not (is_mask or is_lowest_bit or (all(differs) and function in _MIRRORED)):
+        refuse_inverted(trace, *operands)
+
+
+def refuse_inverted(trace: Trace, *values: object) -> None:
+    if any(id(value) in trace.inverted for value in values):
+        fail(
+            "this uses ~ of a condition as a number, which is -1 or -2 in Python but 1 or 0 in a "
+            "kernel; write `not condition`, or ~int(condition)"
+        )
+
+
 def _overloads(
     trace: Trace, function: Operator, operands: tuple[Any, ...]
 ) -> list[tuple[FunctionType, tuple[Any, ...]]]:
@@ -108,7 +143,7 @@ def _overloads(
     name = function.__name__.rstrip("_")
     tries = [(f"__{name}__", operands)]
     if len(operands) == 2:
-        left, right = map(type, operands)
+        left, right = map(class_of, operands)
         if left is not right or function in _MIRRORED:
             tries.append((f"__{_MIRRORED.get(function, 'r' + name)}__", operands[::-1]))
         if left is not right and issubclass(right, left):
@@ -189,8 +224,23 @@ def equal(trace: Trace, a: Any, b: Any) -> bool | Tile:
     """Equality as containers test it: an object equals itself, even if it is NaN."""
     if a is b:
         return True
+    if Tile in (type(a), type(b)) and _may_be_one_nan(trace, a, b):
+        problem = "whether these NaNs are one object, and so equal in a container, is not known"
+        _core.require((a == a) | (b == b), [f"{problem}; compare the numbers with =="])
     result = apply(trace, operator.eq, a, b)
     return result if isinstance(result, Tile) and result.ndim > 0 else truth(trace, result)
+
+
+def _may_be_one_nan(trace: Trace, a: Any, b: Any) -> bool:
+    if not all(is_scalar(v) and is_float(v) and (isinstance(v, Tile) or v != v) for v in (a, b)):
+        return False
+
+    def from_caller(value: Any) -> bool:
+        """The caller may pass one NaN twice, or pass the `math.nan` that the kernel also names."""
+        return trace.position_of(value) is not None if isinstance(value, Tile) else value != value
+
+    sources = [trace.heap.sources_of(value) for value in (a, b)]
+    return trace.heap.may_be_same(a, b) or all(any(map(from_caller, each)) for each in sources)
 
 
 def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
@@ -203,8 +253,9 @@ def contains(trace: Trace, container: Any, value: Any) -> bool | Tile:
         return _in_range(trace, container, value)
     if type(container) is dict and not must_search:
         return key_for(trace, container, value) in container
-    if is_object(container) and not (must_search and isinstance(container, Set | Mapping)):
-        if not isinstance(container, tuple) and not must_search:
+    has_methods = is_object(container) or isinstance(container, Instance)
+    if has_methods and not (must_search and isinstance(container, Set | Mapping)):
+        if not isinstance(container, tuple | Instance) and not must_search:
             return truth(trace, in_python(trace, operator.contains, container, value))
         if method := python_method(trace, container, "__contains__"):
             return truth(trace, inline_special(trace, method, container, value))

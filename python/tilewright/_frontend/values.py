@@ -9,11 +9,12 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, TypeGuard
 
 from tilewright import _core
 from tilewright._core import DType, Queue, Span, Tensor, TensorList, Tile, View
@@ -29,7 +30,25 @@ MISSING: Any = type("Missing", (), {})
 class Proxy:
     """The tracer's own version of a Python object, such as a range or a function."""
 
-    noun: ClassVar[str]  # what error messages call the value
+    noun: str  # what error messages call the value
+
+
+class Instance(Proxy):
+    """An instance of the Python class `kind` that a kernel has made. Its methods are inlined."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind, self.noun = kind, f"an instance of {kind.__name__}"
+        self.fields: dict[str, Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Super(Proxy):
+    """`super(after, owner)`."""
+
+    noun = "super()"
+
+    after: type
+    owner: Any
 
 
 class MixedSequence(tuple[Any, ...]):
@@ -59,6 +78,10 @@ def describe(value: object) -> str:
     return value.noun if isinstance(value, Proxy) else _core.describe(value)
 
 
+def class_of(value: object) -> type:
+    return value.kind if isinstance(value, Instance) else type(value)
+
+
 def _is_instance(value: object, module: str, *names: str) -> bool:
     """`isinstance`, without importing `module`."""
     loaded = sys.modules.get(module)
@@ -79,6 +102,12 @@ def is_number(value: object) -> bool:
 
 def is_scalar(value: object) -> bool:
     return value.ndim == 0 if isinstance(value, Tile) else is_number(value)
+
+
+def is_float(value: object) -> bool:
+    if isinstance(value, Tile):
+        return value.dtype.is_floating_point
+    return not isinstance(value, numbers.Integral)
 
 
 def is_integer(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Seeded programs of containers, aliases, closures and control flow, run as Python and as kernels.
 
-`python python_programs.py FIRST COUNT` is a long run, which prints each program that differs.
+From tests/python, `python -m frontend.python_programs FIRST COUNT` is a long run, which prints each
+program whose results differ.
 """
 
 import collections

@@ -148,6 +148,9 @@ RIGHT = [
     "(n > 0) + (n > 2) - (n < 1) * 3",
     "-(n > 0) + abs(n > 0) + (n > 0) * (n > 2) + ((n > 0) << 2) + (n > 0) / 2 + (n > 0) // 1",
     "int(-x[0] / 2) + divmod(-n, 2)[1] + (-x[1]) % 3 + (n / 4) // 0.5",
+    "~int(n > 0) + ~~(n > 0) + (~(n > 0) & (n < 3)) + (~(n > 2) & 1) + (~(n > 0) == ~(n > 2))",
+    "v, u = x[0] * math.nan, x[1] * math.nan\nw = v if n else 1.0\n(w in [u, 1.0]) + (w == v)",
+    "w = x[0]\nfor _ in range(n):\n  w = w + 1\nw in [x[0], x[2]]",
     # Objects.
     "def total(p):\n  return p[0] if len(p) == 1 else total(p[:1]) + total(p[1:])\ntotal([n] * 3)",
     "v = Vector([x[0], n])\nfor _ in range(n):\n  v = v + v\nsum(v + v)",
@@ -170,6 +173,11 @@ REFUSED = [
     ("{np.float64: 1}.get(x.dtype, 0)", "compare an element type with one of Tilewright's"),
     ("[0, 2, 3].index(n)", "must be known at compile time"),
     ("sorted([x[1], x[0]])[0]", "must be known at compile time"),
+    ("~(n > 0)", "uses ~ of a condition as a number.*write `not condition`"),
+    ("x[0] - ~(n > 0)", "uses ~ of a condition as a number"),
+    ("n * ~(n > 0)", "uses ~ of a condition as a number"),
+    ("float(~(n > 0) | (n > 2))", "uses ~ of a condition as a number"),
+    ("max(0, ~(n in TABLE) if n else True)", "uses ~ of a condition as a number"),
     ("round(x[0])", "cannot call round"),
     ("f'{n}' == '2'", "cannot apply this operator to text"),
     ("range(n) == range(2)", "cannot apply this operator to a range"),
@@ -229,6 +237,42 @@ def test_odd_python_gives_pythons_answer(case, monkeypatch):
 def test_what_cannot_be_honoured_is_refused(case, message):
     with pytest.raises(tw.KernelError, match=message):
         tw.kernel(function_of(case)).check(np.ones(3), 2, np.zeros(1))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "w = v if n else 1.0\nw in [v]",
+        "a, b = [v], [1.0]\n(a if n else b) == a",
+        "w = 0.0\nfor _ in range(n):\n  w = v\n(v, v).count(w)",
+        "max(v, 1.0) in (v,)",
+        "w = math.nan if x[0] != 1 else 1.0\nw in [math.nan]",
+    ],
+)
+def test_nans_that_may_be_one_object_are_refused_and_other_numbers_are_not(case):
+    function = function_of(f"v = x[0]\n{case}")
+    kernel, (expected, y) = tw.kernel(function), np.zeros((2, 1))
+    function(np.ones(1), 2, expected)
+    kernel.check(np.ones(1), 2, y)
+    assert y[0] == expected[0]
+    with pytest.raises(tw.Error, match="whether these NaNs are one object"):
+        kernel.check(np.full(1, math.nan), 2, y)
+
+
+def test_inverting_a_condition_negates_it_wherever_it_is_a_mask(run):
+    @tw.kernel
+    def masks(x, flag, y, negated):
+        y[0, :] = tw.where(~flag, x[:], -1)
+        y[1, :] = x[:] * ~flag
+        y[2, :] = (x[:] > 1) | ~flag
+        y[3, :] = ~(x[0] > 1)
+        y[4, :] = 1 if ~flag else 0
+        negated[0] = ~flag
+
+    x, y, negated = np.array([1.0, 2]), np.zeros((5, 2)), np.ones(1, bool)
+    run(masks, x, True, y, negated)
+    assert y.tolist() == [[-1, -1], [0, 0], [0, 1], [1, 1], [0, 0]]
+    assert not negated[0]
 
 
 @pytest.mark.parametrize("ends", [(0, 0), (5, 200), (200, 5)])

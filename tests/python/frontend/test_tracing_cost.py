@@ -147,6 +147,3 @@ def test_a_kernel_that_is_too_large_is_refused():
         tw.KernelError, match="more than 1,000,000 expressions; use a run-time loop"
     ):
         tw.kernel(function_of("y[0] = len([0] * 10**10)")).check(np.ones(1), 1, np.ones(1))
-    chain = "if n == 0:\n pass\n" + "".join(f"elif n == {k}:\n y[0] = {k}\n" for k in range(1, 250))
-    with pytest.raises(tw.KernelError, match="nested too deeply"):
-        tw.kernel(function_of(chain)).check(np.ones(1), 1, np.ones(1))

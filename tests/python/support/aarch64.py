@@ -1,6 +1,7 @@
 """Runs kernels on AArch64: exported, cross-compiled, and under qemu-user.
 
-The program maps one file, which holds the call's words, its tw_tensors, and then their memory.
+The program maps one file. It holds the call's arguments as 64-bit words, then the tw_tensor
+structs, and then the tensors' memory.
 """
 
 import ctypes
@@ -48,7 +49,7 @@ _folder = tempfile.TemporaryDirectory(prefix="tilewright-aarch64-")
 
 @functools.cache
 def build(header, source):
-    """The program, and for each of its words the type, the argument, and whether it is a count."""
+    """Gives the program, and each C parameter's type, argument number and "_count" suffix."""
     declared = re.search(r"const char\* exported\((.*)\) \{", source)[1]
     words = re.findall(r"(\w[^,]*) argument_(\d+)(_count)?", declared)
     call = ", ".join(READERS.get(kind, "word[{}]").format(i) for i, (kind, *_) in enumerate(words))
@@ -117,7 +118,7 @@ def run(kernel, /, *args, **kwargs):
         file.write(b"".join([struct.pack("qq", len(words), len(tensors)), *words, *views]))
         file.truncate(size)
         for address, length, place in pieces:
-            if (data := ctypes.string_at(address, length)) != bytes(length):  # else a hole
+            if (data := ctypes.string_at(address, length)) != bytes(length):  # zeros stay a hole
                 os.pwrite(file.fileno(), data, place)
         message = subprocess.check_output([*EMULATOR, program, file.name], text=True)
         for address, length, place in pieces:

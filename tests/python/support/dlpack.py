@@ -1,11 +1,9 @@
-"""Reads where tensors lie, for tests that run kernels on them somewhere else."""
+"""Reads tensors' addresses and layouts through DLPack, for tests that emulate another machine."""
 
 import ctypes
 
 
-class Description(ctypes.Structure):
-    """DLTensor."""
-
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device", ctypes.c_int32),
@@ -20,7 +18,7 @@ class Description(ctypes.Structure):
     )
 
     def span(self):
-        """The addresses of its lowest byte, and of the one after its highest."""
+        """The address of the tensor's lowest byte, and the address after its highest."""
         size = dense = self.bits // 8
         begin = end = self.data + self.offset
         for axis in reversed(range(self.rank)):
@@ -44,14 +42,14 @@ new_capsule = _python_api(
 
 
 def export(tensor, max_version=(1, 0)):
-    """A capsule, and the description in it."""
+    """The tensor's DLPack capsule, and the DLTensor inside the capsule."""
     try:
         capsule = tensor.__dlpack__(max_version=max_version)
     except TypeError:
         capsule = tensor.__dlpack__()
     name = _name_of(capsule)
     header = 32 if name == b"dltensor_versioned" else 0
-    return capsule, Description.from_address(pointer_in(capsule, name) + header)
+    return capsule, DLTensor.from_address(pointer_in(capsule, name) + header)
 
 
 def is_torch(value):

@@ -1,4 +1,4 @@
-"""Scripts that run in a process of their own, and stand-ins for the C++ compiler."""
+"""Scripts that run in a process of their own, and fakes of the C++ compiler."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ import textwrap
 
 from tilewright import _core
 
-# Only a hang takes this long.
+# A timeout in seconds, which only a process that hangs should reach.
 PATIENCE = 300
 
 PREAMBLE = """
@@ -45,7 +45,7 @@ def start(folder, source, *, before="", launcher=(), **settings):
 
 
 def finish(process):
-    """What a process printed. It must succeed, and leave standard error empty."""
+    """Waits for a process and returns its output. It must succeed, with empty standard error."""
     try:
         output, errors = process.communicate(timeout=PATIENCE)
     finally:
@@ -59,7 +59,7 @@ def run_script(folder, source, **options):
 
 
 def program(path, commands):
-    """Makes `path` a shell script."""
+    """Writes `commands` to `path` as an executable shell script."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{commands}\n")
     path.chmod(0o755)
@@ -67,7 +67,7 @@ def program(path, commands):
 
 
 class CountingCompiler:
-    """The real compiler, behind a script that notes the arguments of each run."""
+    """The real compiler, behind a script that logs the arguments of each run."""
 
     def __init__(self, path):
         self._log = path.with_name(path.name + ".log")

@@ -1,10 +1,10 @@
-"""A pytest plugin that keeps one test of each part, for `make gpu-check STEPS=smoke`."""
+"""A pytest plugin that keeps one case of each test, for `make gpu-check STEPS=smoke`."""
 
 import pytest
 
 
-def part_of(item):
-    """The tests that take `run` all try the same launch path, so one stands for its file."""
+def group_of(item):
+    """Tests that take `run` all use the same launch path, so each file needs only one of them."""
     return item.path, None if "run" in item.fixturenames else item.originalname
 
 
@@ -12,5 +12,5 @@ def part_of(item):
 def pytest_collection_modifyitems(items):
     firsts = {}
     for item in items:
-        firsts.setdefault(part_of(item), item)
+        firsts.setdefault(group_of(item), item)
     items[:] = firsts.values()
