@@ -22,7 +22,7 @@ namespace tilewright::offload {
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
 
 /// A size as people type it: "2GB" and "2 gb" count in thousands, "1.5 GiB" and "512m" in 1024s.
-/// Anything else is an `ArgumentError` that calls it `name`.
+/// Any other text is an `ArgumentError` that names the option `name`.
 int64_t parse_size(std::string_view text, std::string_view name = "size");
 
 /// A storage that forward saves for backward. Its times are those of a step that never waits.
@@ -41,17 +41,17 @@ struct Activation {
 struct Limits {
   int64_t budget = 0;          ///< For resident storages and copies in flight together.
   double write_bandwidth = 0;  ///< Bytes a second, above 0.
-  double read_bandwidth = 0;   ///< Likewise.
+  double read_bandwidth = 0;   ///< Bytes a second, above 0.
 };
 
-/// What becomes of one activation.
+/// The planner's decision for one activation.
 struct Decision {
   bool moved = false;      ///< Whether it leaves memory.
-  double reload = kNever;  ///< When its reload is asked for, on the clock of `Activation`.
-  double wait = 0;         ///< How long backward stands still for it.
+  double reload = kNever;  ///< When its reload starts, on the clock of `Activation`.
+  double wait = 0;         ///< How long backward waits for the reload.
 };
 
-/// What to move, when to reload it, and what that will cost. `plan` makes one.
+/// What to move, when to reload it, and what that will cost. `plan` returns it.
 class Plan {
  public:
   std::vector<Decision> decisions;  ///< One for each activation.
@@ -70,15 +70,15 @@ class Plan {
   std::string trace() const;
 
  private:
-  friend class Rehearsal;
+  friend class PlanSimulator;
   Plan() = default;
 
   std::shared_ptr<const timeline::Schedule> schedule_;
 };
 
-/// Chooses what to move and when to reload it, so that the step waits little. What fits stays put.
+/// Chooses what to move and when to reload it, so that the step waits little.
 /// Resident storages and copies in flight exceed the budget only while compute is using them all.
-/// Times out of order and limits that make no sense are an `ArgumentError`.
+/// Activations that fit stay in memory. Times out of order or bad limits are an `ArgumentError`.
 Plan plan(std::span<const Activation> activations, const Limits& limits);
 
 }  // namespace tilewright::offload

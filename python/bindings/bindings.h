@@ -29,6 +29,9 @@ void bind_launcher(nb::module_& module);
 /// A kernel written in C++, as an object that Python can call.
 nb::object launcher_for(const Kernel& kernel);
 
+/// The engine that the offloader's hooks call.
+void bind_offload_engine(nb::module_& module);
+
 // Each of these fills a submodule of its own.
 void bind_attn_res(nb::module_ module);
 void bind_offload(nb::module_ module);

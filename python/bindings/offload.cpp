@@ -8,7 +8,6 @@
 
 #include "bindings.h"
 #include "offload/report.h"
-#include "offload_engine.h"
 #include "signals.h"
 #include "support/text.h"
 #include "units.h"
@@ -66,8 +65,8 @@ void bind_planner(nb::module_& module) {
 
   public_class<Decision>(module, "Decision", "What a plan does with one activation.")
       .def_ro("moved", &Decision::moved, "Whether it leaves memory.")
-      .def_ro("reload", &Decision::reload, "When its reload is asked for; infinite if never.")
-      .def_ro("wait", &Decision::wait, "The seconds for which backward stands still for it.")
+      .def_ro("reload", &Decision::reload, "When its reload starts; infinite if never.")
+      .def_ro("wait", &Decision::wait, "The seconds that backward waits for the reload.")
       .def("__repr__", repr_of("moved", "reload", "wait"));
 
   public_class<Plan>(module, "Plan", "What to move, when to reload it, and what that will cost.")
@@ -92,20 +91,20 @@ void bind_planner(nb::module_& module) {
 }
 
 void bind_report(nb::module_& module) {
-  public_class<Report::Tensor>(module, "SavedTensor", "One of the largest storages of a step.")
-      .def_ro("name", &Report::Tensor::name, "Its type, its shape and the node that made it.")
-      .def_ro("bytes", &Report::Tensor::bytes, "The whole storage's size.")
-      .def_ro("moved", &Report::Tensor::moved, "Whether it left memory.")
+  public_class<Report::SavedTensor>(module, "SavedTensor", "One of the largest storages of a step.")
+      .def_ro("name", &Report::SavedTensor::name, "Its type, its shape and the node that made it.")
+      .def_ro("bytes", &Report::SavedTensor::bytes, "The whole storage's size.")
+      .def_ro("moved", &Report::SavedTensor::moved, "Whether it left memory.")
       .def("__repr__", repr_of("name", "bytes", "moved"));
 
   public_class<Report>(module, "Report",
                        "What one step did on one device. Sizes are in bytes, and times in seconds.")
       .def_ro("step", &Report::step, "Counts from 1; 0 until something has been saved.")
-      .def_ro("budget", &Report::budget, "The offloader's.")
+      .def_ro("budget", &Report::budget, "The offloader's budget.")
       .def_ro("bytes_saved", &Report::bytes_saved, "All the storages that the budget covers.")
       .def_ro("peak_resident", &Report::peak_resident, "The most of them in memory at once.")
       .def_ro("bytes_written", &Report::bytes_written, "To the disk, or to host memory.")
-      .def_ro("bytes_read", &Report::bytes_read, "Back from there.")
+      .def_ro("bytes_read", &Report::bytes_read, "From the disk, or from host memory.")
       .def_ro("write_bandwidth", &Report::write_bandwidth, "Bytes a second; None until measured.")
       .def_ro("read_bandwidth", &Report::read_bandwidth, "Bytes a second; None until measured.")
       .def_ro("prefetched", &Report::prefetched, "Reloads that started before backward asked.")

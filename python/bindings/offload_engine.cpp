@@ -1,5 +1,3 @@
-#include "offload_engine.h"
-
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
@@ -7,6 +5,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
+#include "bindings.h"
 #include "offload/checksum.h"
 #include "offload/disk_store.h"
 #include "offload/engine.h"
@@ -18,7 +17,7 @@ namespace {
 using namespace nb::literals;
 using namespace offload;
 
-// The engine may wait for another thread's turn, and that thread for the GIL.
+// A call may wait for another thread to leave the engine, and that thread may need the GIL.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// What `tilewright._torch_private.storages.functions` returns.
@@ -91,7 +90,7 @@ std::shared_ptr<Engine> on_disk(int64_t budget, const std::optional<fs::path>& n
 std::shared_ptr<Engine> in_pinned_memory(int64_t budget, int device,
                                          std::function<nb::object(size_t)> allocate) {
   find_storage_functions();
-  // PyTorch allocates for the current stream, which is the one that the engine was given.
+  // PyTorch allocates for the current stream, which is also the stream that the engine passes.
   const auto allocate_storage = [allocate = std::move(allocate)](size_t size, Stream) {
     const nb::gil_scoped_acquire gil;
     return std::make_shared<TorchStorage>(allocate(size));
@@ -102,14 +101,15 @@ std::shared_ptr<Engine> in_pinned_memory(int64_t budget, int device,
 }  // namespace
 
 void bind_offload_engine(nb::module_& module) {
-  nb::class_<Engine::Saved>(module, "Saved").def("load", [](Engine::Saved& saved, Stream stream) {
-    std::shared_ptr<Storage> storage;
-    {
-      const nb::gil_scoped_release released;
-      storage = saved.load(stream);
-    }
-    return static_cast<const TorchStorage&>(*storage).object();
-  });
+  nb::class_<Engine::SaveHandle>(module, "SaveHandle")
+      .def("load", [](Engine::SaveHandle& saved, Stream stream) {
+        std::shared_ptr<Storage> storage;
+        {
+          const nb::gil_scoped_release released;
+          storage = saved.load(stream);
+        }
+        return static_cast<const TorchStorage&>(*storage).object();
+      });
 
   nb::class_<Engine>(module, "Engine")
       .def_static("on_disk", on_disk, "budget"_a, "folder"_a.none(), "verify"_a)
@@ -117,7 +117,7 @@ void bind_offload_engine(nb::module_& module) {
       .def(
           "begin_forward",
           [](Engine& engine, std::optional<int64_t> needed_at, std::optional<int64_t> reload_at) {
-            engine.begin_forward(needed_at ? std::optional(Appointment{*needed_at, reload_at})
+            engine.begin_forward(needed_at ? std::optional(ScheduledBackward{*needed_at, reload_at})
                                            : std::nullopt);
           },
           "needed_at"_a.none(), "reload_at"_a.none(), WithoutGil())
@@ -129,7 +129,7 @@ void bind_offload_engine(nb::module_& module) {
              const nb::gil_scoped_release released;
              return engine.save(std::move(held), std::move(name), stream);
            })
-      .def("pass_over", &Engine::pass_over, WithoutGil())
+      .def("note_unmanaged", &Engine::note_unmanaged, WithoutGil())
       .def("reach", &Engine::reach, WithoutGil())
       .def("await_offload", &Engine::await_offload, WithoutGil())
       .def("take_warning", &Engine::take_warning, WithoutGil())

@@ -27,7 +27,7 @@ def _cache() -> str:
 
 
 def _nvrtc() -> str:
-    """A launch takes the one that suits the driver. This finds any, even without a driver."""
+    """Finds any NVRTC, even without a driver. A launch picks the version that suits the driver."""
     packages = importlib.util.find_spec("nvidia")
     toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
     places = [(root, "*/lib") for root in (packages and packages.submodule_search_locations) or ()]

@@ -79,7 +79,7 @@ class _Case:
     shapes: list[tuple[int, ...]]  # of the inputs; the output is like the first
     in_numpy: Callable[..., Any]
     in_torch: Callable[..., Any]  # given torch.nn.functional first
-    bound_by_memory: bool = True  # so a copy is its floor
+    bound_by_memory: bool = True  # if so, the time of a copy is a lower bound
 
 
 _CASES = [
@@ -103,7 +103,7 @@ def _table(title: str, first: str, *others: str) -> Table:
     return table
 
 
-def _judged(error: float, right: bool) -> Text:
+def _error_cell(error: float, right: bool) -> Text:
     return Text(f"{error:.0e}", "green") if right else Text(f"{error:.0e} WRONG", "bold red")
 
 
@@ -115,7 +115,7 @@ def _measure(case: _Case, torch: Any, table: Table) -> bool:
     inputs: list[Any] = [torch.tensor(array) for array in arrays] if torch else arrays
 
     def ours() -> Any:
-        output = (torch or np).empty_like(inputs[0])  # the peer allocates, so we do too
+        output = (torch or np).empty_like(inputs[0])  # PyTorch allocates, so we do too
         case.kernel(*inputs, output)
         return output
 
@@ -128,24 +128,24 @@ def _measure(case: _Case, torch: Any, table: Table) -> bool:
     our_time, *others = median_times([ours, *peers])
     cells = [format_time(first_call), format_time(our_time)]
     if torch:
-        their_time, floor = others
+        their_time, copy_time = others
         cells += [format_time(their_time), f"{their_time / our_time:.1f}x"]
-        cells += [format_time(floor) if case.bound_by_memory else ""]
-    table.add_row(case.name, "x".join(map(str, case.shapes[0])), _judged(error, right), *cells)
+        cells += [format_time(copy_time) if case.bound_by_memory else ""]
+    table.add_row(case.name, "x".join(map(str, case.shapes[0])), _error_cell(error, right), *cells)
     return right
 
 
 def _compare_kernels(console: Console, torch: Any) -> bool:
-    # NumPy has no fused kernels and one thread, so it is no fair peer.
+    # NumPy has no fused kernels and one thread, so it is not a fair comparison.
     peers = ("PyTorch", "gain", "a copy") if torch else ()
     table = _table(
         "Kernels in float32, with their error from float64",
         *("kernel", "shape", "error", "1st call", "ours", *peers),
     )
     with console.status("Compiling and timing"):
-        verdicts = [_measure(case, torch, table) for case in _CASES]
+        are_right = [_measure(case, torch, table) for case in _CASES]
     console.print(table)
-    return all(verdicts)
+    return all(are_right)
 
 
 def _compare_training(console: Console) -> bool:
@@ -155,27 +155,27 @@ def _compare_training(console: Console) -> bool:
         "Training a transducer: twice in tuned eager PyTorch, then with Tilewright",
         *("", "peak growth", "step", "first loss", "last loss", "difference"),
     )
-    verdicts, first = [], None
+    are_right, first = [], None
     with console.status("Training in PyTorch") as status:
         for label, result in example.runs(example.SMALL, _STEPS):
             first = first or result
             distance = result.distance_from(first)
-            verdicts.append(distance <= example.LOSS_TOLERANCE)
+            are_right.append(distance <= example.LOSS_TOLERANCE)
             table.add_row(
                 label,
                 f"{result.growth / 2**20:.0f} MiB",
                 format_time(result.seconds),
                 *(f"{result.losses[step]:.2f}" for step in (0, -1)),
-                _judged(distance, verdicts[-1]),
+                _error_cell(distance, are_right[-1]),
             )
-            status.update(f"Training: {len(verdicts)} of {len(example.RUNS)} runs are done")
+            status.update(f"Training: {len(are_right)} of {len(example.RUNS)} runs are done")
     console.print(table)
-    return all(verdicts)
+    return all(are_right)
 
 
 def run(console: Console) -> int:
     """Returns the exit status: 1 if a result is wrong."""
-    # A launch asks for huge pages, so the peer gets them too. PyTorch reads this once.
+    # A launch asks for huge pages, so PyTorch's own kernels get them too. It reads this once.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     torch = None
     if importlib.util.find_spec("torch") is not None:

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of every error that the caller can put right."""
+    """The base of every error that the caller can fix."""
 
 
 class KernelError(Error):
@@ -26,7 +26,7 @@ class ScheduleError(Error):
 
 
 class InternalError(Exception):
-    """A bug in Tilewright. It is no `Error`, so that handlers for bad input do not hide it."""
+    """A bug in Tilewright. It is not an `Error`, so that handlers for bad input do not hide it."""
 
 
 class MismatchError(KernelError, ArgumentError):
@@ -34,7 +34,7 @@ class MismatchError(KernelError, ArgumentError):
 
 
 class RefusedError(CheckError, ArgumentError):
-    """What `check` finds where a plain call would have refused the arguments."""
+    """Raised by `check` for arguments that a plain call would have refused."""
 
 
 class NeedsConstantError(KernelError):

@@ -1,9 +1,9 @@
 """Pickles a kernel or an operator as a function is pickled.
 
 `pickle` sends a function by name. cloudpickle sends it by value if it lives in a script or a
-notebook. Rather than repeat each pickler's rule, we hand it functions that are named after
-attributes of the object. If they go by name, they lead back to the object itself. If they go by
-value, their closures carry what is needed to make it again.
+notebook. Rather than repeat each pickler's rule, we give the pickler functions that are named
+after attributes of the object. Pickled by name, those functions lead back to the object itself.
+Pickled by value, their closures carry the state from which the object is rebuilt.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ class _Holder:
 
 
 class Reducer:
-    """Is kept as `owner._reducer`, where `owner` is made by decorating `function`.
+    """Pickles `owner`, which was made by decorating `function` and keeps this as `_reducer`.
 
-    `owner.__setstate__` gets a function, which gives the result of `state`, or None if the owner
-    went by name. The state follows the empty instance, so it may refer to the owner.
+    `owner.__setstate__` gets a function that returns the result of `state`, or None if the owner
+    was pickled by name. The state is loaded after the empty instance, so it may refer to the owner.
     """
 
     def __init__(self, owner: object, function: Any, state: Callable[[], object]) -> None:
@@ -54,7 +54,7 @@ class Reducer:
 
     def reduce(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         name: str = self._function.__qualname__
-        if int(protocol) < 4:  # which has no dotted names
+        if int(protocol) < 4:  # older protocols have no dotted names
             return name
         module: Any = sys.modules.get(self._function.__module__)
         named = reduce(lambda scope, part: getattr(scope, part, None), name.split("."), module)

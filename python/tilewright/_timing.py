@@ -1,4 +1,4 @@
-"""Timing for comparisons."""
+"""Times several functions against each other, for the demo and the benchmarks."""
 
 import math
 import statistics

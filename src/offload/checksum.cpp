@@ -7,7 +7,7 @@
 namespace tilewright::offload {
 namespace {
 
-/// One to one in either argument. It multiplies twice, or a flipped sign bit would stay a single
+/// A bijection in each argument. It multiplies twice, or a flipped sign bit would stay a single
 /// bit, which a later flip could cancel.
 uint64_t mix(uint64_t state, uint64_t word) {
   constexpr uint64_t kOdd = 0x9E3779B97F4A7C15U;

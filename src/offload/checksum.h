@@ -6,7 +6,7 @@
 
 namespace tilewright::offload {
 
-/// A quick digest, against accidents. A change within one 8-byte word always alters it.
+/// A quick, non-cryptographic digest. A change within one 8-byte word always alters it.
 uint64_t checksum(std::span<const std::byte> bytes);
 
 }  // namespace tilewright::offload

@@ -10,14 +10,14 @@
 namespace tilewright::offload {
 namespace {
 
-/// The most that a cancelled transfer has left to do.
+/// Transfers check for cancellation after each chunk of this size.
 constexpr size_t kChunk = size_t{16} << 20;
 
 double clock_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-Moment at(double seconds) {
+Timestamp at(double seconds) {
   return [seconds] { return seconds; };
 }
 
@@ -25,9 +25,9 @@ Moment at(double seconds) {
 
 /// The bytes lie in the file as they lay in memory, `skew_` bytes into a block. So direct I/O needs
 /// no second copy of them, and a reloaded storage has the alignment that it had.
-class DiskStore::Extent : public Copy {
+class DiskStore::FileCopy : public StoredCopy {
  public:
-  Extent(DiskStore& store, SpillFile& file, std::span<const std::byte> bytes)
+  FileCopy(DiskStore& store, SpillFile& file, std::span<const std::byte> bytes)
       : store_(store),
         file_(file),
         skew_(reinterpret_cast<uintptr_t>(bytes.data()) % kBlock),
@@ -35,7 +35,7 @@ class DiskStore::Extent : public Copy {
         padded_(round_up(skew_ + std::max<size_t>(size_, 1), kBlock)),
         offset_(file.reserve(padded_)) {}
 
-  ~Extent() override {
+  ~FileCopy() override {
     job_.reset();
     file_.release(offset_, padded_);
   }
@@ -64,13 +64,13 @@ class DiskStore::Extent : public Copy {
 
   bool done() override { return !job_ || job_->done(); }
 
-  Interval finish(Stream) override {
+  TimeInterval finish(Stream) override {
     if (job_) job_->finish();
     return {at(started_), at(finished_)};
   }
 
  private:
-  void start(Worker& worker, Worker::Work work) {
+  void start(IoWorker& worker, IoWorker::Work work) {
     job_.emplace(worker, [this, work = std::move(work)](const std::atomic<bool>& cancelled) {
       started_ = clock_seconds();
       work(cancelled);
@@ -78,7 +78,7 @@ class DiskStore::Extent : public Copy {
     });
   }
 
-  /// Returns how many bytes it has written. The blocks at either end also hold the storage's
+  /// Returns the number of bytes written. The blocks at either end also hold the storage's
   /// neighbours, which may be changing, so those two go by way of a buffer.
   size_t write_some(std::span<const std::byte> bytes, size_t done) const {
     const size_t within = (skew_ + done) % kBlock, left = size_ - done;
@@ -101,24 +101,24 @@ class DiskStore::Extent : public Copy {
   const int64_t offset_;
   std::optional<uint64_t> digest_;
   double started_ = 0, finished_ = 0;
-  std::optional<Worker::Job> job_;
+  std::optional<IoWorker::Job> job_;
 };
 
-std::unique_ptr<Copy> DiskStore::write(std::span<const std::byte> bytes, Stream) {
+std::unique_ptr<StoredCopy> DiskStore::write(std::span<const std::byte> bytes, Stream) {
   if (options_.folder.empty()) {
     throw Error("no usual temporary folder is writable and on a disk; name one with to=");
   }
   SpillFile& file = file_ ? *file_ : file_.emplace(options_.folder, options_.io);
-  auto extent = std::make_unique<Extent>(*this, file, bytes);
+  auto extent = std::make_unique<FileCopy>(*this, file, bytes);
   extent->write(bytes);
   return extent;
 }
 
-Moment DiskStore::now(Stream) { return at(clock_seconds()); }
+Timestamp DiskStore::now(Stream) { return at(clock_seconds()); }
 
-void DiskStore::rest() {
-  writer_.rest();
-  reader_.rest();
+void DiskStore::stop_threads() {
+  writer_.stop();
+  reader_.stop();
   trimmer_.end_step();
 }
 

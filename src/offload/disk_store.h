@@ -24,19 +24,19 @@ class DiskStore : public Store {
   DiskStore(Options options, Adopt adopt)
       : options_(std::move(options)), adopt_(std::move(adopt)) {}
 
-  std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream) override;
-  Moment now(Stream) override;
-  void reclaim() override { trimmer_.trim_if_near_peak(); }
-  void rest() override;
+  std::unique_ptr<StoredCopy> write(std::span<const std::byte> bytes, Stream) override;
+  Timestamp now(Stream) override;
+  void trim_heap() override { trimmer_.trim_if_near_peak(); }
+  void stop_threads() override;
   void clear() override { file_.reset(); }
 
  private:
-  class Extent;
+  class FileCopy;
 
   Options options_;
   Adopt adopt_;
   std::optional<SpillFile> file_;
-  Worker writer_, reader_;
+  IoWorker writer_, reader_;
   HeapTrimmer trimmer_;
 };
 

@@ -7,48 +7,46 @@
 namespace tilewright::offload {
 namespace {
 
-/// Forwards that overlap for ever must not make the record grow for ever.
+/// A step is ended after this many calls, in case forward passes never stop overlapping.
 constexpr size_t kLongestStep = size_t{1} << 20;
 
-/// Nor must a host that is many steps ahead keep the records of them all.
+/// Bounds the records that are kept while the host runs many steps ahead of the device.
 constexpr size_t kMostPastSteps = 3;
 
 }  // namespace
 
-/// The right to use the engine. It is no plain lock because a garbage collector can drop a `Saved`
-/// on any thread at any time, even within a call to a `Storage`, and that must never wait.
-class Engine::Turn {
+/// Locks the engine. A plain mutex will not do: a garbage collector can destroy a `SaveHandle` on
+/// any thread at any time, even within a call to a `Storage`, and that must never wait.
+class Engine::ExclusiveAccess {
  public:
-  explicit Turn(Engine& engine) : engine_(engine) {
-    if (engine.is_inherited())
+  explicit ExclusiveAccess(Engine& engine) : engine_(engine) {
+    if (engine.is_in_forked_child())
       throw Error("a graph that was offloaded cannot be used after a fork");
     const std::thread::id self = std::this_thread::get_id();
     std::unique_lock lock(engine.mutex_);
-    if (engine.holder_ == self)
+    if (engine.owner_ == self)
       throw Error("a finaliser or signal handler re-entered the offloader");
-    engine.turn_ended_.wait(lock, [&] { return engine.holder_ == std::thread::id(); });
-    engine.holder_ = self;
+    engine.access_released_.wait(lock, [&] { return engine.owner_ == std::thread::id(); });
+    engine.owner_ = self;
   }
 
-  Turn(Engine& engine, Stream stream) : Turn(engine) { engine.residency_.set_stream(stream); }
-  Turn(const Turn&) = delete;
-  ~Turn() { engine_.end_turn(); }
+  ExclusiveAccess(Engine& engine, Stream stream) : ExclusiveAccess(engine) {
+    engine.residency_.set_stream(stream);
+  }
+  ExclusiveAccess(const ExclusiveAccess&) = delete;
+  ~ExclusiveAccess() { engine_.release_access(); }
 
  private:
   Engine& engine_;
 };
 
-Engine::Saved::~Saved() {
-  if (ticket_) engine_->discard(std::move(ticket_));
-}
-
-std::shared_ptr<Storage> Engine::Saved::load(Stream stream) const {
-  return engine_->load(*ticket_, stream);
+Engine::SaveHandle::~SaveHandle() {
+  if (use_) engine_->discard(std::move(use_));
 }
 
 std::shared_ptr<Engine> Engine::create(int64_t budget, std::unique_ptr<Store> store) {
   return {new Engine(budget, std::move(store)), [](Engine* engine) {
-            if (!engine->is_inherited()) delete engine;
+            if (!engine->is_in_forked_child()) delete engine;
           }};
 }
 
@@ -57,63 +55,63 @@ Engine::Engine(int64_t budget, std::unique_ptr<Store> store)
   order_.begin_forward({});
 }
 
-bool Engine::is_inherited() const { return getpid() != process_; }
+bool Engine::is_in_forked_child() const { return getpid() != process_; }
 
-void Engine::discard(std::unique_ptr<Ticket> ticket) noexcept {
-  if (is_inherited()) return;
+void Engine::discard(std::unique_ptr<BackwardUse> use) noexcept {
+  if (is_in_forked_child()) return;
   {
     const std::lock_guard lock(mutex_);
-    discarded_.push_back(std::move(ticket));
-    if (holder_ != std::thread::id()) return;
-    holder_ = std::this_thread::get_id();
+    discarded_.push_back(std::move(use));
+    if (owner_ != std::thread::id()) return;
+    owner_ = std::this_thread::get_id();
   }
-  end_turn();
+  release_access();
 }
 
-void Engine::end_turn() noexcept {
+void Engine::release_access() noexcept {
   std::unique_lock lock(mutex_);
   while (!discarded_.empty()) {
-    const auto tickets = std::exchange(discarded_, {});
+    const auto uses = std::exchange(discarded_, {});
     lock.unlock();
-    for (const std::unique_ptr<Ticket>& ticket : tickets) {
-      Order::withdraw(*ticket);
-      if (ticket->entry->tickets.empty()) residency_.remove(*ticket->entry);
+    for (const std::unique_ptr<BackwardUse>& use : uses) {
+      BackwardOrder::remove_use(*use);
+      if (use->entry->uses.empty()) residency_.remove(*use->entry);
     }
     if (residency_.empty()) {
-      store_->rest();
-      if (record_.loads() == 0) store_->clear();  // the graph was dropped, not trained on
+      store_->stop_threads();
+      if (record_.loads() == 0) store_->clear();  // the graph was freed without a backward
     }
     lock.lock();
   }
-  holder_ = {};
-  turn_ended_.notify_one();
+  owner_ = {};
+  access_released_.notify_one();
 }
 
-void Engine::begin_forward(std::optional<Appointment> appointment) {
-  const Turn turn(*this);
+void Engine::begin_forward(std::optional<ScheduledBackward> scheduled) {
+  const ExclusiveAccess access(*this);
   step_is_over_ |= !order_.awaits_backward() || record_.size() > kLongestStep;
-  order_.begin_forward(appointment);
+  order_.begin_forward(scheduled);
 }
 
-/// Waits for the first save, so that a block which saves nothing leaves the report as it was.
-void Engine::begin_step() {
+/// A step begins at its first save, so a forward pass that saves nothing keeps the old report.
+void Engine::begin_step_if_due() {
   if (!std::exchange(step_is_over_, false)) return;
-  // Waiting for a step's times would cost the host its lead over the device. Until they are known,
-  // the plan from an earlier step stands.
+  // Reading a step's times too early would make the host wait for the device. Until they are
+  // known, the forecast from an earlier step is used.
   if (past_.size() == kMostPastSteps) past_.pop_back();
-  past_.push_back({std::exchange(record_, Record(storages_)), store_->fence()});
+  past_.push_back({std::exchange(record_, StepRecord(next_id_)), store_->fence()});
   for (; !past_.empty() && past_.front().is_over(); past_.pop_front()) {
-    learn_from(past_.front().record);
+    update_forecast(past_.front().record);
   }
   ++steps_;
   match_ = forecast_ ? Match::kOrderAndSizes : Match::kNothing;
   residency_.begin_step();
-  residency_.reconsider_all();
+  residency_.update_all_hints();
 }
 
-void Engine::learn_from(const Record& record) {
-  if (const auto measured = record.bandwidth(Act::kSave)) write_bandwidth_ = measured;
-  if (const auto measured = record.bandwidth(Act::kLoad)) read_bandwidth_ = measured;
+void Engine::update_forecast(const StepRecord& record) {
+  if (const auto measured = record.bandwidth(TransferKind::kWrite)) write_bandwidth_ = measured;
+  if (const auto measured = record.bandwidth(TransferKind::kRead)) read_bandwidth_ = measured;
   if (record.loads() == 0) return;
   forecast_.reset();
   if (!record.has_written() || !write_bandwidth_) return;
@@ -122,136 +120,136 @@ void Engine::learn_from(const Record& record) {
 }
 
 void Engine::end_forward(Stream stream) {
-  const Turn turn(*this, stream);
+  const ExclusiveAccess access(*this, stream);
   if (record_.size() == 0) return;
   residency_.poll(true);
-  residency_.set_aside_shared();
-  look_ahead();
+  residency_.exempt_in_use();
+  start_early_transfers();
 }
 
 void Engine::abandon_forward() {
-  const Turn turn(*this);
-  store_->rest();
+  const ExclusiveAccess access(*this);
+  store_->stop_threads();
 }
 
-void Engine::pass_over(const std::string& reason, uintptr_t identity, int64_t bytes) {
-  const Turn turn(*this);
-  begin_step();
-  record_.add_outsider(reason, identity, bytes);
+void Engine::note_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes) {
+  const ExclusiveAccess access(*this);
+  begin_step_if_due();
+  record_.add_unmanaged(reason, identity, bytes);
 }
 
-Engine::Saved Engine::save(std::shared_ptr<Storage> storage, std::string name, Stream stream) {
-  const Turn turn(*this, stream);
-  begin_step();
-  Moment time = store_->now(stream);
-  Entry* entry = residency_.find(*storage);
-  if (entry) residency_.recall(*entry);
-  // What an older graph keeps alive is new to this step, which must look like the one before.
-  const bool is_new = !entry || record_.index(entry->serial) < 0;
+Engine::SaveHandle Engine::save(std::shared_ptr<Storage> storage, std::string name, Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  begin_step_if_due();
+  Timestamp time = store_->now(stream);
+  StorageEntry* entry = residency_.find(*storage);
+  if (entry) residency_.save_again(*entry);
+  // A storage that an older graph keeps alive gets a new id, so that this step matches the last.
+  const bool is_new = !entry || record_.index(entry->id) < 0;
   if (is_new) {
     if (entry) {
-      residency_.renumber(*entry, storages_);
+      residency_.renumber(*entry, next_id_);
     } else {
-      entry = &residency_.add(storages_, std::move(storage));
+      entry = &residency_.add(next_id_, std::move(storage));
     }
     record_.add_storage(std::move(name), entry->bytes);
-    ++storages_;
+    ++next_id_;
   }
-  Saved saved(shared_from_this(), order_.issue(*entry));
-  note(Act::kSave, *entry, std::move(time));
+  SaveHandle saved(shared_from_this(), order_.add_use(*entry));
+  record_call(HookKind::kSave, *entry, std::move(time));
   residency_.poll(false, entry);
   if (is_new) residency_.admit(*entry);
-  look_ahead();
+  start_early_transfers();
   return saved;
 }
 
-std::shared_ptr<Storage> Engine::load(Ticket& ticket, Stream stream) {
-  const Turn turn(*this, stream);
-  Entry& entry = *ticket.entry;
-  const bool is_first = !ticket.forward->last_loaded;
-  note(Act::kLoad, entry, store_->now(stream));
-  for (Entry* const changed : order_.redeem(ticket)) residency_.reconsider(*changed);
-  residency_.lend(entry);
+std::shared_ptr<Storage> Engine::load(BackwardUse& use, Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  StorageEntry& entry = *use.entry;
+  const bool is_first = !use.forward->last_loaded;
+  record_call(HookKind::kLoad, entry, store_->now(stream));
+  for (StorageEntry* const changed : order_.note_load(use)) residency_.update_hint(*changed);
+  residency_.hold_for_backward(entry);
   residency_.poll(is_first, &entry);
-  residency_.request(entry);
-  look_ahead();
-  residency_.await(entry);
+  residency_.read_if_stored(entry);
+  start_early_transfers();
+  residency_.await_read(entry);
   return entry.storage;
 }
 
 void Engine::reach(int64_t position, Stream stream) {
-  const Turn turn(*this, stream);
+  const ExclusiveAccess access(*this, stream);
   position_ = position;
   if (record_.size() == 0) return;
   residency_.poll();
-  look_ahead();
+  start_early_transfers();
 }
 
 void Engine::await_offload(int64_t reload_at, Stream stream) {
-  const Turn turn(*this, stream);
+  const ExclusiveAccess access(*this, stream);
   if (record_.size() == 0) return;
   residency_.poll(true);
   residency_.await_offload(reload_at);
-  look_ahead();
+  start_early_transfers();
 }
 
-/// Records an event, and gives up as much of the forecast as it contradicts.
-void Engine::note(Act act, const Entry& entry, Moment time) {
-  record_.add_event(act, entry.serial, std::move(time));
-  in_backward_ = act == Act::kLoad;
+/// Logs a save or a load, and lowers `match_` if the forecast expected another.
+void Engine::record_call(HookKind kind, const StorageEntry& entry, Timestamp time) {
+  record_.add_call(kind, entry.id, std::move(time));
+  in_backward_ = kind == HookKind::kLoad;
   if (!forecast_) return;
-  const Forecast::Event& event = record_.latest();
+  const HookCall& call = record_.latest();
   Match match = Match::kOrderAndSizes;
-  if (record_.size() > forecast_->events.size() || forecast_->events[record_.tick()] != event) {
+  if (record_.size() > forecast_->calls.size() || forecast_->calls[record_.tick()] != call) {
     match = Match::kNothing;
-  } else if (event.storage >= 0 && forecast_->bytes[event.storage] != entry.bytes) {
+  } else if (call.storage >= 0 && forecast_->bytes[call.storage] != entry.bytes) {
     match = Match::kOrder;
   }
   if (match >= match_) return;
   match_ = match;
-  residency_.reconsider_all();
+  residency_.update_all_hints();
 }
 
-void Engine::look_ahead() {
+void Engine::start_early_transfers() {
   if (!is_planned() && !in_backward_ && residency_.overflowed()) residency_.write_ahead();
   residency_.prefetch(is_planned());
-  if (record_.has_written()) store_->reclaim();
+  if (record_.has_written()) store_->trim_heap();
 }
 
-Entry::Advice Engine::advise(const Entry& entry) const {
-  Entry::Advice advice = Order::advise(entry);
-  if (match_ == Match::kNothing || !forecast_) return advice;
+ResidencyHint Engine::hint_for(const StorageEntry& entry) const {
+  ResidencyHint hint = BackwardOrder::hint_for(entry);
+  if (match_ == Match::kNothing || !forecast_) return hint;
 
-  Forecast::Advice planned;
-  if (const int64_t index = record_.index(entry.serial); index >= 0) {
-    const std::vector<Forecast::Advice>& spells = forecast_->advice[index];
-    const int spell = record_.spells(entry.serial) - 1;
-    if (spell < std::ssize(spells)) planned = spells[spell];
+  Forecast::IdlePeriod planned;
+  if (const int64_t index = record_.index(entry.id); index >= 0) {
+    const std::vector<Forecast::IdlePeriod>& periods = forecast_->idle_periods[index];
+    const int period = record_.idle_periods(entry.id) - 1;
+    if (period < std::ssize(periods)) planned = periods[period];
   }
-  advice.need = {planned.needed, 0};
-  // A schedule that asks for a move overrules the plan.
-  if (!is_planned() || advice.leave) return advice;
-  return {advice.need, planned.move, false, planned.move ? planned.reload : 0};
+  hint.next_use = {planned.needed, 0};
+  // An eviction that a pipeline's schedule asks for overrules the plan.
+  if (!is_planned() || hint.evict) return hint;
+  return {hint.next_use, planned.move, false, planned.move ? planned.reload : 0};
 }
 
-bool Engine::is_due(const Entry::Advice& advice) const {
-  if (!advice.need.foreseen()) return false;
-  if (advice.scheduled) return position_ >= advice.reload;
-  return is_planned() && advice.leave ? record_.tick() >= advice.reload : in_backward_;
+bool Engine::is_reload_due(const ResidencyHint& hint) const {
+  if (!hint.next_use.is_expected()) return false;
+  if (hint.from_schedule) return position_ >= hint.reload_at;
+  return is_planned() && hint.evict ? record_.tick() >= hint.reload_at : in_backward_;
 }
 
 std::string Engine::take_warning() {
-  const Turn turn(*this);
+  const ExclusiveAccess access(*this);
   return residency_.take_warning();
 }
 
 Report Engine::report() {
-  const Turn turn(*this);
+  const ExclusiveAccess access(*this);
   Report report{.step = steps_,
                 .budget = residency_.budget(),
                 .write_bandwidth = write_bandwidth_,
                 .read_bandwidth = read_bandwidth_};
-  record_.describe(report);
+  record_.fill_report(report);
   if (forecast_ && is_planned()) {
     report.predicted_forward_wait = forecast_->forward_wait;
     report.predicted_backward_wait = forecast_->backward_wait;

@@ -6,103 +6,108 @@
 #include <mutex>
 #include <thread>
 
-#include "offload/order.h"
+#include "offload/backward_order.h"
 #include "offload/residency.h"
 
 namespace tilewright::offload {
 
-/// Offloads the saved storages of one device. It records each step, and plans the next from that.
-/// Any thread may call it. It has no thread of its own, and uses storages only during calls.
-class Engine final : public std::enable_shared_from_this<Engine>, private Residency::Adviser {
+/// Offloads the storages that autograd saves on one device. The saved-tensor hooks call it.
+///
+/// `Residency` moves storages between memory and a `Store`, and asks the engine for hints. The
+/// engine writes each training step into a `StepRecord`, from which the planner makes a `Forecast`.
+/// The hints come from the forecast while a step matches it, and otherwise from `BackwardOrder`.
+///
+/// Any thread may call the engine. It has no thread of its own, and acts only during calls.
+class Engine final : public std::enable_shared_from_this<Engine>, private ResidencyPolicy {
  public:
-  /// Keeps a storage for backward. The last one for a storage frees its memory and its copy.
-  class Saved {
+  /// What autograd holds for one save. A storage's last handle frees its memory and stored copy.
+  class SaveHandle {
    public:
-    Saved(std::shared_ptr<Engine> engine, std::unique_ptr<Ticket> ticket)
-        : engine_(std::move(engine)), ticket_(std::move(ticket)) {}
-    Saved(Saved&&) = default;
-    ~Saved();
+    SaveHandle(std::shared_ptr<Engine> engine, std::unique_ptr<BackwardUse> use)
+        : engine_(std::move(engine)), use_(std::move(use)) {}
+    SaveHandle(SaveHandle&&) = default;
+    ~SaveHandle();
 
-    /// The storage, for work on `stream`, as often as it is asked for. It stays in memory while it
-    /// is `shared`. Throws an Error if it cannot be read.
-    std::shared_ptr<Storage> load(Stream stream = 0) const;
+    /// Returns the storage, ready for work on `stream`, and may be called repeatedly. The storage
+    /// stays in memory while it is `shared`. Throws an Error if it cannot be read back.
+    std::shared_ptr<Storage> load(Stream stream = 0) const { return engine_->load(*use_, stream); }
 
    private:
     std::shared_ptr<Engine> engine_;
-    std::unique_ptr<Ticket> ticket_;
+    std::unique_ptr<BackwardUse> use_;
   };
 
   /// In a forked child the engine is never destroyed, since its file and threads are the parent's.
   static std::shared_ptr<Engine> create(int64_t budget, std::unique_ptr<Store> store);
 
-  /// Also ends the step, unless an earlier forward still awaits its backward.
-  void begin_forward(std::optional<Appointment> appointment = {});
+  /// A new forward pass also ends the step, unless an earlier one still awaits its backward.
+  void begin_forward(std::optional<ScheduledBackward> scheduled = {});
   void end_forward(Stream stream = 0);
   void abandon_forward();
 
-  /// Waits, if it must, until the storage fits.
-  Saved save(std::shared_ptr<Storage> storage, std::string name, Stream stream = 0);
+  /// Takes charge of a storage, and waits if writes must make room for it. `name` is for reports.
+  SaveHandle save(std::shared_ptr<Storage> storage, std::string name, Stream stream = 0);
 
-  /// Notes a saved storage that is no business of the budget's.
-  void pass_over(const std::string& reason, uintptr_t identity, int64_t bytes);
+  /// Reports a saved storage that stays outside the budget, such as a parameter's.
+  void note_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes);
 
-  /// A pipeline is about to run the action at `position` in its schedule.
+  /// Starts the reloads that are due before a pipeline runs the action at `position`.
   void reach(int64_t position, Stream stream = 0);
 
-  /// Waits until what a schedule reloads at `reload_at` has left memory.
+  /// Waits until the storages that a pipeline reloads at `reload_at` have left memory.
   void await_offload(int64_t reload_at, Stream stream = 0);
 
-  /// Why the first write that failed did; it is told once.
+  /// Returns the error of the first failed write, once. Otherwise returns "".
   std::string take_warning();
 
   Report report();
 
  private:
-  class Turn;
+  class ExclusiveAccess;
 
-  /// How much of the forecast has come true.
+  /// How well the current step has matched the forecast so far.
   enum class Match { kNothing, kOrder, kOrderAndSizes };
 
-  /// A step that the host has finished, and the device perhaps not.
+  /// A step that the host has finished. The device may still be running it.
   struct PastStep {
-    Record record;
+    StepRecord record;
     Fence is_over;
   };
 
   Engine(int64_t budget, std::unique_ptr<Store> store);
 
-  Entry::Advice advise(const Entry& entry) const override;
-  bool is_due(const Entry::Advice& advice) const override;
+  ResidencyHint hint_for(const StorageEntry& entry) const override;
+  bool is_reload_due(const ResidencyHint& hint) const override;
 
-  std::shared_ptr<Storage> load(Ticket& ticket, Stream stream);
-  void discard(std::unique_ptr<Ticket> ticket) noexcept;
-  void end_turn() noexcept;
-  void begin_step();
-  void learn_from(const Record& record);
-  void note(Act act, const Entry& entry, Moment time);
-  void look_ahead();
+  std::shared_ptr<Storage> load(BackwardUse& use, Stream stream);
+  void discard(std::unique_ptr<BackwardUse> use) noexcept;
+  void release_access() noexcept;
+  void begin_step_if_due();
+  void update_forecast(const StepRecord& record);
+  void record_call(HookKind kind, const StorageEntry& entry, Timestamp time);
+  void start_early_transfers();
   bool is_planned() const { return match_ == Match::kOrderAndSizes; }
-  bool is_inherited() const;
+  bool is_in_forked_child() const;
 
   const pid_t process_;
   const std::unique_ptr<Store> store_;
-  Record record_;
-  Order order_;
+  StepRecord record_;
+  BackwardOrder order_;
   Residency residency_;
 
-  std::deque<PastStep> past_;  ///< Those whose times have not been read, from the oldest.
+  std::deque<PastStep> past_;  ///< The steps whose times have not been read, from the oldest.
   std::optional<Forecast> forecast_;
   Match match_ = Match::kNothing;
   std::optional<double> write_bandwidth_, read_bandwidth_;
   int64_t steps_ = 0;
-  Serial storages_ = 0;
+  StorageId next_id_ = 0;
   bool step_is_over_ = true, in_backward_ = false;
-  std::optional<int64_t> position_;
+  std::optional<int64_t> position_;  ///< The latest argument of `reach`.
 
-  std::mutex mutex_;  ///< Guards only what follows; the rest belongs to whoever has the turn.
-  std::condition_variable turn_ended_;
-  std::thread::id holder_;
-  std::vector<std::unique_ptr<Ticket>> discarded_;
+  std::mutex mutex_;  ///< Guards the members below. Those above need an `ExclusiveAccess`.
+  std::condition_variable access_released_;
+  std::thread::id owner_;                                ///< The thread that has the access.
+  std::vector<std::unique_ptr<BackwardUse>> discarded_;  ///< For `owner_` to remove.
 };
 
 }  // namespace tilewright::offload

@@ -8,49 +8,49 @@
 
 namespace tilewright::offload {
 
-/// When a storage is next needed, relative to the others: less is sooner.
-struct Need {
-  int64_t turn = INT64_MAX;
-  int64_t place = 0;
+/// When backward will next load a storage. A smaller value is sooner. Only the order has meaning.
+struct NextUse {
+  int64_t coarse = INT64_MAX;  ///< The rank of a forward pass, or the tick that a forecast gives.
+  int64_t fine = 0;            ///< Orders the uses within one forward pass.
 
-  bool foreseen() const { return turn != INT64_MAX; }
-  auto operator<=>(const Need&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
+  bool is_expected() const { return coarse != INT64_MAX; }
+  auto operator<=>(const NextUse&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
-struct Ticket;
+/// What to do with an idle storage, if the budget allows.
+struct ResidencyHint {
+  NextUse next_use;
+  bool evict = false;          ///< Whether the storage leaves memory even if there is room.
+  bool from_schedule = false;  ///< Whether `reload_at` is a pipeline position, and not a tick.
+  int64_t reload_at = 0;       ///< The storage is not prefetched before this.
+};
 
-/// One saved storage.
-struct Entry {
+struct BackwardUse;
+
+/// One saved storage. It is "idle" when nothing but the offloader refers to it.
+struct StorageEntry {
   enum class State {
-    kInUse,    ///< The program or the running node refers to it too.
-    kDirty,    ///< Idle, and only in memory.
-    kWriting,  ///< Idle, and on its way out.
-    kClean,    ///< Idle, and in both places, or on its way in.
-    kStored,   ///< Only in the store.
-    kStuck,    ///< Idle, and could not be written.
+    kInUse,        ///< The program or the running backward node refers to the storage too.
+    kDirty,        ///< Idle, and only in memory.
+    kWriting,      ///< Idle, and being written to the store.
+    kClean,        ///< Idle, and both in memory and in the store. A read may still be running.
+    kStored,       ///< Only in the store.
+    kWriteFailed,  ///< Idle, and only in memory, where it must stay.
   };
 
-  /// What to do with it while it is idle.
-  struct Advice {
-    Need need;
-    bool leave = false;      ///< Whether it goes even if there is room.
-    bool scheduled = false;  ///< Whether `reload` is a position in a schedule, not a tick.
-    int64_t reload = 0;      ///< It is not prefetched before this.
-  };
-
-  Serial serial;
+  StorageId id;
   int64_t bytes;
-  Stream stream;                     ///< The one that its memory belongs to.
-  std::shared_ptr<Storage> storage;  ///< Null while it is stored.
-  std::unique_ptr<Copy> copy;        ///< Second, so that it is cancelled before the memory goes.
+  Stream stream;                     ///< The stream that the storage's memory belongs to.
+  std::shared_ptr<Storage> storage;  ///< Null in the state `kStored`.
+  std::unique_ptr<StoredCopy> copy;  ///< After `storage`, so that a transfer is cancelled first.
 
   State state = State::kInUse;
-  Advice advice;
-  bool counted = false;                ///< Against the budget.
-  bool reading = false;                ///< A read has been started and not finished.
-  bool lent = false;                   ///< In use by backward, rather than by the program.
-  int age = 0;                         ///< How many times in a row it has been found in use.
-  std::map<int64_t, Ticket*> tickets;  ///< By number.
+  ResidencyHint hint;
+  bool counted = false;                  ///< Whether `bytes` counts against the budget.
+  bool reading = false;                  ///< Whether a read has been started and not finished.
+  bool used_by_backward = false;         ///< Whether backward, and not the program, is the user.
+  int polls_in_use = 0;                  ///< How many polls have found it in use since its save.
+  std::map<int64_t, BackwardUse*> uses;  ///< One for each save of the storage, by its number.
 };
 
 }  // namespace tilewright::offload

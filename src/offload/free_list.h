@@ -14,7 +14,7 @@ class FreeList {
  public:
   explicit FreeList(int64_t size) : gaps_{{0, size}} {}
 
-  /// The lowest offset at which `size` bytes are free.
+  /// Allocates `size` bytes at the lowest offset where they fit.
   std::optional<int64_t> take(int64_t size) {
     const auto fits = [&](const auto& gap) { return gap.second - gap.first >= size; };
     const auto gap = std::find_if(gaps_.begin(), gaps_.end(), fits);
@@ -34,7 +34,7 @@ class FreeList {
   }
 
  private:
-  std::map<int64_t, int64_t> gaps_;  ///< From start to end; none touch.
+  std::map<int64_t, int64_t> gaps_;  ///< Each gap's start and end. No two gaps touch.
 };
 
 }  // namespace tilewright::offload

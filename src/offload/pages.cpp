@@ -32,7 +32,7 @@ constexpr int64_t kSlack = int64_t{16} << 20;
 
 uintptr_t end_of_heap() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
 
-/// What lies below holds the program's imports rather than its tensors.
+/// The heap below this address holds the program's imports rather than its tensors.
 const uintptr_t kStartOfHeap = round_up(end_of_heap(), kHugePage);
 
 void advise_heap(int advice) {
@@ -41,7 +41,7 @@ void advise_heap(int advice) {
   }
 }
 
-/// Advice cannot be erased, only reversed. That restores the default only on a system that gives
+/// `madvise` cannot be undone, only reversed. That restores the default only on a system that gives
 /// huge pages on request, and no other system needs the advice.
 bool huge_pages_are_on_request() {
   std::string modes;
@@ -51,7 +51,7 @@ bool huge_pages_are_on_request() {
 
 std::atomic<int> advising_trimmers = 0;
 
-/// 0 if it cannot be read.
+/// The process's anonymous resident memory, or 0 if `statistics` cannot be read.
 int64_t resident_bytes(const char* statistics) {
   int64_t mapped = 0, resident = 0, from_files = 0;
   std::ifstream(statistics) >> mapped >> resident >> from_files;
@@ -90,7 +90,7 @@ void HeapTrimmer::advise_huge_pages() {
 }
 
 void HeapTrimmer::trim_if_near_peak() {
-  advise_huge_pages();  // each time, since what the heap has grown by does not inherit the advice
+  advise_huge_pages();  // each time, since new parts of the heap do not inherit the advice
 #ifdef __GLIBC__
   if (const int64_t resident = resident_bytes(statistics_); resident > 0 && resident <= ceiling_)
     return;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The process's resident memory: pages for reloads, and those that malloc keeps.
+// The process's resident memory: pages for reloads, and free pages that malloc keeps.
 
 #include <cstddef>
 #include <cstdint>
@@ -9,17 +9,17 @@
 
 namespace tilewright::offload {
 
-/// Fresh memory that starts on a page, and goes straight back to the system when it is let go.
+/// Fresh memory that starts on a page, and returns to the system as soon as it is freed.
 std::shared_ptr<std::byte> map_pages(size_t size);
 
-/// Stops the C library from hoarding freed memory.
+/// Stops the C library from keeping freed memory resident.
 ///
 /// glibc cannot fit an aligned block into the hole that one of equal size has left, so a heap from
 /// which tensors are offloaded grows almost as if they had stayed. Handing back every hole at once
 /// would cost a page fault for each page that is then reused, so holes are handed back only when
 /// the process is about to set a new peak, and the heap is asked to refill them with huge pages.
-/// That advice is withdrawn when the last trimmer that gave it goes. With another C library a
-/// trimmer does nothing.
+/// That advice is withdrawn when the last trimmer that gave it is destroyed. With another C library
+/// a trimmer does nothing.
 class HeapTrimmer {
  public:
   /// Where `statistics` cannot be read, every call hands the holes back.
@@ -29,7 +29,7 @@ class HeapTrimmer {
 
   void trim_if_near_peak();
 
-  /// The next step may reach this one's peak, and forgets those before.
+  /// Lets the next step reach this step's peak without trimming, and forgets earlier peaks.
   void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
@@ -37,8 +37,8 @@ class HeapTrimmer {
 
   const char* statistics_;
   bool has_advised_ = false;
-  int64_t ceiling_ = 0;
-  int64_t needed_ = 0;  ///< The most that has been resident in this step without any holes.
+  int64_t ceiling_ = 0;  ///< The heap is trimmed when more than this is resident.
+  int64_t needed_ = 0;   ///< This step's peak of resident bytes, as measured after trimming.
 };
 
 }  // namespace tilewright::offload

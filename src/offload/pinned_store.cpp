@@ -19,12 +19,12 @@ constexpr size_t kLargestSlab = size_t{1} << 30;  // unless one buffer needs mor
 
 cuda::Stream handle(Stream stream) { return reinterpret_cast<cuda::Stream>(stream); }
 
-/// For destructors. If the context is lost, so is whatever they would have tidied.
-template <class Tidy>
-void tidy_up(const Gpu& gpu, Tidy tidy) noexcept {
+/// For destructors. An error is ignored, since a lost context has freed its resources.
+template <class Cleanup>
+void clean_up(const Gpu& gpu, Cleanup cleanup) noexcept {
   try {
     const OnGpu on(gpu);
-    tidy();
+    cleanup();
   } catch (const Error&) {
     return;
   }
@@ -40,14 +40,14 @@ std::shared_ptr<CUstream_st> side_stream(const Gpu& gpu) {
   cuda::Stream stream = nullptr;
   driver().create_stream(&stream, cuda::kStreamNonBlocking);
   return {stream,
-          [&gpu](cuda::Stream old) { tidy_up(gpu, [&] { driver().destroy_stream(old); }); }};
+          [&gpu](cuda::Stream old) { clean_up(gpu, [&] { driver().destroy_stream(old); }); }};
 }
 
 }  // namespace
 
-class PinnedStore::Buffer : public Copy {
+class PinnedStore::PinnedCopy : public StoredCopy {
  public:
-  Buffer(PinnedStore& store, size_t size)
+  PinnedCopy(PinnedStore& store, size_t size)
       : store_(store), size_(size), padded_(round_up(std::max<size_t>(size, 1), kAlignment)) {
     std::tie(slab_, offset_) = store.take(padded_);
   }
@@ -55,9 +55,9 @@ class PinnedStore::Buffer : public Copy {
   /// A transfer cannot be stopped, so the stream that owns its device memory must wait for it. That
   /// holds even for the source of a write: with expandable segments, PyTorch unmaps a freed block
   /// after waiting for that stream alone. The next write to this buffer must also follow a read.
-  ~Buffer() override {
+  ~PinnedCopy() override {
     slab_->free.give_back(offset_, padded_);
-    tidy_up(store_.gpu_, [&] {
+    clean_up(store_.gpu_, [&] {
       if (owner_) driver().wait_for_event(handle(*owner_), finished_.get(), 0);
       if (was_read_) driver().wait_for_event(store_.outbound_.get(), finished_.get(), 0);
     });
@@ -81,11 +81,11 @@ class PinnedStore::Buffer : public Copy {
 
   bool done() override { return has_happened(store_.gpu_, finished_); }
 
-  Interval finish(Stream stream) override {
+  TimeInterval finish(Stream stream) override {
     const OnGpu on(store_.gpu_);
     driver().wait_for_event(handle(stream), finished_.get(), 0);
     if (owner_ == stream) owner_.reset();
-    return {store_.moment_of(started_), store_.moment_of(finished_)};
+    return {store_.timestamp_of(started_), store_.timestamp_of(finished_)};
   }
 
  private:
@@ -109,7 +109,7 @@ class PinnedStore::Buffer : public Copy {
   Slab* slab_;
   int64_t offset_;
   Event started_, finished_;
-  std::optional<Stream> owner_;  ///< Of the transfer's device memory, until it has waited for that.
+  std::optional<Stream> owner_;  ///< The device memory's stream, until it has waited for the copy.
   bool was_read_ = false;
 };
 
@@ -123,17 +123,17 @@ PinnedStore::PinnedStore(int device, Allocate allocate, std::chrono::seconds lon
   epoch_ = {record(outbound_.get()), 0, std::chrono::steady_clock::now()};
 }
 
-std::unique_ptr<Copy> PinnedStore::write(std::span<const std::byte> bytes, Stream stream) {
-  auto buffer = std::make_unique<Buffer>(*this, bytes.size());
+std::unique_ptr<StoredCopy> PinnedStore::write(std::span<const std::byte> bytes, Stream stream) {
+  auto buffer = std::make_unique<PinnedCopy>(*this, bytes.size());
   buffer->write(bytes.data(), stream);
   return buffer;
 }
 
-Moment PinnedStore::now(Stream stream) {
+Timestamp PinnedStore::now(Stream stream) {
   const OnGpu on(gpu_);
   const Event event = record(handle(stream));
   renew_epoch(event);
-  return moment_of(event);
+  return timestamp_of(event);
 }
 
 void PinnedStore::renew_epoch(const Event& event) {
@@ -141,7 +141,7 @@ void PinnedStore::renew_epoch(const Event& event) {
   if (time - epoch_.began < longest_epoch_) return;
   if (!next_epoch_) next_epoch_ = event;
   if (!has_happened(gpu_, next_epoch_) || !has_happened(gpu_, epoch_.event)) return;
-  epoch_ = {next_epoch_, moment_of(next_epoch_)(), time};
+  epoch_ = {next_epoch_, timestamp_of(next_epoch_)(), time};
   next_epoch_.reset();
 }
 
@@ -158,7 +158,7 @@ std::pair<PinnedStore::Slab*, int64_t> PinnedStore::take(size_t size) {
     if (const auto offset = slab.free.take(size)) return {&slab, *offset};
     pinned += slab.size;
   }
-  // A whole number of such buffers, since more of the same size usually follow.
+  // The slab holds a whole number of buffers of this size, since more of them usually follow.
   const size_t ample = round_up(std::clamp(pinned / 4, kSmallestSlab, kLargestSlab), size);
   const OnGpu on(gpu_);
   for (const size_t attempt : {ample, size}) {
@@ -174,7 +174,7 @@ std::pair<PinnedStore::Slab*, int64_t> PinnedStore::take(size_t size) {
 
 void PinnedStore::free_slabs() noexcept {
   if (slabs_.empty()) return;
-  tidy_up(gpu_, [&] {
+  clean_up(gpu_, [&] {
     driver().synchronize_stream(outbound_.get());
     driver().synchronize_stream(inbound_.get());
     for (const Slab& slab : slabs_) driver().free_host(slab.start);
@@ -186,13 +186,13 @@ PinnedStore::Event PinnedStore::record(cuda::Stream stream) {
   cuda::Event created = nullptr;
   driver().create_event(&created, 0);
   Event event(created, [&gpu = gpu_](cuda::Event old) {
-    tidy_up(gpu, [&] { driver().destroy_event(old); });
+    clean_up(gpu, [&] { driver().destroy_event(old); });
   });
   driver().record_event(created, stream);
   return latest_[stream] = event;
 }
 
-Moment PinnedStore::moment_of(const Event& event) const {
+Timestamp PinnedStore::timestamp_of(const Event& event) const {
   return [&gpu = gpu_, epoch = epoch_, event] {
     const OnGpu on(gpu);
     for (const Event& end : {epoch.event, event}) {

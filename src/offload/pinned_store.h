@@ -14,20 +14,20 @@ namespace tilewright::offload {
 /// for a transfer: streams wait for events.
 class PinnedStore : public Store {
  public:
-  /// Device memory that work on `stream` may use, and that later work on it may reuse once freed.
+  /// Allocates device memory for work on `stream`. Once freed, that stream may reuse it at once.
   using Allocate = std::function<std::shared_ptr<Storage>(size_t size, Stream stream)>;
 
   PinnedStore(int device, Allocate allocate,
               std::chrono::seconds longest_epoch = std::chrono::minutes(1));
   ~PinnedStore() override { free_slabs(); }
 
-  std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream stream) override;
-  Moment now(Stream stream) override;
+  std::unique_ptr<StoredCopy> write(std::span<const std::byte> bytes, Stream stream) override;
+  Timestamp now(Stream stream) override;
   Fence fence() override;
   void clear() override { free_slabs(); }
 
  private:
-  class Buffer;
+  class PinnedCopy;
   using Event = std::shared_ptr<CUevent_st>;
 
   /// Pinning is slow and unpinning stops the device, so buffers are cut from slabs that are kept.
@@ -37,7 +37,7 @@ class PinnedStore : public Store {
     FreeList free;
   };
 
-  /// Times between events are single-precision, so they are measured from a recent one.
+  /// Times between events are single-precision, so they are measured from a recent event.
   struct Epoch {
     Event event;
     double seconds = 0;
@@ -48,7 +48,7 @@ class PinnedStore : public Store {
   void free_slabs() noexcept;
   Event record(cuda::Stream stream);
   void renew_epoch(const Event& event);
-  Moment moment_of(const Event& event) const;
+  Timestamp timestamp_of(const Event& event) const;
 
   const cuda::Gpu& gpu_;
   Allocate allocate_;
@@ -57,7 +57,7 @@ class PinnedStore : public Store {
   std::map<cuda::Stream, Event> latest_;  ///< The last event that was recorded on each stream.
   const std::chrono::seconds longest_epoch_;
   Epoch epoch_;
-  Event next_epoch_;  ///< It takes over once the device has got to it.
+  Event next_epoch_;  ///< Replaces `epoch_` once the device has reached this event.
 };
 
 }  // namespace tilewright::offload

@@ -10,109 +10,108 @@ namespace {
 
 constexpr size_t kLargestListed = 5;
 
-double length(const Interval& interval) {
+double length(const TimeInterval& interval) {
   return std::max(0.0, interval.finish() - interval.start());
 }
 
 }  // namespace
 
-void Record::add_storage(std::string name, int64_t bytes) {
+void StepRecord::add_storage(std::string name, int64_t bytes) {
   storages_.push_back({std::move(name), bytes});
 }
 
-void Record::add_event(Act act, Serial storage, Moment time) {
-  events_.push_back({act, index(storage)});
+void StepRecord::add_call(HookKind kind, StorageId storage, Timestamp time) {
+  calls_.push_back({kind, index(storage)});
   times_.push_back(std::move(time));
-  levels_.push_back(0);
-  loads_ += act == Act::kLoad;
-  Stay* const stay = stay_of(storage);
-  if (stay && act == Act::kLoad) stay->needed = std::min(stay->needed, tick());
+  peaks_.push_back(0);
+  loads_ += kind == HookKind::kLoad;
+  LiveRange* const range = open_range(storage);
+  if (range && kind == HookKind::kLoad) range->needed = std::min(range->needed, tick());
 }
 
-void Record::add_outsider(const std::string& reason, uintptr_t identity, int64_t bytes) {
-  if (identity == 0 || outsiders_.insert(identity).second) stayed_[reason] += bytes;
+void StepRecord::add_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes) {
+  if (identity == 0 || unmanaged_.insert(identity).second) unmanaged_bytes_[reason] += bytes;
 }
 
-Record::Stored* Record::find(Serial storage) {
+StepRecord::StorageLog* StepRecord::find(StorageId storage) {
   return storage < first_ ? nullptr : &storages_[index(storage)];
 }
 
-Record::Stay* Record::stay_of(Serial storage) {
-  const Stored* const stored = find(storage);
-  return stored && stored->stay ? &stays_[*stored->stay] : nullptr;
+StepRecord::LiveRange* StepRecord::open_range(StorageId storage) {
+  const StorageLog* const log = find(storage);
+  return log && log->open_range ? &ranges_[*log->open_range] : nullptr;
 }
 
-void Record::close(Serial storage, Tick tick) {
-  if (Stay* const stay = stay_of(storage)) {
-    stay->freed = tick;
-    find(storage)->stay.reset();
+void StepRecord::end_range(StorageId storage, Tick tick) {
+  if (LiveRange* const range = open_range(storage)) {
+    range->freed = tick;
+    find(storage)->open_range.reset();
   }
 }
 
-void Record::count(Serial storage) {
-  if (Stored* const stored = find(storage)) {
-    stored->stay = stays_.size();
-    stays_.push_back({index(storage), tick()});
+void StepRecord::note_counted(StorageId storage) {
+  if (StorageLog* const log = find(storage)) {
+    log->open_range = ranges_.size();
+    ranges_.push_back({index(storage), tick()});
   }
 }
 
-void Record::idle(Serial storage) {
-  const Stay* const stay = stay_of(storage);
-  if (!stay) return;
-  if (stay->needed != kNoTick || stay->idle != kNoTick) {
-    close(storage, tick());
-    count(storage);
+void StepRecord::note_idle(StorageId storage) {
+  const LiveRange* const range = open_range(storage);
+  if (!range) return;
+  if (range->needed != kNoTick || range->idle != kNoTick) {
+    end_range(storage, tick());
+    note_counted(storage);
   }
-  stay_of(storage)->idle = tick();
-  ++find(storage)->spells;
+  open_range(storage)->idle = tick();
+  ++find(storage)->idle_periods;
 }
 
-void Record::set_aside(Serial storage) {
-  if (Stored* const stored = find(storage)) stored->set_aside = true;
-  close(storage, tick());
+void StepRecord::note_exempt(StorageId storage) {
+  if (StorageLog* const log = find(storage)) log->was_exempt = true;
+  end_range(storage, tick());
 }
 
-void Record::free(Serial storage) { close(storage, tick() + 1); }
-
-void Record::level(int64_t resident) {
-  if (!levels_.empty()) levels_.back() = std::max(levels_.back(), resident);
+void StepRecord::note_resident(int64_t bytes) {
+  if (!peaks_.empty()) peaks_.back() = std::max(peaks_.back(), bytes);
 }
 
-void Record::start_write(Serial storage, int64_t bytes) {
-  if (Stored* const stored = find(storage)) stored->moved = true;
+void StepRecord::start_write(StorageId storage, int64_t bytes) {
+  if (StorageLog* const log = find(storage)) log->moved = true;
   bytes_written_ += bytes;
 }
 
-void Record::cancel_write(Serial storage, int64_t bytes) {
-  if (Stored* const stored = find(storage)) stored->moved = false;
+void StepRecord::cancel_write(StorageId storage, int64_t bytes) {
+  if (StorageLog* const log = find(storage)) log->moved = false;
   bytes_written_ -= std::min(bytes, bytes_written_);  // an earlier step may have started it
 }
 
-void Record::start_read(int64_t bytes, bool prefetch) {
+void StepRecord::start_read(int64_t bytes, bool prefetch) {
   bytes_read_ += bytes;
   ++(prefetch ? prefetched_ : misses_);
 }
 
-void Record::add_transfer(Act act, Serial storage, int64_t bytes, Interval interval) {
-  transfers_.push_back({act, index(storage), bytes, std::move(interval)});
+void StepRecord::add_transfer(TransferKind kind, StorageId storage, int64_t bytes,
+                              TimeInterval interval) {
+  transfers_.push_back({kind, index(storage), bytes, std::move(interval)});
 }
 
-void Record::add_wait(Act act, Interval interval) {
-  if (!events_.empty()) waits_.push_back({act, tick(), std::move(interval)});
+void StepRecord::add_wait(TransferKind awaited, TimeInterval interval) {
+  if (!calls_.empty()) waits_.push_back({awaited, tick(), std::move(interval)});
 }
 
-std::optional<double> Record::bandwidth(Act act) const {
+std::optional<double> StepRecord::bandwidth(TransferKind kind) const {
   double bytes = 0, seconds = 0;
   for (const Transfer& transfer : transfers_) {
-    if (transfer.act != act) continue;
+    if (transfer.kind != kind) continue;
     bytes += transfer.bytes;
     seconds += length(transfer.interval);
   }
   return bytes > 0 && seconds > 0 ? std::optional(bytes / seconds) : std::nullopt;
 }
 
-/// When each event would have come without the waits, and then the end. No two are equal.
-std::vector<double> Record::compute_times() const {
+/// The time of each call, and then of the end, in a step that never waited. No two are equal.
+std::vector<double> StepRecord::compute_times() const {
   constexpr double kInstant = 1e-9;
   std::vector<double> gaps(times_.size()), times = {0};
   double earlier = times_.empty() ? 0 : times_.front()();
@@ -120,44 +119,44 @@ std::vector<double> Record::compute_times() const {
     const double later = times_[tick]();
     gaps[tick - 1] = later - std::exchange(earlier, later);
   }
-  for (const Wait& wait : waits_) gaps[wait.tick] -= length(wait.interval);
+  for (const TransferWait& wait : waits_) gaps[wait.tick] -= length(wait.interval);
   for (const double gap : gaps) times.push_back(times.back() + std::max(gap, kInstant));
   return times;
 }
 
-std::vector<Activation> Record::activations(const std::vector<double>& times) const {
+std::vector<Activation> StepRecord::activations(const std::vector<double>& times) const {
   const auto at = [&](Tick tick) { return tick == kNoTick ? kNever : times[tick]; };
   std::vector<Activation> activations;
-  for (const Stay& stay : stays_) {
-    const double idle = at(std::min({stay.idle, stay.needed, stay.freed, tick() + 1}));
-    activations.push_back({.bytes = storages_[stay.storage].bytes,
-                           .saved = at(stay.saved),
-                           .needed = at(stay.needed),
-                           .freed = at(std::min(stay.freed, tick() + 1)),
+  for (const LiveRange& range : ranges_) {
+    const double idle = at(std::min({range.idle, range.needed, range.freed, tick() + 1}));
+    activations.push_back({.bytes = storages_[range.storage].bytes,
+                           .saved = at(range.saved),
+                           .needed = at(range.needed),
+                           .freed = at(std::min(range.freed, tick() + 1)),
                            .idle = idle});
   }
   return activations;
 }
 
-Forecast Record::forecast(const Limits& limits) const {
+Forecast StepRecord::forecast(const Limits& limits) const {
   const std::vector<double> times = compute_times();
   const Plan chosen = plan(activations(times), limits);
-  Forecast forecast{.events = events_,
-                    .advice = decltype(Forecast::advice)(storages_.size()),
+  Forecast forecast{.calls = calls_,
+                    .idle_periods = decltype(Forecast::idle_periods)(storages_.size()),
                     .forward_wait = chosen.forward_wait,
                     .backward_wait = chosen.backward_wait};
-  for (const Stored& stored : storages_) forecast.bytes.push_back(stored.bytes);
-  for (size_t index = 0; index < stays_.size(); ++index) {
-    const Stay& stay = stays_[index];
-    if (stay.idle == kNoTick) continue;
+  for (const StorageLog& log : storages_) forecast.bytes.push_back(log.bytes);
+  for (size_t index = 0; index < ranges_.size(); ++index) {
+    const LiveRange& range = ranges_[index];
+    if (range.idle == kNoTick) continue;
     const Decision& decision = chosen.decisions[index];
     const Tick reload = std::ranges::lower_bound(times, decision.reload) - times.begin();
-    forecast.advice[stay.storage].push_back({stay.needed, decision.moved, reload});
+    forecast.idle_periods[range.storage].push_back({range.needed, decision.moved, reload});
   }
   return forecast;
 }
 
-std::shared_ptr<const timeline::Schedule> Record::as_measured() const {
+std::shared_ptr<const timeline::Schedule> StepRecord::measured_timeline() const {
   timeline::Timeline work;
   const auto compute = work.add_resource("compute"), waiting = work.add_resource("wait");
   const auto writer = work.add_resource("write"), reader = work.add_resource("read");
@@ -165,66 +164,68 @@ std::shared_ptr<const timeline::Schedule> Record::as_measured() const {
   const double origin = times_.empty() ? 0 : times_.front()();
   const auto start = work.add_task(compute, 0, "start");
 
-  struct Span {
+  struct MeasuredTask {
     double start, length;
     timeline::ResourceId resource;
-    const char* kind;
+    const char* label;
     int64_t number = timeline::kUnnumbered;
   };
-  std::vector<Span> spans;
+  std::vector<MeasuredTask> tasks;
   for (Tick first = 0, next = 1; first < tick(); first = next++) {
-    const Act act = events_[first].act;
-    while (next < tick() && events_[next].act == act) ++next;
-    spans.push_back({times_[first](), length({times_[first], times_[next]}), compute,
-                     act == Act::kSave ? "forward" : "backward"});
+    const HookKind kind = calls_[first].kind;
+    while (next < tick() && calls_[next].kind == kind) ++next;
+    tasks.push_back({times_[first](), length({times_[first], times_[next]}), compute,
+                     kind == HookKind::kSave ? "forward" : "backward"});
   }
-  for (const auto& [act, tick, interval] : waits_) {
-    spans.push_back({interval.start(), length(interval), waiting,
-                     act == Act::kSave ? "wait for room" : "wait for reload"});
+  for (const auto& [awaited, tick, interval] : waits_) {
+    tasks.push_back({interval.start(), length(interval), waiting,
+                     awaited == TransferKind::kWrite ? "wait for room" : "wait for reload"});
   }
-  for (const auto& [act, storage, bytes, interval] : transfers_) {
-    const bool out = act == Act::kSave;
-    spans.push_back({interval.start(), length(interval), out ? writer : reader,
+  for (const auto& [kind, storage, bytes, interval] : transfers_) {
+    const bool out = kind == TransferKind::kWrite;
+    tasks.push_back({interval.start(), length(interval), out ? writer : reader,
                      out ? "write" : "read", storage});
   }
-  std::ranges::stable_sort(spans, {}, &Span::start);
-  for (const Span& span : spans) {
-    const auto task = work.add_task(span.resource, span.length, span.kind, span.number);
-    work.depend(task, start, std::max(0.0, span.start - origin));
+  std::ranges::stable_sort(tasks, {}, &MeasuredTask::start);
+  for (const MeasuredTask& measured : tasks) {
+    const auto task =
+        work.add_task(measured.resource, measured.length, measured.label, measured.number);
+    work.depend(task, start, std::max(0.0, measured.start - origin));
   }
 
   timeline::Schedule schedule = simulate(std::move(work));
-  schedule.critical_path.clear();  // these tasks are pinned to their times, not to each other
+  schedule.critical_path.clear();  // the tasks have fixed times, and do not depend on each other
   for (size_t tick = 0; tick < times_.size(); ++tick) {
-    schedule.pools[memory].curve.push_back({times_[tick]() - origin, 1.0 * levels_[tick]});
+    schedule.pools[memory].curve.push_back({times_[tick]() - origin, 1.0 * peaks_[tick]});
   }
   return std::make_shared<const timeline::Schedule>(std::move(schedule));
 }
 
-void Record::describe(Report& report) const {
-  report.peak_resident = levels_.empty() ? 0 : std::ranges::max(levels_);
+void StepRecord::fill_report(Report& report) const {
+  report.peak_resident = peaks_.empty() ? 0 : std::ranges::max(peaks_);
   report.bytes_written = bytes_written_;
   report.bytes_read = bytes_read_;
-  if (const auto measured = bandwidth(Act::kSave)) report.write_bandwidth = measured;
-  if (const auto measured = bandwidth(Act::kLoad)) report.read_bandwidth = measured;
+  if (const auto measured = bandwidth(TransferKind::kWrite)) report.write_bandwidth = measured;
+  if (const auto measured = bandwidth(TransferKind::kRead)) report.read_bandwidth = measured;
   report.prefetched = prefetched_;
   report.misses = misses_;
-  for (const Wait& wait : waits_) {
-    (wait.act == Act::kSave ? report.forward_wait : report.backward_wait) += length(wait.interval);
+  for (const TransferWait& wait : waits_) {
+    const bool is_forward = wait.awaited == TransferKind::kWrite;
+    (is_forward ? report.forward_wait : report.backward_wait) += length(wait.interval);
   }
-  report.stayed = stayed_;
-  for (const Stored& stored : storages_) {
-    if (stored.set_aside && stored.spells == 0) {
-      report.stayed["held elsewhere"] += stored.bytes;
+  report.stayed = unmanaged_bytes_;
+  for (const StorageLog& log : storages_) {
+    if (log.was_exempt && log.idle_periods == 0) {
+      report.stayed["held elsewhere"] += log.bytes;
     } else {
-      report.bytes_saved += stored.bytes;
-      report.largest.push_back({stored.name, stored.bytes, stored.moved});
+      report.bytes_saved += log.bytes;
+      report.largest.push_back({log.name, log.bytes, log.moved});
     }
   }
-  std::ranges::stable_sort(report.largest, std::greater(), &Report::Tensor::bytes);
+  std::ranges::stable_sort(report.largest, std::greater(), &Report::SavedTensor::bytes);
   report.largest.resize(std::min(report.largest.size(), kLargestListed));
   report.activations = activations(compute_times());
-  report.schedule = as_measured();
+  report.schedule = measured_timeline();
   report.seconds = report.schedule->makespan;
 }
 

@@ -9,127 +9,131 @@
 
 namespace tilewright::offload {
 
-/// Counts a step's saves and loads. Those are the only times at which the offloader runs.
+/// The index of a save or a load within its step. The offloader runs only at these calls.
 using Tick = int64_t;
 inline constexpr Tick kNoTick = INT64_MAX;
 
-/// Counts the storages of all steps, in the order in which they were first saved.
-using Serial = int64_t;
+/// Numbers the storages of all steps, in the order in which they were first saved.
+using StorageId = int64_t;
 
-enum class Act { kSave, kLoad };
+enum class HookKind { kSave, kLoad };
+enum class TransferKind { kWrite, kRead };
 
-/// What a step is expected to do, and the plan for it. Storages count from 0 within the step.
+/// One save or load.
+struct HookCall {
+  HookKind kind;
+  int64_t storage;  ///< The storage's index within the step.
+  bool operator==(const HookCall&) const = default;
+};
+
+/// The calls that the next step is expected to make, and the planner's decisions for them.
 struct Forecast {
-  struct Event {
-    Act act;
-    int64_t storage;
-    bool operator==(const Event&) const = default;
-  };
-
-  /// For one spell in which a storage lies idle.
-  struct Advice {
+  /// The plan for one period in which a storage is idle.
+  struct IdlePeriod {
     Tick needed = kNoTick;
     bool move = false;
     Tick reload = kNoTick;
   };
 
-  std::vector<Event> events;
-  std::vector<int64_t> bytes;
-  std::vector<std::vector<Advice>> advice;
+  std::vector<HookCall> calls;                        ///< By tick.
+  std::vector<int64_t> bytes;                         ///< By the storage's index.
+  std::vector<std::vector<IdlePeriod>> idle_periods;  ///< By the storage's index.
   double forward_wait = 0, backward_wait = 0;
 };
 
-/// What happens in one step. What it is told about the storages of earlier steps, it mostly
-/// ignores.
-class Record {
+/// A log of one training step, from which the report and the next step's forecast are made.
+///
+/// A storage that an earlier step saved may still be loaded or moved in this one. Its calls and
+/// transfers are logged, but it has no live range here, so the planner does not see it.
+class StepRecord {
  public:
-  /// `first` is the serial number of the step's first storage.
-  explicit Record(Serial first = 0) : first_(first) {}
+  /// `first` is the id that the step's first storage will have.
+  explicit StepRecord(StorageId first = 0) : first_(first) {}
 
-  Tick tick() const { return std::ssize(events_) - 1; }
-  const Forecast::Event& latest() const { return events_.back(); }
+  Tick tick() const { return std::ssize(calls_) - 1; }
+  const HookCall& latest() const { return calls_.back(); }
   int64_t loads() const { return loads_; }
   bool has_written() const { return bytes_written_ > 0; }
-  size_t size() const { return events_.size(); }
+  size_t size() const { return calls_.size(); }
 
-  /// Its place among this step's storages; -1 if it is an earlier step's.
-  int64_t index(Serial storage) const { return storage < first_ ? -1 : storage - first_; }
+  /// The storage's index within this step, or -1 if an earlier step saved it.
+  int64_t index(StorageId storage) const { return storage < first_ ? -1 : storage - first_; }
 
-  /// The storage's idle spells so far.
-  int spells(Serial storage) const { return storages_[index(storage)].spells; }
+  /// How many times a storage of this step has become idle.
+  int idle_periods(StorageId storage) const { return storages_[index(storage)].idle_periods; }
 
   void add_storage(std::string name, int64_t bytes);
-  void add_event(Act act, Serial storage, Moment time);
+  void add_call(HookKind kind, StorageId storage, Timestamp time);
 
-  /// A storage that stays outside the budget. It counts once, unless its identity is 0.
-  void add_outsider(const std::string& reason, uintptr_t identity, int64_t bytes);
+  /// Logs a storage that stays outside the budget. Each nonzero `identity` is counted once.
+  void add_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes);
 
-  // A storage's life in the budget.
-  void count(Serial storage);
-  void idle(Serial storage);
-  void set_aside(Serial storage);
-  void free(Serial storage);
-  void level(int64_t resident);
-
-  void start_write(Serial storage, int64_t bytes);
-  void cancel_write(Serial storage, int64_t bytes);
+  // `Residency` logs its changes with these.
+  void note_counted(StorageId storage);
+  void note_idle(StorageId storage);
+  void note_exempt(StorageId storage);
+  void note_freed(StorageId storage) { end_range(storage, tick() + 1); }
+  void note_resident(int64_t bytes);
+  void start_write(StorageId storage, int64_t bytes);
+  void cancel_write(StorageId storage, int64_t bytes);
   void start_read(int64_t bytes, bool prefetch);
-  void add_transfer(Act act, Serial storage, int64_t bytes, Interval interval);
-  void add_wait(Act act, Interval interval);
+  void add_transfer(TransferKind kind, StorageId storage, int64_t bytes, TimeInterval interval);
+  void add_wait(TransferKind awaited, TimeInterval interval);
 
-  /// Fills in what the record knows. Bandwidths that it has not measured are left as they are.
-  void describe(Report& report) const;
+  /// Fills in the measured fields. A bandwidth that this step has not measured is left as it is.
+  void fill_report(Report& report) const;
 
-  /// The plan for a step like this one.
+  /// Runs the planner on this step's live ranges, and converts its times to ticks.
   Forecast forecast(const Limits& limits) const;
 
-  /// Bytes a second, of writes for `kSave` and of reads for `kLoad`.
-  std::optional<double> bandwidth(Act act) const;
+  /// Bytes a second, if the step has made such a transfer.
+  std::optional<double> bandwidth(TransferKind kind) const;
 
  private:
-  /// A time for which a storage counts against the budget, and is needed at most once.
-  struct Stay {
+  /// A period in which a storage counts against the budget, and becomes idle at most once. The
+  /// planner sees each as one `Activation`. A storage that is loaded twice has several.
+  struct LiveRange {
     int64_t storage;
     Tick saved, idle = kNoTick, needed = kNoTick, freed = kNoTick;
   };
 
-  struct Stored {
+  struct StorageLog {
     std::string name;
     int64_t bytes;
-    std::optional<size_t> stay = {};
-    int spells = 0;
-    bool set_aside = false, moved = false;
+    std::optional<size_t> open_range = {};  ///< An index into `ranges_`.
+    int idle_periods = 0;
+    bool was_exempt = false, moved = false;
   };
 
   struct Transfer {
-    Act act;
+    TransferKind kind;
     int64_t storage, bytes;
-    Interval interval;
+    TimeInterval interval;
   };
 
-  struct Wait {
-    Act act;
+  struct TransferWait {
+    TransferKind awaited;
     Tick tick;
-    Interval interval;
+    TimeInterval interval;
   };
 
-  Stored* find(Serial storage);
-  Stay* stay_of(Serial storage);
-  void close(Serial storage, Tick tick);
+  StorageLog* find(StorageId storage);
+  LiveRange* open_range(StorageId storage);
+  void end_range(StorageId storage, Tick tick);
   std::vector<double> compute_times() const;
   std::vector<Activation> activations(const std::vector<double>& times) const;
-  std::shared_ptr<const timeline::Schedule> as_measured() const;
+  std::shared_ptr<const timeline::Schedule> measured_timeline() const;
 
-  Serial first_;
-  std::vector<Forecast::Event> events_;
-  std::vector<Moment> times_;
-  std::vector<int64_t> levels_;  ///< The most that was resident in each event.
-  std::vector<Stored> storages_;
-  std::vector<Stay> stays_;
+  StorageId first_;
+  std::vector<HookCall> calls_;
+  std::vector<Timestamp> times_;  ///< When each call began.
+  std::vector<int64_t> peaks_;    ///< The most bytes that were resident during each call.
+  std::vector<StorageLog> storages_;
+  std::vector<LiveRange> ranges_;
   std::vector<Transfer> transfers_;
-  std::vector<Wait> waits_;
-  std::set<uintptr_t> outsiders_;
-  std::map<std::string, int64_t> stayed_;
+  std::vector<TransferWait> waits_;
+  std::set<uintptr_t> unmanaged_;
+  std::map<std::string, int64_t> unmanaged_bytes_;  ///< By the reason.
   int64_t loads_ = 0, bytes_written_ = 0, bytes_read_ = 0, prefetched_ = 0, misses_ = 0;
 };
 

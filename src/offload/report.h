@@ -12,7 +12,7 @@ namespace tilewright::offload {
 
 /// What one step did on one device. Sizes are in bytes, and times in seconds.
 struct Report {
-  struct Tensor {
+  struct SavedTensor {
     std::string name;
     int64_t bytes;
     bool moved;
@@ -26,13 +26,13 @@ struct Report {
   int64_t bytes_read = 0;
   std::optional<double> write_bandwidth, read_bandwidth;
   int64_t prefetched = 0;  ///< Reloads that started before backward asked.
-  int64_t misses = 0;
+  int64_t misses = 0;      ///< Reloads that started only when backward asked.
   double seconds = 0;
   double forward_wait = 0;
   double backward_wait = 0;
   std::optional<double> predicted_forward_wait, predicted_backward_wait;
   std::map<std::string, int64_t> stayed;  ///< Bytes outside the budget, by the reason.
-  std::vector<Tensor> largest;
+  std::vector<SavedTensor> largest;
   std::vector<Activation> activations;
   std::shared_ptr<const timeline::Schedule> schedule;
 

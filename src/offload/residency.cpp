@@ -7,32 +7,31 @@
 namespace tilewright::offload {
 namespace {
 
-/// A storage that the program holds through this many saves and loads is taken to be its own.
-constexpr int kLongHeld = 32;
+/// A storage that is still in use after this many polls is assumed to be kept by the program.
+constexpr int kPollsUntilExempt = 32;
 
-/// A poll looks at this many of the newest storages in use, and takes the others in turn.
+/// A poll checks the newest storages in use, and some of the others in round-robin order.
 constexpr size_t kNewestPolled = 48, kOthersPolled = 16;
 
-/// Writing ahead keeps this many of the largest storages, or half the budget, ready to go.
+/// `write_ahead` prepares room for this many of the largest storages, or for half the budget.
 constexpr int64_t kWrittenAhead = 8;
 
-template <class Shelf>
-Entry* last_needed(const Shelf& shelf) {
-  return shelf.empty() ? nullptr : *shelf.rbegin();
+StorageEntry* used_last(const auto& entries) {
+  return entries.empty() ? nullptr : *entries.rbegin();
 }
 
-/// Whether `entry` exists, and is needed after `other` if that does.
-bool outlasts(const Entry* entry, const Entry* other) {
-  return entry && (!other || entry->advice.need > other->advice.need);
+/// False if `entry` is null, and otherwise true if `other` is null.
+bool is_used_after(const StorageEntry* entry, const StorageEntry* other) {
+  return entry && (!other || entry->hint.next_use > other->hint.next_use);
 }
 
-void erase_from_back(std::deque<Entry*>& entries, const Entry* entry) {
+void erase_from_back(std::deque<StorageEntry*>& entries, const StorageEntry* entry) {
   entries.erase(std::prev(std::find(entries.rbegin(), entries.rend(), entry).base()));
 }
 
 }  // namespace
 
-Residency::Shelf* Residency::shelf_of(State state) {
+Residency::ByNextUse* Residency::set_for(State state) {
   switch (state) {
     case State::kDirty: return &dirty_;
     case State::kClean: return &clean_;
@@ -41,8 +40,8 @@ Residency::Shelf* Residency::shelf_of(State state) {
   }
 }
 
-void Residency::unplace(Entry& entry) {
-  if (Shelf* const shelf = shelf_of(entry.state)) shelf->erase(&entry);
+void Residency::unlink(StorageEntry& entry) {
+  if (ByNextUse* const entries = set_for(entry.state)) entries->erase(&entry);
   if (entry.state == State::kInUse) erase_from_back(in_use_, &entry);
   if (entry.state == State::kClean) clean_bytes_ -= entry.bytes;
   if (entry.state == State::kWriting) {
@@ -51,10 +50,10 @@ void Residency::unplace(Entry& entry) {
   }
 }
 
-void Residency::place(Entry& entry, State state) {
-  unplace(entry);
+void Residency::set_state(StorageEntry& entry, State state) {
+  unlink(entry);
   entry.state = state;
-  if (Shelf* const shelf = shelf_of(state)) shelf->insert(&entry);
+  if (ByNextUse* const entries = set_for(state)) entries->insert(&entry);
   if (state == State::kInUse) in_use_.push_back(&entry);
   if (state == State::kClean) clean_bytes_ += entry.bytes;
   if (state == State::kWriting) {
@@ -63,136 +62,136 @@ void Residency::place(Entry& entry, State state) {
   }
 }
 
-void Residency::count(Entry& entry, bool counted) {
+void Residency::set_counted(StorageEntry& entry, bool counted) {
   if (std::exchange(entry.counted, counted) == counted) return;
   resident_ += counted ? entry.bytes : -entry.bytes;
-  if (counted) record_.level(resident_);
+  if (counted) record_.note_resident(resident_);
 }
 
-Entry* Residency::find(const Storage& storage) const {
+StorageEntry* Residency::find(const Storage& storage) const {
   const auto found = by_identity_.find(storage.identity());
   return found == by_identity_.end() ? nullptr : found->second;
 }
 
-Entry& Residency::add(Serial serial, std::shared_ptr<Storage> storage) {
+StorageEntry& Residency::add(StorageId id, std::shared_ptr<Storage> storage) {
   const int64_t bytes = std::ssize(storage->bytes());
-  Entry& entry = entries_[serial] = {serial, bytes, stream_, std::move(storage)};
+  StorageEntry& entry = entries_[id] = {id, bytes, stream_, std::move(storage)};
   by_identity_[entry.storage->identity()] = &entry;
   in_use_.push_back(&entry);
   return entry;
 }
 
-void Residency::remove(Entry& entry) {
-  unplace(entry);
+void Residency::remove(StorageEntry& entry) {
+  unlink(entry);
   entry.copy.reset();
-  let_go(entry);
-  record_.free(entry.serial);
-  entries_.erase(Serial{entry.serial});
+  release_memory(entry);
+  record_.note_freed(entry.id);
+  entries_.erase(StorageId{entry.id});
 }
 
-void Residency::let_go(Entry& entry) {
+void Residency::release_memory(StorageEntry& entry) {
   if (entry.storage) by_identity_.erase(entry.storage->identity());
   entry.storage.reset();
-  count(entry, false);
+  set_counted(entry, false);
 }
 
-void Residency::poll(bool thorough, const Entry* wanted) {
+void Residency::poll(bool thorough, const StorageEntry* wanted) {
   while (!writing_.empty() && writing_.front()->copy->done()) {
-    Entry& entry = *writing_.front();
-    if (finish_write(entry)) follow_advice(entry);
+    if (StorageEntry* const written = finish_oldest_write()) follow_hint(*written);
   }
 
   const size_t size = in_use_.size();
   const size_t others = thorough ? 0 : size - std::min(size, kNewestPolled);
-  const size_t in_turn = std::min(others, kOthersPolled);
-  std::rotate(in_use_.begin(), in_use_.begin() + in_turn, in_use_.begin() + others);
-  std::vector<Entry*> returning;  // they come last, when all that could make room for them is known
-  for (Entry* const entry : std::vector(in_use_.begin() + (others - in_turn), in_use_.end())) {
+  const size_t rotated = std::min(others, kOthersPolled);
+  std::rotate(in_use_.begin(), in_use_.begin() + rotated, in_use_.begin() + others);
+  std::vector<StorageEntry*> to_recount;  // handled last, so that any idle storage can make room
+  for (StorageEntry* const entry :
+       std::vector(in_use_.begin() + (others - rotated), in_use_.end())) {
     if (entry == wanted || entry->storage->shared()) {
-      if (!entry->lent && ++entry->age >= kLongHeld) set_aside(*entry);
+      if (!entry->used_by_backward && ++entry->polls_in_use >= kPollsUntilExempt) exempt(*entry);
     } else if (entry->counted && entry->bytes == std::ssize(entry->storage->bytes())) {
       become_idle(*entry);
     } else {
-      returning.push_back(entry);
+      to_recount.push_back(entry);
     }
   }
-  for (Entry* const entry : returning) {
+  for (StorageEntry* const entry : to_recount) {
     recount(*entry);
     become_idle(*entry);
   }
   make_room(0);
-  record_.level(resident_);
+  record_.note_resident(resident_);
 }
 
-/// For a storage that the program had kept for itself, or has resized.
-void Residency::recount(Entry& entry) {
-  set_aside(entry);
+/// Counts a storage again, after it was exempt or the program has resized it.
+void Residency::recount(StorageEntry& entry) {
+  exempt(entry);
   const int64_t bytes = std::ssize(entry.storage->bytes());
   if (std::exchange(entry.bytes, bytes) != bytes) entry.copy.reset();
   make_room(bytes);
-  if (!fits(bytes)) set_aside_shared(false);
-  count(entry, true);
-  record_.count(entry.serial);
+  if (!fits(bytes)) exempt_in_use(false);
+  set_counted(entry, true);
+  record_.note_counted(entry.id);
 }
 
-void Residency::become_idle(Entry& entry) {
-  largest_ = std::max(largest_, entry.bytes);
-  record_.idle(entry.serial);
-  entry.lent = false;
-  entry.advice = adviser_.advise(entry);
-  place(entry, entry.copy ? State::kClean : State::kDirty);
-  follow_advice(entry);
+void Residency::become_idle(StorageEntry& entry) {
+  largest_storage_ = std::max(largest_storage_, entry.bytes);
+  record_.note_idle(entry.id);
+  entry.used_by_backward = false;
+  entry.hint = policy_.hint_for(entry);
+  set_state(entry, entry.copy ? State::kClean : State::kDirty);
+  follow_hint(entry);
   make_room(0);
 }
 
-void Residency::follow_advice(Entry& entry) {
-  if (!entry.advice.leave || adviser_.is_due(entry.advice)) return;
+void Residency::follow_hint(StorageEntry& entry) {
+  if (!entry.hint.evict || policy_.is_reload_due(entry.hint)) return;
   if (entry.state == State::kDirty) return start_write(entry);
-  if (entry.state == State::kClean && !entry.reading) drop(entry);
+  if (entry.state == State::kClean && !entry.reading) evict(entry);
 }
 
-void Residency::admit(Entry& entry) {
+void Residency::admit(StorageEntry& entry) {
   make_room(entry.bytes);
-  if (!fits(entry.bytes)) set_aside_shared();
-  if (!fits(entry.bytes)) return record_.set_aside(entry.serial);
-  count(entry, true);
-  record_.count(entry.serial);
+  if (!fits(entry.bytes)) exempt_in_use();
+  if (!fits(entry.bytes)) return record_.note_exempt(entry.id);
+  set_counted(entry, true);
+  record_.note_counted(entry.id);
 }
 
-void Residency::renumber(Entry& entry, Serial serial) {
-  count(entry, false);
-  auto node = entries_.extract(entry.serial);
-  node.key() = entry.serial = serial;
+void Residency::renumber(StorageEntry& entry, StorageId id) {
+  set_counted(entry, false);
+  auto node = entries_.extract(entry.id);
+  node.key() = entry.id = id;
   entries_.insert(std::move(node));
 }
 
-void Residency::recall(Entry& entry) {
-  entry.age = 0;
-  entry.lent = false;
-  place(entry, State::kInUse);
-  entry.copy.reset();  // it may have been changed since it was written
+void Residency::save_again(StorageEntry& entry) {
+  entry.polls_in_use = 0;
+  entry.used_by_backward = false;
+  set_state(entry, State::kInUse);
+  entry.copy.reset();  // the storage may have changed since it was written
 }
 
-void Residency::set_aside(Entry& entry) {
-  if (entry.counted) record_.set_aside(entry.serial);
-  count(entry, false);
+void Residency::exempt(StorageEntry& entry) {
+  if (entry.counted) record_.note_exempt(entry.id);
+  set_counted(entry, false);
 }
 
-void Residency::set_aside_shared(bool even_lent) {
+void Residency::exempt_in_use(bool even_by_backward) {
   for (auto entry = in_use_.rbegin(); entry != in_use_.rend() && resident_ > 0; ++entry) {
-    if (even_lent || !(*entry)->lent) set_aside(**entry);
+    if (even_by_backward || !(*entry)->used_by_backward) exempt(**entry);
   }
 }
 
 void Residency::make_room(int64_t bytes) {
   while (!fits(bytes)) {
-    Entry* const clean = last_needed(clean_);
-    Entry* const dirty = last_needed(dirty_);
-    Entry* const writing = writing_.empty() ? nullptr : writing_.front();
-    if (outlasts(clean, dirty) && outlasts(clean, writing)) {
-      drop(*clean);
+    StorageEntry* const clean = used_last(clean_);
+    StorageEntry* const dirty = used_last(dirty_);
+    StorageEntry* const writing = writing_.empty() ? nullptr : writing_.front();
+    if (is_used_after(clean, dirty) && is_used_after(clean, writing)) {
+      evict(*clean);
     } else if (writing) {
-      if (finish_write(*writing)) drop(*writing);
+      if (finish_oldest_write()) evict(*writing);
     } else if (dirty) {
       start_write(*dirty);
     } else {
@@ -203,144 +202,146 @@ void Residency::make_room(int64_t bytes) {
 }
 
 void Residency::write_ahead() {
-  const int64_t wanted = std::min(budget_ / 2, kWrittenAhead * largest_);
+  const int64_t wanted = std::min(budget_ / 2, kWrittenAhead * largest_storage_);
   while (!dirty_.empty() && !fits(wanted - writing_bytes_ - clean_bytes_)) {
-    start_write(*last_needed(dirty_));
+    start_write(*used_last(dirty_));
   }
 }
 
 void Residency::await_offload(int64_t reload_at) {
-  const auto is_awaited = [&](const Entry* entry) {
-    return entry->advice.scheduled && entry->advice.reload == reload_at;
+  const auto is_awaited = [&](const StorageEntry* entry) {
+    return entry->hint.from_schedule && entry->hint.reload_at == reload_at;
   };
   while (std::any_of(writing_.begin(), writing_.end(), is_awaited)) {
-    if (Entry& entry = *writing_.front(); finish_write(entry)) follow_advice(entry);
+    if (StorageEntry* const written = finish_oldest_write()) follow_hint(*written);
   }
 }
 
-void Residency::start_write(Entry& entry) {
+void Residency::start_write(StorageEntry& entry) {
   const std::span<const std::byte> bytes = entry.storage->bytes();
-  record_.start_write(entry.serial, entry.bytes);
+  record_.start_write(entry.id, entry.bytes);
   try {
     entry.copy = store_.write(bytes, entry.stream);
-    place(entry, State::kWriting);
+    set_state(entry, State::kWriting);
   } catch (const Error& error) {
     give_up_write(entry, error.what());
   }
 }
 
-bool Residency::finish_write(Entry& entry) {
+/// Returns the entry that was written, or null if the write has failed.
+StorageEntry* Residency::finish_oldest_write() {
+  StorageEntry& entry = *writing_.front();
   try {
-    finish(entry, Act::kSave, entry.stream);
+    finish_transfer(entry, TransferKind::kWrite);
   } catch (const Error& error) {
     give_up_write(entry, error.what());
-    return false;
+    return nullptr;
   }
-  place(entry, State::kClean);
-  return true;
+  set_state(entry, State::kClean);
+  return &entry;
 }
 
-void Residency::give_up_write(Entry& entry, const std::string& reason) {
-  place(entry, State::kStuck);
+void Residency::give_up_write(StorageEntry& entry, const std::string& reason) {
+  set_state(entry, State::kWriteFailed);
   entry.copy.reset();
-  record_.cancel_write(entry.serial, entry.bytes);
+  record_.cancel_write(entry.id, entry.bytes);
   if (!std::exchange(has_warned_, true)) warning_ = reason;
 }
 
-void Residency::finish(Entry& entry, Act act, Stream stream) {
-  const Moment began = entry.copy->done() ? nullptr : store_.now(stream);
-  Interval transfer = entry.copy->finish(stream);
-  if (began) record_.add_wait(act, {began, store_.now(stream)});
-  record_.add_transfer(act, entry.serial, entry.bytes, std::move(transfer));
+void Residency::finish_transfer(StorageEntry& entry, TransferKind kind) {
+  const Timestamp began = entry.copy->done() ? nullptr : store_.now(entry.stream);
+  TimeInterval transfer = entry.copy->finish(entry.stream);
+  if (began) record_.add_wait(kind, {began, store_.now(entry.stream)});
+  record_.add_transfer(kind, entry.id, entry.bytes, std::move(transfer));
 }
 
-void Residency::drop(Entry& entry) {
+void Residency::evict(StorageEntry& entry) {
   if (entry.reading) {
     try {
       finish_read(entry);
     } catch (const Error&) {
-      return;  // it is stored again, and the load that needs it will find out
+      return;  // the entry is `kStored` again, and a load will retry and report the error
     }
   }
-  place(entry, State::kStored);
-  let_go(entry);
+  set_state(entry, State::kStored);
+  release_memory(entry);
 }
 
-void Residency::start_read(Entry& entry, bool prefetch) {
+void Residency::start_read(StorageEntry& entry, bool prefetch) {
   entry.storage = entry.copy->read(stream_);
   entry.stream = stream_;
   entry.reading = true;
   by_identity_[entry.storage->identity()] = &entry;
-  place(entry, State::kClean);
-  count(entry, true);
+  set_state(entry, State::kClean);
+  set_counted(entry, true);
   record_.start_read(entry.bytes, prefetch);
 }
 
-void Residency::finish_read(Entry& entry) {
+void Residency::finish_read(StorageEntry& entry) {
   entry.reading = false;
   try {
-    finish(entry, Act::kLoad, entry.stream);
+    finish_transfer(entry, TransferKind::kRead);
   } catch (const Error&) {
-    place(entry, State::kStored);
-    let_go(entry);
+    set_state(entry, State::kStored);
+    release_memory(entry);
     throw;
   }
 }
 
-void Residency::lend(Entry& entry) {
+void Residency::hold_for_backward(StorageEntry& entry) {
   if (entry.state == State::kWriting) {
     entry.copy.reset();
-    record_.cancel_write(entry.serial, entry.bytes);
+    record_.cancel_write(entry.id, entry.bytes);
   }
-  if (entry.state != State::kStored) place(entry, State::kInUse);
-  entry.lent = true;
+  if (entry.state != State::kStored) set_state(entry, State::kInUse);
+  entry.used_by_backward = true;
 }
 
-void Residency::request(Entry& entry) {
+void Residency::read_if_stored(StorageEntry& entry) {
   if (entry.state != State::kStored) return;
   make_room(entry.bytes);
   start_read(entry, false);
-  place(entry, State::kInUse);
+  set_state(entry, State::kInUse);
 }
 
-void Residency::await(Entry& entry) {
+void Residency::await_read(StorageEntry& entry) {
   if (entry.reading) finish_read(entry);
   if (entry.copy && stream_ != entry.stream) entry.copy->finish(stream_);
 }
 
-void Residency::prefetch(bool insist) {
-  while (!stored_.empty() && adviser_.is_due((*stored_.begin())->advice)) {
-    Entry& entry = **stored_.begin();
-    while (!fits(entry.bytes) && outlasts(last_needed(clean_), &entry) &&
-           !last_needed(clean_)->reading) {
-      drop(*last_needed(clean_));
+void Residency::prefetch(bool wait_for_writes) {
+  while (!stored_.empty() && policy_.is_reload_due((*stored_.begin())->hint)) {
+    StorageEntry& entry = **stored_.begin();
+    while (!fits(entry.bytes) && is_used_after(used_last(clean_), &entry) &&
+           !used_last(clean_)->reading) {
+      evict(*used_last(clean_));
     }
-    while (insist && !fits(entry.bytes) && !writing_.empty() &&
-           outlasts(writing_.front(), &entry)) {
-      if (Entry& written = *writing_.front(); finish_write(written)) drop(written);
+    while (wait_for_writes && !fits(entry.bytes) && !writing_.empty() &&
+           is_used_after(writing_.front(), &entry)) {
+      if (StorageEntry* const written = finish_oldest_write()) evict(*written);
     }
     if (fits(entry.bytes)) {
       start_read(entry, true);
       continue;
     }
-    while (!insist && !fits(entry.bytes - writing_bytes_) &&
-           outlasts(last_needed(dirty_), &entry)) {
-      start_write(*last_needed(dirty_));
+    while (!wait_for_writes && !fits(entry.bytes - writing_bytes_) &&
+           is_used_after(used_last(dirty_), &entry)) {
+      start_write(*used_last(dirty_));
     }
     return;
   }
 }
 
-void Residency::reconsider(Entry& entry) {
+void Residency::update_hint(StorageEntry& entry) {
   if (entry.state == State::kInUse) return;
-  Shelf* const shelf = shelf_of(entry.state);
-  if (shelf) shelf->erase(&entry);
-  entry.advice = adviser_.advise(entry);
-  if (shelf) shelf->insert(&entry);
+  ByNextUse* const entries = set_for(entry.state);
+  if (entries) entries->erase(&entry);
+  entry.hint = policy_.hint_for(entry);
+  if (entries) entries->insert(&entry);
 }
 
-void Residency::reconsider_all() {
-  for (auto& [serial, entry] : entries_) reconsider(entry);
+void Residency::update_all_hints() {
+  for (auto& [id, entry] : entries_) update_hint(entry);
 }
 
 }  // namespace tilewright::offload

@@ -10,118 +10,122 @@
 
 namespace tilewright::offload {
 
-/// Keeps the storages in memory within the budget, whatever it is advised.
+/// Tells `Residency` which storages to move, and when. A wrong answer only costs time.
+class ResidencyPolicy {
+ public:
+  virtual ResidencyHint hint_for(const StorageEntry& entry) const = 0;
+  virtual bool is_reload_due(const ResidencyHint& hint) const = 0;
+
+ protected:
+  ~ResidencyPolicy() = default;
+};
+
+/// Keeps the saved storages in memory within the budget, as a write-back cache of a `Store` would.
+/// When there is no room, it evicts the storages whose next use is latest.
 ///
-/// A storage is written only once nothing else refers to it. Before then the write would free
-/// nothing and might be wrong: PyTorch saves some tensors before the kernel that fills them runs.
+/// A storage is written only once it is idle. Before then the write would free nothing and might be
+/// wrong: PyTorch saves some tensors before the kernel that fills them runs. For the same reason, a
+/// storage that the program keeps for itself is made exempt from the budget until it is idle.
 class Residency {
  public:
-  /// What the plan, or the guess, has to say.
-  class Adviser {
-   public:
-    virtual Entry::Advice advise(const Entry& entry) const = 0;
-    virtual bool is_due(const Entry::Advice& advice) const = 0;
-
-   protected:
-    ~Adviser() = default;
-  };
-
-  Residency(int64_t budget, Store& store, Record& record, Adviser& adviser)
-      : budget_(budget), store_(store), record_(record), adviser_(adviser) {}
+  Residency(int64_t budget, Store& store, StepRecord& record, ResidencyPolicy& policy)
+      : budget_(budget), store_(store), record_(record), policy_(policy) {}
 
   int64_t budget() const { return budget_; }
   bool empty() const { return entries_.empty(); }
 
-  /// Whether anything has had to leave since `begin_step`.
+  /// Whether a lack of room has forced a write or an eviction since `begin_step`.
   bool overflowed() const { return overflowed_; }
   void begin_step() { overflowed_ = false; }
 
-  /// The stream on which the caller is working.
+  /// Sets the stream on which the caller is working.
   void set_stream(Stream stream) { stream_ = stream; }
 
-  /// Why the first write that failed did; it is told once.
+  /// Returns the error of the first failed write, once.
   std::string take_warning() { return std::exchange(warning_, {}); }
 
-  Entry* find(const Storage& storage) const;
-  Entry& add(Serial serial, std::shared_ptr<Storage> storage);
-  void remove(Entry& entry);
+  StorageEntry* find(const Storage& storage) const;
+  StorageEntry& add(StorageId id, std::shared_ptr<Storage> storage);
+  void remove(StorageEntry& entry);
 
-  /// Looks for storages that have become idle; at all of them if `thorough`, but not at `wanted`.
-  void poll(bool thorough = false, const Entry* wanted = nullptr);
+  /// Collects finished writes, and looks for storages that have become idle, which nothing
+  /// announces. Unless `thorough`, it checks a bounded number. `wanted` is taken to be in use.
+  void poll(bool thorough = false, const StorageEntry* wanted = nullptr);
 
-  /// Makes room for a storage that has just been added.
-  void admit(Entry& entry);
+  /// Makes room for a storage that has just been added, and counts it against the budget.
+  void admit(StorageEntry& entry);
 
-  /// For a storage that is saved again.
-  void recall(Entry& entry);
+  /// Marks a known storage as in use, because forward has saved it again.
+  void save_again(StorageEntry& entry);
 
-  /// Makes a storage that has been recalled as good as one just added.
-  void renumber(Entry& entry, Serial serial);
+  /// After `save_again`, makes a storage of an earlier step look as if it had just been added.
+  void renumber(StorageEntry& entry, StorageId id);
 
-  /// Stops counting what the program still refers to, since moving that would free nothing.
-  void set_aside_shared(bool even_lent = true);
+  /// Exempts the storages that are in use from the budget, since moving them would free nothing.
+  void exempt_in_use(bool even_by_backward = true);
 
-  /// The steps of a load: keep the storage from leaving, start its read if it has, and wait.
-  void lend(Entry& entry);
-  void request(Entry& entry);
-  void await(Entry& entry);
+  /// The stages of a load: keep the storage from being evicted, read it if it was, and wait.
+  void hold_for_backward(StorageEntry& entry);
+  void read_if_stored(StorageEntry& entry);
+  void await_read(StorageEntry& entry);
 
-  void reconsider(Entry& entry);
-  void reconsider_all();
+  /// Asks the policy again.
+  void update_hint(StorageEntry& entry);
+  void update_all_hints();
 
-  /// Starts the writes that the next saves will probably have to wait for.
+  /// Starts the writes that the next saves would probably have to wait for.
   void write_ahead();
 
-  /// Finishes the writes of what a schedule reloads at `reload_at`, and those queued before them.
+  /// Finishes the writes of the storages that a pipeline reloads at `reload_at`, and earlier ones.
   void await_offload(int64_t reload_at);
 
-  /// Starts the reloads that are due, as far as there is room. If `insist`, it waits for writes.
-  void prefetch(bool insist);
+  /// Starts the reloads that are due, as far as there is room.
+  void prefetch(bool wait_for_writes);
 
  private:
-  using State = Entry::State;
+  using State = StorageEntry::State;
 
-  struct Sooner {
-    bool operator()(const Entry* a, const Entry* b) const {
-      return std::pair(a->advice.need, b->serial) < std::pair(b->advice.need, a->serial);
+  struct UsedSooner {
+    bool operator()(const StorageEntry* a, const StorageEntry* b) const {
+      return std::pair(a->hint.next_use, b->id) < std::pair(b->hint.next_use, a->id);
     }
   };
-  using Shelf = std::set<Entry*, Sooner>;
+  using ByNextUse = std::set<StorageEntry*, UsedSooner>;
 
-  Shelf* shelf_of(State state);
-  void place(Entry& entry, State state);
-  void unplace(Entry& entry);
-  void count(Entry& entry, bool counted);
-  void set_aside(Entry& entry);
-  void recount(Entry& entry);
-  void become_idle(Entry& entry);
-  void follow_advice(Entry& entry);
+  ByNextUse* set_for(State state);
+  void set_state(StorageEntry& entry, State state);
+  void unlink(StorageEntry& entry);
+  void set_counted(StorageEntry& entry, bool counted);
+  void exempt(StorageEntry& entry);
+  void recount(StorageEntry& entry);
+  void become_idle(StorageEntry& entry);
+  void follow_hint(StorageEntry& entry);
 
   bool fits(int64_t bytes) const { return bytes <= budget_ - resident_; }
   void make_room(int64_t bytes);
-  void start_write(Entry& entry);
-  bool finish_write(Entry& entry);
-  void give_up_write(Entry& entry, const std::string& reason);
-  void start_read(Entry& entry, bool prefetch);
-  void finish_read(Entry& entry);
-  void finish(Entry& entry, Act act, Stream stream);
-  void drop(Entry& entry);
-  void let_go(Entry& entry);
+  void start_write(StorageEntry& entry);
+  StorageEntry* finish_oldest_write();
+  void give_up_write(StorageEntry& entry, const std::string& reason);
+  void start_read(StorageEntry& entry, bool prefetch);
+  void finish_read(StorageEntry& entry);
+  void finish_transfer(StorageEntry& entry, TransferKind kind);
+  void evict(StorageEntry& entry);
+  void release_memory(StorageEntry& entry);
 
   const int64_t budget_;
   Store& store_;
-  Record& record_;
-  Adviser& adviser_;
+  StepRecord& record_;
+  ResidencyPolicy& policy_;
   Stream stream_ = 0;
 
-  std::unordered_map<Serial, Entry> entries_;
-  std::unordered_map<uintptr_t, Entry*> by_identity_;  ///< Of the storages in memory.
-  std::deque<Entry*> in_use_;                          ///< Those most likely to be idle come last.
-  std::deque<Entry*> writing_;                         ///< In the order of their writes.
-  Shelf dirty_, clean_, stored_;
+  std::unordered_map<StorageId, StorageEntry> entries_;
+  std::unordered_map<uintptr_t, StorageEntry*> by_identity_;  ///< Only the storages in memory.
+  std::deque<StorageEntry*> in_use_;   ///< The storages most likely to be idle come last.
+  std::deque<StorageEntry*> writing_;  ///< From the oldest write.
+  ByNextUse dirty_, clean_, stored_;
 
-  int64_t resident_ = 0, largest_ = 0;
-  int64_t writing_bytes_ = 0, clean_bytes_ = 0;
+  int64_t resident_ = 0;  ///< The bytes that count against the budget.
+  int64_t writing_bytes_ = 0, clean_bytes_ = 0, largest_storage_ = 0;
   bool overflowed_ = false, has_warned_ = false;
   std::string warning_;
 };

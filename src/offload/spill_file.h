@@ -11,12 +11,12 @@ namespace tilewright::offload {
 
 namespace fs = std::filesystem;
 
-/// Direct I/O wants addresses, offsets and sizes that are multiples of this.
+/// Direct I/O needs addresses, offsets and sizes that are multiples of this.
 inline constexpr size_t kBlock = 4096;
 
 enum class Io {
-  kNative,    ///< Files born without a name, and direct I/O, where the system has them.
-  kPortable,  ///< What that falls back on: a name that is removed at once, and buffered I/O.
+  kNative,    ///< Files created without a name, and direct I/O, where the system has them.
+  kPortable,  ///< The fallback: a name that is removed at once, and buffered I/O.
 };
 
 /// Whether the files in `folder` are really held in RAM.
@@ -34,7 +34,7 @@ class SpillFile {
   SpillFile(const SpillFile&) = delete;
   SpillFile& operator=(const SpillFile&) = delete;
 
-  /// The lowest offset at which `size` bytes are free.
+  /// Allocates `size` bytes of the file, and returns their offset.
   int64_t reserve(int64_t size) { return free_.take(size).value_or(0); }
   void release(int64_t offset, int64_t size) { free_.give_back(offset, size); }
 

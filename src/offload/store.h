@@ -11,14 +11,14 @@ namespace tilewright::offload {
 /// The handle of a CUDA stream. It means nothing on the CPU.
 using Stream = uintptr_t;
 
-/// A reading of the device's clock, in seconds. Calling it waits until the device has got there.
-using Moment = std::function<double()>;
+/// A reading of the device's clock, in seconds. The call waits until the device reaches it.
+using Timestamp = std::function<double()>;
 
-/// Whether the device has got to a point. Calling it never waits.
+/// Tells whether the device has reached a point in its work. The call never waits.
 using Fence = std::function<bool()>;
 
-struct Interval {
-  Moment start, finish;
+struct TimeInterval {
+  Timestamp start, finish;
 };
 
 /// One reference to a block of the framework's memory.
@@ -26,55 +26,54 @@ class Storage {
  public:
   virtual ~Storage() = default;
 
-  /// Where it is now: while others refer to it, they can resize it.
+  /// The block's current memory, which the framework can resize while the block is shared.
   virtual std::span<std::byte> bytes() const = 0;
 
-  /// Whether anything else refers to it.
+  /// Whether anything else refers to the block.
   virtual bool shared() const = 0;
 
   /// The same for all references to one block, for as long as any of them lives.
   virtual uintptr_t identity() const = 0;
 };
 
-/// Bytes in a store, and the latest transfer of them. Destroying it frees the space, and either
-/// stops that transfer or makes its stream wait for it. The memory at the other end may then be
-/// freed.
-class Copy {
+/// A storage's bytes in a store, and their latest transfer. The destructor frees the space, and
+/// either stops the transfer or makes its stream wait, so the storage's memory may then be freed.
+class StoredCopy {
  public:
-  virtual ~Copy() = default;
+  virtual ~StoredCopy() = default;
 
-  /// Whether the transfer is over, for better or worse.
+  /// Whether the transfer has succeeded or failed.
   virtual bool done() = 0;
 
-  /// Makes work on `stream` wait for the transfer. Throws an Error if that has failed.
-  virtual Interval finish(Stream stream) = 0;
+  /// Makes work on `stream` wait for the transfer. Throws an Error if the transfer has failed.
+  virtual TimeInterval finish(Stream stream) = 0;
 
-  /// Starts to read it into new memory. The transfer before must have been finished.
+  /// Starts to read the bytes into new memory. The previous transfer must have been finished.
   virtual std::shared_ptr<Storage> read(Stream stream) = 0;
 };
 
-/// Where storages go. One thread at a time may use it and its copies, which it must outlive.
+/// Holds evicted storages. One thread at a time may use it and its copies, which it must outlive.
 class Store {
  public:
   virtual ~Store() = default;
 
   /// Starts to copy `bytes`, after the work that is on `stream`. Throws an Error if it cannot.
-  virtual std::unique_ptr<Copy> write(std::span<const std::byte> bytes, Stream stream) = 0;
+  virtual std::unique_ptr<StoredCopy> write(std::span<const std::byte> bytes, Stream stream) = 0;
 
-  virtual Moment now(Stream stream) = 0;
+  virtual Timestamp now(Stream stream) = 0;
 
-  /// Passed once all the moments so far can be read without waiting.
+  /// The fence is passed once all the timestamps so far can be read without waiting.
   virtual Fence fence() {
     return [] { return true; };
   }
 
-  /// Sees that the memory which has been freed does not stay with the process.
-  virtual void reclaim() {}
+  /// Returns freed memory to the operating system, where the allocator would keep it.
+  virtual void trim_heap() {}
 
-  /// Ends its threads, once they have nothing to do. Later transfers start them again.
-  virtual void rest() {}
+  /// Waits for the transfers and ends the threads. Later transfers start them again.
+  virtual void stop_threads() {}
 
-  /// Gives back the space that it keeps for the next step. There must be no copies.
+  /// Frees the space that is kept for the next step. There must be no copies.
   virtual void clear() = 0;
 };
 

@@ -10,10 +10,10 @@
 
 namespace tilewright::offload {
 
-Worker::Job::Job(Worker& worker, Work work) : worker_(worker), work_(std::move(work)) {
+IoWorker::Job::Job(IoWorker& worker, Work work) : worker_(worker), work_(std::move(work)) {
   const std::lock_guard lock(worker_.mutex_);
   try {
-    if (!worker_.thread_.joinable()) worker_.thread_ = std::thread(&Worker::serve, &worker_);
+    if (!worker_.thread_.joinable()) worker_.thread_ = std::thread(&IoWorker::serve, &worker_);
   } catch (const std::system_error& error) {
     throw Error(cat("cannot start a thread: ", error.what()));
   }
@@ -21,7 +21,7 @@ Worker::Job::Job(Worker& worker, Work work) : worker_(worker), work_(std::move(w
   worker_.changed_.notify_all();
 }
 
-Worker::Job::~Job() {
+IoWorker::Job::~Job() {
   cancelled_ = true;
   std::unique_lock lock(worker_.mutex_);
   if (!done_ && std::erase(worker_.queue_, this) == 0) {
@@ -29,30 +29,30 @@ Worker::Job::~Job() {
   }
 }
 
-bool Worker::Job::done() const {
+bool IoWorker::Job::done() const {
   const std::lock_guard lock(worker_.mutex_);
   return done_;
 }
 
-void Worker::Job::finish() {
+void IoWorker::Job::finish() {
   std::unique_lock lock(worker_.mutex_);
   if (!done_ && std::erase(worker_.queue_, this) > 0) worker_.queue_.push_front(this);
   worker_.changed_.wait(lock, [&] { return done_; });
   if (failure_) std::rethrow_exception(failure_);
 }
 
-void Worker::rest() {
+void IoWorker::stop() {
   if (!thread_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
-    resting_ = true;
+    stopping_ = true;
   }
   changed_.notify_all();
   thread_.join();
-  resting_ = false;
+  stopping_ = false;
 }
 
-void Worker::serve() {
+void IoWorker::serve() {
   sigset_t all;  // signals are for the program's own threads
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
@@ -62,7 +62,7 @@ void Worker::serve() {
 
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] { return resting_ || !queue_.empty(); });
+    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
     Job& job = *queue_.front();
     queue_.pop_front();

@@ -10,37 +10,37 @@
 
 namespace tilewright::offload {
 
-/// A thread that runs jobs in order. It exists only from the first job until `rest`.
-class Worker {
+/// A thread that runs jobs in order. It exists only from the first job until `stop`.
+class IoWorker {
  public:
-  /// Long work should look at `cancelled` now and then.
+  /// Long work should check `cancelled` regularly.
   using Work = std::function<void(const std::atomic<bool>& cancelled)>;
 
-  /// Queued while it is constructed, and cancelled when it is destroyed.
+  /// The constructor queues the job, and the destructor cancels it.
   class Job {
    public:
-    Job(Worker& worker, Work work);
+    Job(IoWorker& worker, Work work);
     ~Job();
 
     bool done() const;
 
-    /// Jumps the queue, waits, and throws what the work threw.
+    /// Moves the job to the front of the queue, waits for it, and rethrows its exception.
     void finish();
 
    private:
-    friend class Worker;
+    friend class IoWorker;
 
-    Worker& worker_;
+    IoWorker& worker_;
     Work work_;
     std::atomic<bool> cancelled_ = false;
     bool done_ = false;
     std::exception_ptr failure_;
   };
 
-  ~Worker() { rest(); }
+  ~IoWorker() { stop(); }
 
   /// Waits for the jobs, and ends the thread.
-  void rest();
+  void stop();
 
  private:
   void serve();
@@ -48,7 +48,7 @@ class Worker {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job*> queue_;
-  bool resting_ = false;
+  bool stopping_ = false;
   std::thread thread_;
 };
 

@@ -21,15 +21,15 @@ namespace {
 class OffloadDisk : public testing::TestWithParam<Io> {
  protected:
   /// Stores a block, in a file that the test can reach as `descriptor`.
-  std::unique_ptr<Copy> store_first(const Block& block) {
+  std::unique_ptr<StoredCopy> store_first(const Block& block) {
     descriptor = open("/dev/null", O_RDONLY);  // the lowest that is free
     close(descriptor);
-    std::unique_ptr<Copy> copy = store->write(block.bytes(), 0);
+    std::unique_ptr<StoredCopy> copy = store->write(block.bytes(), 0);
     copy->finish(0);
     return copy;
   }
 
-  static Block reload(Copy& copy) {
+  static Block reload(StoredCopy& copy) {
     Block block = block_of(copy.read(0));
     copy.finish(0);
     return block;
@@ -48,7 +48,7 @@ class OffloadDisk : public testing::TestWithParam<Io> {
 
 TEST_P(OffloadDisk, BytesReturnWithTheirAlignment) {
   for (const size_t skew : {0, 1, 64, 4095}) {
-    std::vector<std::pair<size_t, std::unique_ptr<Copy>>> copies;
+    std::vector<std::pair<size_t, std::unique_ptr<StoredCopy>>> copies;
     for (const size_t size : {0, 1, 4095, 4096, 4097, 12288, 70001}) {
       const Block block = noisy_block(size, size, skew);
       copies.emplace_back(size, store->write(block.bytes(), 0)).second->finish(0);
@@ -78,8 +78,8 @@ TEST_P(OffloadDisk, TheFileIsPrivateNamelessAndReused) {
   EXPECT_EQ(fcntl(descriptor, F_GETFD), -1);
 }
 
-TEST_P(OffloadDisk, ADamagedFileIsNeverBelieved) {
-  const std::unique_ptr<Copy> copy = store_first(noisy_block(2 * kBlock, 1));
+TEST_P(OffloadDisk, ADamagedFileIsAnError) {
+  const std::unique_ptr<StoredCopy> copy = store_first(noisy_block(2 * kBlock, 1));
   ASSERT_EQ(pwrite(descriptor, noisy_block(kBlock, 2).memory.get(), kBlock, 0), kBlock);
   EXPECT_THROW(reload(*copy), StaleTensorError);
   ASSERT_EQ(ftruncate(descriptor, kBlock), 0);
@@ -96,7 +96,7 @@ TEST_P(OffloadDisk, ThePageCacheKeepsNothing) {
     munmap(view, block.size);
     return std::ranges::count_if(pages, [](unsigned char page) { return page & 1; });
   };
-  const std::unique_ptr<Copy> copy = store_first(block);
+  const std::unique_ptr<StoredCopy> copy = store_first(block);
   if (GetParam() == Io::kPortable) {
     EXPECT_EQ(fcntl(descriptor, F_GETFL) & O_DIRECT, 0);
   }

@@ -62,8 +62,8 @@ class OffloadPinned : public testing::Test {
                                              0, [this](size_t, Stream) { return allocate(); }));
   }
 
-  std::vector<Engine::Saved> forward(Engine& engine, int first_value) {
-    std::vector<Engine::Saved> graph;
+  std::vector<Engine::SaveHandle> forward(Engine& engine, int first_value) {
+    std::vector<Engine::SaveHandle> graph;
     graph.reserve(kLayers);
     engine.begin_forward();
     for (int layer = 0; layer < kLayers; ++layer) {
@@ -75,7 +75,7 @@ class OffloadPinned : public testing::Test {
   }
 
   void step(Engine& engine, int first_value) {
-    std::vector<Engine::Saved> graph = forward(engine, first_value);
+    std::vector<Engine::SaveHandle> graph = forward(engine, first_value);
     for (int layer = kLayers; layer-- > 0; graph.pop_back()) {
       consume(*graph.back().load(compute), first_value + layer, compute);
     }
@@ -91,7 +91,7 @@ class OffloadPinned : public testing::Test {
     return storage;
   }
 
-  /// Queues a look at `storage`, which `check` compares with `value`.
+  /// Queues a read of `storage`, which `check` compares with `value`.
   void consume(const Storage& storage, unsigned char value, Stream stream) {
     driver().copy_to_host(seen_ + expected_.size(), address(storage), kSize, raw(stream));
     expected_.insert(expected_.end(), kSize, value);
@@ -107,20 +107,20 @@ class OffloadPinned : public testing::Test {
     expected_.clear();
   }
 
-  std::unique_ptr<Copy> stored(unsigned char value) {
-    std::unique_ptr<Copy> copy = store->write(produce(value)->bytes(), compute);
+  std::unique_ptr<StoredCopy> stored(unsigned char value) {
+    std::unique_ptr<StoredCopy> copy = store->write(produce(value)->bytes(), compute);
     copy->finish(compute);
     return copy;
   }
 
-  void reload_and_consume(Copy& copy, unsigned char value, Stream stream) {
+  void reload_and_consume(StoredCopy& copy, unsigned char value, Stream stream) {
     const std::shared_ptr<Storage> storage = copy.read(stream);
     copy.finish(stream);
     consume(*storage, value, stream);
   }
 
   /// Lets the copy's transfer run now, with only what it waits for.
-  void hurry(Copy& copy) { copy.finish(other).finish(); }
+  void hurry(StoredCopy& copy) { copy.finish(other).finish(); }
 
   const cuda::OnGpu on_gpu{cuda::Gpu::at(0)};
   Stream compute = 0, other = 0;
@@ -198,7 +198,7 @@ TEST_F(OffloadPinned, MemoryThatCannotBePinnedIsAnError) {
   check();
 }
 
-TEST_F(OffloadPinned, TheDoubleObjectsToUnmappingUnderACopy) {
+TEST_F(OffloadPinned, TheFakeDriverRejectsUnmappingDuringACopy) {
   const auto copy = store->write(produce(1)->bytes(), compute);
   unmap_free_blocks();
   EXPECT_STREQ(double_complaint(), "memory was unmapped under a copy");
@@ -212,7 +212,7 @@ TEST_F(OffloadPinned, TheMemoryOfACancelledTransferCanBeUnmapped) {
   EXPECT_STREQ(double_complaint(), "");
 }
 
-TEST_F(OffloadPinned, WhatAStepHasFreedCanBeUnmapped) {
+TEST_F(OffloadPinned, MemoryThatAStepHasFreedCanBeUnmapped) {
   for (const int units : {0, 3, 8}) {
     const auto engine = engine_for(units);
     for (int repeat = 0; repeat < 2; ++repeat) {
@@ -260,7 +260,7 @@ TEST_F(OffloadPinned, TheHostRunsManyStepsAheadAndKeepsFewRecords) {
 TEST_F(OffloadPinned, AHostThatIsAlwaysAStepAheadStillGetsAPlan) {
   const auto engine = engine_for(3);
   step(*engine, 0);
-  const Moment end_of_first = store->now(compute);
+  const Timestamp end_of_first = store->now(compute);
   step(*engine, kLayers);
   end_of_first();
   const long waits = double_count("cuEventSynchronize");
@@ -275,7 +275,7 @@ TEST_F(OffloadPinned, ANewEpochDoesNotStopTheHostOrTheClock) {
   std::vector<double> times, expected;
   for (int round = 0; round < 4; ++round) {
     const long stalls = double_count("stalls");
-    const Moment moment = restless.now(compute), reference = store->now(compute);
+    const Timestamp moment = restless.now(compute), reference = store->now(compute);
     EXPECT_EQ(double_count("stalls"), stalls);
     driver().synchronize_context();
     times.push_back(moment());

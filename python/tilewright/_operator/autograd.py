@@ -1,4 +1,4 @@
-"""An operator's place in the autograd graph."""
+"""Records an operator's call in the autograd graph, and runs its backward."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from tilewright._operator.signature import Signature, by_position, named_paramet
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import dispatcher
 
-#: For each of some values, its length if it is a list, and otherwise None.
+#: The length of each value that `flatten` expanded, and None for each that was no list.
 Lengths = list[int | None]
 
 
 class NoDerivativeError(Error, NotImplementedError):
-    """A derivative that an operator does not have. It must never pass for zero."""
+    """A derivative that an operator does not have. It must not silently become zero."""
 
 
 def refuse_tangents(signature: Signature, tensors: list[Tensor]) -> None:
@@ -35,7 +35,7 @@ def refuse_transforms(name: str) -> None:
 
 
 def refuse_lost_gradients(signature: Signature, inputs: tuple[Any, ...]) -> None:
-    """For a call with an input that requires grad. What is written in place gets no history."""
+    """For a call with an input that requires grad. In-place writes get no history."""
     for name, value in zip(signature.mutated, signature.mutated_in(inputs), strict=True):
         for tensor in tensors_among([value]):
             if tensor.requires_grad or (not signature.outputs and tensor.is_floating_point()):
@@ -47,7 +47,7 @@ def refuse_lost_gradients(signature: Signature, inputs: tuple[Any, ...]) -> None
 
 
 def flatten(values: Sequence[Any]) -> tuple[list[Any], Lengths]:
-    """Opens the lists among `values`, since autograd does not look inside them."""
+    """Flattens the lists among `values`, since autograd does not look inside them."""
     leaves: list[Any] = []
     lengths: Lengths = []
     for value in values:
@@ -65,23 +65,24 @@ def unflatten(leaves: Sequence[Any], lengths: Lengths) -> list[Any]:
     return [next(rest) if n is None else list(itertools.islice(rest, n)) for n in lengths]
 
 
-class Backward:
-    """A backward function, whose parameters say by their names what it is to be given."""
+class BackwardSpec:
+    """A user's backward function. The names of its parameters choose its arguments."""
 
     def __init__(self, function: Callable[..., dict[str, Any]], signature: Signature) -> None:
         if not signature.outputs:
             raise ArgumentError(f"{signature.name} returns nothing, so it cannot have a backward")
         values = (*signature.inputs, *signature.outputs)
         gradients = tuple(f"grad_{name}" for name in signature.outputs)
-        self.offered = (*gradients, *(f"needs_{name}" for name in signature.inputs))
+        self.extra_names = (*gradients, *(f"needs_{name}" for name in signature.inputs))
         self.parameters = [parameter.name for parameter in named_parameters(function)]
         self.function = by_position(function)
 
+        available = values + self.extra_names
         for name in self.parameters:
-            if (matches := (values + self.offered).count(name)) != 1:
+            if (matches := available.count(name)) != 1:
                 raise ArgumentError(
                     f"the backward of {signature.name} takes {name}, which is "
-                    f"{'ambiguous' if matches else 'not'} among {', '.join(values + self.offered)}"
+                    f"{'ambiguous' if matches else 'not'} among {', '.join(available)}"
                 )
         self.differentiable = [name in self.parameters for name in gradients]
         if not any(self.differentiable):
@@ -90,8 +91,8 @@ class Backward:
             )
         #: The names of the inputs and outputs to keep, and their places in inputs + outputs.
         self.saved = {name: i for i, name in enumerate(values) if name in self.parameters}
-        #: The outputs that it reads without taking their gradients.
-        self.by_products = [
+        #: The outputs that the function reads without taking their gradients.
+        self.auxiliary_outputs = [
             name
             for name in signature.outputs
             if name in self.parameters and f"grad_{name}" not in self.parameters
@@ -99,23 +100,23 @@ class Backward:
 
 
 @dataclass(slots=True)
-class Call:
-    """What a graph node knows of its call. It holds no tensor: those are autograd's to keep."""
+class RecordedCall:
+    """The call that a graph node stands for. Its tensors are saved by autograd, and not here."""
 
     signature: Signature
-    backward: Backward | None
+    backward: BackwardSpec | None
     run: Run[Any]
     input_lengths: Lengths
     output_lengths: Lengths
 
     def error_in_forward(self, name: str, written: Tensor) -> ArgumentError | None:
         if written.requires_grad or (self.backward and name in self.backward.saved):
-            return writes.undeclared(self.signature, name, "its gradients may be wrong")
+            return writes.undeclared_write(self.signature, name, "its gradients may be wrong")
         return None
 
     def error_in_backward(self, name: str, _: Tensor) -> ArgumentError | None:
-        """A by-product is the backward's own. Autograd refuses to unpack it a second time."""
-        if self.backward and name in self.backward.by_products:
+        """Backward may overwrite an auxiliary output. Autograd refuses to unpack it again."""
+        if self.backward and name in self.backward.auxiliary_outputs:
             return None
         return ArgumentError(
             f"the backward of {self.signature.name} writes {name}, which other code may still "
@@ -123,30 +124,32 @@ class Call:
         )
 
 
-class Node(torch.autograd.Function):
+class OperatorFunction(torch.autograd.Function):
     """Each operator has a subclass, which gives its name to `grad_fn`."""
 
     @classmethod
     def record(
         cls,
         signature: Signature,
-        backward: Backward | None,
+        backward: BackwardSpec | None,
         run: Run[Any],
         inputs: Sequence[Any],
     ) -> Any:
         """Calls `run`, as a node of the graph."""
         refuse_transforms(signature.name)
         leaves, lengths = flatten(inputs)
-        call = Call(signature, backward, run, lengths, [])
+        call = RecordedCall(signature, backward, run, lengths, [])
         outputs = unflatten(cls.apply(call, *leaves), call.output_lengths)
         return tuple(outputs) if signature.returns_tuple else outputs[0]
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *leaves: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: RecordedCall, *leaves: Any) -> tuple[Tensor | None, ...]:
         inputs = tuple(unflatten(leaves, call.input_lengths))
         signature = call.signature
-        watch = writes.Watch(signature.inputs, inputs, call.error_in_forward, signature.mutated)
-        result = watch.run(call.run, inputs, tensors_among(leaves))
+        guard = writes.WriteGuard(
+            signature.inputs, inputs, call.error_in_forward, signature.mutated
+        )
+        result = guard.run(call.run, inputs, tensors_among(leaves))
         outputs = result if signature.returns_tuple else (result,)
         results, call.output_lengths = flatten(outputs)
         ctx.call = call
@@ -157,13 +160,13 @@ class Node(torch.autograd.Function):
                 pairs = zip(outputs, backward.differentiable, strict=True)
                 others = tensors_among([output for output, wanted in pairs if not wanted])
                 ctx.mark_non_differentiable(*others)
-                # Zeros are worth making only if a gradient that is read can be the missing one.
+                # A gradient can be missing only if another exists. Only then are zeros needed.
                 ctx.set_materialize_grads(len(tensors_among(results)) - len(others) > 1)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: Call = ctx.call
+        call: RecordedCall = ctx.call
         signature, backward = call.signature, call.backward
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
@@ -176,12 +179,12 @@ class Node(torch.autograd.Function):
         if torch.is_grad_enabled():
             _refuse_second_derivative(signature, backward, known)
         needs = unflatten(ctx.needs_input_grad[1:], call.input_lengths)
-        offered = unflatten(gradients, call.output_lengths) + needs
-        known.update(zip(backward.offered, offered, strict=True))
+        extras = unflatten(gradients, call.output_lengths) + needs
+        known.update(zip(backward.extra_names, extras, strict=True))
         arguments = [known[name] for name in backward.parameters]
-        watch = writes.Watch(backward.parameters, arguments, call.error_in_backward)
-        found = watch.run(dispatcher.without_autocast, backward.function, arguments)
-        return None, *_in_order(signature, found, needs)
+        guard = writes.WriteGuard(backward.parameters, arguments, call.error_in_backward)
+        found = guard.run(dispatcher.without_autocast, backward.function, arguments)
+        return None, *_gradients_of_leaves(signature, found, needs)
 
 
 def _save(ctx: Any, values: list[Any]) -> None:
@@ -197,10 +200,10 @@ def _restore(ctx: Any) -> list[Any]:
 
 
 def _refuse_second_derivative(
-    signature: Signature, backward: Backward, saved: dict[str, Any]
+    signature: Signature, backward: BackwardSpec, saved: dict[str, Any]
 ) -> None:
-    """Autograd would take a by-product for a constant, though it varies with the inputs."""
-    for name in backward.by_products:
+    """Autograd would take an auxiliary output for a constant, though it varies with the inputs."""
+    for name in backward.auxiliary_outputs:
         if any(tensor.is_floating_point() for tensor in tensors_among([saved[name]])):
             raise NoDerivativeError(
                 f"{signature.name} has no second derivative (create_graph=True), because its "
@@ -208,7 +211,7 @@ def _refuse_second_derivative(
             )
 
 
-def _in_order(signature: Signature, found: Any, needs: list[Any]) -> list[Tensor | None]:
+def _gradients_of_leaves(signature: Signature, found: Any, needs: list[Any]) -> list[Tensor | None]:
     """One gradient for each leaf of the inputs, from a backward function's result."""
     if not isinstance(found, dict) or not found.keys() <= set(signature.inputs):
         what = f"the keys {list(found)}" if isinstance(found, dict) else f"a {type(found).__name__}"

@@ -9,22 +9,27 @@ from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar
 
 from tilewright._errors import ArgumentError
 from tilewright._operator import dispatch, fingerprint, writes
-from tilewright._operator.autograd import Backward, Node, refuse_lost_gradients, refuse_tangents
+from tilewright._operator.autograd import (
+    BackwardSpec,
+    OperatorFunction,
+    refuse_lost_gradients,
+    refuse_tangents,
+)
 from tilewright._operator.signature import Signature, by_position
 from tilewright._pickling import Reducer
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import dispatcher, launches, write_counters
+from tilewright._torch_private import dispatcher, launches, version_counters
 
 Inputs = ParamSpec("Inputs")
 Outputs = TypeVar("Outputs")
 BackwardFunction = TypeVar("BackwardFunction", bound=Callable[..., dict[str, Any]])
 
-#: The operator whose eager call goes through the dispatcher only for an observer's sake.
+#: The operator whose eager call uses the dispatcher only so that a mode or the profiler sees it.
 _observed: ContextVar[object] = ContextVar("observed", default=None)
 
 
 class Operator(Generic[Inputs, Outputs]):
-    """A PyTorch operator whose outputs are written by a kernel. `operator` makes one."""
+    """A PyTorch operator whose outputs are written by a kernel. `operator` returns it."""
 
     #: The torch.library custom op, for torch.library.opcheck. It takes every input by position.
     op: dispatcher.Op
@@ -58,9 +63,9 @@ class Operator(Generic[Inputs, Outputs]):
         self._allocate: Callable[..., Outputs] = by_position(declaration)
         self._kernel = by_position(kernel)
         self._writes = writes.KnownWrites(self._signature, kernel)
-        self._backward: Backward | None = None
+        self._backward: BackwardSpec | None = None
         self._digest = fingerprint.digest_of(declaration)
-        self._node: type[Node] = type(declaration.__name__, (Node,), {})
+        self._function: type[OperatorFunction] = type(declaration.__name__, (OperatorFunction,), {})
         self.op, self._op_across_devices = dispatch.register(
             declaration,
             self._signature.schema,
@@ -76,7 +81,7 @@ class Operator(Generic[Inputs, Outputs]):
         Its parameters are matched by name: an input or an output (only these are saved),
         `grad_<output>`, or `needs_<input>`, which says whether that gradient is wanted.
         """
-        self._backward = Backward(function, self._signature)
+        self._backward = BackwardSpec(function, self._signature)
         self._digest = fingerprint.digest_of(self._declaration, function)
         return function
 
@@ -90,7 +95,7 @@ class Operator(Generic[Inputs, Outputs]):
             # The dispatcher's round trips through Python cost more than a small kernel does.
             if dispatcher.is_plain(tensors):
                 return self._differentiate(self._compute, inputs, tensors)
-            if dispatcher.is_only_watched(tensors) and not launches.is_traced():
+            if dispatcher.is_plain_but_for_modes(tensors) and not launches.is_traced():
                 previous = _observed.set(self)
                 try:
                     return self._dispatch(inputs, tensors)
@@ -107,7 +112,7 @@ class Operator(Generic[Inputs, Outputs]):
         return self._declaration.__qualname__
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """Lets cloudpickle send by value what it would send by value if it were a function."""
+        """Lets cloudpickle send the operator by value wherever it would send a function so."""
         return self._reducer.reduce(protocol)
 
     def __setstate__(self, get_state: Callable[[], Any]) -> None:
@@ -130,9 +135,9 @@ class Operator(Generic[Inputs, Outputs]):
         if signature.mutated:
             if records:
                 refuse_lost_gradients(signature, inputs)
-            self._bump_versions(inputs)  # of a tracer's tensors too, which `_compute` never sees
+            self._bump_versions(inputs)  # `_compute` never sees a tracer's tensors
         if records and signature.outputs:
-            outputs: Outputs = self._node.record(signature, self._backward, run, inputs)
+            outputs: Outputs = self._function.record(signature, self._backward, run, inputs)
             return outputs
         return run(inputs, tensors)
 
@@ -144,9 +149,9 @@ class Operator(Generic[Inputs, Outputs]):
         if self._signature.mutated:
             self._bump_versions(inputs)  # inference mode skips `_differentiate`
         if _observed.get() is self:
-            with write_counters.counting():
+            with version_counters.counting():
                 return self._compute(inputs, tensors)
-        return writes.refusing_undeclared(self._signature, self._compute, inputs)
+        return writes.run_refusing_undeclared(self._signature, self._compute, inputs)
 
     def _compute(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Outputs:
         if dispatcher.is_autocasting():
@@ -155,7 +160,7 @@ class Operator(Generic[Inputs, Outputs]):
         result = self._allocate(*inputs)
         values = inputs + signature.outputs_in(result, tensors) + signature.kernel_defaults
         arguments = [values[i] for i in signature.kernel_order]
-        self._writes.refuse_if_watched(inputs, arguments)
+        self._writes.refuse_if_guarded(inputs, arguments)
         self._kernel(*arguments)
         return result
 

@@ -1,4 +1,4 @@
-"""An operator's custom ops."""
+"""Registers an operator with torch.library."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 #: Gives an operator's result, from its inputs and the tensors among them.
 Run = Callable[[tuple[Any, ...], list[Tensor]], Result]
 
-_libraries: list[torch.library.Library] = []  # a library takes its operators with it when freed
+_libraries: list[torch.library.Library] = []  # freeing a library unregisters its operators
 
 
 def tensors_among(values: Sequence[Any]) -> list[Tensor]:
@@ -36,7 +36,7 @@ def spans_devices(tensors: list[Tensor]) -> bool:
 
 
 def _fresh_name(function: Callable[..., Any]) -> tuple[str, str]:
-    """A name that is taken gets a number, so that earlier definitions and their graphs live on."""
+    """A name that is taken gets a number, so that earlier definitions and graphs stay valid."""
     package = (function.__module__ or "").partition(".")[0].strip("_")
     namespace = "tilewright" if package == "tilewright" else f"tilewright_{package}"
     namespace, stem = (
@@ -59,7 +59,7 @@ def register(
     """Defines a custom op, and an overload of it for calls that span devices.
 
     A CUDA graph would not read a CPU tensor again when it is replayed, so the overload is tagged to
-    stay out of one. `differentiate` is to call the Run that it gets, and record that.
+    stay out of CUDA graphs. `differentiate` must call its `Run`, and record the call for autograd.
     """
     namespace, name = _fresh_name(declaration)
     library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]

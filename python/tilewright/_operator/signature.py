@@ -74,11 +74,11 @@ class Signature:
         self.outputs = tuple(p.name for p in outputs)
         self.kernel_defaults = tuple(p.default for p in options)
         names = [*self.inputs, *(p.name for p in others)]
-        #: For each of the kernel's parameters, its place in inputs + outputs + kernel_defaults.
+        #: For each of the kernel's parameters, its index in inputs + outputs + kernel_defaults.
         self.kernel_order = [names.index(p.name) for p in wanted]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Every input, in order. Quicker than inspect's, and plain enough for torch.compile."""
+        """Every input, in order. Quicker than `inspect`, and torch.compile can trace it."""
         rest = self.inputs[len(args) :]
         given = {**self.defaults, **kwargs}
         if len(args) > len(self.inputs):
@@ -123,7 +123,7 @@ class Signature:
         raise ArgumentError(f"{name} is a {type(value).__name__}, but {self.name} needs {needed}")
 
     def outputs_in(self, result: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-        """What the declaration returned, as a tuple that the kernel may write."""
+        """The declaration's result, as a tuple of outputs that the kernel may write."""
         if result is None and not self.outputs:
             return ()
         outputs = result if isinstance(result, tuple) else (result,)

@@ -14,7 +14,7 @@ _traced: set[Op] = set()
 
 
 def keep(op: Op) -> None:
-    """To be called whenever `op` is traced."""
+    """Must be called whenever `op` is traced."""
     _traced.add(op)
     if dynamo.is_exporting():
         dynamo.keep_unused_calls(op, True)
@@ -23,7 +23,7 @@ def keep(op: Op) -> None:
 
 
 def _keep_in(root: torch.fx.GraphModule) -> None:
-    """An op is kept only when it must be, since the backward graph would then repeat its calls."""
+    """Marks only ops that have unused calls, since the backward graph repeats marked calls."""
     unused: dict[Op, bool] = {}
     for module in root.modules():
         if not isinstance(module, torch.fx.GraphModule):

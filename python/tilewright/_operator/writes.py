@@ -13,51 +13,51 @@ from tilewright._frontend.kernel import Kernel
 from tilewright._operator.dispatch import Result, tensors_among
 from tilewright._operator.signature import Signature, by_position, named_parameters
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import aliases, write_counters
+from tilewright._torch_private import aliases, version_counters
 
 #: Gives the error for a write to a named tensor, or None if that write is harmless.
-Objection = Callable[[str, Tensor], ArgumentError | None]
+ErrorForWrite = Callable[[str, Tensor], ArgumentError | None]
 
 _STORE = re.compile(r"^ *store (\w+)", re.MULTILINE)
 
 
-class Watch:
+class WriteGuard:
     """Refuses writes to some named values, which may be tensors or lists of them.
 
-    It allows those to the `declared`, and to views of the same memory, which share their counters.
+    Writes to the `declared` values are allowed, and so are writes to views of their memory.
     """
 
-    __slots__ = ("_declared", "_names", "_objection", "_values")
+    __slots__ = ("_declared", "_error_for_write", "_names", "_values")
 
     def __init__(
         self,
         names: Sequence[str],
         values: Sequence[Any],
-        objection: Objection,
+        error_for_write: ErrorForWrite,
         declared: Sequence[str] = (),
     ) -> None:
         self._names, self._values = names, values
-        self._objection, self._declared = objection, declared
+        self._error_for_write, self._declared = error_for_write, declared
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Version counters show afterwards the writes that could not be foreseen."""
-        if torch.compiler.is_dynamo_compiling():  # compiled autograd, whose operators watch again
+        """Calls `function`, and then checks version counters for writes that were not foreseen."""
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd: each operator has a guard
             return function(*arguments)
         tensors = tensors_among(self._values)
-        before = write_counters.counts(tensors)
-        previous = _watch.set(self)
+        before = version_counters.versions(tensors)
+        previous = _active_guard.set(self)
         try:
             result = function(*arguments)
         finally:
-            _watch.reset(previous)
-        if (after := write_counters.counts(tensors)) != before and (
+            _active_guard.reset(previous)
+        if (after := version_counters.versions(tensors)) != before and (
             error := self._error(old != new for old, new in zip(before, after, strict=True))
         ):
             raise error
         return result
 
     def error_for(self, targets: Sequence[Any]) -> ArgumentError | None:
-        """For a write that is about to be made."""
+        """The error for a write to `targets` that is about to be made, if it is not allowed."""
         roots = {id(aliases.root(tensor)) for tensor in tensors_among(targets)}
         return self._error(id(aliases.root(each)) in roots for each in tensors_among(self._values))
 
@@ -72,19 +72,19 @@ class Watch:
             is_suspect = is_written and all(
                 each is not tensor.untyped_storage() for each in allowed
             )
-            if is_suspect and (error := self._objection(name, tensor)):
+            if is_suspect and (error := self._error_for_write(name, tensor)):
                 return error
         return None
 
 
-#: The innermost that is running.
-_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+#: The innermost guard whose `run` has not returned.
+_active_guard: ContextVar[WriteGuard | None] = ContextVar("guard", default=None)
 
 
 class KnownWrites:
-    """The inputs that an operator is known to write: the declared, and those its kernel stores to.
+    """The inputs that an operator is known to write: `mutates_args`, and its kernel's stores.
 
-    Nothing more is known of a Python function that stands in for a kernel.
+    If the kernel is a Python function, only `mutates_args` is known.
     """
 
     def __init__(self, signature: Signature, kernel: Callable[..., None]) -> None:
@@ -92,12 +92,12 @@ class KnownWrites:
         self._parameters = [parameter.name for parameter in named_parameters(kernel)]
         self._by_types: dict[object, list[int]] = {}
 
-    def refuse_if_watched(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> None:
-        """To be called before the kernel is given `arguments`."""
-        if (watch := _watch.get()) is None:
+    def refuse_if_guarded(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> None:
+        """Raises if running the kernel on `arguments` would write a guarded tensor."""
+        if (guard := _active_guard.get()) is None:
             return
         if self._signature.mutated and (
-            error := watch.error_for(self._signature.mutated_in(inputs))
+            error := guard.error_for(self._signature.mutated_in(inputs))
         ):
             raise error
         if not isinstance(self._kernel, Kernel):
@@ -105,13 +105,13 @@ class KnownWrites:
         # Constants and globals choose the code too, so a remembered answer is only a hint.
         types = _types_of(arguments)
         hint = self._by_types.get(types)
-        if hint is None or (hint and watch.error_for([arguments[i] for i in hint])):
+        if hint is None or (hint and guard.error_for([arguments[i] for i in hint])):
             stored = self._by_types[types] = self._stored_inputs(self._kernel, arguments)
-            if error := watch.error_for([arguments[i] for i in stored]):
+            if error := guard.error_for([arguments[i] for i in stored]):
                 raise error
 
     def _stored_inputs(self, kernel: Kernel, arguments: Sequence[Any]) -> list[int]:
-        """Their places among the arguments."""
+        """The indices in `arguments` of the inputs that the kernel's IR stores to."""
 
         @functools.wraps(kernel, updated=())
         def ir(*args: Any, **kwargs: Any) -> str:
@@ -122,7 +122,7 @@ class KnownWrites:
 
 
 def _types_of(value: Any) -> object:
-    """Numbers may differ at every call, so only their types count."""
+    """A cache key. Numbers may differ at every call, so the key has only their types."""
     if isinstance(value, Tensor):
         return value.dtype, value.ndim
     if isinstance(value, (list, tuple)):
@@ -130,29 +130,29 @@ def _types_of(value: Any) -> object:
     return value if isinstance(value, (bool, str)) else type(value)
 
 
-def undeclared(signature: Signature, name: str, harm: str) -> ArgumentError:
+def undeclared_write(signature: Signature, name: str, harm: str) -> ArgumentError:
     return ArgumentError(
         f"{signature.name} writes its input {name} without declaring it, so {harm}; write to an "
         f"output instead, or give tw.operator mutates_args={[*signature.mutated, name]}"
     )
 
 
-def refusing_undeclared(
+def run_refusing_undeclared(
     signature: Signature, run: Callable[..., Result], inputs: tuple[Any, ...]
 ) -> Result:
     """Runs a call from a graph or a transform, which has relied on the schema."""
 
-    def counted(value: Any) -> Any:
+    def with_counter(value: Any) -> Any:
         if isinstance(value, list):
-            return [counted(member) for member in value]
-        return write_counters.counted(value) if isinstance(value, Tensor) else value
+            return [with_counter(member) for member in value]
+        return version_counters.with_counter(value) if isinstance(value, Tensor) else value
 
-    def objection(name: str, _: Tensor) -> ArgumentError:
-        return undeclared(
+    def error_for_write(name: str, _: Tensor) -> ArgumentError:
+        return undeclared_write(
             signature, name, "compiled, traced or transformed code may miss the write"
         )
 
-    inputs = tuple(map(counted, inputs))
-    with write_counters.counting():
-        watch = Watch(signature.inputs, inputs, objection, signature.mutated)
-        return watch.run(run, inputs, tensors_among(inputs))
+    inputs = tuple(map(with_counter, inputs))
+    with version_counters.counting():
+        guard = WriteGuard(signature.inputs, inputs, error_for_write, signature.mutated)
+        return guard.run(run, inputs, tensors_among(inputs))

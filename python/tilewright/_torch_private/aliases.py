@@ -1,29 +1,26 @@
-"""What a tensor is beyond its elements: its kind, its base and its version counter."""
+"""A tensor's kind, base and version counter, and aliases that share that counter."""
 
+import functools
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private.assumption import assumption
 
+#: How a plain tensor reads its storage: dtype, offset, shape, strides, conjugate and negative bits.
+Layout = tuple[torch.dtype, Any, torch.Size, tuple[int, ...], bool, bool]
 
-class Layout(NamedTuple):
-    """How a plain tensor reads its storage."""
-
-    offset: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_conjugated: bool
-    is_negated: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
-        offset = tensor.storage_offset()
-        return cls(offset, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def layout_of(x: Tensor) -> Layout:
+    return x.dtype, x.storage_offset(), x.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is no more than a strided view of a storage in CPU or CUDA memory."""
+    _special_tensors_are_detected()
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
@@ -34,96 +31,20 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _detach(tensor: Tensor) -> Tensor:
-    """Inside `__torch_dispatch__`, where views are not tracked, `detach` makes a new counter."""
-    views = torch._C.DispatchKey.ADInplaceOrView
-    if not torch._C._dispatch_tls_is_dispatch_key_excluded(views):
-        return tensor.detach()
-    with torch._C._SetExcludeDispatchKeyGuard(views, False):
-        return tensor.detach()
-
-
-def _with_data(tensor: Tensor, data: Tensor) -> Tensor:
-    alias = _detach(tensor)
-    alias.data = data
-    return alias
-
-
-def _refill(shell: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Tensor:
-    view = shell.new_empty(0).set_(storage, layout.offset, layout.shape, layout.strides)
-    torch._C._set_conj(view, layout.is_conjugated)
-    torch._C._set_neg(view, layout.is_negated)
-    return _with_data(shell, view)
-
-
-def _is_only_holder(holder: Any) -> bool:
-    """One of Python's two references is the argument of `getrefcount`."""
+def is_only_holder(holder: Any) -> bool:
+    """Whether nothing else refers to `holder.tensor`, not even a view."""
+    _references_are_counted()
+    # One of Python's two references is the argument of `getrefcount`.
     return sys.getrefcount(holder.tensor) == 2 and holder.tensor._use_count() == 1
 
 
-@assumption("a tensor's reference counts show whether Python or PyTorch refers to it")
-def _references_show() -> bool:
-    holder = types.SimpleNamespace(tensor=torch.ones(2, device="cpu"))
-    others = [holder.tensor]
-    found = [_is_only_holder(holder)]
-    others[0] = holder.tensor[1:]
-    found.append(_is_only_holder(holder))
-    others.clear()
-    return found == [False, False] and _is_only_holder(holder)
-
-
-@assumption("tensors that have no memory of their own can be told from those that have")
-def _kinds_differ() -> bool:
-    plain = torch.ones(2, device="cpu")
-    special = torch._efficientzerotensor(2, device="cpu"), torch._to_functional_tensor(plain)
-    return _is_plain(plain) and not any(map(_is_plain, special)) and plain.to_sparse()._nnz() == 2
-
-
-@assumption("a view knows its base")
-def _views_know_their_base() -> bool:
-    base = torch.ones(2, 2, device="cpu")
-    return base._base is None and base[0][1:]._base is base
-
-
-@assumption("a detached tensor shares a version counter with its original, even with new `.data`")
-def _counters_are_shared() -> bool:
-    tensor = torch.ones(2, device="cpu")
-    before, shells = tensor._version, [_with_data(tensor, tensor.new_empty(0))]
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, True):
-        shells.append(_with_data(tensor, tensor.new_empty(0)))
-    untouched = tensor._version
-    tensor[1:].zero_()
-    return before == untouched and all(shell._version > before for shell in shells)
-
-
-@assumption("a view can be rebuilt from its storage, with its conjugate and negative bits")
-def _views_can_be_rebuilt() -> bool:
-    conjugate = torch.tensor([1 + 2j, 3 + 4j], device="cpu")[1:].conj()
-    return all(
-        torch.equal(_refill(view, view.untyped_storage(), Layout.of(view)), view)
-        for view in (conjugate, conjugate.imag)
-    )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is no more than a strided view of a storage in CPU or CUDA memory."""
-    _kinds_differ()
-    return _is_plain(tensor)
-
-
-def is_only_holder(holder: Any) -> bool:
-    """Whether nothing else refers to `holder.tensor`, not even a view."""
-    _references_show()
-    return _is_only_holder(holder)
-
-
 def stored_elements(sparse: Tensor) -> int:
-    _kinds_differ()
+    _special_tensors_are_detected()
     return sparse._nnz()
 
 
 def root(tensor: Tensor) -> Tensor:
-    """What it is a view of, or itself."""
+    """The base of a view. Any other tensor is its own root."""
     _views_know_their_base()
     base = tensor._base
     return tensor if base is None else base
@@ -135,18 +56,81 @@ def version(tensor: Tensor) -> int:
 
 
 def detach(tensor: Tensor) -> Tensor:
-    """An alias that shares `tensor`'s version counter, wherever it is made."""
+    """An alias that shares `tensor`'s version counter.
+
+    `Tensor.detach` makes a new counter inside `__torch_dispatch__`, where views are not tracked.
+    """
     _counters_are_shared()
-    return _detach(tensor)
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(_VIEW_TRACKING):
+        return tensor.detach()
+    with torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        return tensor.detach()
 
 
-def hollow(tensor: Tensor) -> Tensor:
-    """An empty tensor that shares `tensor`'s version counter, and does not keep its memory."""
-    _counters_are_shared()
-    return _with_data(tensor, tensor.new_empty(0))
+@functools.cache
+def _empty() -> Tensor:
+    """The first call is from an assumption's test, so no mode of the user's affects the result."""
+    return torch.empty(0, device="cpu")
 
 
-def refill(shell: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Tensor:
-    """A view of `storage` with the version counter of `shell`, which `hollow` made."""
+def counter_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares a plain tensor's version counter, but not its memory."""
+    alias = detach(tensor)
+    alias.data = _empty()
+    return alias
+
+
+def rebuild(counter: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Tensor:
+    """A view of `storage` that shares the version counter of `counter`."""
     _views_can_be_rebuilt()
-    return _refill(shell, storage, layout)
+    dtype, offset, shape, strides, is_conjugated, is_negated = layout
+    view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    torch._C._set_conj(view, is_conjugated)
+    torch._C._set_neg(view, is_negated)
+    alias = detach(counter)
+    alias.data = view
+    return alias
+
+
+@assumption("a tensor's reference counts show whether Python or PyTorch refers to it")
+def _references_are_counted() -> bool:
+    holder = types.SimpleNamespace(tensor=torch.ones(2, device="cpu"))
+    others = [holder.tensor]
+    found = [is_only_holder(holder)]
+    others[0] = holder.tensor[1:]
+    found.append(is_only_holder(holder))
+    others.clear()
+    return found == [False, False] and is_only_holder(holder)
+
+
+@assumption("tensors that have no memory of their own can be told from those that have")
+def _special_tensors_are_detected() -> bool:
+    plain = torch.ones(2, device="cpu")
+    special = torch._efficientzerotensor(2, device="cpu"), torch._to_functional_tensor(plain)
+    return is_plain(plain) and not any(map(is_plain, special)) and plain.to_sparse()._nnz() == 2
+
+
+@assumption("a view knows its base")
+def _views_know_their_base() -> bool:
+    base = torch.ones(2, 2, device="cpu")
+    return base._base is None and base[0][1:]._base is base
+
+
+@assumption("a detached tensor shares a version counter with its original, even with new `.data`")
+def _counters_are_shared() -> bool:
+    tensor = torch.ones(2, device="cpu")
+    before, counters = tensor._version, [counter_of(tensor)]
+    with torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, True):
+        counters.append(counter_of(tensor))
+    untouched = tensor._version
+    tensor[1:].zero_()
+    return before == untouched and all(counter._version > before for counter in counters)
+
+
+@assumption("a view can be rebuilt from its storage, with its conjugate and negative bits")
+def _views_can_be_rebuilt() -> bool:
+    conjugate = torch.tensor([1 + 2j, 3 + 4j], device="cpu")[1:].conj()
+    return all(
+        torch.equal(rebuild(counter_of(view), view.untyped_storage(), layout_of(view)), view)
+        for view in (conjugate, conjugate.imag)
+    )

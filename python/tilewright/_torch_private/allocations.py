@@ -28,7 +28,7 @@ def counting_bytes(device: torch.device) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _profiling() -> Iterator[list[int]]:
-    """The CPU's allocator reports only to a profiler, and the newer one prints to stderr."""
+    """The CPU's allocator reports only to a profiler, and the newer profiler prints to stderr."""
     changes: list[int] = []
     autograd: Any = torch.autograd
     with warnings.catch_warnings():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 
 import torch  # not from tilewright._torch, since a kernel takes the tensors of any version
 
 from tilewright._errors import Error
+
+#: The tests that have passed.
+verified: set[Callable[[], bool]] = set()
 
 
 def broken(claim: str) -> Error:
@@ -19,40 +21,44 @@ def broken(claim: str) -> Error:
     )
 
 
-def _run_on_a_new_thread(test: Callable[[], bool]) -> bool | Exception:
-    """A new thread has none of the caller's modes, hooks or autocast, and is not in backward."""
-    outcome: bool | Exception = False
+class _TestThread(threading.Thread):
+    """A new thread has none of the caller's modes, hooks or autocast, and is not in backward.
 
-    def run() -> None:
-        nonlocal outcome
+    An executor will not do, since it refuses work once the main thread has ended.
+    """
+
+    def __init__(self, test: Callable[[], bool]) -> None:
+        super().__init__()
+        self.test, self.passed = test, False
+        self.error: Exception | None = None
+
+    def run(self) -> None:
         try:
-            outcome = bool(test())
+            self.passed = bool(self.test())
         except Exception as error:
-            outcome = error
-
-    # Not an executor, which refuses work once the main thread has ended.
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    return outcome
+            self.error = error
 
 
 def assumption(claim: str) -> Callable[[Callable[[], bool]], Callable[[], None]]:
-    """Turns a test of `claim` into a function that raises unless the test passes."""
+    """Turns a test of `claim` into a function that raises unless the test passes.
+
+    Within a test these functions do nothing, so a test can call the code that requires it.
+    """
 
     def decorate(test: Callable[[], bool]) -> Callable[[], None]:
-        @functools.cache
-        def check() -> None:
-            outcome = _run_on_a_new_thread(test)
-            if outcome is not True:
-                raise broken(claim) from (outcome or None)
-
         def require() -> None:
-            check()
+            if test in verified or isinstance(threading.current_thread(), _TestThread):
+                return
+            thread = _TestThread(test)
+            thread.start()
+            thread.join()
+            if not thread.passed:
+                raise broken(claim) from thread.error
+            verified.add(test)
 
-        # torch.compile then calls it while tracing, and does not trace it. This is all that
-        # `assume_constant_result` does, but for importing the compiler, which takes seconds.
-        vars(require).update(_dynamo_marked_constant=True, cache_clear=check.cache_clear)
+        # torch.compile then calls `require` while tracing, and does not trace it. This is all that
+        # `assume_constant_result` does, apart from importing the compiler, which takes seconds.
+        vars(require).update(_dynamo_marked_constant=True)
         return require
 
     return decorate

@@ -58,7 +58,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def saves_under_hooks(node: Node) -> list[Any]:
-    """What `node` saved through hooks. Each has an `unpack_hook`, and the `data` to give it."""
+    """The saves that `node` made under hooks. Each has an `unpack_hook`, and the `data` for it."""
     fields = [getattr(node, name) for name in _saved_names(type(node))]
     saved = [each for field in fields for each in (field if isinstance(field, tuple) else [field])]
     return [each for each in saved if each is not None and each.unpack_hook]
@@ -70,7 +70,7 @@ def unpack_hooks(node: Node) -> list[Callable[..., Tensor]]:
 
 
 def is_plain_checkpoint(hook: Callable[..., Tensor]) -> bool:
-    """Whether `hook` recomputes, with no `context_fn`. A selective checkpoint can do so once."""
+    """Whether `hook` recomputes, with no `context_fn`. A selective one can recompute only once."""
     if getattr(hook, "__module__", None) != checkpoint.__name__:
         return False
     recompute = getattr(_captured(hook, "frame"), "recompute_fn", None)
@@ -78,7 +78,7 @@ def is_plain_checkpoint(hook: Callable[..., Tensor]) -> bool:
 
 
 def _captured(function: Any, name: str) -> Any:
-    """None if there is no such variable, which only costs the caller an optimisation."""
+    """A closure's variable, or None if it is missing, which only costs an optimisation."""
     names = function.__code__.co_freevars if inspect.isfunction(function) else ()
     return function.__closure__[names.index(name)].cell_contents if name in names else None
 
@@ -150,14 +150,14 @@ def _nodes_can_be_finished() -> bool:
     y, calls, computed = x * weight, list[Tensor](), list[Tensor | None]()
     y.register_hook(calls.append)  # type: ignore[no-untyped-call]
 
-    class Watched:
+    class RecordingNode:
         next_functions = get_gradient_edge(y).node.next_functions
 
         def __call__(self, gradient: Tensor) -> Any:
             computed.extend(y.grad_fn(gradient))  # type: ignore[misc, operator]
             return computed
 
-    finish_nodes([(Watched(), [torch.ones_like(y)], [1])])
+    finish_nodes([(RecordingNode(), [torch.ones_like(y)], [1])])
     skipped = not calls and computed[0] is None and x.grad is None
     return skipped and weight.grad is not None and weight.grad.tolist() == [2, 2, 2]
 

@@ -1,6 +1,6 @@
 """The tensors that selective checkpointing caches.
 
-Older releases keep them from saved-tensor hooks. Newer ones raise under any hooks unless the call
+Older releases hide them from saved-tensor hooks. Newer ones raise under any hooks unless the call
 passes `respect_saved_tensors_hooks`, which a user cannot do where a library makes the call.
 """
 
@@ -12,13 +12,13 @@ from typing import Any
 from tilewright._torch import torch
 from tilewright._torch_private.assumption import assumption
 
-_CHOICE = "respect_saved_tensors_hooks"
+_OPTION = "respect_saved_tensors_hooks"
 
 _pack_methods: set[Callable[..., Any]] = set()
 
 
-def _choice(mode: Any) -> bool | None:
-    chosen: bool | None = vars(mode).get(_CHOICE)
+def _get_option(mode: Any) -> bool | None:
+    chosen: bool | None = vars(mode).get(_OPTION)
     if chosen is not None:
         return chosen
     checkpoint: Any = torch.utils.checkpoint
@@ -26,8 +26,8 @@ def _choice(mode: Any) -> bool | None:
     return True if hooks and getattr(hooks[0], "__func__", None) in _pack_methods else None
 
 
-def _choose(mode: Any, chosen: bool | None) -> None:
-    vars(mode)[_CHOICE] = chosen
+def _set_option(mode: Any, chosen: bool | None) -> None:
+    vars(mode)[_OPTION] = chosen
 
 
 @assumption("selective checkpointing keeps its choice about saved-tensor hooks in one attribute")
@@ -35,17 +35,17 @@ def _install() -> bool:
     import torch.utils.checkpoint
 
     checkpoint: Any = torch.utils.checkpoint
-    if _CHOICE not in inspect.signature(checkpoint.checkpoint).parameters:
+    if _OPTION not in inspect.signature(checkpoint.checkpoint).parameters:
         return True
     mode, _ = checkpoint.create_selective_checkpoint_contexts([])
-    if vars(mode)[_CHOICE] is not None or _choice(mode) is not None:
+    if vars(mode)[_OPTION] is not None or _get_option(mode) is not None:
         return False
-    setattr(type(mode), _CHOICE, property(_choice, _choose))
+    setattr(type(mode), _OPTION, property(_get_option, _set_option))
     return True
 
 
 def send_cached_tensors_to(pack_method: Callable[..., Any]) -> None:
-    """Where that method is the pack hook, cached tensors go through it unless the call says not."""
+    """While `pack_method` is the pack hook, `respect_saved_tensors_hooks` defaults to True."""
     _install()
     _pack_methods.add(pack_method)
 

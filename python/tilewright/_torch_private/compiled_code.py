@@ -1,4 +1,4 @@
-"""Saved-tensor hooks and torch.compile: hiding from it, and seeing the inputs of what it made.
+"""Hides saved-tensor hooks from torch.compile, and finds a compiled function's inputs.
 
 None of this imports the compiler, which takes seconds.
 """
@@ -15,7 +15,7 @@ from tilewright._torch_private.assumption import assumption, broken
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Where the frame is that calls `apply` on a compiled function, in newer and in older releases.
+# The file that calls `apply` on a compiled function, in newer and in older releases.
 _CALLERS = "_aot_autograd/utils.py", "autograd/function.py"
 
 
@@ -32,7 +32,7 @@ def _functions_can_be_skipped() -> bool:
 
 
 def hide_from_the_compiler(*functions: Any) -> None:
-    """For functions that PyTorch's C++ calls. They run as they are, and so does what they call."""
+    """Stops the compilation of functions that PyTorch's C++ calls, and of their callees."""
     _functions_can_be_skipped()
     for function in functions:
         _skip(function)
@@ -50,7 +50,7 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def inputs_by_storage(caller: FrameType | None) -> dict[int, Tensor] | None:
-    """The plain arguments of the compiled function that `caller` is applying, if it may be.
+    """The plain arguments, by storage identity, if `caller` may be calling a compiled function.
 
     Compiled code saves views of its inputs with version counters of their own. Only the frame
     that is calling it can say what they are views of.
@@ -68,7 +68,7 @@ def inputs_by_storage(caller: FrameType | None) -> dict[int, Tensor] | None:
 
 
 def require_uncompiled(context: Any) -> None:
-    """For a custom function in whose forward `inputs_by_storage` found nothing.
+    """Raises if a custom function is compiled, though `inputs_by_storage` found no inputs.
 
     A test ahead of time would have to compile something, so this tests each real function instead.
     """

@@ -1,4 +1,4 @@
-"""PyTorch's dispatcher: how to join it, and when a call may go round it."""
+"""PyTorch's dispatcher: calling it from a custom op, and when a call may bypass it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _C: Any = torch._C
 _forward_ad: Any = torch.autograd.forward_ad
 
 
-def _keys_but(*names: str) -> int:
+def _keys_except(*names: str) -> int:
     keys = 0
     for name in names:
         keys |= _C.DispatchKeySet(getattr(_C.DispatchKey, name)).raw_repr()
@@ -24,7 +24,7 @@ def _keys_but(*names: str) -> int:
 
 # With any other key, on a tensor or on the thread, something wants to see or change the call:
 # a tracer, a mode, a subclass, torch.func, another device or layout, a lazy negation.
-_SPECIAL = _keys_but(
+_SPECIAL_KEYS = _keys_except(
     *("BackendSelect", "ADInplaceOrView"),
     *("CPU", "AutogradCPU", "AutocastCPU"),
     *("CUDA", "AutogradCUDA", "AutocastCUDA"),
@@ -34,27 +34,23 @@ _SPECIAL = _keys_but(
 def is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether the dispatcher would do nothing but call autograd and then the kernel."""
     _dispatcher_behaves()
-    return _is_plain(tensors)
-
-
-def _is_plain(tensors: Sequence[Tensor]) -> bool:
     if _C._has_torch_function(tensors) or _C._autograd._profiler_enabled():
         return False
     keys: int = _C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
         keys |= _C._dispatch_keys(tensor).raw_repr()
-    return not keys & _SPECIAL
+    return not keys & _SPECIAL_KEYS
 
 
-def is_only_watched(tensors: Sequence[Tensor]) -> bool:
+def is_plain_but_for_modes(tensors: Sequence[Tensor]) -> bool:
     """Whether the call is plain, but for the profiler and for modes of any kind."""
     return not (_C._is_tracing() or is_transformed()) and all(
-        isinstance(tensor, Tensor) and not _C._dispatch_keys(tensor).raw_repr() & _SPECIAL
+        isinstance(tensor, Tensor) and not _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS
         for tensor in tensors
     )
 
 
-#: Whether a transform of torch.func is at work.
+#: Whether a transform of torch.func is active.
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 any_requires_grad: Callable[[Sequence[Tensor]], bool] = _C._any_requires_grad
@@ -89,14 +85,14 @@ def _dispatcher_behaves() -> bool:
     x, y = torch.zeros(2, requires_grad=True), torch.zeros(2)
     cpu = _C.DispatchKeySet(_C.DispatchKey.CPU)
     with torch.device("cpu"):
-        sees_modes = not _is_plain([x])
+        sees_modes = not is_plain([x])
     with torch.autocast("cpu"):
         sees_autocast = is_autocasting() and not without_autocast(is_autocasting, ())
     return (
         sees_modes
         and sees_autocast
-        and _is_plain([x, y])
-        and not any(_is_plain([other]) for other in (y.to("meta"), y._neg_view()))
+        and is_plain([x, y])
+        and not any(is_plain([other]) for other in (y.to("meta"), y._neg_view()))
         and (any_requires_grad([y, x]), any_requires_grad([y])) == (True, False)
         and (any_is_alias((y[1:],), [x, y]), any_is_alias((y,), [x])) == (True, False)
         and not (is_autocasting() or is_transformed() or any_has_tangent([x]))

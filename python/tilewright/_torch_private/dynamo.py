@@ -1,4 +1,4 @@
-"""The tracer of torch.compile. Importing it takes seconds, so nothing here does."""
+"""The tracer of torch.compile. Importing it takes seconds, so this module does not."""
 
 from __future__ import annotations
 
@@ -37,10 +37,6 @@ def on_finished_graph(callback: Callable[[torch.fx.GraphModule], None]) -> None:
 def keep_unused_calls(target: Callable[..., Any], keep: bool) -> None:
     """Sets whether a call of `target` stays in a graph though nothing uses its result."""
     _unused_calls_can_be_kept()
-    _keep(target, keep)
-
-
-def _keep(target: Callable[..., Any], keep: bool) -> None:
     if keep:
         torch.fx.node.has_side_effect(target)
     else:
@@ -63,7 +59,7 @@ def _unused_calls_can_be_kept() -> bool:
     graph, sizes = torch.fx.Graph(), []
     graph.call_function(function)
     for keep in (True, False):
-        _keep(function, keep)
+        keep_unused_calls(function, keep)
         graph.eliminate_dead_code()
         sizes.append(len(graph.nodes))
     return sizes == [1, 0]

@@ -9,9 +9,10 @@ from tilewright._torch_private.assumption import assumption
 
 
 def editable_alias(tensor: Tensor) -> Tensor:
-    """The same memory and gradient, as neither a leaf nor a view, with its own count of edits."""
+    """An alias that passes gradients on, is no leaf or view, and has its own version counter."""
     _aliases_are_separate()
-    return _alias(tensor)
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return result
 
 
 def edit_count(tensor: Tensor) -> int:
@@ -20,15 +21,10 @@ def edit_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
-    return result
-
-
 @assumption("_unsafe_view shares a tensor's memory, but not its version counter")
 def _aliases_are_separate() -> bool:
     leaf = torch.ones(2, 3, device="cpu").T.requires_grad_()
-    alias = _alias(leaf)
+    alias = editable_alias(leaf)
     alias.mul_(3)
     (gradient,) = torch.autograd.grad(alias.sum(), leaf)
     found = alias._version, leaf._version, leaf[0, 0].item(), gradient[0, 0].item()

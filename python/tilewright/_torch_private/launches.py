@@ -1,4 +1,4 @@
-"""What a kernel's launch must know of PyTorch: version counters, and whether a tracer is at work.
+"""What a kernel's launch must know of PyTorch: version counters, and whether a tracer is active.
 
 python/bindings/call.cpp calls `hooks` when it first meets a PyTorch tensor.
 """
@@ -16,7 +16,7 @@ from tilewright._torch_private.assumption import assumption
 _C: Any = torch._C
 _ops: Any = torch._ops
 
-# Every launch calls these, so they are written in C. One is true whenever `why_unseen` may object.
+# Cheap C functions that every launch calls. If all return false, `refusal_reason` can be skipped.
 _PROBES = (
     _C._len_torch_dispatch_stack,
     _C._is_torch_function_mode_enabled,
@@ -29,22 +29,18 @@ _increment_versions = _C._increment_version
 
 
 def hooks() -> tuple[Callable[..., Any], ...]:
-    """A function that bumps a list of tensors' versions, `why_unseen`, and the probes."""
+    """A function that bumps a list of tensors' versions, `refusal_reason`, and the probes."""
     _launches_behave()
-    return _increment_versions, why_unseen, *_PROBES
+    return _increment_versions, refusal_reason, *_PROBES
 
 
 def is_traced() -> bool:
-    """Whether make_fx, torch.export or the like stands between PyTorch's operators and their data.
+    """Whether make_fx, torch.export or the like is intercepting PyTorch's operators.
 
-    Modes that only watch, as FlopCounterMode does, do not count. PyTorch suspends a tracer while
+    Modes that only observe, as FlopCounterMode does, do not count. PyTorch suspends a tracer while
     it runs an operator.
     """
     _launches_behave()
-    return _has_tracing_mode()
-
-
-def _has_tracing_mode() -> bool:
     keys = _C._TorchDispatchModeKey
     return any(
         _C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
@@ -56,17 +52,17 @@ def _has_tracing_mode() -> bool:
 
 
 def _is_in_autograd_function() -> bool:
-    """Its forward runs with forward-mode AD off, as otherwise only inference mode does."""
+    """Only an autograd.Function's forward and inference mode turn forward-mode AD off."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def why_unseen(tensor: torch.Tensor) -> str | None:
-    """What is wrong with giving `tensor` to a kernel now, if PyTorch would miss the launch."""
+def refusal_reason(tensor: torch.Tensor) -> str | None:
+    """Why a kernel must refuse `tensor`, if a tracer or a transform would miss the launch."""
     if _C._functorch.is_functorch_wrapped_tensor(tensor):
         return "cannot be read in place: it belongs to a transform of torch.func"
-    if _has_tracing_mode():
+    if is_traced():
         return "is being traced by make_fx, torch.export, FakeTensorMode or the like"
-    # It records an autograd.Function whole, and calls it again.
+    # torch.jit.trace records an autograd.Function as one call, which it later runs again.
     if _C._is_tracing() and not _is_in_autograd_function():
         return "is being traced by torch.jit.trace"
     return None
@@ -76,12 +72,12 @@ def why_unseen(tensor: torch.Tensor) -> str | None:
 def _launches_behave() -> bool:
     x = torch.zeros(1)
     _increment_versions([x])
-    quiet = not any(probe() for probe in _PROBES) and why_unseen(x) is None
+    quiet = not any(probe() for probe in _PROBES) and refusal_reason(x) is None
     return quiet and x._version == 1 and _sees_a_tracing_mode(x) and _sees_a_transform(x)
 
 
 def _is_refused(x: torch.Tensor) -> bool:
-    return any(probe() for probe in _PROBES) and why_unseen(x) is not None
+    return any(probe() for probe in _PROBES) and refusal_reason(x) is not None
 
 
 def _sees_a_tracing_mode(x: torch.Tensor) -> bool:

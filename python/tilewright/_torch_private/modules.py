@@ -1,4 +1,4 @@
-"""What stands between a call of a module and its `forward`, and where a module keeps its state."""
+"""A module's hooks and call path, and the dictionaries in which it keeps its state."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _is_written_in(files: tuple[str | None, ...], function: Any) -> bool:
     return type(function) is types.FunctionType and function.__code__.co_filename in files
 
 
-#: None if it was patched before this import.
+#: PyTorch's own `Linear.forward`, or None if that was patched before this import.
 LINEAR_FORWARD = (
     torch.nn.Linear.forward
     if _is_written_in((torch.nn.modules.linear.__file__,), torch.nn.Linear.forward)
@@ -54,7 +54,7 @@ def calls_only(module: Module, forward: Any) -> bool:
 
 
 def _is_bound(method: Any, function: Any, module: Module) -> bool:
-    """It may be the instance's own: taking a wrapper off often leaves the stock method there."""
+    """`method` may be an instance attribute: removing a wrapper often leaves the stock method."""
     is_method = type(method) is types.MethodType
     return is_method and method.__func__ is function and method.__self__ is module
 
@@ -86,7 +86,7 @@ def is_stock_linear() -> bool:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether it is a dense tensor that leaves functions alone, or a tracer's stand-in for one."""
+    """Whether `tensor` is dense and overrides no function, or is a tracer's proxy for a tensor."""
     kind = type(tensor)
     if issubclass(kind, torch.fx.Proxy):
         return True
@@ -118,10 +118,10 @@ def substituted(tensors: Mapping[Slot, Tensor]) -> Iterator[None]:
 
 
 class State:
-    """What a call of a module depends on, short of the contents of tensors and other objects.
+    """A snapshot of what a call of a module depends on, except the contents of objects.
 
-    That is the attributes, parameters, buffers and hooks of it and its submodules, which parameters
-    are frozen, and the torch function modes.
+    It has the attributes, parameters, buffers and hooks of the module and its submodules, which
+    parameters are frozen, and the torch function modes.
     """
 
     def __init__(self, module: Module) -> None:
@@ -131,7 +131,7 @@ class State:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Goes back to this state for a while. What is changed meanwhile is forgotten."""
+        """Restores the snapshot within a `with` block. Changes made in the block are discarded."""
         present = [(module, dict(vars(module))) for module, _ in self._attributes]
         modes = _overrides._get_current_function_mode_stack()
         flipped = [(each, then) for each, then in self._trained if each.requires_grad != then]

@@ -28,7 +28,7 @@ def _safe_to_free(node: Node) -> Node:
 
 
 def producer(tensor: Tensor) -> Node | None:
-    """`tensor.grad_fn`, for code that reads it of every tensor."""
+    """`tensor.grad_fn`, for code that reads the node of every tensor in a graph."""
     node = tensor.grad_fn
     return None if node is None else _safe_to_free(node)
 
@@ -37,14 +37,15 @@ def name(node: Node) -> str:
     return str(type(node).name(node))  # a custom function may have set `ctx.name`
 
 
-def _is_cast_parameter(node: Node) -> bool:
+def is_cast_parameter(node: Node) -> bool:
+    _casts_are_detected()
     return name(node) == "ToCopyBackward0" and isinstance(
         getattr(node.next_functions[0][0], "variable", None), torch.nn.Parameter
     )
 
 
 @assumption("autograd says whether it is in backward, and which node is running")
-def _backward_shows() -> bool:
+def _backward_is_detected() -> bool:
     def state() -> tuple[bool, Node]:
         return torch._C._current_graph_task_id() != -1, torch._C._current_autograd_node()
 
@@ -56,9 +57,9 @@ def _backward_shows() -> bool:
 
 
 @assumption("the node that casts a parameter is a ToCopyBackward0")
-def _casts_show() -> bool:
+def _casts_are_detected() -> bool:
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float32, device="cpu"))
-    return _is_cast_parameter(weight.bfloat16().grad_fn)
+    return is_cast_parameter(weight.bfloat16().grad_fn)
 
 
 @assumption("the node of a batch norm says whether it was training")
@@ -72,22 +73,17 @@ def _batch_norms_show_training() -> bool:
 
 
 def is_in_backward() -> bool:
-    _backward_shows()
+    _backward_is_detected()
     return torch._C._current_graph_task_id() != -1
 
 
 def running() -> Node | None:
     """The node whose backward this thread is in."""
-    _backward_shows()
+    _backward_is_detected()
     return _safe_to_free(torch._C._current_autograd_node())
 
 
-def is_cast_parameter(node: Node) -> bool:
-    _casts_show()
-    return _is_cast_parameter(node)
-
-
 def was_training(batch_norm: Node) -> bool:
-    """The nodes of some back ends exist only in training, and do not say."""
+    """Some back ends' nodes exist only in training, and lack the attribute."""
     _batch_norms_show_training()
     return bool(getattr(batch_norm, "_saved_training", True))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta | None:
-    """None, which asks `new_group` for its default, where the back end does not say.
+    """The group's timeout. If the back end hides it, None, which is `new_group`'s default.
 
     No result depends on this, and testing it would need a group, so nothing is assumed.
     """

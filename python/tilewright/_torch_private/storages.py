@@ -15,7 +15,7 @@ Storage = torch.UntypedStorage
 _identity: Callable[[Storage], int] = operator.attrgetter("_cdata")
 
 
-class Functions(NamedTuple):
+class StorageFunctions(NamedTuple):
     """For the offloader's C++. The first two are compiled, so Ctrl-C cannot interrupt them."""
 
     identity: Callable[[Storage], int]
@@ -25,7 +25,7 @@ class Functions(NamedTuple):
 
 def _resize(reference: Callable[[], Any], size: int) -> Any:
     storage, before = reference(), torch.empty(0, device="cpu").untyped_storage()
-    storage._swap_data_ptr_(before)  # the right to be resized changes hands too
+    storage._swap_data_ptr_(before)  # this swaps the resizable flags too
     del storage.resize_
     storage.resize_(size)
     if kept := min(size, before.nbytes()):
@@ -36,7 +36,7 @@ def _resize(reference: Callable[[], Any], size: int) -> Any:
 def _make_resizable(storage: Storage) -> Storage:
     """Gives a working `resize_` to a storage of memory that PyTorch did not allocate.
 
-    A backward may free what it saved by that means. Older releases cannot do this, and raise.
+    A backward may free a saved tensor with `resize_(0)`. In older releases that call raises.
     """
     if hasattr(storage, "_swap_data_ptr_"):
         vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
@@ -61,8 +61,8 @@ def _use_counts_show_sharing() -> bool:
     return shared > alone == 1 and sys.getrefcount(storage) == sys.getrefcount(lone)
 
 
-@assumption("a storage on loan can be resized once it has swapped memory with one that is not")
-def _loans_can_be_resized() -> bool:
+@assumption("a storage of borrowed memory can be resized after swapping memory with PyTorch's own")
+def _borrowed_memory_can_be_resized() -> bool:
     tensor = torch.frombuffer(bytearray(b"abc"), dtype=torch.uint8)
     if "resize_" not in vars(_make_resizable(tensor.untyped_storage())):
         return True
@@ -70,13 +70,13 @@ def _loans_can_be_resized() -> bool:
 
 
 def identity(tensor: Tensor) -> int:
-    """Of a plain tensor's storage. Unlike its address, it is unique while the storage lives."""
+    """Identifies a plain tensor's storage. Unlike an address, it is unique to a live storage."""
     _identities_are_unique()
     return _identity(tensor.untyped_storage())
 
 
-def functions() -> Functions:
+def functions() -> StorageFunctions:
     _identities_are_unique()
     _use_counts_show_sharing()
-    _loans_can_be_resized()
-    return Functions(_identity, torch._C._storage_Use_Count, _make_resizable)
+    _borrowed_memory_can_be_resized()
+    return StorageFunctions(_identity, torch._C._storage_Use_Count, _make_resizable)

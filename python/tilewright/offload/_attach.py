@@ -1,8 +1,8 @@
-"""Offloading each call of a model's `forward`.
+"""Offloads each call of a model's `forward`.
 
-An attachment puts a stand-in in place of `forward`, since module hooks are not run after Ctrl-C and
-would be saved with the model. Other libraries wrap, unwrap and copy `forward` too, so a stand-in
-looks like what it replaces: it is a bound method only if that was one. A copy does not offload.
+An attachment replaces `forward` with a wrapper, since module hooks are not run after Ctrl-C and
+would be saved with the model. Other libraries wrap, unwrap and copy `forward` too, so a wrapper is
+a bound method only if the original was. A copy of the model does not offload.
 """
 
 import inspect
@@ -18,11 +18,11 @@ from tilewright._torch import torch
 
 Forward = Callable[..., Any]
 
-# Accelerate keeps the forward that it has wrapped in these, and later puts that one back.
+# Accelerate keeps a forward that it has wrapped in these attributes, and later restores it.
 _BEFORE_HOOK, _BEFORE_AUTOCAST = "_old_forward", "_original_forward"
-_PLACES = _BEFORE_HOOK, _BEFORE_AUTOCAST, "forward"
+_ATTRIBUTES = _BEFORE_HOOK, _BEFORE_AUTOCAST, "forward"
 
-# By the id of a stand-in. As an attribute, `functools.wraps` would copy it to other wrappers.
+# Each wrapper's attachment, by `id`. `functools.wraps` would copy an attribute to other wrappers.
 _owners: "weakref.WeakValueDictionary[int, Attachment]" = weakref.WeakValueDictionary()
 
 
@@ -41,8 +41,8 @@ def _class_forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-class _CallableStandIn:
-    """For a forward that is not a method of the model, such as a `functools.partial`."""
+class _CallableWrapper:
+    """Wraps a forward that is not a method of the model, such as a `functools.partial`."""
 
     __slots__ = ("__wrapped__", "_attachment", "_forward")
 
@@ -63,43 +63,44 @@ class _CallableStandIn:
 
 
 class Attachment:
-    """What `Offloader.attach` returns."""
+    """The link between a model and an offloader, which `Offloader.attach` returns."""
 
     def __init__(self, offloader: AbstractContextManager[Any], model: torch.nn.Module) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ArgumentError(f"attach takes a torch.nn.Module, not a {type(model).__name__}")
         self._offloader: AbstractContextManager[Any] | None = offloader
         self._model = weakref.ref(model)
-        self._stand_ins: list[tuple[Forward, Forward]] = []  # and what each replaced, both unbound
+        #: Each wrapper and the forward that it replaced, both unbound.
+        self._wrappers: list[tuple[Forward, Forward]] = []
         state = vars(model)
-        for place in _PLACES:
-            if earlier := _owners.get(id(_unbound(state.get(place)))):
-                earlier._leave(model)
+        for name in _ATTRIBUTES:
+            if earlier := _owners.get(id(_unbound(state.get(name)))):
+                earlier._unwrap(model)
 
-        forwards = {place: state[place] for place in _PLACES if callable(state.get(place))}
+        forwards = {name: state[name] for name in _ATTRIBUTES if callable(state.get(name))}
         forwards["forward"] = model.forward
-        stand_ins = {place: self._stand_in(model, each) for place, each in forwards.items()}
+        wrappers = {name: self._wrap(model, each) for name, each in forwards.items()}
         # unwrap_model follows `__wrapped__` back to the forward from before autocast.
         if original := forwards.pop(_BEFORE_AUTOCAST, None):
-            for place, forward in forwards.items():
+            for name, forward in forwards.items():
                 if _wraps(forward, original):
-                    _unbound(stand_ins[place]).__wrapped__ = _unbound(stand_ins[_BEFORE_AUTOCAST])
-        state.update(stand_ins)
+                    _unbound(wrappers[name]).__wrapped__ = _unbound(wrappers[_BEFORE_AUTOCAST])
+        state.update(wrappers)
 
-    def _stand_in(self, model: torch.nn.Module, forward: Forward) -> Forward:
+    def _wrap(self, model: torch.nn.Module, forward: Forward) -> Forward:
         if not isinstance(forward, MethodType) or forward.__self__ is not model:
-            return self._register(_CallableStandIn(self, forward), forward)
+            return self._register(_CallableWrapper(self, forward), forward)
         function: Forward = forward.__func__
         if function is type(model).forward:
             function = _class_forward
-        # Trainers choose a model's inputs by its signature. That goes on a twin, or else
+        # Trainers choose a model's inputs by its signature. The signature goes on `__wrapped__`, or
         # `functools.wraps` would copy it, with `_model`, to wrappers that are not methods.
-        method, twin = self._method(function), self._method(function)
+        method, inner = self._method(function), self._method(function)
         first = inspect.Parameter("_model", inspect.Parameter.POSITIONAL_ONLY)
         signature = inspect.signature(forward)
         shown = signature.replace(parameters=[first, *signature.parameters.values()])
-        vars(twin).update(__signature__=shown)
-        vars(method).update(__wrapped__=twin)
+        vars(inner).update(__signature__=shown)
+        vars(method).update(__wrapped__=inner)
         return MethodType(method, model)
 
     def _method(self, function: Forward) -> Forward:
@@ -113,10 +114,10 @@ class Attachment:
             forward.__name__ = getattr(function, "__name__", "forward")
         return self._register(forward, function)
 
-    def _register(self, stand_in: Forward, replaced: Forward) -> Forward:
-        self._stand_ins.append((stand_in, replaced))
-        _owners[id(stand_in)] = self
-        return stand_in
+    def _register(self, wrapper: Forward, replaced: Forward) -> Forward:
+        self._wrappers.append((wrapper, replaced))
+        _owners[id(wrapper)] = self
+        return wrapper
 
     def _call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._offloader is None or not torch.is_grad_enabled():
@@ -124,28 +125,28 @@ class Attachment:
         with self._offloader:
             return forward(*args, **kwargs)
 
-    def _leave(self, model: torch.nn.Module) -> None:
-        """`model` may be a copy of the one that is attached."""
+    def _unwrap(self, model: torch.nn.Module) -> None:
+        """Restores the forwards of `model`, which may be a copy of the attached model."""
         if model is self._model():
-            # Where something has wrapped a stand-in, it remains, and only passes calls on.
+            # A wrapper that another library has wrapped stays in place, and only forwards calls.
             self._offloader = None
-            for stand_in, forward in self._stand_ins:
-                if isinstance(stand_in, _CallableStandIn):
-                    stand_in.__wrapped__ = forward
+            for wrapper, forward in self._wrappers:
+                if isinstance(wrapper, _CallableWrapper):
+                    wrapper.__wrapped__ = forward
         state = vars(model)
-        for place in _PLACES:
-            found = _unbound(state.get(place))
-            replaced = next((old for new, old in self._stand_ins if new is found), None)
-            if replaced is _class_forward and place == "forward":
-                del state[place]
+        for name in _ATTRIBUTES:
+            found = _unbound(state.get(name))
+            replaced = next((old for new, old in self._wrappers if new is found), None)
+            if replaced is _class_forward and name == "forward":
+                del state[name]
             elif replaced is _class_forward:
-                state[place] = MethodType(type(model).forward, model)
+                state[name] = MethodType(type(model).forward, model)
             elif replaced is not None:
-                is_method = isinstance(state[place], MethodType)
-                state[place] = MethodType(replaced, model) if is_method else replaced
+                is_method = isinstance(state[name], MethodType)
+                state[name] = MethodType(replaced, model) if is_method else replaced
 
     def remove(self) -> None:
         """Stops offloading the model."""
         self._offloader = None
         if (model := self._model()) is not None:
-            self._leave(model)
+            self._unwrap(model)

@@ -1,17 +1,20 @@
-"""What goes with each call to an engine."""
+"""CUDA streams and warnings, which the calls to an engine need."""
 
 import warnings
 
 from tilewright import _core
 from tilewright._torch import Tensor, torch
 
+CPU = torch.device("cpu")
+
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    """`device` is that of an engine: the CPU or a GPU."""
+    return 0 if device == CPU else torch.cuda.current_stream(device).cuda_stream
 
 
-def hold_for_current_stream(tensor: Tensor) -> None:
-    """Its memory may belong to another stream, which would reuse it as soon as it is freed."""
+def record_current_stream(tensor: Tensor) -> None:
+    """The tensor's memory may belong to another stream, which would reuse it once it is freed."""
     if tensor.is_cuda:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
 

@@ -17,52 +17,51 @@ from tilewright._torch_private import (
     storages,
 )
 from tilewright.offload import _tensors
-from tilewright.offload._devices import current_stream, warn_of_failure
-from tilewright.offload._holds import holds
-from tilewright.offload._saved import Kept, Managed, Saved
-from tilewright.offload._stale import Watch, optimizer_steps
+from tilewright.offload._devices import CPU, current_stream, warn_of_failure
+from tilewright.offload._keep_alive import kept_alive
+from tilewright.offload._saved import ManagedTensor, PackedTensor, UnmanagedTensor
+from tilewright.offload._stale import ChangeDetector, optimizer_steps
 
 Engine = _core.offload.Engine
-_CPU = torch.device("cpu")
 
 
 class Hooks:
-    """Sorts saved tensors, and hands those that can move to an engine for their device."""
+    """Gives each saved tensor that can move to the engine for its device."""
 
     def __init__(self, budget: int, folder: Path | None, min_bytes: int, checksum: bool) -> None:
         self.budget, self.folder = budget, folder
         self.min_bytes, self.checksum = min_bytes, checksum
         self._steps = optimizer_steps()
-        self._appointment: tuple[int | None, int | None] = None, None
+        self._scheduled: tuple[int | None, int | None] = None, None
         self._has_unpacked = False
         self._start_engines()
-        saved_tensors.present_packed_tensors()
+        saved_tensors.enable_restore_identity()
         checkpointing.send_cached_tensors_to(Hooks.pack)
         compiled_code.hide_from_the_compiler(Hooks.pack, Hooks.unpack)
 
     def _start_engines(self) -> None:
         self._process = os.getpid()
-        self.engines = {_CPU: Engine.on_disk(self.budget, self.folder, self.checksum)}
+        self.engines = {CPU: Engine.on_disk(self.budget, self.folder, self.checksum)}
 
-    def _engine_for(self, device: torch.device) -> Engine:
-        if device.type != "cuda":
-            return self.engines[_CPU]
-        if device not in self.engines:
+    def _engine_for(self, tensor: Tensor) -> Engine:
+        if not tensor.is_cuda:
+            return self.engines[CPU]
+        if (device := tensor.device) not in self.engines:
             allocate = functools.partial(torch.UntypedStorage, device=device)
             engine = Engine.in_pinned_memory(self.budget, device.index, allocate)
-            engine.begin_forward(*self._appointment)
+            engine.begin_forward(*self._scheduled)
             self.engines = {device: engine} | self.engines
         return self.engines[device]
 
     def begin_forward(self, needed_at: int | None, reload_at: int | None) -> None:
         if self._process != os.getpid():
             self._start_engines()
-        self._appointment, self._has_unpacked = (needed_at, reload_at), False
+        self._scheduled, self._has_unpacked = (needed_at, reload_at), False
         for engine in self.engines.values():
             engine.begin_forward(needed_at, reload_at)
 
     def end_forward(self, failed: bool) -> None:
-        holds.end_forward()
+        kept_alive.end_forward()
         for device, engine in self.engines.items():
             if failed:
                 engine.abandon_forward()
@@ -73,12 +72,12 @@ class Hooks:
     def reach(self, position: int) -> None:
         if self._process != os.getpid():
             self._start_engines()
-        holds.sweep()
+        kept_alive.sweep()
         for device, engine in self.engines.items():
             engine.reach(position, current_stream(device))
 
     def await_offload(self, reload_at: int) -> None:
-        holds.sweep(thorough=True)
+        kept_alive.sweep(thorough=True)
         for device, engine in self.engines.items():
             engine.await_offload(reload_at, current_stream(device))
 
@@ -90,43 +89,45 @@ class Hooks:
         storage = tensor.untyped_storage()
         if storage.nbytes() < max(self.min_bytes, 1):
             return "small tensors"
-        # Autograd itself holds a leaf, and a storage that cannot be resized is on loan.
+        # Autograd itself keeps a leaf. A storage that cannot be resized has another owner.
         if (node is None and root.requires_grad) or not storage.resizable():
             return "held elsewhere"
         return None
 
-    def pack(self, tensor: Tensor) -> Saved:
+    def pack(self, tensor: Tensor) -> PackedTensor:
         if self._has_unpacked and not nodes.is_in_backward():
-            self.begin_forward(*self._appointment)  # one block holds the whole training loop
-        holds.sweep()
+            self.begin_forward(*self._scheduled)  # one `with` block spans the whole training loop
+        kept_alive.sweep()
         root = aliases.root(tensor)
         node = nodes.producer(root)
         inputs = compiled_code.inputs_by_storage(sys._getframe().f_back)
         name = _tensors.Description(tensor, None if node is None else nodes.name(node))
-        watch = Watch(name, self._steps, inputs is not None)
+        detector = ChangeDetector(name, self._steps, inputs is not None)
+        is_plain = aliases.is_plain(tensor)
+        # Such a save is left out of the report, since an engine would wait for the stream's events.
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return Kept(tensor, watch)  # unreported: an engine would wait for its events
-        if not aliases.is_plain(tensor):
+            return UnmanagedTensor(tensor, detector, is_plain)
+        if not is_plain:
             is_parameter = isinstance(root, torch.nn.Parameter)
             kind = "parameters" if is_parameter else "sparse, nested and other special tensors"
-            engine = self.engines.get(tensor.device, self.engines[_CPU])
-            engine.pass_over(kind, 0, _tensors.rough_bytes(tensor))
-            return Kept(tensor, watch)
+            engine = self.engines.get(tensor.device, self.engines[CPU])
+            engine.note_unmanaged(kind, 0, _tensors.rough_bytes(tensor))
+            return UnmanagedTensor(tensor, detector, is_plain)
 
-        engine, storage = self._engine_for(tensor.device), storages.identity(tensor)
-        watch.follow_storage(tensor, storage, (inputs or {}).get(storage), self.checksum)
+        engine, storage = self._engine_for(tensor), storages.identity(tensor)
+        detector.watch_storage(tensor, storage, (inputs or {}).get(storage), self.checksum)
         if reason := self._reason_to_stay(tensor, root, node):
-            engine.pass_over(reason, storage, tensor.untyped_storage().nbytes())
-            return Kept(tensor, watch)
-        return Managed(tensor, watch, engine)
+            engine.note_unmanaged(reason, storage, tensor.untyped_storage().nbytes())
+            return UnmanagedTensor(tensor, detector, is_plain)
+        return ManagedTensor(tensor, detector, engine)
 
-    def unpack(self, saved: Saved) -> Tensor:
-        holds.sweep(thorough=not self._has_unpacked)
+    def unpack(self, packed: PackedTensor) -> Tensor:
+        kept_alive.sweep(thorough=not self._has_unpacked)
         self._has_unpacked = True
-        tensor = saved.load()
+        tensor = packed.load()
         try:
-            saved.watch.check(tensor)
+            packed.detector.check(tensor)
         except StaleTensorError:
             if not checkpointing.allows_changes(sys._getframe().f_back):
                 raise
-        return saved.follow(tensor)
+        return packed.follow_data_swap(tensor)

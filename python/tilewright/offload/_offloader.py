@@ -1,4 +1,4 @@
-"""The `with` block."""
+"""The public `Offloader`: a context manager that installs the hooks."""
 
 import contextlib
 import functools
@@ -16,12 +16,13 @@ from tilewright.offload._hooks import Hooks
 from tilewright.offload._settings import Size, usable_folder
 
 
-class _Blocks(threading.local):
-    """The blocks that one thread is in, from the outermost."""
+class _OpenBlocks(threading.local):
+    """The offloader's `with` blocks that one thread is in, from the outermost."""
 
     def __init__(self) -> None:
         self.open: list[torch.autograd.graph.saved_tensors_hooks] = []
-        self.appointment: tuple[int | None, int | None] = None, None
+        #: The arguments of `Offloader._forward`, while that is running.
+        self.scheduled: tuple[int | None, int | None] = None, None
 
 
 class Offloader:
@@ -49,7 +50,7 @@ class Offloader:
             _core.parse_bytes(min_bytes, "min_bytes"),
             bool(checksum),
         )
-        self._blocks = _Blocks()
+        self._blocks = _OpenBlocks()
 
     @property
     def budget(self) -> int:
@@ -60,7 +61,7 @@ class Offloader:
     def __enter__(self) -> "Offloader":
         block = torch.autograd.graph.saved_tensors_hooks(self._hooks.pack, self._hooks.unpack)
         if not self._blocks.open:
-            self._hooks.begin_forward(*self._blocks.appointment)
+            self._hooks.begin_forward(*self._blocks.scheduled)
         block.__enter__()
         self._blocks.open.append(block)
         return self
@@ -110,14 +111,14 @@ class Offloader:
     def _forward(self, needed_at: int, reload_at: int | None = None) -> Iterator[None]:
         """The block for a forward whose backward is at `needed_at`.
 
-        With `reload_at` its tensors leave whatever the budget, and return from that position on.
+        With `reload_at`, its tensors move even if they fit, and are reloaded from that position on.
         """
-        self._blocks.appointment = needed_at, reload_at
+        self._blocks.scheduled = needed_at, reload_at
         try:
             with self:
                 yield
         finally:
-            self._blocks.appointment = None, None
+            self._blocks.scheduled = None, None
 
     def _reach(self, position: int) -> None:
         """Starts the reloads that are due before the action at `position`."""

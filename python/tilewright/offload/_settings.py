@@ -1,4 +1,4 @@
-"""Sizes and folders, as people give them."""
+"""Checks the offloader's options."""
 
 import os
 import warnings

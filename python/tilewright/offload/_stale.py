@@ -1,4 +1,4 @@
-"""Noticing that a saved tensor has changed. Hooks switch off autograd's own check."""
+"""Detects that a saved tensor has changed. Saved-tensor hooks switch off autograd's own check."""
 
 import itertools
 import weakref
@@ -8,7 +8,7 @@ from tilewright import _core
 from tilewright._errors import StaleTensorError
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import nodes
-from tilewright._torch_private.aliases import hollow, is_plain, version
+from tilewright._torch_private.aliases import counter_of, is_plain, version
 from tilewright._torch_private.storages import identity
 from tilewright.offload._tensors import Description, name_in_a_module
 
@@ -23,8 +23,8 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 class OptimizerSteps:
     """When each parameter was last stepped: fused optimizers leave version counters as they were.
 
-    It holds no tensor. If a storage is stepped after a save, and backward finds a storage of that
-    identity, the two are one, for the save has kept it alive.
+    Parameters are known only by their storages' identities. An identity cannot be reused between a
+    save and its backward, because the save keeps the storage alive.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class OptimizerSteps:
         return None
 
 
-# It lasts only as long as an offloader or one of its graphs, and so does the cost of keeping it.
+# The reference is weak, so optimizers pay for the log only while an offloader or its graph lives.
 _steps: "weakref.ref[OptimizerSteps] | None" = None
 
 
@@ -70,44 +70,44 @@ def optimizer_steps() -> OptimizerSteps:
 
 
 def _digest(tensor: Tensor) -> int:
-    """Of the elements alone: the rest of the storage is none of this tensor's business."""
+    """A checksum of the tensor's own elements. The rest of its storage is free to change."""
     once = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
     dense = once.resolve_conj().resolve_neg().contiguous().cpu()
     return _core.offload.checksum(dense.data_ptr(), dense.nbytes)
 
 
 def _is_written_by_its_own_kernel(tensor: Tensor, node: nodes.Node | None) -> bool:
-    """Two kernels write, unseen by any counter, to a tensor that has just been saved for them."""
+    """Batch norm and RReLU write to a tensor after saving it, and do not increase its version."""
     name = "" if node is None else nodes.name(node)
     if "BatchNorm" in name:  # the running statistics, which backward ignores in training
         return tensor.ndim == 1 and nodes.was_training(node)
     return "RreluWithNoise" in name
 
 
-class Watch:
-    """What a tensor was when it was saved."""
+class ChangeDetector:
+    """Remembers a tensor's state at its save, and raises in backward if the tensor has changed."""
 
     __slots__ = ("_counters", "_digest", "_identity", "_steps", "_time", "has_seen_inputs", "name")
 
     def __init__(self, name: Description, steps: OptimizerSteps, has_seen_inputs: bool) -> None:
-        """`has_seen_inputs` is about the function that saves it, in case that is compiled."""
+        """`has_seen_inputs` says whether `compiled_code.inputs_by_storage` found any inputs."""
         self.name, self.has_seen_inputs = name, has_seen_inputs
         self._counters: list[tuple[Tensor, int]] = []
         self._steps, self._time = steps, steps.now
         self._identity: int | None = None
         self._digest: int | None = None
 
-    def follow_counter(self, alias: Tensor) -> None:
+    def watch_counter(self, alias: Tensor) -> None:
         """`alias` shares the tensor's version counter."""
         self._counters.insert(0, (alias, version(alias)))
 
-    def follow_storage(
+    def watch_storage(
         self, tensor: Tensor, storage: int, base: Tensor | None, checksum: bool
     ) -> None:
         """For a plain tensor. `base` shares its storage, but perhaps not its counter."""
         self._identity = storage
         if base is not None:
-            self._counters.append((hollow(base), version(base)))
+            self._counters.append((counter_of(base), version(base)))
         if checksum:
             self._digest = _digest(tensor)
 

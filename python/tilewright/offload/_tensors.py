@@ -1,4 +1,4 @@
-"""What the offloader asks about a saved tensor."""
+"""Sizes and names of saved tensors, for reports and errors."""
 
 import gc
 
@@ -8,13 +8,13 @@ from tilewright._torch_private.storages import identity
 
 
 def rough_bytes(tensor: Tensor) -> int:
-    """For a tensor that is not plain."""
+    """Estimates the size of a tensor that is not plain."""
     is_sparse = type(tensor) is Tensor and "sparse" in str(tensor.layout)
     return (stored_elements(tensor) if is_sparse else tensor.numel()) * tensor.element_size()
 
 
 class Description:
-    """Its text is as in "float32 (4, 768) from TanhBackward0". Most are never read."""
+    """Text such as "float32 (4, 768) from TanhBackward0", which is formatted only when needed."""
 
     __slots__ = ("_dtype", "_shape", "_source")
 
@@ -40,7 +40,7 @@ def name_in_a_module(tensor: Tensor) -> str | None:
         for kind, named in ("parameter", model.named_parameters), ("buffer", model.named_buffers):
             for name, other in named():
                 if is_plain(other) and identity(other) == wanted:
-                    # Several may share one flat storage: take the last to start before it.
+                    # If they share a flat storage, take the last that starts at or before `tensor`.
                     distance = tensor.data_ptr() - other.data_ptr()
                     names.append((distance < 0, distance, f"{kind} {name!r}"))
     return min(names)[-1] if names else None

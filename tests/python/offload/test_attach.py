@@ -25,7 +25,7 @@ def offloader():
     return Offloader(0, min_bytes=0)
 
 
-def test_it_offloads_until_it_is_removed(offloader):
+def test_an_attachment_offloads_until_it_is_removed(offloader):
     model, x = chain(), batch()
     state, signature = set(vars(model)), inspect.signature(model.forward)
     expected = gradients(lambda: model(x).sum(), model.parameters())
@@ -42,7 +42,7 @@ def test_it_offloads_until_it_is_removed(offloader):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_it_does_nothing_without_gradients(offloader, mode):
+def test_an_attachment_does_nothing_without_gradients(offloader, mode):
     model = chain()
     offloader.attach(model)
     hooks = []
@@ -149,7 +149,7 @@ def test_the_hugging_face_trainer(tmp_path, bf16):
 
 
 class Wrappers:
-    """What Accelerate does to a model, and what we do, each as one word."""
+    """Accelerate's changes to a model and ours, each under a one-word name."""
 
     def __init__(self, offloader):
         accelerate = pytest.importorskip("accelerate")
@@ -189,7 +189,7 @@ def wrappers(offloader):
 
 
 def behaviour(model, x):
-    """Of the model, of a deep copy, and of a saved file; and whose weights each of them trains."""
+    """Checks the model, a deep copy and a saved file, and whose weights each of them trains."""
 
     def observe(make):
         try:

@@ -146,7 +146,7 @@ class Tanh(torch.autograd.Function):
     ],
 )
 def test_a_model_that_swaps_its_activations(offloader, squash, use):
-    """As binary networks do. The node that made one sees the old values, and its users the new."""
+    """As binary networks do. The producing node sees the old values, and consumers see the new."""
 
     def scenario(block):
         x = batch().requires_grad_()
@@ -163,6 +163,52 @@ def test_a_model_that_swaps_its_activations(offloader, squash, use):
         return x.grad.tolist()
 
     assert_as_plain(scenario, offloader)
+
+
+def write_to_a_view(x):
+    return (x * 1)[1:].sigmoid_()
+
+
+def view_of_a_written_base(x):
+    """The view's node is out of date, so autograd replaces it when the view is next used."""
+    view = (base := x * 1)[1:]
+    base[:].mul_(2)
+    return view
+
+
+HIDDEN_PRODUCERS = {
+    "foreach": lambda x: torch._foreach_exp([x, x])[0],
+    "foreach that saves no output": lambda x: torch._foreach_neg([x, x])[0],
+    "view of a foreach": lambda x: torch._foreach_exp([x, x])[0][1:],
+    "write to a view": write_to_a_view,
+    "base of a written view": lambda x: write_to_a_view(x)._base,
+    "view of a written base": view_of_a_written_base,
+}
+
+
+@pytest.mark.parametrize("produce", HIDDEN_PRODUCERS.values(), ids=HIDDEN_PRODUCERS)
+@pytest.mark.parametrize("in_block", [True, False])
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_swap_of_an_output_whose_node_hides_its_saves(offloader, produce, in_block, is_held):
+    def scenario(block):
+        x, scale = batch().requires_grad_(), torch.ones((), requires_grad=True)
+
+        def swap(h):
+            h.data = torch.full_like(h, 7)
+            return h if is_held else None
+
+        with block:
+            h = produce(x)
+            size, loss = h.numel(), (h * scale).sum()
+            if in_block:
+                h = swap(h)
+                loss = loss + x.sin().sum()
+        if not in_block:
+            h = swap(h)
+        loss.backward()
+        return scale.grad.item() / size, x.grad.tolist()
+
+    assert assert_as_plain(scenario, offloader)[0] == 7
 
 
 def test_tensors_move_though_many_others_are_held():

@@ -277,7 +277,7 @@ def test_the_budget_holds_in_forward_and_backward(units):
         assert storages.alive() == 0
 
 
-def test_what_fits_stays_put():
+def test_nothing_moves_if_everything_fits():
     model, x, offloader = chain(8), batch(), Offloader(9 * UNIT, min_bytes=0)
     for _ in range(2):
         gradients(lambda: model(x).sum(), model.parameters(), offloader)
@@ -297,15 +297,15 @@ def test_the_first_step_is_prefetched_and_later_ones_are_planned():
     assert reports[-1].bytes_written == reports[-1].bytes_read
 
 
-def test_a_dead_branch_does_not_block_prefetch():
+def test_a_dead_branch_is_not_reloaded():
+    """That it does not block prefetching depends on timing, and is tested in C++."""
     model, side, x, offloader = chain(12), chain(12), batch(), Offloader(4 * UNIT, min_bytes=0)
-    for most_misses in 2, 0:
+    for _ in range(2):
         with offloader:
             loss = model(x).sum()
             dead = side(x).sum()
         loss.backward()
-        assert offloader.report().misses <= most_misses
-    assert offloader.report().bytes_read <= 12 * UNIT
+    assert 0 < offloader.report().bytes_read <= 12 * UNIT
     assert dead.grad_fn
 
 
@@ -351,7 +351,7 @@ def test_shapes_and_depths_that_change():
     assert offloader.report().bytes_written == 0
 
 
-def test_one_block_round_a_whole_loop():
+def test_one_block_around_a_whole_loop():
     model, x, offloader = chain(), batch(), Offloader(3 * UNIT, min_bytes=0)
     with offloader:
         for _ in range(3):
@@ -383,7 +383,7 @@ def test_a_storage_is_moved_once_and_returns_with_its_views():
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse)")
-def test_what_stays_and_why():
+def test_the_report_says_why_tensors_stayed():
     layer, offloader = torch.nn.Linear(WIDTH, WIDTH), Offloader(0, min_bytes=100)
     x, sparse = batch(), torch.eye(33).to_sparse()
     borrowed = torch.from_numpy(batch().numpy())

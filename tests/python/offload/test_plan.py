@@ -24,7 +24,7 @@ def stack(count, forward=10 * MS, backward=20 * MS):
     ]
 
 
-def test_a_reload_waits_for_what_its_lead_does_not_cover():
+def test_backward_waits_for_the_transfer_less_the_lead():
     cases = enumerate([(8, 3), (8, 10), (16, 12)], 1)
     activations = [Activation(ms * MB, 0, need, lead=lead * MS) for need, (ms, lead) in cases]
     result = plan(activations, budget="1GB", bandwidth="1GB/s")
@@ -39,7 +39,7 @@ def test_reloads_queue_behind_each_other():
     assert plan(activations, budget="1GB", bandwidth=1e9).backward_wait == pytest.approx(6 * MS)
 
 
-def test_only_what_does_not_fit_is_moved_and_it_is_what_is_needed_last():
+def test_only_the_excess_moves_and_the_last_needed_moves_first():
     result = plan(stack(10), budget=4 * MB, bandwidth="1GB/s")
     assert [each.moved for each in result.decisions] == [True] * 6 + [False] * 4
     assert (result.peak_resident, result.bytes_moved) == (4 * MB, 6 * MB)
@@ -58,7 +58,7 @@ def test_a_slow_disk_sets_the_pace():
     assert result.forward_wait == pytest.approx((10 + 6 * 100 - 90) * MS)
 
 
-def test_what_is_never_needed_is_not_reloaded():
+def test_an_activation_that_is_never_needed_is_not_reloaded():
     result = plan([Activation(MB, 0, math.inf), Activation(MB, 1, 2)], budget=MB, bandwidth=1e9)
     assert [(each.moved, each.reload) for each in result.decisions] == [
         (True, math.inf),
@@ -115,7 +115,7 @@ def test_pictures():
         (Activation(1, 0, 1), {"budget": -1}, "budget is"),
     ],
 )
-def test_nonsense_is_refused(activation, options, problem):
+def test_invalid_input_is_refused(activation, options, problem):
     with pytest.raises(tw.ArgumentError, match=problem):
         plan([activation], **{"budget": 0, "bandwidth": 1} | options)
 

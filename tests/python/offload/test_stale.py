@@ -55,7 +55,7 @@ def test_an_optimizer_step(offloader, kind, options):
         loss.backward()
 
 
-def test_stepping_other_parameters_is_no_alarm(offloader):
+def test_stepping_other_parameters_raises_nothing(offloader):
     flat = torch.randn(3, WIDTH, WIDTH)
     used, neighbour, frozen = (torch.nn.Parameter(part.data) for part in flat)
     neighbour.grad = torch.ones_like(neighbour)
@@ -138,7 +138,7 @@ def test_batch_norm_may_run_several_forwards(budget, checksum):
     assert_identical(actual, gradients(loss_of, model.parameters()))
 
 
-def test_running_statistics_that_backward_does_use_are_watched():
+def test_running_statistics_that_backward_does_use_are_checked():
     norm = torch.nn.BatchNorm1d(WIDTH).eval()
     with Offloader(0, checksum=True):
         loss = norm(batch()).sum()

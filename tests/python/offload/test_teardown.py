@@ -1,4 +1,4 @@
-"""What is left when a graph goes, or the offloader itself."""
+"""Freeing a graph or an offloader leaves nothing behind."""
 
 import pathlib
 import platform

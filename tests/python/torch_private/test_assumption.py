@@ -25,12 +25,25 @@ def require(runs):
     return autograd_works
 
 
-def test_it_runs_once_and_outside_the_callers_modes(require, runs):
+def test_the_test_runs_once_and_outside_the_callers_modes(require, runs):
     assert not runs
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         require()
     require()
     assert len(runs) == 1
+
+
+def test_a_test_can_call_the_code_that_requires_it():
+    @assumption("doubling works")
+    def doubling_works():
+        return double(2) == 4
+
+    def double(x):
+        doubling_works()
+        return 3 * x
+
+    with pytest.raises(tw.Error, match="doubling works"):
+        double(1)
 
 
 def test_first_use_in_backward(require, runs):

@@ -11,6 +11,7 @@ import tilewright as tw
 from offload.helpers import UNIT, assert_same_gradients, batch, chain
 from tilewright._torch_private import (
     aliases,
+    assumption,
     checkpointing,
     compiled_code,
     nodes,
@@ -30,8 +31,7 @@ ASSUMPTIONS = {
 
 @pytest.fixture(autouse=True)
 def first_use():
-    for require in ASSUMPTIONS.values():
-        require.cache_clear()
+    assumption.verified.clear()
 
 
 def refused(claim):
@@ -39,7 +39,7 @@ def refused(claim):
 
 
 @pytest.mark.parametrize("name", ASSUMPTIONS)
-def test_it_holds_and_draws_no_random_numbers(name):
+def test_an_assumption_holds_and_draws_no_random_numbers(name):
     state = torch.get_rng_state()
     ASSUMPTIONS[name]()
     assert torch.equal(torch.get_rng_state(), state)
@@ -76,6 +76,7 @@ CHANGES = {
     "never in backward": (torch._C, "_current_graph_task_id", lambda: -1, "in backward"),
     "no running node": (torch._C, "_current_autograd_node", lambda: None, "which node"),
     "no packed objects": (torch._C._autograd.SavedTensor, "data", property(id), "what hooks made"),
+    "no sequence numbers": (torch._C._autograd, "_get_sequence_nr", lambda: 0, "newest node"),
     "no skipping": (torch._C._dynamo.eval_frame, "set_code_exec_strategy", None, "skip"),
 }
 

@@ -9,7 +9,14 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
-from tilewright._torch_private import dispatcher, dynamo, launches, modules, write_counters
+from tilewright._torch_private import (
+    assumption,
+    dispatcher,
+    dynamo,
+    launches,
+    modules,
+    version_counters,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -17,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 ASSUMPTIONS = [
     (dispatcher._dispatcher_behaves, torch._C, "_has_torch_function", lambda _: False),
     (launches._launches_behave, torch._C, "_get_dispatch_mode", lambda _: None),
-    (write_counters._writes_are_counted, torch.Tensor, "_version", 0),
+    (version_counters._writes_are_counted, torch.Tensor, "_version", 0),
     (dynamo._unused_calls_can_be_kept, torch.fx.node, "has_side_effect", lambda f: f),
     (modules._hooks_are_found, torch.nn.Module, "register_forward_hook", lambda *_: None),
 ]
@@ -25,7 +32,7 @@ ASSUMPTIONS = [
 
 @pytest.mark.parametrize(("require", "owner", "name", "changed"), ASSUMPTIONS)
 def test_an_assumption_holds_and_names_the_version_if_not(require, owner, name, changed):
-    require.cache_clear()
+    assumption.verified.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, changed)
         with pytest.raises(tw.Error, match="Tilewright assumes that") as caught:
@@ -36,11 +43,11 @@ def test_an_assumption_holds_and_names_the_version_if_not(require, owner, name, 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])
 def test_a_real_tracer_is_seen(pre_dispatch):
-    _, why_unseen, *probes = launches.hooks()
+    _, refusal_reason, *probes = launches.hooks()
     seen = []
 
     def function(x):
-        seen.append(any(probe() for probe in probes) and why_unseen(x))
+        seen.append(any(probe() for probe in probes) and refusal_reason(x))
         return x + 1
 
     make_fx(function, pre_dispatch=pre_dispatch)(torch.ones(1))
@@ -55,7 +62,7 @@ def test_tangents_and_the_profiler_are_seen():
         assert dispatcher.any_has_tangent([x, forward_ad.make_dual(x, x)])
         assert not dispatcher.any_has_tangent([x])
     with torch.autograd.profiler.profile():
-        assert dispatcher.is_only_watched([x]) and not dispatcher.is_plain([x])
+        assert dispatcher.is_plain_but_for_modes([x]) and not dispatcher.is_plain([x])
 
 
 def test_torch_compile_runs_an_unused_call_and_so_finds_its_write():

@@ -7,7 +7,14 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
-from tilewright._torch_private import allocations, autograd_graph, edits, trees, wrappers
+from tilewright._torch_private import (
+    allocations,
+    assumption,
+    autograd_graph,
+    edits,
+    trees,
+    wrappers,
+)
 
 
 def test_every_assumption_holds():
@@ -23,7 +30,7 @@ def test_every_assumption_holds():
 
 def test_a_broken_assumption_names_the_version(monkeypatch):
     monkeypatch.setattr(torch.autograd.graph, "_engine_run_backward", lambda *_, **__: None)
-    autograd_graph._nodes_can_be_finished.cache_clear()
+    assumption.verified.clear()
     with pytest.raises(tw.Error, match="called by hand") as refusal:
         autograd_graph.require_graphs()
     assert str(torch.__version__) in str(refusal.value)

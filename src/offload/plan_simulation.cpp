@@ -1,4 +1,4 @@
-#include "offload/course.h"
+#include "offload/plan_simulation.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,14 +13,14 @@
 namespace tilewright::offload {
 namespace {
 
-using Kind = Course::Kind;
+using Kind = StepEvents::Kind;
 using timeline::TaskId;
 
 constexpr int64_t kMostBytesInAll = int64_t{1} << 53;  // a timeline counts them in doubles
 
 void validate(const Activation& activation, int index) {
   const auto require = [&](bool holds, const auto&... problem) {
-    // Every digit, since times that were computed are often out of order by a rounding error.
+    // Prints every digit, since computed times are often out of order by a rounding error.
     if (holds) return;
     throw ArgumentError(cat(std::setprecision(17), "activation ", index, ": ", problem...));
   };
@@ -39,78 +39,79 @@ void validate(const Activation& activation, int index) {
 
 }  // namespace
 
-/// Each point is a task of compute that lasts until the next point. What is given up at a point is
-/// released as the task before it ends, and what is taken is allocated as its own task starts.
-class Rehearsal {
+/// Each event becomes a compute task that lasts until the next event. Memory that an event frees is
+/// released when the previous task ends. Memory that it needs is allocated when its task starts.
+class PlanSimulator {
  public:
-  Rehearsal(const Course& course, std::span<const Move> moves, const Limits& limits)
-      : course_(course),
+  PlanSimulator(const StepEvents& step, std::span<const Move> moves, const Limits& limits)
+      : step_(step),
         moves_(moves),
         limits_(limits),
         writes_(moves.size()),
         reads_(moves.size()),
-        reloads_at_(course.end()) {
-    for (const Course::Point& point : course.points) {
-      const Move& move = moves[point.activation];
-      if (point.kind == Kind::kNeed && move.moved) {
-        reloads_at_[move.reload].push_back(point.activation);
+        reloads_at_(step.end()) {
+    for (const StepEvents::Event& event : step.events) {
+      const Move& move = moves[event.activation];
+      if (event.kind == Kind::kNeed && move.moved) {
+        reloads_at_[move.reload].push_back(event.activation);
       }
     }
   }
 
   Plan run() && {
-    for (int position = 0; position < course_.end(); ++position) play(position);
+    for (int position = 0; position < step_.end(); ++position) add_event(position);
     return measure(std::make_shared<const timeline::Schedule>(simulate(std::move(work_))));
   }
 
  private:
-  int64_t bytes(int activation) const { return course_.activations[activation].bytes; }
+  int64_t bytes(int activation) const { return step_.activations[activation].bytes; }
 
-  void play(int position) {
-    const auto [time, kind, activation] = course_.points[position];
-    const double until = course_.points[std::min(position + 1, course_.end() - 1)].time;
-    const TaskId arrival = steps_.empty() ? TaskId{} : steps_.back();
-    const TaskId step = steps_.emplace_back(work_.add_task(compute_, until - time, "compute"));
+  void add_event(int position) {
+    const auto [time, kind, activation] = step_.events[position];
+    const double until = step_.events[std::min(position + 1, step_.end() - 1)].time;
+    const TaskId previous = compute_tasks_.empty() ? TaskId{} : compute_tasks_.back();
+    const TaskId task =
+        compute_tasks_.emplace_back(work_.add_task(compute_, until - time, "compute"));
     const bool moved = moves_[activation].moved;
 
     if (kind == Kind::kFree && (!moved || reads_[activation])) {
-      work_.release(arrival, memory_, bytes(activation));
-      level_ -= bytes(activation);
+      work_.release(previous, memory_, bytes(activation));
+      resident_ -= bytes(activation);
     } else if (kind == Kind::kIdle && moved) {
-      start_write(activation, arrival);
+      start_write(activation, previous);
     } else if (kind == Kind::kSave) {
-      take(bytes(activation), step, step);
+      allocate(bytes(activation), task, task);
     }
-    for (const int reloaded : reloads_at_[position]) start_read(reloaded, arrival, step);
-    if (kind == Kind::kNeed && moved) work_.depend(step, reads_[activation]);
+    for (const int reloaded : reloads_at_[position]) start_read(reloaded, previous, task);
+    if (kind == Kind::kNeed && moved) work_.depend(task, reads_[activation]);
   }
 
-  void start_write(int activation, TaskId arrival) {
+  void start_write(int activation, TaskId previous) {
     const TaskId write = writes_[activation] =
         work_.add_task(writer_, bytes(activation) / limits_.write_bandwidth, "write", activation);
-    work_.depend(write, arrival);
+    work_.depend(write, previous);
     work_.release(write, memory_, bytes(activation));
     unfinished_.push_back(activation);
   }
 
-  void start_read(int activation, TaskId arrival, TaskId step) {
+  void start_read(int activation, TaskId previous, TaskId task) {
     const TaskId read = reads_[activation] =
         work_.add_task(reader_, bytes(activation) / limits_.read_bandwidth, "read", activation);
-    work_.depend(read, arrival);
+    work_.depend(read, previous);
     work_.depend(read, writes_[activation]);
-    take(bytes(activation), read, step);
+    allocate(bytes(activation), read, task);
     if (last_awaited_) work_.depend(read, last_awaited_);
   }
 
-  /// Gives `task` memory, once `step` has waited for enough writes to make room.
-  void take(int64_t amount, TaskId task, TaskId step) {
-    for (level_ += amount; level_ > limits_.budget && !unfinished_.empty();) {
+  /// Gives `user` memory, and makes the compute `task` wait for enough writes to make room.
+  void allocate(int64_t amount, TaskId user, TaskId task) {
+    for (resident_ += amount; resident_ > limits_.budget && !unfinished_.empty();) {
       last_awaited_ = writes_[unfinished_.front()];
-      level_ -= bytes(unfinished_.front());
+      resident_ -= bytes(unfinished_.front());
       unfinished_.pop_front();
-      work_.depend(step, last_awaited_);
+      work_.depend(task, last_awaited_);
     }
-    work_.allocate(task, memory_, amount);
+    work_.allocate(user, memory_, amount);
   }
 
   Plan measure(const std::shared_ptr<const timeline::Schedule>& schedule) const {
@@ -118,22 +119,22 @@ class Rehearsal {
     plan.schedule_ = schedule;
     plan.decisions.resize(moves_.size());
     plan.peak_resident = std::llround(schedule->pools[memory_].peak);
-    for (int position = 0; position < course_.end(); ++position) {
-      const auto [time, kind, activation] = course_.points[position];
-      const double wait = schedule->start[steps_[position]] - plan.seconds;
-      plan.seconds = schedule->finish(steps_[position]);
+    for (int position = 0; position < step_.end(); ++position) {
+      const auto [time, kind, activation] = step_.events[position];
+      const double wait = schedule->start[compute_tasks_[position]] - plan.seconds;
+      plan.seconds = schedule->finish(compute_tasks_[position]);
       (kind == Kind::kNeed ? plan.backward_wait : plan.forward_wait) += wait;
 
       Decision& decision = plan.decisions[activation];
       decision.moved = moves_[activation].moved;
       if (kind == Kind::kIdle && decision.moved) plan.bytes_moved += bytes(activation);
       if (kind == Kind::kNeed) decision.wait = wait;
-      if (reads_[activation]) decision.reload = course_.points[moves_[activation].reload].time;
+      if (reads_[activation]) decision.reload = step_.events[moves_[activation].reload].time;
     }
     return plan;
   }
 
-  const Course& course_;
+  const StepEvents& step_;
   std::span<const Move> moves_;
   const Limits& limits_;
 
@@ -143,15 +144,15 @@ class Rehearsal {
   const timeline::ResourceId reader_ = work_.add_resource("read");
   const timeline::PoolId memory_ = work_.add_pool("resident bytes");
 
-  std::vector<TaskId> steps_, writes_, reads_;
+  std::vector<TaskId> compute_tasks_, writes_, reads_;
   std::vector<std::vector<int>> reloads_at_;
   std::deque<int> unfinished_;  ///< Writes that compute has not had to wait for.
   TaskId last_awaited_;
-  int64_t level_ = 0;  ///< Resident, if those writes are all still running.
+  int64_t resident_ = 0;  ///< The bytes in memory, if the unfinished writes are all still running.
 };
 
-Course::Course(std::span<const Activation> activations) : activations(activations) {
-  // Within an instant memory is given up first, unless it is also saved or needed then.
+StepEvents::StepEvents(std::span<const Activation> activations) : activations(activations) {
+  // At equal times memory is released first, unless its activation is also saved or needed then.
   std::vector<std::tuple<double, bool, Kind, int>> order;
   int64_t total = 0;
   for (int index = 0; index < std::ssize(activations); ++index) {
@@ -177,17 +178,17 @@ Course::Course(std::span<const Activation> activations) : activations(activation
   std::sort(order.begin(), order.end());
 
   const int none = static_cast<int>(order.size());
-  lives.assign(activations.size(), {none, none, none, none, none});
+  positions.assign(activations.size(), {none, none, none, none, none});
   for (const auto& [time, late, kind, index] : order) {
-    Life& life = lives[index];
-    int* const positions[] = {&life.save, &life.idle, &life.lead, &life.need, &life.free};
-    *positions[static_cast<int>(kind)] = end();
-    points.push_back({time, kind, index});
+    Positions& at = positions[index];
+    int* const fields[] = {&at.save, &at.idle, &at.lead, &at.need, &at.free};
+    *fields[static_cast<int>(kind)] = end();
+    events.push_back({time, kind, index});
   }
 }
 
-Plan rehearse(const Course& course, std::span<const Move> moves, const Limits& limits) {
-  return Rehearsal(course, moves, limits).run();
+Plan simulate_plan(const StepEvents& step, std::span<const Move> moves, const Limits& limits) {
+  return PlanSimulator(step, moves, limits).run();
 }
 
 }  // namespace tilewright::offload

@@ -12,21 +12,17 @@ from tilewright._torch_private.assumption import assumption
 _C: Any = torch._C
 
 
-def counts(tensors: Sequence[Tensor]) -> list[int]:
+def versions(tensors: Sequence[Tensor]) -> list[int]:
     """A number for each tensor, which a write to it or to a view changes.
 
-    An inference tensor has none, and gets 0: see `counted`.
+    An inference tensor has none, and gets 0: see `with_counter`.
     """
     _writes_are_counted()
-    return _counts(tensors)
-
-
-def _counts(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def counted(tensor: Tensor) -> Tensor:
-    """The same memory, as a tensor that has a counter."""
+def with_counter(tensor: Tensor) -> Tensor:
+    """`tensor`, or for an inference tensor an alias that has a version counter."""
     if not tensor.is_inference():
         return tensor
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -46,9 +42,9 @@ def counting() -> AbstractContextManager[None]:
 def _writes_are_counted() -> bool:
     with torch.inference_mode():
         x = torch.zeros(2)
-        tensors = [counted(x), counted(torch.zeros(2))]
-        before = _counts(tensors)
+        tensors = [with_counter(x), with_counter(torch.zeros(2))]
+        before = versions(tensors)
         with _C._AutoDispatchBelowADInplaceOrView(), counting():
             tensors[0][1:].fill_(1)
-    changed = [a != b for a, b in zip(before, _counts(tensors), strict=True)]
+    changed = [a != b for a, b in zip(before, versions(tensors), strict=True)]
     return changed == [True, False] and x.tolist() == [0, 1]
