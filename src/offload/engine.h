@@ -20,7 +20,7 @@ namespace tilewright::offload {
 /// Any thread may call the engine. It has no thread of its own, and acts only during calls.
 class Engine final : public std::enable_shared_from_this<Engine>, private ResidencyPolicy {
  public:
-  /// What autograd holds for one save. A storage's last handle frees its memory and stored copy.
+  /// Autograd holds one for each save. A storage's last handle frees its memory and stored copy.
   class SaveHandle {
    public:
     SaveHandle(std::shared_ptr<Engine> engine, std::unique_ptr<BackwardUse> use)

@@ -16,18 +16,27 @@
 #endif
 
 namespace tilewright::offload {
-namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 
-/// A fault on a huge page costs about a tenth of those on the small pages that it replaces.
-void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t size) {
+std::shared_ptr<std::byte> map_pages(size_t size) {
+  const size_t padded = size + (size >= kHugePage ? kHugePage : 0);
+  void* const base = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (base == MAP_FAILED) throw std::bad_alloc();
+  auto* start = static_cast<std::byte*>(base);
+  if (size >= kHugePage) {
+    start += -reinterpret_cast<uintptr_t>(base) % kHugePage;
 #ifdef MADV_HUGEPAGE
-  madvise(start, size, MADV_HUGEPAGE);
+    // A fault on a huge page costs about a tenth of those on the small pages that it replaces.
+    madvise(start, size, MADV_HUGEPAGE);
 #endif
+  }
+  return {start, [base, padded](std::byte*) { munmap(base, padded); }};
 }
 
 #ifdef __GLIBC__
+namespace {
+
 constexpr int64_t kSlack = int64_t{16} << 20;
 
 uintptr_t end_of_heap() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
@@ -57,47 +66,27 @@ int64_t resident_bytes(const char* statistics) {
   std::ifstream(statistics) >> mapped >> resident >> from_files;
   return (resident - from_files) * getpagesize();
 }
-#endif
 
 }  // namespace
 
-std::shared_ptr<std::byte> map_pages(size_t size) {
-  const size_t padded = size + (size >= kHugePage ? kHugePage : 0);
-  void* const base = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (base == MAP_FAILED) throw std::bad_alloc();
-  auto* start = static_cast<std::byte*>(base);
-  if (size >= kHugePage) {
-    start += -reinterpret_cast<uintptr_t>(base) % kHugePage;
-    prefer_huge_pages(start, size);
-  }
-  return {start, [base, padded](std::byte*) { munmap(base, padded); }};
-}
-
 HeapTrimmer::~HeapTrimmer() {
-  if (!has_advised_) return;
-#ifdef __GLIBC__
-  if (--advising_trimmers == 0) advise_heap(MADV_NOHUGEPAGE);
-#endif
-}
-
-void HeapTrimmer::advise_huge_pages() {
-#ifdef __GLIBC__
-  static const bool is_needed = huge_pages_are_on_request();
-  if (!is_needed) return;
-  if (!std::exchange(has_advised_, true)) ++advising_trimmers;
-  advise_heap(MADV_HUGEPAGE);
-#endif
+  if (has_advised_ && --advising_trimmers == 0) advise_heap(MADV_NOHUGEPAGE);
 }
 
 void HeapTrimmer::trim_if_near_peak() {
-  advise_huge_pages();  // each time, since new parts of the heap do not inherit the advice
-#ifdef __GLIBC__
+  if (static const bool needs_advice = huge_pages_are_on_request(); needs_advice) {
+    if (!std::exchange(has_advised_, true)) ++advising_trimmers;
+    advise_heap(MADV_HUGEPAGE);  // each time, since new parts of the heap do not inherit the advice
+  }
   if (const int64_t resident = resident_bytes(statistics_); resident > 0 && resident <= ceiling_)
     return;
   malloc_trim(0);
   needed_ = std::max(needed_, resident_bytes(statistics_) + kSlack);
   ceiling_ = std::max(ceiling_, needed_);
-#endif
 }
+#else
+HeapTrimmer::~HeapTrimmer() = default;
+void HeapTrimmer::trim_if_near_peak() {}
+#endif
 
 }  // namespace tilewright::offload

@@ -33,8 +33,6 @@ class HeapTrimmer {
   void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
-  void advise_huge_pages();
-
   const char* statistics_;
   bool has_advised_ = false;
   int64_t ceiling_ = 0;  ///< The heap is trimmed when more than this is resident.

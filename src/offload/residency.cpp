@@ -20,7 +20,7 @@ StorageEntry* used_last(const auto& entries) {
   return entries.empty() ? nullptr : *entries.rbegin();
 }
 
-/// False if `entry` is null, and otherwise true if `other` is null.
+/// Whether `entry` is next used after `other`. A null entry counts as used before all others.
 bool is_used_after(const StorageEntry* entry, const StorageEntry* other) {
   return entry && (!other || entry->hint.next_use > other->hint.next_use);
 }

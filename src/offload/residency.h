@@ -69,7 +69,7 @@ class Residency {
   void read_if_stored(StorageEntry& entry);
   void await_read(StorageEntry& entry);
 
-  /// Asks the policy again.
+  /// Asks the policy for new hints, after its view of the future has changed.
   void update_hint(StorageEntry& entry);
   void update_all_hints();
 

@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 class Activation:
     """A storage that forward saves for backward, with its times in a step that never waits."""
@@ -15,44 +15,29 @@ class Activation:
         idle: float | None = None,
         lead: float | None = None,
     ) -> None: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def saved(self) -> float: ...
-    @property
-    def needed(self) -> float: ...
-    @property
-    def freed(self) -> float | None: ...
-    @property
-    def idle(self) -> float | None: ...
-    @property
-    def lead(self) -> float | None: ...
+    bytes: Final[int]
+    saved: Final[float]
+    needed: Final[float]
+    freed: Final[float | None]
+    idle: Final[float | None]
+    lead: Final[float | None]
 
 class Decision:
     """What a plan does with one activation."""
 
-    @property
-    def moved(self) -> bool: ...
-    @property
-    def reload(self) -> float: ...
-    @property
-    def wait(self) -> float: ...
+    moved: Final[bool]
+    reload: Final[float]
+    wait: Final[float]
 
 class Plan:
     """What to move, when to reload it, and what that will cost."""
 
-    @property
-    def decisions(self) -> list[Decision]: ...
-    @property
-    def peak_resident(self) -> int: ...
-    @property
-    def bytes_moved(self) -> int: ...
-    @property
-    def forward_wait(self) -> float: ...
-    @property
-    def backward_wait(self) -> float: ...
-    @property
-    def seconds(self) -> float: ...
+    decisions: Final[list[Decision]]
+    peak_resident: Final[int]
+    bytes_moved: Final[int]
+    forward_wait: Final[float]
+    backward_wait: Final[float]
+    seconds: Final[float]
     def timeline(self) -> str: ...
     def svg(self) -> str: ...
     def trace(self) -> str: ...
@@ -60,52 +45,31 @@ class Plan:
 class SavedTensor:
     """One of the largest storages of a step."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def moved(self) -> bool: ...
+    name: Final[str]
+    bytes: Final[int]
+    moved: Final[bool]
 
 class Report:
     """What one step did on one device. Sizes are in bytes, and times in seconds."""
 
-    @property
-    def step(self) -> int: ...
-    @property
-    def budget(self) -> int: ...
-    @property
-    def bytes_saved(self) -> int: ...
-    @property
-    def peak_resident(self) -> int: ...
-    @property
-    def bytes_written(self) -> int: ...
-    @property
-    def bytes_read(self) -> int: ...
-    @property
-    def write_bandwidth(self) -> float | None: ...
-    @property
-    def read_bandwidth(self) -> float | None: ...
-    @property
-    def prefetched(self) -> int: ...
-    @property
-    def misses(self) -> int: ...
-    @property
-    def seconds(self) -> float: ...
-    @property
-    def forward_wait(self) -> float: ...
-    @property
-    def backward_wait(self) -> float: ...
-    @property
-    def predicted_forward_wait(self) -> float | None: ...
-    @property
-    def predicted_backward_wait(self) -> float | None: ...
-    @property
-    def stayed(self) -> dict[str, int]: ...
-    @property
-    def largest(self) -> list[SavedTensor]: ...
-    @property
-    def activations(self) -> list[Activation]: ...
+    step: Final[int]
+    budget: Final[int]
+    bytes_saved: Final[int]
+    peak_resident: Final[int]
+    bytes_written: Final[int]
+    bytes_read: Final[int]
+    write_bandwidth: Final[float | None]
+    read_bandwidth: Final[float | None]
+    prefetched: Final[int]
+    misses: Final[int]
+    seconds: Final[float]
+    forward_wait: Final[float]
+    backward_wait: Final[float]
+    predicted_forward_wait: Final[float | None]
+    predicted_backward_wait: Final[float | None]
+    stayed: Final[dict[str, int]]
+    largest: Final[list[SavedTensor]]
+    activations: Final[list[Activation]]
     def trace(self) -> str: ...
 
 class SaveHandle:

@@ -16,10 +16,9 @@ from tilewright._torch_private import (
     saved_tensors,
     storages,
 )
-from tilewright.offload import _tensors
-from tilewright.offload._devices import CPU, current_stream, warn_of_failure
+from tilewright.offload import _saved, _tensors
 from tilewright.offload._keep_alive import kept_alive
-from tilewright.offload._saved import ManagedTensor, PackedTensor, UnmanagedTensor
+from tilewright.offload._saved import CPU, ManagedTensor, PackedTensor, UnmanagedTensor
 from tilewright.offload._stale import ChangeDetector, optimizer_steps
 
 Engine = _core.offload.Engine
@@ -34,14 +33,17 @@ class Hooks:
         self._steps = optimizer_steps()
         self._scheduled: tuple[int | None, int | None] = None, None
         self._has_unpacked = False
+        self._process: int | None = None
         self._start_engines()
         saved_tensors.enable_restore_identity()
         checkpointing.send_cached_tensors_to(Hooks.pack)
         compiled_code.hide_from_the_compiler(Hooks.pack, Hooks.unpack)
 
     def _start_engines(self) -> None:
-        self._process = os.getpid()
-        self.engines = {CPU: Engine.on_disk(self.budget, self.folder, self.checksum)}
+        """Does nothing after the first call in a process. A forked child needs its own engines."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self.engines = {CPU: Engine.on_disk(self.budget, self.folder, self.checksum)}
 
     def _engine_for(self, tensor: Tensor) -> Engine:
         if not tensor.is_cuda:
@@ -54,8 +56,7 @@ class Hooks:
         return self.engines[device]
 
     def begin_forward(self, needed_at: int | None, reload_at: int | None) -> None:
-        if self._process != os.getpid():
-            self._start_engines()
+        self._start_engines()
         self._scheduled, self._has_unpacked = (needed_at, reload_at), False
         for engine in self.engines.values():
             engine.begin_forward(needed_at, reload_at)
@@ -66,20 +67,19 @@ class Hooks:
             if failed:
                 engine.abandon_forward()
             else:
-                engine.end_forward(current_stream(device))
-                warn_of_failure(engine)
+                engine.end_forward(_saved.current_stream(device))
+                _saved.warn_of_failure(engine)
 
     def reach(self, position: int) -> None:
-        if self._process != os.getpid():
-            self._start_engines()
+        self._start_engines()
         kept_alive.sweep()
         for device, engine in self.engines.items():
-            engine.reach(position, current_stream(device))
+            engine.reach(position, _saved.current_stream(device))
 
     def await_offload(self, reload_at: int) -> None:
         kept_alive.sweep(thorough=True)
         for device, engine in self.engines.items():
-            engine.await_offload(reload_at, current_stream(device))
+            engine.await_offload(reload_at, _saved.current_stream(device))
 
     def _reason_to_stay(self, tensor: Tensor, root: Tensor, node: nodes.Node | None) -> str | None:
         if type(root) is not Tensor and isinstance(root, torch.nn.Parameter):
@@ -104,7 +104,7 @@ class Hooks:
         name = _tensors.Description(tensor, None if node is None else nodes.name(node))
         detector = ChangeDetector(name, self._steps, inputs is not None)
         is_plain = aliases.is_plain(tensor)
-        # Such a save is left out of the report, since an engine would wait for the stream's events.
+        # A save during CUDA graph capture is not reported, since an engine would wait for events.
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return UnmanagedTensor(tensor, detector, is_plain)
         if not is_plain:

@@ -4,16 +4,35 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tilewright import _core
-from tilewright._errors import ArgumentError
+from tilewright._errors import ArgumentError, Error
 from tilewright._torch import torch
 from tilewright._torch_private.compiled_code import never_compiled
 from tilewright.offload._attach import Attachment
 from tilewright.offload._hooks import Hooks
-from tilewright.offload._settings import Size, usable_folder
+from tilewright.offload._plan import Size
+
+
+def _usable_folder(to: str | os.PathLike[str]) -> Path:
+    if not isinstance(to, str | os.PathLike) or not os.fspath(to) or "\0" in os.fsdecode(to):
+        raise ArgumentError(f'to is {to!r}; give a folder, such as "/mnt/scratch", or None')
+    folder = Path(os.path.expanduser(os.fsdecode(to))).absolute()
+    try:
+        _core.offload.try_folder(folder)
+    except Error as error:
+        raise ArgumentError(f"to must be a folder that exists and is writable: {error}") from None
+    if _core.offload.is_in_memory(folder):
+        warnings.warn(
+            f"{folder} is held in RAM (tmpfs), so offloading to it saves no memory",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return folder
 
 
 class _OpenBlocks(threading.local):
@@ -46,7 +65,7 @@ class Offloader:
     ) -> None:
         self._hooks = Hooks(
             _core.parse_bytes(budget, "budget"),
-            None if to is None else usable_folder(to),
+            None if to is None else _usable_folder(to),
             _core.parse_bytes(min_bytes, "min_bytes"),
             bool(checksum),
         )

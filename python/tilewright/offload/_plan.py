@@ -1,11 +1,12 @@
-"""The planner, for what-if questions."""
+"""Predicts a step's waits for a budget and a bandwidth, with the offloader's planner."""
 
 import numbers
 from collections.abc import Iterable
 
 from tilewright import _core
 from tilewright._errors import ArgumentError
-from tilewright.offload._settings import Size
+
+Size = int | float | str
 
 
 def _rate(bandwidth: Size | None, name: str) -> float:

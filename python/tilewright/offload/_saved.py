@@ -1,16 +1,38 @@
 """The objects that autograd keeps in place of saved tensors."""
 
+import warnings
 import weakref
 from typing import Any
 
 from tilewright import _core
 from tilewright._errors import Error
-from tilewright._torch import Tensor
+from tilewright._torch import Tensor, torch
 from tilewright._torch_private import aliases, compiled_code, nodes
 from tilewright._torch_private.saved_tensors import Packed
-from tilewright.offload._devices import current_stream, record_current_stream, warn_of_failure
 from tilewright.offload._keep_alive import KeepAlive, kept_alive
 from tilewright.offload._stale import ChangeDetector
+
+CPU = torch.device("cpu")
+
+
+def current_stream(device: torch.device) -> int:
+    """`device` is that of an engine: the CPU or a GPU."""
+    return 0 if device == CPU else torch.cuda.current_stream(device).cuda_stream
+
+
+def _record_current_stream(tensor: Tensor) -> None:
+    """The tensor's memory may belong to another stream, which would reuse it once it is freed."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def warn_of_failure(engine: _core.offload.Engine) -> None:
+    if reason := engine.take_warning():
+        warnings.warn(
+            f"{reason}. What cannot be offloaded stays in memory, so the budget may be exceeded.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 class PackedTensor(Packed):
@@ -93,7 +115,7 @@ class ManagedTensor(PackedTensor):
         self._engine, self._device = engine, tensor.device
         self.keep_alive = kept_alive.add(tensor, self._layout)
         detector.watch_counter(self._counter)
-        record_current_stream(tensor)
+        _record_current_stream(tensor)
         stream = current_stream(self._device)
         self._handle = engine.save(tensor.untyped_storage(), str(detector.name), stream)
         warn_of_failure(engine)
@@ -106,5 +128,5 @@ class ManagedTensor(PackedTensor):
         warn_of_failure(self._engine)
         # Sharing the original's version counter also catches a backward that writes the tensor.
         tensor = aliases.rebuild(self._counter, storage, self._layout)
-        record_current_stream(tensor)
+        _record_current_stream(tensor)
         return tensor
