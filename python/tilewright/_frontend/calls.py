@@ -124,7 +124,7 @@ def _make_tuple(trace: Trace, kind: type, arguments: list[Any], keywords: dict[s
     return _call_in_python(trace, kind, arguments, keywords)
 
 
-def _is_inlined_class(kind: type) -> bool:
+def _is_inlined_class(kind: Any) -> bool:
     is_in_python = kind.__new__ is object.__new__ or isinstance(kind.__new__, FunctionType)
     return is_in_python and not is_atom(kind) and _package_of(kind) not in _NOT_INLINED
 

@@ -34,8 +34,8 @@ class Double:
             getattr(self._library, name).restype = ctypes.c_long
         self._library.double_complaint.restype = ctypes.c_char_p
         self._changed = {}
-        self.current_stream = 0  # what the tensors of `on_gpu` call their library's stream
-        self.kept = []  # as by an allocator that frees in stream order
+        self.current_stream = 0  # the stream that the tensors of `on_gpu` report as current
+        self.kept = []  # keeps tensors alive, as a stream-ordered allocator would
         compiler.install()
 
     def set(self, name, value):
@@ -49,7 +49,7 @@ class Double:
         self._library.double_declare(ctypes.c_void_p(begin), ctypes.c_void_p(end))
 
     def check(self):
-        """Raises what the double has to complain of."""
+        """Raises the error that the double has recorded, if any."""
         if complaint := self._library.double_complaint():
             raise EmulationError(complaint.decode())
 
@@ -77,7 +77,7 @@ class Double:
         assert status == 0, f"{symbol} gave {status}"
 
     def stream(self, card=0):
-        """A new one that does not wait for the default stream, as PyTorch's do not."""
+        """A new stream. Like PyTorch's streams, it does not wait for the default stream."""
         handle = ctypes.c_void_p()
         self.call("cuStreamCreate", ctypes.byref(handle), 1, card=card)
         return handle.value
@@ -106,5 +106,5 @@ def double():
     """Loads the doubles, for the rest of the process."""
     assert is_available(), "a real NVIDIA driver is in the way"
     if torch := sys.modules.get("torch"):
-        torch.cuda.is_available()  # it remembers, and so never meets the double
+        torch.cuda.is_available()  # PyTorch caches the answer, so it never loads the double
     return Double()

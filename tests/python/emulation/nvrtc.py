@@ -7,7 +7,7 @@ import os
 import pathlib
 from dataclasses import dataclass
 
-# With the architecture, what the product passes. A test keeps the two alike.
+# The product's options, apart from the architecture. A test checks that the two lists agree.
 OPTIONS = ["--std=c++17", "--device-as-default-execution-space"]
 
 
@@ -22,7 +22,7 @@ def find(pattern):
 
 @functools.cache
 def library():
-    """None if there is none."""
+    """The real NVRTC library, or None if it is not installed."""
     path = find("lib*/libnvrtc.so.*")
     if path is None:
         return None
@@ -56,7 +56,7 @@ def compile(source, architecture=90):
 
     words = [f"--gpu-architecture=sm_{architecture}", *OPTIONS, "--ptxas-options=-v"]
     if version() >= (12, 9):
-        words.append("--no-cache")  # what it finds in the driver's cache has no log
+        words.append("--no-cache")  # a result from the driver's cache would have no log
     options = (ctypes.c_char_p * len(words))(*map(str.encode, words))
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:

@@ -30,18 +30,18 @@ class _Exchange(ctypes.Structure):
 _EXCHANGE = b"dlpack_exchange_api"
 
 
-def _pretend(description, card):
+def _mark_as_cuda(description, card):
     description.device, description.number = _CUDA, card
     if (span := description.span())[0]:
         double().declare(*span)
 
 
 class Foreign:
-    """A tensor of a library that has only __dlpack__. `move` changes its description."""
+    """A tensor of a library that has only __dlpack__. `move` edits its DLTensor."""
 
-    def __init__(self, tensor, card, move=_pretend):
+    def __init__(self, tensor, card, move=_mark_as_cuda):
         self._tensor, self._card, self._move = tensor, card, move
-        self.streams = []  # on which it was asked to be ready
+        self.streams = []  # the `stream` argument of each call of __dlpack__
 
     def __dlpack_device__(self):
         return _CUDA, self._card
@@ -64,7 +64,7 @@ def _torch_type(card):
 
     def view(tensor, out):
         real.view(tensor, out)
-        _pretend(out.contents, card)
+        _mark_as_cuda(out.contents, card)
         return 0
 
     def current_stream(device, number, out):
@@ -109,7 +109,7 @@ def run(kernel, /, *args, **kwargs):
 
 
 def run_on_real_gpu(kernel, /, *args, **kwargs):
-    """Likewise on cuda:0, with copies that overlap and are aligned as the tensors are."""
+    """Like `run`, but on cuda:0, with copies that have the tensors' overlaps and alignment."""
     import torch
 
     copies = {}

@@ -1,4 +1,4 @@
-"""The language's types and conversions, in NumPy. A type is its name."""
+"""The language's types and conversions, in NumPy. A type is given by its name."""
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def convert(values, dtype):
 
 
 def encode(values, dtype):
-    """`values` as they lie in memory. NumPy has no bfloat16, so that is uint16."""
+    """`values` as they are stored in memory. NumPy has no bfloat16, so that type is uint16."""
     values = convert(values, dtype)
     if dtype == "bfloat16":
         return np.asarray(values.view(np.uint32) >> 16, np.uint16)

@@ -39,7 +39,7 @@ def _along(text, axis, rank):
 class Expressions(Subscripts):
     """`effort` is about the number of operations that an expression may have."""
 
-    tame = False  # whether values must suit an exact sum
+    tame = False  # whether values must be small enough to sum exactly
 
     @contextmanager
     def summands(self):
@@ -306,7 +306,7 @@ class Expressions(Subscripts):
 
     def index_into(self, dim, index):
         """Any values as positions in `dim`, which is not empty."""
-        # A small divisor fits every integer type, and the rest of it is a valid position.
+        # A small divisor fits every integer type, and the remainder is a valid position.
         index = index if index.dtype in INTEGERS else index.to("int32")
         if dim.most < 128 and self.chance(0.3):
             return f"{index} % {dim.size}"

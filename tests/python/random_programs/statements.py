@@ -66,7 +66,7 @@ class Statements(Expressions):
         self.unused = []  # tiles that this block has named
         self.changed_in_part = set()
         self.whole_only = set()
-        self.axes = []  # those that the parallel loop divides
+        self.axes = []  # the axes that the parallel loop divides
 
     def program(self, origin):
         count = self.pick(*_STATEMENTS)
@@ -185,7 +185,7 @@ class Statements(Expressions):
         return tuple(parts), headers
 
     def tile_size(self, axis):
-        # The model takes its time over each iteration.
+        # The model is slow for each iteration.
         return max(self.pick(1, 2, 3, 4, 5, 8, 16, 17, 32, 64), axis.most // 10)
 
     def tiling(self, size):
@@ -236,7 +236,7 @@ class Statements(Expressions):
     def define(self, value=None):
         value = value or self.value(self.new_shape(), self.effort())
         tile = Source((self.name("v"),), value.dtype, value.shape, is_tile=True)
-        # The conversion gives the model a copy, which assigning to a part of the original spares.
+        # The conversion makes the model copy the tile, so a change to the original misses it.
         self.line(f"{tile.names[0]} = {value.to(value.dtype) if value.text.isalnum() else value}")
         self.scope.readable.append(tile)
         self.scope.writable.append(tile)
@@ -309,7 +309,7 @@ class Statements(Expressions):
 
     def accumulate(self):
         dtype = self.pick("float32", "float32", "float64", *HALVES, "int8", "int32", "int64")
-        # Unless the sum is kept apart, each addition rounds to the tensor's type.
+        # Unless the sum has a private copy, each addition rounds to the tensor's type.
         unordered = self.chance(0.3)
         if dtype in HALVES and (unordered or not self.scope.parallel):
             dtype = "float32"
