@@ -112,8 +112,8 @@ DType to_dtype(nb::handle object) {
 nb::object constant_in(const Tile& tile) {
   const ir::Node* node = ir::Access::peek(tile);
   if (node->op != ir::Op::Const) return nb::none();
-  if (node->dtype == DType::Bool) return nb::bool_(node->value.integer != 0);
-  return is_float(node->dtype) ? nb::cast(node->value.real()) : nb::cast(node->value.integer);
+  if (node->dtype == DType::Bool) return nb::bool_(node->value().integer != 0);
+  return is_float(node->dtype) ? nb::cast(node->value().real()) : nb::cast(node->value().integer);
 }
 
 int64_t to_constant(nb::handle object, const char* role) {

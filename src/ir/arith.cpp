@@ -24,7 +24,7 @@ Node* fold(Op op, DType dtype, const Nodes& args) {
   Operand operands[3];
   for (size_t i = 0; i < args.size(); ++i) {
     if (args[i]->op != Op::Const) return nullptr;
-    operands[i] = {&args[i]->value, 0};
+    operands[i] = {&args[i]->value(), 0};
   }
   Scalar result;
   evaluate(op, args.back()->dtype, dtype, operands, 1, &result);
@@ -50,8 +50,10 @@ Node* build_sum(Graph& graph, Linear sum) {
   for (const auto& term : sum.terms) append(term.atom, term.coefficient);
   if (sum.constant != 0 || !total) append(nullptr, sum.constant);
   if (sum.terms.size() <= kMostOpenTerms) return total;
-  return graph.intern(
-      {.op = Op::Add, .dtype = DType::Int64, .args = {total, graph.integer(0)}, .number = 1});
+  return graph.intern({.op = Op::Add,
+                       .dtype = DType::Int64,
+                       .args = {total, graph.integer(0)},
+                       .attributes = attr::ClosedSum{}});
 }
 
 /// Whether a + gap <= b always holds.
@@ -168,7 +170,13 @@ Node* cast(Node* x, DType dtype) {
   return folded ? folded : plain(Op::Cast, dtype, {x});
 }
 
-Node* product(Graph& graph, std::span<Node* const> factors) {
+Node* append_cast(Block& block, Node* x, DType dtype, const Location& where) {
+  if (x->dtype == dtype || x->rank() == 0) return cast(x, dtype);
+  return x->graph->append(
+      block, {.op = Op::Cast, .dtype = dtype, .args = {x}, .shape = x->shape, .where = where});
+}
+
+Node* product(Graph& graph, NodeSpan factors) {
   Nodes ordered(factors.begin(), factors.end());
   std::sort(ordered.begin(), ordered.end(), goes_before);
   Node* total = graph.integer(1);
@@ -193,11 +201,12 @@ Linear::Linear(Node* node) { add(node, 1); }
 void Linear::add(Node* node, int64_t factor) {
   if (const auto value = constant_value(node)) {
     constant = multiply_add(*value, factor, constant);
-  } else if (node->floats && (node->op == Op::Add || node->op == Op::Sub) && node->number == 0) {
+  } else if (node->floats && (node->op == Op::Add || node->op == Op::Sub) &&
+             !node->find<attr::ClosedSum>()) {
     add(node->args[0], factor);
     add(node->args[1], multiply_add(factor, node->op == Op::Add ? 1 : -1, 0));
   } else if (node->floats && node->op == Op::Mul && node->args[1]->op == Op::Const) {
-    add(node->args[0], multiply_add(factor, node->args[1]->value.integer, 0));
+    add(node->args[0], multiply_add(factor, node->args[1]->value().integer, 0));
   } else {
     const int64_t total = multiply_add(factor, 1, coefficient(node));
     std::erase_if(terms, [&](const Term& term) { return term.atom == node; });
@@ -247,7 +256,7 @@ Node* Substitution::operator()(Node* node) {
   return done_[node] = result;
 }
 
-Nodes Substitution::operator()(std::span<Node* const> nodes) {
+Nodes Substitution::operator()(NodeSpan nodes) {
   Nodes results;
   for (Node* node : nodes) results.push_back((*this)(node));
   return results;

@@ -2,7 +2,7 @@
 
 // Builds scalar arithmetic as floating nodes (see graph.h), and simplifies it. Sums of int64 take
 // one canonical form, so `(start + size) - start` is the node `size`. A sum of many terms is closed
-// instead: it is an Add of 0 with the number 1, and counts as one term of the sums that use it.
+// instead: it is an Add of 0 marked ClosedSum, and counts as one term of the sums that use it.
 
 #include <climits>
 #include <unordered_map>
@@ -14,6 +14,9 @@ namespace tilewright::ir {
 /// An element-wise operation other than Cast, on scalars.
 Node* compute(Op op, const Nodes& args);
 Node* cast(Node* x, DType dtype);
+
+/// `cast` for passes. A tile is converted by a node that is pinned to the end of `block`.
+Node* append_cast(Block& block, Node* x, DType dtype, const Location& where);
 
 inline Node* add(Node* a, Node* b) { return compute(Op::Add, {a, b}); }
 inline Node* sub(Node* a, Node* b) { return compute(Op::Sub, {a, b}); }
@@ -37,14 +40,20 @@ inline Node* max(Node* a, int64_t b) { return max(a, a->graph->integer(b)); }
 /// a / b rounded up, for a positive b.
 inline Node* ceildiv(Node* a, Node* b) { return floordiv(add(add(a, b), -1), b); }
 
-Node* product(Graph& graph, std::span<Node* const> factors);
+Node* product(Graph& graph, NodeSpan factors);
 
 /// The size of the tile at a loop's index.
 Node* tile_extent(Node* index);
 
 /// The coordinate of the enclosing nest along one of its axes.
-inline Node* nest_axis(Graph& graph, int64_t number) {
-  return graph.intern({.op = Op::Axis, .dtype = DType::Int64, .number = number});
+inline Node* nest_axis(Graph& graph, int axis) {
+  return graph.intern({.op = Op::Axis, .dtype = DType::Int64, .attributes = attr::Axis{axis}});
+}
+
+/// Which of its parallel loop's groups the current iteration is in.
+inline Node* group_of(const Node* loop) {
+  return loop->graph->intern(
+      {.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}});
 }
 
 /// The number of iterations of the loop over `index`.
@@ -79,7 +88,7 @@ class Substitution {
 
   void bind(Node* from, Node* to);
   Node* operator()(Node* node);
-  Nodes operator()(std::span<Node* const> nodes);
+  Nodes operator()(NodeSpan nodes);
 
  private:
   std::function<Node*(Node*)> rule_;

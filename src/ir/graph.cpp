@@ -1,6 +1,7 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 
 #include "ir/memo.h"
@@ -11,17 +12,21 @@
 namespace tilewright::ir {
 namespace {
 
-std::vector<int64_t> key_of(const Node& node) {
-  std::vector<int64_t> key = {static_cast<int64_t>(node.op),
-                              static_cast<int64_t>(node.dtype),
-                              node.value.integer,
-                              node.number,
-                              std::ssize(node.args),
-                              node.rank()};
-  for (const Node* arg : node.args) key.push_back(arg->id);
-  for (const Node* extent : node.shape) key.push_back(extent->id);
-  key.insert(key.end(), node.axes.begin(), node.axes.end());
-  return key;
+size_t hash_of(const Node& node) {
+  size_t hash = static_cast<size_t>(node.op);
+  const auto mix = [&](size_t part) { hash = std::rotl(hash * 0x9E3779B97F4A7C15U, 29) + part; };
+  for (const Node* arg : node.args) mix(arg->id);
+  for (const Node* extent : node.shape) mix(extent->id);
+  // Other attributes tell few nodes apart.
+  if (const auto* constant = node.find<attr::Constant>()) mix(constant->value.integer);
+  if (const auto* parameter = node.find<attr::Parameter>()) mix(parameter->position);
+  if (const auto* ramp = node.find<attr::Ramp>()) mix(ramp->step);
+  return hash;
+}
+
+bool same_value(const Node& a, const Node& b) {
+  return a.op == b.op && a.dtype == b.dtype && a.args == b.args && a.shape == b.shape &&
+         a.attributes == b.attributes;
 }
 
 }  // namespace
@@ -37,19 +42,34 @@ Node* Graph::add(Node node, int scope) {
   return &nodes_.emplace_back(std::move(node));
 }
 
+Node* Graph::append(Block& block, Node node) {
+  return block.nodes.emplace_back(add(std::move(node), block.scope));
+}
+
+Node* Graph::redefine(Node* old, Node node) {
+  old->op = node.op;
+  old->args = std::move(node.args);
+  old->attributes = std::move(node.attributes);
+  old->operations.reset().set(static_cast<size_t>(old->op));
+  return old;
+}
+
 Node* Graph::intern(Node node) {
-  Node*& known = interned_[key_of(node)];
-  if (known) return known;
+  const size_t hash = hash_of(node);
+  for (auto [entry, end] = interned_.equal_range(hash); entry != end; ++entry) {
+    if (same_value(nodes_[entry->second], node)) return &nodes_[entry->second];
+  }
   Nodes inputs = node.args;
   inputs.insert(inputs.end(), node.shape.begin(), node.shape.end());
   constexpr int kNestScope = 1 << 30;
-  int scope = node.op == Op::Axis ? kNestScope + static_cast<int>(node.number) : 0;
+  int scope = node.op == Op::Axis ? kNestScope + node.axis() : 0;
   bool uniform = node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp;
   for (const Node* input : inputs) {
     scope = std::max(scope, input->scope);
     uniform = uniform && input->uniform;
   }
-  known = add(std::move(node), scope);
+  Node* known = add(std::move(node), scope);
+  interned_.emplace(hash, known->id);
   known->floats = true;
   known->uniform = uniform;
   for (const Node* input : inputs) known->operations |= input->operations;
@@ -57,7 +77,19 @@ Node* Graph::intern(Node node) {
 }
 
 Node* Graph::constant(Scalar value, DType dtype) {
-  return intern({.op = Op::Const, .dtype = dtype, .value = value});
+  return intern({.op = Op::Const, .dtype = dtype, .attributes = attr::Constant{value}});
+}
+
+Node* Graph::parameter(Op op, int position, Node* member) {
+  return intern({.op = op,
+                 .dtype = op == Op::Count ? DType::Int64 : parameters[position].dtype,
+                 .args = member ? Nodes{member} : Nodes{},
+                 .attributes = attr::Parameter{position}});
+}
+
+Node* Graph::along_axis(Op op, Node* tensor, int axis) {
+  return intern(
+      {.op = op, .dtype = DType::Int64, .args = {tensor}, .attributes = attr::Axis{axis}});
 }
 
 std::shared_ptr<Graph> Graph::clone() const {
@@ -72,18 +104,17 @@ std::shared_ptr<Graph> Graph::clone() const {
     redirect(node.shape);
     for (Block& block : node.blocks) redirect(block.nodes);
   }
-  for (auto& entry : copy->interned_) entry.second = &copy->nodes_[entry.second->id];
   redirect(copy->body.nodes);
   return copy;
 }
 
 std::optional<int64_t> constant_value(const Node* node) {
   if (node->op != Op::Const || is_float(node->dtype)) return std::nullopt;
-  return node->value.integer;
+  return node->value().integer;
 }
 
 const Parameter& parameter_of(const Node* tensor) {
-  return tensor->graph->parameters[tensor->number];
+  return tensor->graph->parameters[tensor->parameter()];
 }
 
 Nodes extents(Node* node) {
@@ -92,16 +123,11 @@ Nodes extents(Node* node) {
   const Parameter& parameter = parameter_of(node);
   if (parameter.kind == Parameter::Kind::List && !parameter.ragged) {
     // The first tensor speaks for all, which makes their shape known before the launch.
-    node = graph.intern({.op = Op::Tensor,
-                         .dtype = node->dtype,
-                         .args = {graph.integer(0)},
-                         .number = node->number});
+    node = graph.parameter(Op::Tensor, node->parameter(), graph.integer(0));
   }
   Nodes dims;
-  for (int axis = 0; axis < parameter.rank; ++axis) {
-    dims.push_back(
-        graph.intern({.op = Op::Dim, .dtype = DType::Int64, .args = {node}, .number = axis}));
-  }
+  for (int axis = 0; axis < parameter.rank; ++axis)
+    dims.push_back(graph.along_axis(Op::Dim, node, axis));
   return dims;
 }
 

@@ -5,87 +5,21 @@
 // cannot fail, and equal nodes are one node, so equal sizes can be compared by address.
 
 #include <any>
-#include <bitset>
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "ir/op.h"
-#include "ir/scalar.h"
-#include "tilewright/error.h"
+#include "ir/node.h"
 
 namespace tilewright::ir {
 
-class Graph;
-struct Node;
-using Nodes = std::vector<Node*>;
-
 /// The launcher refuses longer axes, so that index arithmetic provably does not overflow.
 inline constexpr int64_t kMaxExtent = int64_t{1} << 48;
-
-struct Block {
-  Nodes nodes;
-  int scope = 0;
-};
-
-struct Node {
-  Op op = Op::Const;
-  DType dtype = DType::Bool;
-  Nodes args = {};
-  Nodes shape = {};  ///< An int64 scalar for each axis, never negative.
-
-  // Attributes; op.h says which operation uses which.
-  Scalar value = {};
-  int64_t number = 0;
-  std::vector<int> axes = {};
-  Op combiner = Op::Add;
-  Update update = Update::Assign;
-  bool fatal = false;
-  std::vector<std::string> text = {};
-  std::vector<Block> blocks = {};
-  Location where = {};
-
-  // Filled in by the graph.
-  Graph* graph = nullptr;
-  int id = 0;
-  int scope = 0;  ///< The innermost block that it depends on. Inner blocks have higher numbers.
-  bool floats = false;
-  bool uniform = false;  ///< Known from the arguments before the launch.
-  Range range = {};
-  std::bitset<kOpCount> operations = {};  ///< Its own, and those reached through floating nodes.
-
-  bool uses(Op wanted) const { return operations[static_cast<size_t>(wanted)]; }
-  int rank() const { return static_cast<int>(shape.size()); }
-  bool is_staged() const { return op == Op::Scratch || op == Op::Acquire || op == Op::Pop; }
-  bool is_memory() const { return op == Op::Tensor || op == Op::Buffer || is_staged(); }
-  bool is_copy() const { return (op == Op::Load || op == Op::Store) && number == 1; }
-
-  // The operands of Load, Store, Read and Write.
-  Node* memory() const { return args[0]; }
-  Node* mask() const { return args[1]; }
-  Node* offset() const { return args[op == Op::Fold ? 1 : 2]; }
-  Node* stored() const { return args.back(); }
-  std::span<Node* const> coordinates() const {
-    return std::span(args).subspan(2, args.size() - (op == Op::Store ? 3 : 2));
-  }
-
-  // The operands of Index.
-  Node* start() const { return args[0]; }
-  Node* stop() const { return args[1]; }
-  Node* step() const { return args[2]; }
-
-  // The operands of loops. Zero groups leave the division of work to the runtime.
-  Node*& work() { return args[0]; }
-  Node*& groups() { return args[1]; }
-  std::span<Node* const> indices() const {
-    return std::span(args).subspan(op == Op::Parallel ? 2 : 0);
-  }
-};
 
 /// A kernel's parameter, as far as the generated code depends on it.
 struct Parameter {
@@ -117,9 +51,22 @@ class Graph : public std::enable_shared_from_this<Graph> {
   /// A new node, which the caller pins to a block or binds to a loop.
   Node* add(Node node, int scope);
 
+  /// A new node, pinned to the end of `block`.
+  Node* append(Block& block, Node node);
+
+  /// Turns the pinned node `old` into `node`, of the same type and shape. Its users stay as they
+  /// are.
+  Node* redefine(Node* old, Node node);
+
   Node* constant(Scalar value, DType dtype);
   Node* integer(int64_t value) { return constant({value}, DType::Int64); }
   Node* boolean(bool value) { return constant({value}, DType::Bool); }
+
+  /// An Argument, a Tensor or a Count. `member` is the position of a Tensor in a list.
+  Node* parameter(Op op, int position, Node* member = nullptr);
+
+  /// A Dim or a Stride of a tensor.
+  Node* along_axis(Op op, Node* tensor, int axis);
 
   int new_scope() { return ++scopes_; }
   int size() const { return static_cast<int>(nodes_.size()); }
@@ -134,7 +81,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
 
  private:
   std::deque<Node> nodes_;
-  std::map<std::vector<int64_t>, Node*> interned_;
+  std::unordered_multimap<size_t, int> interned_;  ///< The ids of floating nodes, by hash.
   int scopes_ = 0;
 };
 

@@ -21,19 +21,23 @@ Scalar scalar_of(const Argument& argument) {
 
 int LaunchValues::add(const Node* node) {
   if (stack_is_low()) return on_new_stack([&] { return add(node); });
-  if (node->op == Op::TileSize) return add(node->args.at(0));
+  if (node->op == Op::TileSize) return add(node->input());
   if (node->op == Op::Tensor)
-    return add(node->args.empty() ? node->graph->integer(0) : node->args[0]);
+    return add(node->args.empty() ? node->graph->integer(0) : node->member());
   if (const auto known = slots_.find(node); known != slots_.end()) return known->second;
   if (!node->uniform) throw InternalError("a launch check depends on a run-time value");
-  Step step = {node->op, node->dtype, node->dtype, {}, node->number, 0};
+  Step step = {node->op, node->dtype, node->dtype};
   for (size_t i = 0; i < node->args.size(); ++i) {
     step.operands[i] = add(node->args[i]);
     step.from = node->args[i]->dtype;
   }
-  if (node->op == Op::Const) step.number = node->value.integer;
-  if (node->op == Op::Dim) step.parameter = static_cast<int>(node->args[0]->number);
-  if (node->op == Op::Argument && node->number == kPosition) uses_position_ = true;
+  if (node->op == Op::Const) step.constant = node->value();
+  if (node->find<attr::Parameter>()) step.parameter = node->parameter();
+  if (node->op == Op::Dim) {
+    step.parameter = node->memory()->parameter();
+    step.axis = node->axis();
+  }
+  uses_position_ |= node->op == Op::Position;
   steps_.push_back(step);
   return slots_[node] = size() - 1;
 }
@@ -43,16 +47,15 @@ void LaunchValues::evaluate(std::span<const Argument> arguments, Scalar* values,
   Scalar* result = values;
   for (const Step& step : steps_) {
     switch (step.op) {
-      case Op::Const: *result = {step.number}; break;
-      case Op::Argument:
-        *result = step.number == kPosition ? Scalar{position} : scalar_of(arguments[step.number]);
-        break;
-      case Op::Count: *result = {std::ssize(tensors_of(arguments[step.number]))}; break;
+      case Op::Const: *result = step.constant; break;
+      case Op::Position: *result = {position}; break;
+      case Op::Argument: *result = scalar_of(arguments[step.parameter]); break;
+      case Op::Count: *result = {std::ssize(tensors_of(arguments[step.parameter]))}; break;
       case Op::Dim: {
         const auto tensors = tensors_of(arguments[step.parameter]);
         const int64_t member = values[step.operands[0]].integer;
         *result = {
-            tensors[std::clamp<int64_t>(member, 0, std::ssize(tensors) - 1)].shape[step.number]};
+            tensors[std::clamp<int64_t>(member, 0, std::ssize(tensors) - 1)].shape[step.axis]};
         break;
       }
       default: {

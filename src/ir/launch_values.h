@@ -22,13 +22,10 @@ class LaunchValues {
   /// Adds `node` to the program, and returns the index at which `evaluate` will put its value.
   int add(const Node* node);
 
-  /// An Argument numbered so stands for `position` in `evaluate`, rather than for a parameter.
-  static constexpr int kPosition = -1;
-
   int size() const { return static_cast<int>(steps_.size()); }
   bool uses_position() const { return uses_position_; }
 
-  /// Fills `size()` values.
+  /// Fills `size()` values. A Position node has the value `position`.
   void evaluate(std::span<const Argument> arguments, Scalar* values, int64_t position = 0) const;
 
  private:
@@ -36,9 +33,10 @@ class LaunchValues {
     Op op;
     DType from;
     DType to;
-    int operands[3];
-    int64_t number;
-    int parameter;
+    int operands[3] = {};
+    int parameter = 0;
+    int axis = 0;
+    Scalar constant = {};
   };
   std::vector<Step> steps_;
   std::unordered_map<const Node*, int> slots_;

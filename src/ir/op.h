@@ -2,6 +2,8 @@
 
 // The IR's operations, and the one table of facts about them. The order of `Op` means nothing.
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -9,20 +11,21 @@
 
 namespace tilewright::ir {
 
-/// Each entry lists its operands, and after a semicolon the other fields of Node that it uses.
+/// The table below names the operands of each, and attributes.h holds their attributes.
 enum class Op : uint8_t {
-  // Leaves and launch values.
-  Const,     ///< ; value
-  Argument,  ///< ; number: the parameter
-  Tensor,    ///< position, in a list; number: the parameter
-  Count,     ///< ; number: a list parameter
-  Dim,       ///< tensor; number: the axis
-  Stride,    ///< tensor; number: the axis
-  TileSize,  ///< the size that the compiler chose, once it has
-  Index,     ///< start, stop, step > 0; the variable of the loop that lists it; number: unroll
-  Size,      ///< index; min(step, stop - index)
-  Group,     ///< index; which of its parallel loop's groups this iteration is in
-  Ramp,      ///< start; start + number * i along axes[0]
+  // Leaves, and values that follow from the arguments.
+  Const,
+  Argument,  ///< A scalar parameter.
+  Tensor,    ///< A tensor parameter, or one member of a list parameter.
+  Count,     ///< The length of a list parameter.
+  Position,  ///< A number that the launch supplies, such as each position in the lists in turn.
+  Dim,       ///< The extent of a tensor along an axis.
+  Stride,
+  TileSize,  ///< A tile size that the author left open. Its input is the compiler's choice.
+  Index,     ///< The counter of the loop that lists it. The step is positive.
+  Size,      ///< The extent of a loop's current tile: min(step, stop - index).
+  Group,     ///< Which of its parallel loop's groups this iteration is in.
+  Ramp,      ///< A tile of start + step * i along one axis.
 
   // Element-wise. Operands are scalars, or of the result's rank with each extent equal or 1.
   Cast,
@@ -60,50 +63,50 @@ enum class Op : uint8_t {
   Select,
 
   // Whole tiles.
-  Broadcast,  ///< x
-  Reshape,    ///< x
-  Permute,    ///< x; axes
-  Reduce,     ///< x; combiner, axes, which stay with extent 1
-  Scan,       ///< x; the running sum along axes[0]
-  Dot,        ///< a, b; of equal rank, at least 2
+  Broadcast,
+  Reshape,
+  Permute,
+  Reduce,  ///< The reduced axes stay, with extent 1.
+  Scan,    ///< The running sum along an axis.
+  Dot,     ///< The matrix product of two tiles of one rank, which is at least 2.
 
   // Memory. There is a coordinate for each axis, and each broadcasts to the access's shape.
-  Buffer,  ///< local memory, of `shape`; number: leading axes that its author does not see, text
-  Load,    ///< memory or a tile, mask, coordinates...; axes: those taken whole. Masked lanes are 0
-  Store,   ///< memory, mask, coordinates..., value; axes as for Load, update
+  Buffer,  ///< Local memory of the node's shape.
+  Load,    ///< A snapshot of part of a tensor, a buffer or a tile. Masked lanes are 0.
+  Store,
 
   // Control.
-  Parallel,  ///< work, groups, indices...; one block
-  For,       ///< index; one block
-  Loop,      ///< ; one block, repeated until a Break
-  If,        ///< condition; two blocks
+  Parallel,  ///< Has one block. With zero groups, the runtime divides the iterations.
+  For,       ///< Has one block.
+  Loop,      ///< Has one block, which repeats until a Break.
+  If,        ///< Has two blocks.
   Break,
   Continue,
-  Check,  ///< condition, values...; text around the values, fatal
-  Print,  ///< values...; text around them
-  Probe,  ///< x, where it starts in the golden array...; axes: those of x among them, text: its
-          ///< name
+  Check,  ///< Reports its message, with the values, where the condition is false.
+  Print,
+  Probe,  ///< Has the checker compare its input with a golden array, from the coordinates on.
 
-  // Staged kernels. A copy is a Load and a Store that both have the number 1.
-  Scratch,  ///< ; a Buffer that the kernel's author manages, and that has a valid extent
-  Queue,    ///< ; number: how many buffers of `shape`
-  Acquire,  ///< queue; one of its buffers
-  Pop,      ///< queue; one of its buffers
-  Valid,    ///< buffer; its valid extent along the axis `number`
-  Resize,   ///< buffer, valid extents...
-  Push,     ///< buffer
-  Release,  ///< buffer
-  Barrier,
+  // Staged kernels.
+  Scratch,  ///< A buffer that the kernel's author manages, and that has a valid extent.
+  Queue,    ///< A ring of such buffers.
+  Acquire,  ///< Gives a free buffer of the queue.
+  Pop,      ///< Gives the buffer that was pushed first.
+  Valid,    ///< A buffer's valid extent along an axis.
+  Resize,   ///< Sets a buffer's valid extents.
+  Push,
+  Release,
+  Barrier,  ///< Waits for copies. After expand_staging, its input says how many may stay pending.
 
   // After lowering there are no tiles, only nests of scalar operations.
-  Nest,      ///< ; runs its block of sinks at each point of `shape`, in any order
-  Axis,      ///< ; the enclosing nest's coordinate along `number`
-  Read,      ///< memory, mask, offset; at each point, all reads come before all writes
-  Write,     ///< memory, mask, offset, value; update, number: 1 if no two points share an offset
-  Fold,      ///< buffer, offset, value; combiner; the buffer starts as its identity
-  Prefetch,  ///< memory, mask, offset; a hint, which may point anywhere
-  Let,       ///< x; evaluates x here, reads included
-  MatMul,    ///< m, n, k, then memory, offset, row stride and column stride of c, a and b
+  Nest,  ///< Runs its block of sinks at each point of its shape, in any order.
+  Axis,  ///< A coordinate of the enclosing nest.
+  Read,  ///< At each point of a nest, all reads come before all writes.
+  Write,
+  Fold,      ///< Combines a value into a buffer, which starts as the combiner's identity.
+  Prefetch,  ///< A hint, whose offset may point anywhere.
+  Let,       ///< Evaluates its input at this place, reads included.
+  Matrix,    ///< A strided view of memory, of the node's shape.
+  MatMul,    ///< output = left @ right, for three Matrix nodes.
 
   kEnd,  ///< Not an operation: it counts the others.
 };
@@ -117,7 +120,7 @@ enum class OpKind : uint8_t {
   Function,       ///< Element-wise, of one float. Its row says what it computes.
   Rearrangement,  ///< Moves or repeats the elements of a tile.
   Reduction,      ///< Combines elements along an axis.
-  Memory,
+  Storage,
   Loop,
   Branch,
   Diagnostic,
@@ -143,12 +146,62 @@ enum OpFlag : unsigned {
   kExact = 8,   ///< Wrapping an integer operand would not equal wrapping the result.
 };
 
+/// What an operand is to its operation. Node has an accessor for each.
+enum class Role : uint8_t {
+  Input,
+  Left,
+  Right,
+  Output,
+  Memory,
+  Member,  ///< A position in a list of tensors.
+  Mask,
+  Coordinate,
+  Offset,
+  RowStride,
+  ColumnStride,
+  Stored,
+  Condition,
+  Value,
+  Start,
+  Stop,
+  Step,
+  Index,
+  Work,  ///< An estimate of a parallel loop's operations.
+  Groups,
+  Queue,
+};
+
+struct OperandInfo {
+  Role role = Role::Input;
+  bool variadic = false;  ///< There may be any number of these, or none.
+};
+
+/// The operands of an operation, in order. At most one is variadic.
+class Signature {
+ public:
+  template <class... Each>
+  constexpr Signature(Each... each) : operands_{OperandInfo{each}...}, size_(sizeof...(each)) {}
+
+  constexpr const OperandInfo* begin() const { return operands_.data(); }
+  constexpr const OperandInfo* end() const { return begin() + size_; }
+
+  constexpr bool is_variadic() const { return std::any_of(begin(), end(), is_variadic_operand); }
+  constexpr size_t required() const { return size_ - is_variadic(); }
+
+ private:
+  static constexpr bool is_variadic_operand(OperandInfo operand) { return operand.variadic; }
+
+  std::array<OperandInfo, 4> operands_;
+  size_t size_;
+};
+
 struct OpInfo {
   Op op;
   std::string_view name;  ///< In printed IR, in the preludes, and for a Function after `tw.`.
   OpKind kind;
   unsigned flags = 0;
-  int cost = 0;  ///< Roughly how many vector instructions it takes.
+  Signature operands = {};  ///< An element-wise operation has `arity` of them instead.
+  int cost = 0;             ///< Roughly how many vector instructions it takes.
 
   // For element-wise operations.
   int arity = 0;
@@ -163,22 +216,25 @@ struct OpInfo {
 namespace op_table {
 
 using enum OpKind;
+using enum Role;
 using enum Takes;
 
 constexpr int kCheap = 1, kDivision = 8, kPolynomial = 16, kLongSequence = 32;
 
+constexpr OperandInfo variadic(Role role) { return {role, true}; }
+
 constexpr OpInfo arithmetic(Op op, std::string_view name, int arity, Takes takes,
                             std::string_view symbol = {}, unsigned flags = 0, int cost = kCheap) {
-  return {op, name, Arithmetic, kResult | flags, cost, arity, takes, symbol};
+  return {op, name, Arithmetic, kResult | flags, {}, cost, arity, takes, symbol};
 }
 
 constexpr OpInfo comparison(Op op, std::string_view name, std::string_view symbol) {
-  return {op, name, Comparison, kResult | kInfix, kCheap, 2, Any, symbol};
+  return {op, name, Comparison, kResult | kInfix, {}, kCheap, 2, Any, symbol};
 }
 
 constexpr OpInfo function(Op op, std::string_view name, double (*evaluate)(double), int cost,
                           const char* doc, Takes takes = Floats) {
-  return {op, name, Function, kResult, cost, 1, takes, {}, evaluate, doc};
+  return {op, name, Function, kResult, {}, cost, 1, takes, {}, evaluate, doc};
 }
 
 inline double sigmoid(double x) {
@@ -189,15 +245,16 @@ inline double sigmoid(double x) {
 inline constexpr OpInfo kRows[] = {
     {Op::Const, "const", Leaf, kResult},
     {Op::Argument, "argument", Leaf, kResult},
-    {Op::Tensor, "tensor", Leaf, kResult},
+    {Op::Tensor, "tensor", Leaf, kResult, {variadic(Member)}},
     {Op::Count, "count", Leaf, kResult},
-    {Op::Dim, "dim", Leaf, kResult},
-    {Op::Stride, "stride", Leaf, kResult},
-    {Op::TileSize, "tile_size", Leaf, kResult},
-    {Op::Index, "index", Leaf, kResult},
-    {Op::Size, "size", Leaf, kResult},
-    {Op::Group, "group", Leaf, kResult},
-    {Op::Ramp, "ramp", Leaf, kResult},
+    {Op::Position, "position", Leaf, kResult},
+    {Op::Dim, "dim", Leaf, kResult, {Memory}},
+    {Op::Stride, "stride", Leaf, kResult, {Memory}},
+    {Op::TileSize, "tile_size", Leaf, kResult, {variadic(Input)}},
+    {Op::Index, "index", Leaf, kResult, {Start, Stop, Step}},
+    {Op::Size, "size", Leaf, kResult, {Index}},
+    {Op::Group, "group", Leaf, kResult, {Index}},
+    {Op::Ramp, "ramp", Leaf, kResult, {Start}},
 
     arithmetic(Op::Cast, "cast", 1, Any),
     arithmetic(Op::Neg, "neg", 1, Numbers, "-", kInfix),
@@ -233,45 +290,46 @@ inline constexpr OpInfo kRows[] = {
     comparison(Op::Le, "le", "<="),
     arithmetic(Op::Select, "select", 3, Any),
 
-    {Op::Broadcast, "broadcast", Rearrangement, kResult},
-    {Op::Reshape, "reshape", Rearrangement, kResult},
-    {Op::Permute, "permute", Rearrangement, kResult},
-    {Op::Reduce, "reduce", Reduction, kResult},
-    {Op::Scan, "scan", Reduction, kResult},
-    {Op::Dot, "dot", Reduction, kResult},
+    {Op::Broadcast, "broadcast", Rearrangement, kResult, {Input}},
+    {Op::Reshape, "reshape", Rearrangement, kResult, {Input}},
+    {Op::Permute, "permute", Rearrangement, kResult, {Input}},
+    {Op::Reduce, "reduce", Reduction, kResult, {Input}},
+    {Op::Scan, "scan", Reduction, kResult, {Input}},
+    {Op::Dot, "dot", Reduction, kResult, {Left, Right}},
 
-    {Op::Buffer, "buffer", Memory, kResult},
-    {Op::Load, "load", Memory, kResult, kCheap},
-    {Op::Store, "store", Memory, kEffect},
+    {Op::Buffer, "buffer", Storage, kResult},
+    {Op::Load, "load", Storage, kResult, {Memory, Mask, variadic(Coordinate)}, kCheap},
+    {Op::Store, "store", Storage, kEffect, {Memory, Mask, variadic(Coordinate), Stored}},
 
-    {Op::Parallel, "parallel", Loop, kEffect},
-    {Op::For, "for", Loop, kEffect},
+    {Op::Parallel, "parallel", Loop, kEffect, {Work, Groups, variadic(Index)}},
+    {Op::For, "for", Loop, kEffect, {Index}},
     {Op::Loop, "loop", Loop, kEffect},
-    {Op::If, "if", Branch, kEffect},
+    {Op::If, "if", Branch, kEffect, {Condition}},
     {Op::Break, "break", Branch, kEffect},
     {Op::Continue, "continue", Branch, kEffect},
-    {Op::Check, "check", Diagnostic, kEffect},
-    {Op::Print, "print", Diagnostic, kEffect},
-    {Op::Probe, "probe", Diagnostic},  // only the checker runs it
+    {Op::Check, "check", Diagnostic, kEffect, {Condition, variadic(Value)}},
+    {Op::Print, "print", Diagnostic, kEffect, {variadic(Value)}},
+    {Op::Probe, "probe", Diagnostic, 0, {Input, variadic(Coordinate)}},  // only the checker runs it
 
     {Op::Scratch, "scratch", Staging, kResult},
     {Op::Queue, "queue", Staging, kResult},
-    {Op::Acquire, "acquire", Staging, kResult | kEffect},
-    {Op::Pop, "pop", Staging, kResult | kEffect},
-    {Op::Valid, "valid", Staging, kResult},
-    {Op::Resize, "resize", Staging, kEffect},
-    {Op::Push, "push", Staging, kEffect},
-    {Op::Release, "release", Staging, kEffect},
-    {Op::Barrier, "barrier", Staging, kEffect},
+    {Op::Acquire, "acquire", Staging, kResult | kEffect, {Queue}},
+    {Op::Pop, "pop", Staging, kResult | kEffect, {Queue}},
+    {Op::Valid, "valid", Staging, kResult, {Memory}},
+    {Op::Resize, "resize", Staging, kEffect, {Memory, variadic(Value)}},
+    {Op::Push, "push", Staging, kEffect, {variadic(Memory)}},
+    {Op::Release, "release", Staging, kEffect, {Memory}},
+    {Op::Barrier, "barrier", Staging, kEffect, {variadic(Input)}},
 
     {Op::Nest, "nest", Lowered, kEffect},
     {Op::Axis, "axis", Lowered, kResult},
-    {Op::Read, "read", Lowered, kResult, kCheap},
-    {Op::Write, "write", Sink, kEffect},
-    {Op::Fold, "fold", Sink, kEffect},
-    {Op::Prefetch, "prefetch", Sink, kEffect},
-    {Op::Let, "let", Lowered, kResult},
-    {Op::MatMul, "matmul", Lowered, kEffect},
+    {Op::Read, "read", Lowered, kResult, {Memory, Mask, Offset}, kCheap},
+    {Op::Write, "write", Sink, kEffect, {Memory, Mask, Offset, Stored}},
+    {Op::Fold, "fold", Sink, kEffect, {Memory, Offset, Stored}},
+    {Op::Prefetch, "prefetch", Sink, kEffect, {Memory, Mask, Offset}},
+    {Op::Let, "let", Lowered, kResult, {Input}},
+    {Op::Matrix, "matrix", Lowered, kResult, {Memory, Offset, RowStride, ColumnStride}},
+    {Op::MatMul, "matmul", Lowered, kEffect, {Output, Left, Right}},
 };
 
 constexpr bool is_complete() {
@@ -297,8 +355,5 @@ constexpr bool is_loop(Op op) { return kind_of(op) == OpKind::Loop; }
 /// How many operands an element-wise operation has, and 0 for any other.
 constexpr int arity(Op op) { return info(op).arity; }
 constexpr bool is_elementwise(Op op) { return arity(op) > 0; }
-
-/// How a store meets the value that is already there.
-enum class Update : uint8_t { Assign, Add, AtomicAdd, Accumulate };
 
 }  // namespace tilewright::ir

@@ -23,17 +23,58 @@ std::string_view symbol_of(Op op) {
 /// The spelling of a node that needs no line of its own, given that of its first operand.
 std::string spell_leaf(const Node* node, const std::string& operand) {
   switch (node->op) {
-    case Op::Const: return to_text(node->value, node->dtype);
-    case Op::Argument: return node->number < 0 ? "position" : parameter_of(node).name;
+    case Op::Const: return to_text(node->value(), node->dtype);
+    case Op::Argument: return parameter_of(node).name;
+    case Op::Position: return "position";
     case Op::Tensor:
       return parameter_of(node).name + (node->args.empty() ? "" : "[" + operand + "]");
     case Op::Count: return cat("len(", parameter_of(node).name, ")");
-    case Op::Dim: return cat(operand, ".shape[", node->number, "]");
-    case Op::Stride: return cat(operand, ".stride[", node->number, "]");
-    case Op::Axis: return cat("@", node->number);
+    case Op::Dim: return cat(operand, ".shape[", node->axis(), "]");
+    case Op::Stride: return cat(operand, ".stride[", node->axis(), "]");
+    case Op::Axis: return cat("@", node->axis());
     default: return "";
   }
 }
+
+std::string_view suffix_of(Update update) {
+  switch (update) {
+    case Update::Assign: return "";
+    case Update::Add: return " add";
+    case Update::AtomicAdd: return " atomic";
+    case Update::Accumulate: return " accumulate";
+  }
+  return "";
+}
+
+/// What follows a node's operands on its line.
+struct AttributeText {
+  Op op;
+
+  std::string operator()(const auto& /*shown elsewhere*/) const { return ""; }
+  std::string operator()(const attr::Axis& a) const { return cat(" axis ", a.axis); }
+  std::string operator()(const attr::Ramp& a) const {
+    return cat(" step ", a.step, " axis ", a.axis);
+  }
+  std::string operator()(const attr::Unroll& a) const { return cat(" unroll ", a.copies); }
+  std::string operator()(const attr::Permutation& a) const {
+    return " axes " + tuple_text(a.order);
+  }
+  std::string operator()(const attr::Queue& a) const { return cat(" depth ", a.depth); }
+  std::string operator()(const attr::Write& a) const { return cat(suffix_of(a.update)); }
+  std::string operator()(const attr::AsyncCopy&) const { return " async"; }
+  std::string operator()(const attr::Access& a) const {
+    return cat(suffix_of(a.update), a.async ? " async" : "");
+  }
+  std::string operator()(const attr::Reduction& a) const {
+    return cat(" by ", name_of(a.combiner), a.axes.empty() ? "" : " axes " + tuple_text(a.axes));
+  }
+  std::string operator()(const attr::Message& a) const {
+    return cat(op == Op::Check && !a.fatal ? " and go on " : " ", std::quoted(join(a.text, "{}")));
+  }
+  std::string operator()(const attr::Probe& a) const {
+    return cat(" axes ", tuple_text(a.axes), " ", std::quoted(a.name));
+  }
+};
 
 class Printer {
  public:
@@ -55,23 +96,6 @@ class Printer {
     }
   }
 
-  static std::string attributes(const Node* node) {
-    static constexpr const char* kUpdates[] = {"", " add", " atomic", " accumulate"};
-    std::string text = kUpdates[static_cast<int>(node->update)];
-    if (node->op == Op::Reduce || node->op == Op::Fold)
-      text += cat(" by ", name_of(node->combiner));
-    if (node->op == Op::Ramp) text += cat(" step ", node->number);
-    if (node->op == Op::Index && node->number > 1) text += cat(" unroll ", node->number);
-    if (node->op == Op::Queue) text += cat(" depth ", node->number);
-    if (node->op == Op::Valid) text += cat(" axis ", node->number);
-    if (node->is_copy()) text += " async";
-    if (node->op == Op::Check && !node->fatal) text += " and go on";
-    if (!node->axes.empty() && node->op != Op::Load && node->op != Op::Store) {
-      text += " axes " + tuple_text(node->axes);
-    }
-    return node->text.empty() ? text : cat(text, " ", std::quoted(join(node->text, "{}")));
-  }
-
   /// A floating node is printed once, before its first use.
   std::string name(const Node* node) {
     if (stack_is_low()) return on_new_stack([&] { return name(node); });
@@ -87,7 +111,7 @@ class Printer {
   std::string define(const Node* node) {
     std::string line(name_of(node->op));
     if (!node->args.empty()) line += " " + list(node->args);
-    line += attributes(node);
+    line += std::visit(AttributeText{node->op}, node->attributes);
     const std::string shape = node->shape.empty() ? "" : "[" + list(node->shape) + "]";
     std::string result;
     if (has_result(node->op)) {
@@ -140,9 +164,9 @@ std::string describe_to_depth(const Node* node, int depth) {
   if (node->op == Op::Index) return "loop index";
   if (node->op == Op::Scratch) return cat("the scratch buffer of line ", node->where.line);
   if (node->op == Op::Queue) return cat("the queue of line ", node->where.line);
-  if (node->is_staged()) return "a buffer of " + describe(node->args[0]);
+  if (node->is_staged()) return "a buffer of " + describe(node->queue());
   if (node->op == Op::Valid) return "valid extent";
-  if (node->op == Op::Buffer && !node->text.empty()) return node->text[0];
+  if (const auto* staged = node->find<attr::Staged>()) return staged->description;
   if (node->op == Op::Buffer || node->rank() > 0) return "the tile";
   if (!node->floats) return "a computed value";
   const std::string first = operand(0);
@@ -191,8 +215,9 @@ std::string tile_text(std::span<const int64_t> shape, DType dtype, const Element
 }
 
 std::string fill_in(const Node* node, const std::vector<std::string>& values) {
-  std::string text = node->text[0];
-  for (size_t i = 0; i < values.size(); ++i) text += values[i] + node->text[i + 1];
+  const std::vector<std::string>& pieces = node->get<attr::Message>().text;
+  std::string text = pieces[0];
+  for (size_t i = 0; i < values.size(); ++i) text += values[i] + pieces[i + 1];
   return text;
 }
 

@@ -50,18 +50,18 @@ Range elementwise_range(const Node& node) {
 Range infer_range(const Node& node) {
   if (is_float(node.dtype)) return {};
   switch (node.op) {
-    case Op::Const: return {node.value.integer, node.value.integer};
+    case Op::Const: return {node.value().integer, node.value().integer};
     case Op::Count: return {1, kMaxExtent};
     case Op::Dim:
     case Op::Group: return {0, kMaxExtent};
-    case Op::Valid: return {0, node.args[0]->shape[node.number]->range.high};
+    case Op::Valid: return {0, node.memory()->shape[node.axis()]->range.high};
     case Op::Axis: return {0, INT64_MAX - 1};
     case Op::TileSize: return {1, kMaxChosenTileSize};
     case Op::Index: {
       const int64_t low = node.start()->range.low;
       return {low, std::max(low + 1, node.stop()->range.high) - 1};
     }
-    case Op::Size: return {1, node.args[0]->step()->range.high};
+    case Op::Size: return {1, node.index()->step()->range.high};
     default: break;
   }
   return is_elementwise(node.op) && node.dtype != DType::Bool ? elementwise_range(node)

@@ -83,8 +83,11 @@ class Verifier {
 
   void check_types(const Node* node) const {
     const Op op = node->op;
+    const Signature& signature = info(op).operands;
+    const size_t required = arity(op) + signature.required();
+    expect(signature.is_variadic() ? node->args.size() >= required : node->args.size() == required,
+           node, "has the wrong number of operands");
     if (is_elementwise(op)) {
-      expect(std::ssize(node->args) == arity(op), node, "has the wrong number of operands");
       const DType type = node->args.back()->dtype;
       for (int i = 0; i < arity(op); ++i) {
         expect_broadcasts(node, node->args[i]);
@@ -101,13 +104,13 @@ class Verifier {
       }
       for (size_t i = 1; i < node->args.size(); ++i) expect_broadcasts(node, node->args[i]);
     } else if (op == Op::If || op == Op::Check) {
-      expect(node->args[0]->dtype == DType::Bool, node, "has a condition that is not boolean");
+      expect(node->condition()->dtype == DType::Bool, node, "has a condition that is not boolean");
     }
     if (op == Op::Store || op == Op::Write) {
       const DType held = node->memory()->dtype;
-      expect(
-          node->stored()->dtype == (node->update == Update::Assign ? held : arithmetic_type(held)),
-          node, "writes a value of another type");
+      expect(node->stored()->dtype ==
+                 (node->update() == Update::Assign ? held : arithmetic_type(held)),
+             node, "writes a value of another type");
     }
   }
 

@@ -48,7 +48,7 @@ Trend trend_of_sum(const Linear& sum, Node* index) {
   Trend trend;
   int64_t of_size = 0;
   for (const auto& term : sum.terms) {
-    if (term.atom->op == Op::Size && term.atom->args[0] == index) {
+    if (term.atom->op == Op::Size && term.atom->index() == index) {
       of_size = term.coefficient;
     } else if (term.atom != index) {
       trend.include(trend_of_atom(term.atom, index), term.coefficient);
@@ -84,7 +84,7 @@ Node* limit_of_atom(Node* atom, bool upper) {
   switch (atom->op) {
     case Op::Index: return limit_of(upper ? add(atom->stop(), -1) : atom->start(), upper);
     case Op::Size: {
-      Node* index = atom->args[0];
+      Node* index = atom->index();
       return upper ? limit_of(min(index->step(), sub(index->stop(), index->start())), true)
                    : nullptr;
     }
@@ -129,7 +129,7 @@ Node* at_start(Node* node) {
   return memoised(node, 0, [&] {
     if (node->op == Op::TileSize && node->args.empty()) return node->graph->integer(1);
     if (node->op == Op::Index) return at_start(node->start());
-    if (node->op == Op::Size) return at_start(at_iteration(node->args[0], End::First)(node));
+    if (node->op == Op::Size) return at_start(at_iteration(node->index(), End::First)(node));
     return rebuild(node, at_start);
   });
 }
@@ -144,7 +144,7 @@ struct Iteration {
   Node* operator()(Node* node) const {
     if (!varies_with(node, index)) return node;
     if (node == index) return start;
-    if (node->op == Op::Size && node->args[0] == index) return size;
+    if (node->op == Op::Size && node->index() == index) return size;
     return memoised(node, 2 * index->id + static_cast<int>(end),
                     [&] { return rebuild(node, std::ref(*this)); });
   }
@@ -156,7 +156,7 @@ Node* upper_bound(Node* size) { return limit_of(size, true); }
 
 unsigned moving_axes(const Node* access) {
   unsigned axes = 0;
-  walk_uses(access->offset(), Op::Axis, [&](const Node* axis) { axes |= 1U << axis->number; });
+  walk_uses(access->offset(), Op::Axis, [&](const Node* axis) { axes |= 1U << axis->axis(); });
   return axes;
 }
 
@@ -182,10 +182,11 @@ std::optional<Reach> reach_of(Node* coordinate) {
   Graph& graph = *coordinate->graph;
   if (coordinate->rank() == 0) return Reach{coordinate, coordinate, graph.boolean(true)};
   if (coordinate->op != Op::Ramp) return std::nullopt;
-  Node* size = coordinate->shape[coordinate->axes[0]];
-  Node* first = coordinate->args[0];
-  Node* last = add(first, mul(add(size, -1), coordinate->number));
-  if (coordinate->number < 0) std::swap(first, last);
+  const auto [axis, step] = coordinate->get<attr::Ramp>();
+  Node* size = coordinate->shape[axis];
+  Node* first = coordinate->start();
+  Node* last = add(first, mul(add(size, -1), step));
+  if (step < 0) std::swap(first, last);
   return Reach{first, last, less(graph.integer(0), size)};
 }
 

@@ -29,11 +29,11 @@ struct Usage {
     std::unordered_set<Node*> volumes;
     walk(body, [&](Node* node) {
       Nodes shape = long_extents(node->shape);
-      if (node->op == Op::Dot) blocked |= spans(node->args[0]->shape.back());
+      if (node->op == Op::Dot) blocked |= spans(node->left()->shape.back());
       if (std::none_of(shape.begin(), shape.end(), spans)) return;
       if (node->op == Op::Dot) blocked |= spans(node->shape.back()) || spans(node->shape.end()[-2]);
       if (node->op == Op::Permute)
-        blocked |= spans(node->shape.back()) != spans(node->args[0]->shape.back());
+        blocked |= spans(node->shape.back()) != spans(node->input()->shape.back());
       if (std::ssize(shape) > highest_rank) {
         highest_rank = std::ssize(shape);
         innermost = spans(shape.back());

@@ -30,7 +30,8 @@ Node* work_of(Node* node) {
     work = amount(cost_per_point(node) * (node->shape.empty() ? kScalarPenalty : 1));
     for (Node* extent : node->shape) work = times(work, extent);
   } else if (node->op == Op::MatMul) {
-    work = times(times(times(amount(1), node->args[0]), node->args[1]), node->args[2]);
+    const Nodes& shape = node->operand(Role::Output)->shape;
+    work = times(times(times(amount(1), shape[0]), shape[1]), node->left()->shape[1]);
   } else if (!node->blocks.empty()) {
     work = work_of(graph, node->blocks[0]);
     if (node->op == Op::If) return add(work, work_of(graph, node->blocks[1]));
@@ -61,7 +62,7 @@ int cost_per_point(const Node* nest) {
   for (const Node* sink : nest->blocks[0].nodes) {
     if (sink->op == Op::Prefetch) continue;
     ++cost;
-    walk_while(sink->op == Op::Check ? sink->args[0] : sink->stored(), [&](Node* node) {
+    walk_while(sink->op == Op::Check ? sink->condition() : sink->stored(), [&](Node* node) {
       if (!runs_at_each_point(node) || !counted.insert(node).second) return false;
       const bool is_address =
           node->dtype == DType::Int64 && (node->op == Op::Add || node->op == Op::Mul);
@@ -74,7 +75,7 @@ int cost_per_point(const Node* nest) {
 
 void estimate_work(Graph& graph) {
   for (Node* node : graph.body.nodes) {
-    if (node->op == Op::Parallel) node->work() = work_of(node);
+    if (node->op == Op::Parallel) node->set(Role::Work, work_of(node));
   }
 }
 

@@ -43,8 +43,7 @@ struct Ring {
     return builder().pin({.op = Op::Buffer,
                           .dtype = node->dtype,
                           .shape = shape,
-                          .number = 1,
-                          .text = {describe(node)}});
+                          .attributes = attr::Staged{describe(node)}});
   }
 
   /// The position that a counter points at, before it advances.
@@ -62,7 +61,7 @@ struct Slot {
   Tile state() const { return load(ring->states, {position}); }
   void enter(State state) const { store(ring->states, {position}, int64_t{state}); }
 
-  void resize(std::span<Node* const> extents) const {
+  void resize(NodeSpan extents) const {
     for (size_t axis = 0; axis < extents.size(); ++axis)
       store(ring->valid, {position, axis}, weak(extents[axis]));
   }
@@ -83,7 +82,7 @@ class Expansion {
     walk(graph.body, [&](const Node* node) {
       if (node->op != Op::Store || !node->is_copy() || !node->memory()->is_staged()) return;
       fed_.insert(node->memory());
-      if (node->memory()->op != Op::Scratch) fed_.insert(node->memory()->args[0]);
+      if (node->memory()->op != Op::Scratch) fed_.insert(node->memory()->queue());
     });
   }
 
@@ -106,9 +105,9 @@ class Expansion {
     if ((node->op != Op::Load && node->op != Op::Store) || !node->memory()->is_staged())
       return node;
     const Slot& slot = slots_.at(node->memory());
-    node->args[0] = slot.ring->memory;
-    node->args.insert(node->args.begin() + 2, node_of(slot.position));
-    for (int& axis : node->axes) ++axis;
+    node->set(Role::Memory, slot.ring->memory);
+    node->prepend(Role::Coordinate, node_of(slot.position));
+    for (int& axis : node->get<attr::Access>().whole_axes) ++axis;
     return node;
   }
 
@@ -116,22 +115,22 @@ class Expansion {
     switch (node->op) {
       case Op::Scratch:
         return bind(node, rings_.try_emplace(node, node, 1).first->second, 0).resize(node->shape);
-      case Op::Queue: rings_.try_emplace(node, node, node->number); return;
-      case Op::Acquire: return acquire(node, rings_.at(node->args[0]));
-      case Op::Pop: return pop(node, rings_.at(node->args[0]));
+      case Op::Queue: rings_.try_emplace(node, node, node->get<attr::Queue>().depth); return;
+      case Op::Acquire: return acquire(node, rings_.at(node->queue()));
+      case Op::Pop: return pop(node, rings_.at(node->queue()));
       case Op::Push:
-        if (fed_.contains(node->args[0]->args[0])) builder().pin({.op = Op::Push});
-        return push(slots_.at(node->args[0]));
+        if (fed_.contains(node->memory()->queue())) builder().pin({.op = Op::Push});
+        return push(slots_.at(node->memory()));
       case Op::Release:
-        if (fed_.contains(node->args[0])) wait_for_copies(0);
-        return release(slots_.at(node->args[0]));
+        if (fed_.contains(node->memory())) wait_for_copies(0);
+        return release(slots_.at(node->memory()));
       case Op::Barrier: return wait_for_copies(0);
-      case Op::Resize: return slots_.at(node->args[0]).resize(std::span(node->args).subspan(1));
+      case Op::Resize: return slots_.at(node->memory()).resize(node->values());
       case Op::Valid: {
         // It becomes the loaded value itself, since shapes refer to it.
-        const Slot& slot = slots_.at(node->args[0]);
-        node->args = {node_of(load(slot.ring->valid, {slot.position, node->number}))};
-        node->op = Op::Reshape;
+        const Slot& slot = slots_.at(node->memory());
+        Node* extent = node_of(load(slot.ring->valid, {slot.position, node->axis()}));
+        node->graph->redefine(node, {.op = Op::Reshape, .args = {extent}});
         return;
       }
       default: return;
@@ -154,7 +153,7 @@ class Expansion {
     insist(load(ring.counters, {int64_t{kPops}}) < load(ring.counters, {int64_t{kPushes}}),
            "deadlock: pop waits for a push, but the queue is empty");
     bind(node, ring, load(ring.order, {ring.advance(kPops)}) % ring.depth).enter(kPopped);
-    if (!fed_.contains(node->args[0])) return;
+    if (!fed_.contains(node->queue())) return;
     wait_for_copies(load(ring.counters, {int64_t{kPushes}}) -
                     load(ring.counters, {int64_t{kPops}}));
   }

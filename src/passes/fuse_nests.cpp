@@ -15,8 +15,7 @@ constexpr size_t kMostSinks = 64;
 /// Whether nothing may move up past `node`, or into it.
 bool is_barrier(const Node* node) {
   if (node->op != Op::Nest) return node->op != Op::Let && node->op != Op::Buffer;
-  const bool lands_late = node->number == 1;
-  return lands_late || contains(node->blocks[0], [](const Node* sink) { return sink->fatal; });
+  return node->is_copy() || contains(node->blocks[0], &Node::is_fatal);
 }
 
 /// A statement, and what it touches if it is a Nest, a Let or a Buffer.
@@ -110,7 +109,8 @@ class Fusion {
   static bool meet_in_step(const Node* earlier, const Node* later) {
     const auto is_orderly = [](const Node* access) {
       return access->op == Op::Read ||
-             (access->op == Op::Write && access->number == 1 && access->update == Update::Assign);
+             (access->op == Op::Write && access->get<attr::Write>().distinct &&
+              access->update() == Update::Assign);
     };
     // An offset that is itself read from memory need not mean the same in both nests.
     if (!is_orderly(earlier) || !is_orderly(later) || earlier->memory() != later->memory() ||

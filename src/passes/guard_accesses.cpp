@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "ir/builder/builder.h"
-#include "ir/launch_values.h"
 #include "ir/memo.h"
 #include "ir/printer.h"
 #include "passes/bounds.h"
@@ -30,7 +29,7 @@ bool jumps(const Block& block, Op jump) {
 /// Whether `node` uses the tensor that a list has at `index`.
 bool uses_member(const Node* node, const Node* index) {
   if (node == index || !varies_with(node, index)) return false;
-  if (node->op == Op::Tensor && node->args[0] == index) return true;
+  if (node->op == Op::Tensor && node->member() == index) return true;
   return memoised(node, index->id, [&] {
     return std::any_of(node->args.begin(), node->args.end(),
                        [&](const Node* arg) { return uses_member(arg, index); });
@@ -39,8 +38,7 @@ bool uses_member(const Node* node, const Node* index) {
 
 /// Puts any position of a list in place of `index`; the launch tries them all.
 Substitution at_each_position(Node* index, Node*& reached) {
-  Node* position = index->graph->intern(
-      {.op = Op::Argument, .dtype = DType::Int64, .number = LaunchValues::kPosition});
+  Node* position = index->graph->intern({.op = Op::Position, .dtype = DType::Int64});
   Substitution substitute;
   substitute.bind(index, position);
   reached = both(reached, both(less_equal(index->start(), index), less(index, index->stop())));
@@ -83,7 +81,7 @@ class Guard {
  private:
   void visit_branches(Node* branch) {
     for (const bool taken : {true, false}) {
-      path_.push_back(taken ? branch->args[0] : negation(branch->args[0]));
+      path_.push_back(taken ? branch->condition() : negation(branch->condition()));
       visit(branch->blocks[taken ? 0 : 1]);
       path_.pop_back();
     }
@@ -110,15 +108,16 @@ class Guard {
       }
       Node* index = *step;
       const std::optional<End> peak = excess ? peak_of(excess, index) : std::nullopt;
-      complete &= (peak || !varies_with(check.args[0], index)) && !varies_with(reached, index);
-      Substitution substitute = is_constant(index->step(), 1) && uses_member(check.args[0], index)
-                                    ? at_each_position(index, reached)
-                                    : at_iteration(index, peak.value_or(end));
+      complete &= (peak || !varies_with(check.condition(), index)) && !varies_with(reached, index);
+      Substitution substitute =
+          is_constant(index->step(), 1) && uses_member(check.condition(), index)
+              ? at_each_position(index, reached)
+              : at_iteration(index, peak.value_or(end));
       check.args = substitute(check.args);
       reached = both(less(index->start(), index->stop()), substitute(reached));
       if (excess) excess = substitute(excess);
     }
-    Node* holds = implies(reached, check.args[0]);
+    Node* holds = implies(reached, check.condition());
     if (is_constant(holds, true)) return complete;
     const auto is_uniform = [](const Node* node) { return node->uniform; };
     if (!holds->uniform || !std::all_of(check.args.begin(), check.args.end(), is_uniform))
@@ -133,12 +132,12 @@ class Guard {
     if (add_witness(*check, always, nullptr, End::First) ||
         add_witness(*check, always, nullptr, End::Last))
       return true;
-    Node* excess = excess_of(check->args[0]);
+    Node* excess = excess_of(check->condition());
     return excess && add_witness(*check, always, excess, End::Last);
   }
 
   static Node bounds_check(const Node* access, int axis, Node* condition, Node* position) {
-    const int64_t hidden_axes = access->memory()->op == Op::Buffer ? access->memory()->number : 0;
+    const int hidden_axes = access->memory()->find<attr::Staged>() ? 1 : 0;
     const Message message = Message() << "index " << position << " is out of range for axis "
                                       << cat(axis - hidden_axes, " of ", describe(access->memory()),
                                              ", which has size ")
@@ -146,12 +145,8 @@ class Guard {
     return {.op = Op::Check,
             .args = {condition, message.values[0], message.values[1]},
             .shape = condition->shape,
-            .text = message.text,
+            .attributes = attr::Message{message.text},
             .where = access->where};
-  }
-
-  Node* pin(Node node, Block& block) {
-    return block.nodes.emplace_back(graph_.add(std::move(node), block.scope));
   }
 
   /// A boolean operation on operands that an access has already brought to one rank.
@@ -164,7 +159,7 @@ class Guard {
       }
     }
     if (shape.empty()) return compute(op, args);
-    return pin({.op = op, .dtype = DType::Bool, .args = args, .shape = shape}, block);
+    return graph_.append(block, {.op = op, .dtype = DType::Bool, .args = args, .shape = shape});
   }
 
   void guard(Node* access, Block& block) {
@@ -172,7 +167,7 @@ class Guard {
     const Nodes sizes = extents(access->memory());
     Node* zero = graph_.integer(0);
     for (int axis = 0; axis < std::ssize(sizes); ++axis) {
-      if (std::count(access->axes.begin(), access->axes.end(), axis)) continue;
+      if (std::ranges::count(access->get<attr::Access>().whole_axes, axis)) continue;
       Node* coordinate = access->coordinates()[axis];
       Node* size = sizes[axis];
       const std::optional<Reach> reach = reach_of(coordinate);
@@ -189,8 +184,8 @@ class Guard {
           Node* reached = both(selected, reach->any);
           const bool below = add_witness(check, reached, mul(reach->low, -1), End::First);
           if (add_witness(check, reached, sub(reach->high, size), End::Last) && below) continue;
-          check.args[0] = implies(reached, inside);
-          pin(std::move(check), block);
+          check.set(Role::Condition, implies(reached, inside));
+          graph_.append(block, std::move(check));
         }
       }
       Node* lanes = lanewise(Op::And,
@@ -207,7 +202,7 @@ class Guard {
                                                  block.scope)
                                     : check);
       }
-      access->args[1] = lanewise(Op::And, {access->mask(), lanes}, block);
+      access->set(Role::Mask, lanewise(Op::And, {access->mask(), lanes}, block));
     }
   }
 

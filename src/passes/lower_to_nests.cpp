@@ -73,7 +73,7 @@ class Lowering {
     Node control = *node;
     for (Node*& arg : control.args) {
       if (arg->op == Op::Index && is_loop(node->op)) {
-        scalar_.bind(arg, new_index(scalar_(arg->args), arg->number));
+        scalar_.bind(arg, new_index(scalar_(arg->args), arg->attributes));
       }
       arg = scalar_(arg);
     }
@@ -87,14 +87,12 @@ class Lowering {
     nest(scalar_(store->shape), [&](const Point& at) {
       const Point target = elements(coordinates, at);
       Node sink = write(scalar_(store->memory()), target, element(store->stored(), at));
-      sink.axes = separating_axes(target, at);
-      sink.args[1] = element(store->mask(), at);
-      sink.number = distinct;
-      sink.update = store->update;
+      sink.attributes = attr::Write{store->update(), distinct, separating_axes(target, at)};
+      sink.set(Role::Mask, element(store->mask(), at));
       return sink;
     });
     if (on_gpu_ && store->is_copy() && store->memory()->op == Op::Buffer)
-      block_->nodes.back()->number = 1;
+      block_->nodes.back()->attributes = attr::AsyncCopy{};
   }
 
   /// The axes that some coordinate follows, and follows alone.
@@ -106,28 +104,27 @@ class Lowering {
         return axis->op != Op::Axis || !varies_with(coordinate, axis);
       });
       const Node* rate = followed.size() == 1 ? slope(coordinate, followed[0]) : nullptr;
-      if (rate && constant_value(rate).value_or(0) != 0)
-        axes.push_back(static_cast<int>(followed[0]->number));
+      if (rate && constant_value(rate).value_or(0) != 0) axes.push_back(followed[0]->axis());
     }
     return axes;
   }
 
   void lower_reduce(Node* reduce) {
     Node* result = buffers_[reduce] = new_buffer(reduce->dtype, scalar_(reduce->shape));
-    nest(scalar_(reduce->args[0]->shape), [&](const Point& at) {
+    nest(scalar_(reduce->input()->shape), [&](const Point& at) {
       Point target = at;
-      for (const int reduced : reduce->axes) target[reduced] = zero();
+      for (const int reduced : reduce->get<attr::Reduction>().axes) target[reduced] = zero();
       return Node{.op = Op::Fold,
                   .dtype = reduce->dtype,
-                  .args = {result, offset(result, target), element(reduce->args[0], at)},
-                  .combiner = reduce->combiner};
+                  .args = {result, offset(result, target), element(reduce->input(), at)},
+                  .attributes = attr::Reduction{reduce->combiner()}};
     });
   }
 
   // Sequential up to the scanned axis, and a nest over those behind it.
   void lower_scan(Node* scan) {
     const Nodes shape = scalar_(scan->shape);
-    const auto along = shape.begin() + scan->axes[0];
+    const auto along = shape.begin() + scan->axis();
     const Nodes behind(along + 1, shape.end());
     // A running float32 sum would soon be too large to notice its terms.
     const DType wide = is_float(scan->dtype) ? DType::Float64 : scan->dtype;
@@ -139,7 +136,7 @@ class Lowering {
         nest(behind, [&](const Point& at) {
           return write(
               running, at,
-              add(read(running, at), cast(element(scan->args[0], joined(front, at)), wide)));
+              add(read(running, at), cast(element(scan->input(), joined(front, at)), wide)));
         });
         nest(behind, [&](const Point& at) {
           return write(result, joined(front, at), cast(read(running, at), scan->dtype));
@@ -152,16 +149,26 @@ class Lowering {
     const Nodes shape = scalar_(dot->shape);
     buffers_[dot] = new_buffer(dot->dtype, shape);
     loops({shape.begin(), shape.end() - 2}, {}, [&](const Point& batch) {
-      Nodes args = {shape.end()[-2], shape.back(), scalar_(dot->args[0]->shape.back())};
-      args = joined(args, strided_view(dot, batch));
-      for (Node* matrix : dot->args)
-        args = joined(args, on_gpu_ ? padded_copy(matrix, batch) : strided_view(matrix, batch));
-      pin({.op = Op::MatMul, .dtype = dot->dtype, .args = args});
+      Node* rows = shape.end()[-2];
+      Node* depth = scalar_(dot->left()->shape.back());
+      const auto view = [&](Node* tile) {
+        return on_gpu_ ? padded_copy(tile, batch) : strided_view(tile, batch);
+      };
+      pin({.op = Op::MatMul,
+           .dtype = dot->dtype,
+           .args = {matrix(strided_view(dot, batch), rows, shape.back()),
+                    matrix(view(dot->left()), rows, depth),
+                    matrix(view(dot->right()), depth, shape.back())}});
     });
   }
 
-  /// Memory, offset, row stride and column stride of one matrix of a tile: where it lies already,
-  /// if that is regular, or else in a copy.
+  Node* matrix(const Nodes& view, Node* rows, Node* columns) {
+    return graph_.intern(
+        {.op = Op::Matrix, .dtype = view[0]->dtype, .args = view, .shape = {rows, columns}});
+  }
+
+  /// The operands of a Matrix for one matrix of a tile: where it lies already, if that is regular,
+  /// or else in a copy.
   Nodes strided_view(Node* tile, const Point& batch) {
     const Point corner = joined(batch, {zero(), zero()});
     const Point point = joined(batch, {axis(0), axis(1)});
@@ -217,7 +224,7 @@ class Lowering {
     return known;
   }
 
-  Nodes elements(std::span<Node* const> tiles, const Point& at) {
+  Nodes elements(NodeSpan tiles, const Point& at) {
     Nodes results;
     for (Node* tile : tiles) results.push_back(element(tile, at));
     return results;
@@ -227,13 +234,17 @@ class Lowering {
     if (stack_is_low()) return on_new_stack([&] { return evaluate(tile, at); });
     Node* source = tile->args[0];
     switch (tile->op) {
-      case Op::Ramp: return add(scalar_(source), mul(at[tile->axes[0]], tile->number));
+      case Op::Ramp: {
+        const auto [axis, step] = tile->get<attr::Ramp>();
+        return add(scalar_(tile->start()), mul(at[axis], step));
+      }
       case Op::Cast: return cast(element(source, at), tile->dtype);
       case Op::Broadcast: return element(source, at);
       case Op::Reshape: return evaluate_reshape(tile, at);
       case Op::Permute: {
         Point from(at.size());
-        for (size_t i = 0; i < at.size(); ++i) from[tile->axes[i]] = at[i];
+        for (size_t i = 0; i < at.size(); ++i)
+          from[tile->get<attr::Permutation>().order[i]] = at[i];
         return element(source, from);
       }
       case Op::Load: {
@@ -249,7 +260,7 @@ class Lowering {
   }
 
   Node* evaluate_reshape(Node* reshape, const Point& at) {
-    Node* source = reshape->args[0];
+    Node* source = reshape->input();
     const Nodes from = scalar_(source->shape);
     const Nodes to = scalar_(reshape->shape);
     if (const auto kept = buffers_.find(source); kept != buffers_.end()) {
@@ -290,10 +301,10 @@ class Lowering {
   Node* offset(Node* memory, const Point& at) {
     if (memory->op == Op::Buffer) return flatten(at, memory->shape);
     Node* total = zero();
-    for (int64_t i = 0; i < std::ssize(at); ++i) {
-      const bool unit = i + 1 == std::ssize(at) && layout_.parameters[memory->number].unit_stride;
-      Node* stride =
-          graph_.intern({.op = Op::Stride, .dtype = DType::Int64, .args = {memory}, .number = i});
+    for (int i = 0; i < std::ssize(at); ++i) {
+      const bool unit =
+          i + 1 == std::ssize(at) && layout_.parameters[memory->parameter()].unit_stride;
+      Node* stride = graph_.along_axis(Op::Stride, memory, i);
       total = add(total, unit ? at[i] : mul(at[i], stride));
     }
     return total;
@@ -312,13 +323,13 @@ class Lowering {
     return {.op = Op::Write,
             .dtype = memory->dtype,
             .args = {memory, graph_.boolean(true), offset(memory, at), value},
-            .number = 1};
+            .attributes = attr::Write{}};
   }
 
   // Building the lowered program.
 
   Node* zero() { return graph_.integer(0); }
-  Node* axis(int64_t number) { return nest_axis(graph_, number); }
+  Node* axis(int number) { return nest_axis(graph_, number); }
 
   static Nodes joined(Nodes front, const Nodes& back) {
     front.insert(front.end(), back.begin(), back.end());
@@ -335,7 +346,7 @@ class Lowering {
 
   Node* pin(Node node) {
     if (node.where.file.empty()) node.where = where_;
-    return block_->nodes.emplace_back(graph_.add(std::move(node), block_->scope));
+    return graph_.append(*block_, std::move(node));
   }
 
   Block within(const std::function<void()>& fill) {
@@ -350,9 +361,10 @@ class Lowering {
     return pin({.op = Op::Buffer, .dtype = dtype, .shape = shape});
   }
 
-  Node* new_index(const Nodes& bounds, int64_t unroll = 1) {
-    return graph_.add({.op = Op::Index, .dtype = DType::Int64, .args = bounds, .number = unroll},
-                      graph_.new_scope());
+  Node* new_index(const Nodes& bounds, const Attributes& unroll = {}) {
+    return graph_.add(
+        {.op = Op::Index, .dtype = DType::Int64, .args = bounds, .attributes = unroll},
+        graph_.new_scope());
   }
 
   /// Axes of extent 1 get no loop, so that tiles which differ only in those can share a nest.
@@ -360,7 +372,7 @@ class Lowering {
     Point at(shape.size(), zero());
     Nodes extents;
     for (const int i : long_axes(shape)) {
-      at[i] = axis(std::ssize(extents));
+      at[i] = axis(static_cast<int>(extents.size()));
       extents.push_back(shape[i]);
     }
     Node statement = sink(at);
@@ -388,8 +400,8 @@ class Lowering {
   std::map<const Node*, Node*> buffers_;
   std::map<std::pair<Node*, Point>, Node*> elements_;
   Substitution scalar_{[this](Node* node) -> Node* {
-    if (node->op == Op::TileSize) return scalar_(node->args[0]);
-    return node->op == Op::Size ? tile_extent(scalar_(node->args[0])) : nullptr;
+    if (node->op == Op::TileSize) return scalar_(node->input());
+    return node->op == Op::Size ? tile_extent(scalar_(node->index())) : nullptr;
   }};
 };
 

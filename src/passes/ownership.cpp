@@ -21,10 +21,10 @@ void collect(const Block& block, Nodes indices, const std::function<bool(int64_t
              std::vector<Touch>& touches) {
   for (const Node* node : block.nodes) {
     const bool is_access = node->op == Op::Load || node->op == Op::Store;
-    if (is_access && node->memory()->op == Op::Tensor && shared(node->memory()->number)) {
+    if (is_access && node->memory()->op == Op::Tensor && shared(node->memory()->parameter())) {
       touches.push_back({node, indices});
     }
-    if (node->op == Op::For) indices.push_back(node->args[0]);
+    if (node->op == Op::For) indices.push_back(node->index());
     for (const Block& inner : node->blocks) collect(inner, indices, shared, touches);
     if (node->op == Op::For) indices.pop_back();
   }

@@ -27,7 +27,7 @@ void run_in_order(ir::Graph& graph, std::initializer_list<Pass> passes) {
 
 bool Layout::may_alias(const ir::Node* a, const ir::Node* b) const {
   if (a->op != ir::Op::Tensor || b->op != ir::Op::Tensor) return a == b;
-  return parameters[a->number].memory == parameters[b->number].memory;
+  return parameters[a->parameter()].memory == parameters[b->parameter()].memory;
 }
 
 std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales) {

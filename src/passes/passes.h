@@ -78,9 +78,7 @@ void narrow_dots(ir::Graph& graph);
 /// The tiles that must be kept in memory. The others are computed where they are used.
 std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout);
 
-/// Replaces tiles by one Nest for each store, check and tile kept in memory. The `axes` of a
-/// Write are those along which points cannot share an offset. On a GPU, a Nest that is an inbound
-/// copy has the number 1.
+/// Replaces tiles by one Nest for each store, check and tile kept in memory.
 void lower_to_nests(ir::Graph& graph, const Layout& layout, Processor processor);
 
 /// Merges nests of one shape, passing values from one to the next in registers.

@@ -24,20 +24,23 @@ constexpr size_t kMostViews = 4;
 
 /// Whether finding the source of each element would take a division in the innermost loop.
 bool merges_last_axis(const Node* reshape) {
-  const Nodes from = long_extents(reshape->args[0]->shape);
+  const Nodes from = long_extents(reshape->input()->shape);
   const Nodes to = long_extents(reshape->shape);
   if (from.empty() || to.empty() || from.back() == to.back()) return false;
   return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
 }
 
+bool moves_last_axis(const Node* node) {
+  return node->op == Op::Permute && node->get<attr::Permutation>().order.back() != node->rank() - 1;
+}
+
 /// Reading a block by rows first spares walking down columns that compete for one cache set.
 bool transposes_a_block(const Node* node) {
-  return node->op == Op::Permute && node->shape.back()->op == Op::Size &&
-         node->axes.back() != node->rank() - 1;
+  return moves_last_axis(node) && node->shape.back()->op == Op::Size;
 }
 
 bool is_plain_view(const Node* node) {
-  while (node->op == Op::Reshape || node->op == Op::Permute) node = node->args[0];
+  while (node->op == Op::Reshape || node->op == Op::Permute) node = node->input();
   return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
 }
 
@@ -89,7 +92,7 @@ class Planner {
   /// The same for two memories exactly if they may alias.
   const void* alias_class(const Node* memory) const {
     if (memory->op != Op::Tensor) return memory;
-    return &layout_.parameters[layout_.parameters[memory->number].memory];
+    return &layout_.parameters[layout_.parameters[memory->parameter()].memory];
   }
 
   /// Whether neighbours along the load's innermost axis are neighbours in memory.
@@ -97,15 +100,16 @@ class Planner {
     if (load->coordinates().empty()) return true;
     const Node* memory = load->memory();
     const Node* last = load->coordinates().back();
-    if (memory->op == Op::Tensor && !layout_.parameters[memory->number].unit_stride) return false;
-    return last->op == Op::Ramp && last->number == 1;
+    if (memory->op == Op::Tensor && !layout_.parameters[memory->parameter()].unit_stride)
+      return false;
+    return last->op == Op::Ramp && last->get<attr::Ramp>().step == 1;
   }
 
   int inline_cost(const Node* node) {
     if (is_always_kept(node)) return 1;
     int cost = cost_of(node);
     if (node->op == Op::Load && !is_contiguous(node)) cost = kWorthKeeping;
-    if (node->op == Op::Permute && node->axes.back() != node->rank() - 1) cost = kWorthKeeping;
+    if (moves_last_axis(node)) cost = kWorthKeeping;
     for (const Node* arg : node->args) {
       if (is_tile(arg)) cost += facts_[arg].cost;
     }
@@ -127,7 +131,7 @@ class Planner {
     const auto same = [](const Node* x, const Node* y) {
       // Extents need not match to the letter: a store has checked that they are equal.
       return x == y || (x->op == Op::Ramp && y->op == Op::Ramp && x->args == y->args &&
-                        x->number == y->number && x->axes == y->axes);
+                        x->attributes == y->attributes);
     };
     return std::all_of(a.begin(), a.end(), is_regular) &&
            std::equal(a.begin(), a.end(), b.begin(), b.end(), same);

@@ -46,10 +46,9 @@ bool run_alike(const Node* a, const Node* b) {
 Node* place_of(const Node* access) {
   Node* memory = access->memory();
   if (memory->args.empty()) return access->offset();
-  Node first = *memory;
-  first.args = {memory->graph->integer(0)};
+  Graph& graph = *memory->graph;
   Substitution in_first;
-  in_first.bind(memory, memory->graph->intern(std::move(first)));
+  in_first.bind(memory, graph.parameter(Op::Tensor, memory->parameter(), graph.integer(0)));
   return in_first(access->offset());
 }
 
@@ -153,10 +152,10 @@ class Prefetcher {
 
   /// Of several loops over the same rows of a list, the one that computes most fetches the next.
   void offer(const Fetch& fetch, Node* place) {
-    Node* member = fetch.memory->args[0];
+    Node* member = fetch.memory->member();
     Node* first = member->op == Op::Index ? member->start() : member;
     const auto [entry, is_new] =
-        hops_.try_emplace({fetch.memory->number, first, place}, fetches_.size());
+        hops_.try_emplace({fetch.memory->parameter(), first, place}, fetches_.size());
     if (is_new) return fetches_.push_back(fetch);
     Fetch& chosen = fetches_[entry->second];
     if (cost_per_point(fetch.nest) > cost_per_point(chosen.nest)) chosen = fetch;
@@ -172,10 +171,8 @@ class Prefetcher {
 void prefetch_tiles(Graph& graph) {
   const Prefetcher prefetcher(graph.body);
   for (const Fetch& fetch : prefetcher.fetches()) {
-    Block& sinks = fetch.nest->blocks[0];
-    sinks.nodes.push_back(
-        graph.add({.op = Op::Prefetch, .args = {fetch.memory, graph.boolean(true), fetch.offset}},
-                  sinks.scope));
+    graph.append(fetch.nest->blocks[0],
+                 {.op = Op::Prefetch, .args = {fetch.memory, graph.boolean(true), fetch.offset}});
   }
 }
 

@@ -61,7 +61,7 @@ bool adds_to_a_fixed_tile(Node* store, const Node* loop) {
 
 Node* append(Block& block, Node node) {
   node.where = builder().where;
-  return block.nodes.emplace_back(builder().graph.add(std::move(node), block.scope));
+  return builder().graph.append(block, std::move(node));
 }
 
 Block& append_if(Block& block, Node* condition) {
@@ -78,7 +78,11 @@ void clear(Node* sums, Node* group, Block& block) {
   for (int axis = 0; axis < rank; ++axis)
     args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, rank));
   args.push_back(graph.constant({}, sums->dtype));
-  append(block, {.op = Op::Store, .dtype = sums->dtype, .args = args, .shape = shape});
+  append(block, {.op = Op::Store,
+                 .dtype = sums->dtype,
+                 .args = args,
+                 .shape = shape,
+                 .attributes = attr::Access{}});
 }
 
 void clear(const PartialSums& sums, Node* group, Block& block) {
@@ -98,15 +102,19 @@ void end_blocks(Node* loop, const Node* store, Node* totals) {
   Block& block = append_if(loop->blocks[0], both(less(graph.integer(0), totals->shape[0]),
                                                  less(place, graph.integer(1))));
 
-  Node load = {.op = Op::Load, .dtype = DType::Float32, .args = store->args, .shape = store->shape};
+  Node load = {.op = Op::Load,
+               .dtype = DType::Float32,
+               .args = store->args,
+               .shape = store->shape,
+               .attributes = attr::Access{}};
   load.args.pop_back();
   Node move = *store;
-  move.args.front() = totals;
-  move.args.back() = append(block, load);
+  move.set(Role::Memory, totals);
+  move.set(Role::Stored, append(block, load));
   append(block, move);
   Node reset = *store;
-  reset.update = Update::Assign;
-  reset.args.back() = graph.constant({}, DType::Float32);
+  reset.get<attr::Access>().update = Update::Assign;
+  reset.set(Role::Stored, graph.constant({}, DType::Float32));
   append(block, reset);
 }
 
@@ -144,15 +152,8 @@ void widen_terms(Block& block) {
     for (Block& inner : node->blocks) widen_terms(inner);
     if (node->op == Op::Store && node->memory()->dtype == DType::Float64 &&
         node->stored()->dtype != DType::Float64) {
-      Node*& terms = node->args.back();
       node->dtype = DType::Float64;
-      terms = terms->rank() == 0 ? cast(terms, node->dtype)
-                                 : block.nodes.emplace_back(node->graph->add({.op = Op::Cast,
-                                                                              .dtype = node->dtype,
-                                                                              .args = {terms},
-                                                                              .shape = terms->shape,
-                                                                              .where = node->where},
-                                                                             block.scope));
+      node->set(Role::Stored, append_cast(block, node->stored(), node->dtype, node->where));
     }
     block.nodes.push_back(node);
   }
@@ -169,9 +170,9 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
   Node* groups = in.graph.integer(1);
   Node* own_group = in.graph.integer(0);
   if (statement->op == Op::Parallel) {
-    groups = statement->groups() = group_count(statement, targets, sizes);
-    own_group = in.graph.intern(
-        {.op = Op::Group, .dtype = DType::Int64, .args = {statement->indices()[0]}});
+    groups = group_count(statement, targets, sizes);
+    statement->set(Role::Groups, groups);
+    own_group = group_of(statement);
   }
 
   const auto new_sums = [&](Node* target, DType dtype, Node* copies) {
@@ -204,9 +205,9 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
       statement->where);
   for (Node* access : stores) {
     const PartialSums& sums = *std::ranges::find(partials, access->memory(), &PartialSums::target);
-    access->args[0] = sums.block ? sums.block : sums.totals;
-    access->args.insert(access->args.begin() + 2, own_group);
-    access->update = Update::Add;
+    access->set(Role::Memory, sums.block ? sums.block : sums.totals);
+    access->prepend(Role::Coordinate, own_group);
+    access->get<attr::Access>().update = Update::Add;
     if (sums.block) end_blocks(statement, access, sums.totals);
   }
   body.nodes.push_back(statement);
@@ -227,14 +228,15 @@ Nodes private_accumulations(Node* statement, const Layout& layout) {
   std::set<const Node*> used;
   walk(alone, [&](Node* node) {
     if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
-    if (node->update == Update::Accumulate || (node->update == Update::Add && rounds_again(node))) {
+    if (node->update() == Update::Accumulate ||
+        (node->update() == Update::Add && rounds_again(node))) {
       stores.push_back(node);
     } else {
       used.insert(node->memory());
     }
   });
   std::erase_if(stores, [&](const Node* store) {
-    return store->update == Update::Add && std::ranges::any_of(used, [&](const Node* other) {
+    return store->update() == Update::Add && std::ranges::any_of(used, [&](const Node* other) {
              return layout.may_alias(store->memory(), other);
            });
   });

@@ -10,7 +10,7 @@ using namespace ir;
 
 /// The memory that a statement exists to change, if it is of that kind.
 Node* target_of(const Node* node) {
-  if (node->op == Op::MatMul) return node->args[3];
+  if (node->op == Op::MatMul) return node->operand(Role::Output)->memory();
   const bool writes = node->op == Op::Store || node->op == Op::Write || node->op == Op::Fold;
   return writes ? node->memory() : nullptr;
 }

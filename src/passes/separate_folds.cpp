@@ -24,7 +24,7 @@ void separate(Node* nest, Block& block) {
   for (const auto& group : folds) {
     Node ahead = *nest;
     ahead.blocks[0].nodes = group.second;
-    block.nodes.push_back(nest->graph->add(std::move(ahead), block.scope));
+    nest->graph->append(block, std::move(ahead));
     for (Node* fold : group.second) std::erase(sinks, fold);
   }
 }

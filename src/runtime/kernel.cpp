@@ -21,10 +21,8 @@ namespace {
 }
 
 ir::Node* node_for(int position, Kind kind, Op op, const char* needed) {
-  const ir::Parameter& parameter = builder().graph.parameters[position];
-  if (parameter.kind != kind) refuse(position, needed);
-  return builder().graph.intern(
-      {.op = op, .dtype = op == Op::Count ? DType::Int64 : parameter.dtype, .number = position});
+  if (builder().graph.parameters[position].kind != kind) refuse(position, needed);
+  return builder().graph.parameter(op, position);
 }
 
 }  // namespace

@@ -111,17 +111,17 @@ class Worker : public abi::Worker {
     const ir::Node* check = self(worker).run_.code.sites[site];
     const auto explain = [&] {
       std::vector<std::string> shown;
-      for (size_t i = 1; i < check->args.size(); ++i)
-        shown.push_back(ir::to_text({values[i - 1]}, check->args[i]->dtype));
+      for (const ir::Node* value : check->values())
+        shown.push_back(ir::to_text({values[shown.size()]}, value->dtype));
       return check->where.annotate(ir::fill_in(check, shown));
     };
-    self(worker).run_.fail(explain, check->fatal);
+    self(worker).run_.fail(explain, check->is_fatal());
   }
 
   static void on_print(abi::Worker* worker, int site, const abi::View* values) {
     const ir::Node* print = self(worker).run_.code.sites[site];
     std::vector<std::string> shown;
-    for (const ir::Node* buffer : print->args) {
+    for (const ir::Node* buffer : print->values()) {
       const auto shape = std::span(values->shape).first(buffer->rank());
       const char* data = static_cast<const char*>(values++->data);
       shown.push_back(ir::tile_text(shape, buffer->dtype, [&](int64_t i) {

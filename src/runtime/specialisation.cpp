@@ -122,9 +122,9 @@ void Specialisation::make_safe(const passes::TileScales& scales) {
   }
   ir::walk(safe_->body, [&](const ir::Node* node) {
     if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
-    if (node->op == Op::Store) written_[node->memory()->number] = true;
-    if (node->op == Op::Load || node->update != ir::Update::Assign)
-      read_[node->memory()->number] = true;
+    if (node->op == Op::Store) written_[node->memory()->parameter()] = true;
+    if (node->op == Op::Load || node->update() != ir::Update::Assign)
+      read_[node->memory()->parameter()] = true;
   });
 }
 
@@ -162,7 +162,7 @@ void Specialisation::check_preconditions(Arguments arguments) const {
     if (unmet < 0) continue;
     const ir::Node* check = preconditions_[unmet].check;
     std::vector<std::string> values;
-    for (const ir::Node* value : std::span(check->args).subspan(1)) {
+    for (const ir::Node* value : check->values()) {
       values.push_back(ir::to_text(ir::launch_value(value, arguments, position), value->dtype));
     }
     throw ArgumentError(

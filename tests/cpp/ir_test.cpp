@@ -16,9 +16,7 @@ using Kind = Parameter::Kind;
 /// A kernel of a vector `x` and two integers.
 class Ir : public ::testing::Test {
  protected:
-  Node* pin(Block& block, Node node) {
-    return block.nodes.emplace_back(graph.add(std::move(node), block.scope));
-  }
+  Node* pin(Block& block, Node node) { return graph.append(block, std::move(node)); }
   Node* load(Block& block, Node* position) {
     return pin(block, {.op = Op::Load, .dtype = DType::Float32, .args = {x, always, position}});
   }
@@ -39,10 +37,10 @@ class Ir : public ::testing::Test {
               {{"x", Kind::Tensor, DType::Float32, 1},
                {"a", Kind::Scalar, DType::Int64},
                {"b", Kind::Scalar, DType::Int64}}};
-  Node* x = graph.intern({.op = Op::Tensor, .dtype = DType::Float32});
+  Node* x = graph.parameter(Op::Tensor, 0);
   Node* length = extents(x)[0];
-  Node* a = graph.intern({.op = Op::Argument, .dtype = DType::Int64, .number = 1});
-  Node* b = graph.intern({.op = Op::Argument, .dtype = DType::Int64, .number = 2});
+  Node* a = graph.parameter(Op::Argument, 1);
+  Node* b = graph.parameter(Op::Argument, 2);
   Node* always = graph.boolean(true);
 };
 

@@ -153,8 +153,9 @@ TEST(Passes, AScalarLoadDoesNotKeepTwoNestsApart) {
 
 TEST(Passes, AnIndexFromDataIsCheckedInTheKernel) {
   const Subject subject([](Tensor x, Tensor y) { y(0, x(0, all).to(DType::Int64)) = 1; });
-  EXPECT_EQ(subject.count([](const Node* node) { return node->op == Op::Check && !node->fatal; }),
-            1);
+  EXPECT_EQ(
+      subject.count([](const Node* node) { return node->op == Op::Check && !node->is_fatal(); }),
+      1);
   EXPECT_TRUE(subject.launches({1, 9}, {1, 2}));
 }
 
@@ -162,7 +163,7 @@ TEST(Passes, AccumulatingClearsFillsAndTotalsPrivateSums) {
   Subject subject([](Tensor x, Tensor y) {
     tiles(x.shape(0), [&](Span rows) { accumulate(y, {0, all}, sum(x(rows, all), 0)); });
   });
-  const auto is_shared = [](const Node* node) { return node->update >= ir::Update::AtomicAdd; };
+  const auto is_shared = [](const Node* node) { return node->update() == ir::Update::Accumulate; };
   EXPECT_EQ(subject.count(is_shared), 1);
   EXPECT_EQ(subject.lower().count(is_shared), 0);
   EXPECT_EQ(subject.count(Op::Parallel), 3);

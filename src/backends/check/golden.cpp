@@ -60,7 +60,7 @@ Golden::Golden(const ir::Graph& graph, std::span<const Argument> arguments,
   }
   std::map<std::string, const Argument*> known;
   ir::walk(graph.body, [&](const ir::Node* node) {
-    if (node->op == ir::Op::Probe) known[node->text[0]] = nullptr;
+    if (node->op == ir::Op::Probe) known[node->get<ir::attr::Probe>().name] = nullptr;
   });
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (written[i]) known[graph.parameters[i].name] = &arguments[i];
@@ -120,11 +120,11 @@ bool Golden::compare(Tally& tally, Scalar got, DType dtype, const TensorView& go
 }
 
 void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
-  const std::string& name = probe->text[0];
+  const auto& [name, axes] = probe->get<ir::attr::Probe>();
   const auto given = options_.expect.find(name);
   if (given == options_.expect.end()) return;
   const Value& tile = *inputs[0];
-  Tally& tally = tally_for(name, probe->args[0]->dtype);
+  Tally& tally = tally_for(name, probe->input()->dtype);
 
   // An axis that is always of extent 1, as keepdims leaves, need not be in the golden array.
   const TensorView& whole = std::get<TensorView>(given->second);
@@ -132,10 +132,10 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   Extents starts;
   Extents sizes;
   for (int axis = 0; axis + 1 < std::ssize(inputs); ++axis) {
-    const auto own = std::find(probe->axes.begin(), probe->axes.end(), axis) - probe->axes.begin();
-    const bool spans = own < std::ssize(probe->axes);
-    if (!has_every_axis && spans && ir::is_constant(probe->args[0]->shape[own], 1) &&
-        ir::is_constant(probe->args[axis + 1], 0))
+    const auto own = std::find(axes.begin(), axes.end(), axis) - axes.begin();
+    const bool spans = own < std::ssize(axes);
+    if (!has_every_axis && spans && ir::is_constant(probe->input()->shape[own], 1) &&
+        ir::is_constant(probe->coordinates()[axis], 0))
       continue;
     starts.push_back(inputs[axis + 1]->data[0].integer);
     sizes.push_back(spans ? tile.shape[own] : 1);
@@ -155,7 +155,7 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   for (Rows row(sizes); row; ++row) {
     std::transform(starts.begin(), starts.end(), row.at.begin(), index.begin(), std::plus<>());
     for (int64_t i = 0; i < row.length; ++i) {
-      if (compare(tally, tile.data[row.first + i], probe->args[0]->dtype, golden, index))
+      if (compare(tally, tile.data[row.first + i], probe->input()->dtype, golden, index))
         tally.site = probe;
       if (!index.empty()) ++index.back();
     }

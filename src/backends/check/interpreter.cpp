@@ -66,13 +66,13 @@ class Interpreter {
 
   Scalar leaf(const Node* node) {
     switch (node->op) {
-      case Op::Const: return node->value;
-      case Op::Argument: return ir::scalar_of(job_.arguments[node->number]);
-      case Op::Count: return {std::ssize(ir::tensors_of(job_.arguments[node->number]))};
-      case Op::Dim: return {region(node->args[0], node).shape[node->number]};
+      case Op::Const: return node->value();
+      case Op::Argument: return ir::scalar_of(job_.arguments[node->parameter()]);
+      case Op::Count: return {std::ssize(ir::tensors_of(job_.arguments[node->parameter()]))};
+      case Op::Dim: return {region(node->memory(), node).shape[node->axis()]};
       case Op::TileSize: return {job_.tile_sizes.at(node->id)};
       case Op::Size: {
-        const Node* index = node->args[0];
+        const Node* index = node->index();
         return {std::min(integer(index->step()), integer(index->stop()) - integer(index))};
       }
       default: throw InternalError(cat("cannot interpret '", name_of(node->op), "'"));
@@ -82,13 +82,13 @@ class Interpreter {
   int64_t integer(const Node* node) { return value(node).data[0].integer; }
   void set(const Node* node, Scalar scalar) { values_[node->id].data.assign(1, scalar); }
 
-  Extents integers(std::span<Node* const> nodes) {
+  Extents integers(ir::NodeSpan nodes) {
     Extents results;
     for (const Node* node : nodes) results.push_back(integer(node));
     return results;
   }
 
-  std::vector<const Value*> values(std::span<Node* const> nodes) {
+  std::vector<const Value*> values(ir::NodeSpan nodes) {
     std::vector<const Value*> results;
     for (const Node* node : nodes) results.push_back(&value(node));
     return results;
@@ -129,7 +129,8 @@ class Interpreter {
 
   Region& region(const Node* memory, const Node* site) {
     if (memory->op != Op::Tensor) return machine_.local(memory, site);
-    return machine_.tensor(memory->number, memory->args.empty() ? 0 : integer(memory->args[0]));
+    return machine_.tensor(memory->parameter(),
+                           memory->args.empty() ? 0 : integer(memory->member()));
   }
 
   /// Calls `use` with the evaluated operands of a Load or a Store.
@@ -170,17 +171,17 @@ class Interpreter {
 
   void check(const Node* node) {
     const Extents shape = integers(node->shape);
-    const Value& condition = value(node->args[0]);
+    const Value& condition = value(node->condition());
     for (Rows row(shape); row; ++row) {
       for (int64_t i = 0; i < row.length; ++i) {
         if (row.of(condition)[i].integer) continue;
         std::vector<std::string> shown;
-        for (const Node* arg : std::span(node->args).subspan(1))
+        for (const Node* arg : node->values())
           shown.push_back(ir::to_text(row.of(value(arg))[i], arg->dtype));
         const std::string place =
             shape.empty() ? "" : ", at element " + index_text(unflatten(row.first + i, shape));
         const std::string problem = progress_.explain(node, ir::fill_in(node, shown) + place);
-        if (node->args[0]->uniform) throw RefusedError(problem);
+        if (node->condition()->uniform) throw RefusedError(problem);
         throw CheckError(problem);
       }
     }
@@ -220,7 +221,7 @@ class Interpreter {
     running_ = node;
     if (node->rank() > 0) poll_interrupt();
     switch (node->op) {
-      case Op::If: return run(node->blocks[integer(node->args[0]) ? 0 : 1]);
+      case Op::If: return run(node->blocks[integer(node->condition()) ? 0 : 1]);
       case Op::Break: return Flow::Break;
       case Op::Continue: return Flow::Continue;
       case Op::Parallel:
@@ -241,10 +242,8 @@ class Interpreter {
       case Op::Pop:
       case Op::Push:
       case Op::Release: machine_.use_queue(node); break;
-      case Op::Valid: set(node, {region(node->args[0], node).valid[node->number]}); break;
-      case Op::Resize:
-        region(node->args[0], node).resize(integers(std::span(node->args).subspan(1)));
-        break;
+      case Op::Valid: set(node, {region(node->memory(), node).valid[node->axis()]}); break;
+      case Op::Resize: region(node->memory(), node).resize(integers(node->values())); break;
       case Op::Barrier: machine_.barrier(); break;
       default: compute(node);
     }

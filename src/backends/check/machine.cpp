@@ -65,8 +65,8 @@ Region& Machine::local(const Node* memory, const Node* site) {
 
 void Machine::allocate(const Node* node, const Extents& shape) {
   if (node->op != Op::Buffer) {
-    staged_.push_back(
-        {node, volume(shape) * size_of(node->dtype) * (node->op == Op::Queue ? node->number : 1)});
+    const int64_t buffers = node->op == Op::Queue ? node->get<ir::attr::Queue>().depth : 1;
+    staged_.push_back({node, volume(shape) * size_of(node->dtype) * buffers});
     int64_t bytes = 0;
     for (const Allocation& allocation : staged_) bytes += allocation.bytes;
     if (bytes > options_.device.local_bytes) {
@@ -103,11 +103,11 @@ void Machine::free_since(size_t mark) {
 
 void Machine::use_queue(const Node* node) {
   if (node->op == Op::Acquire || node->op == Op::Pop) {
-    Ring& ring = rings_.at(node->args[0]);
+    Ring& ring = rings_.at(node->queue());
     leases_[node] = node->op == Op::Acquire ? ring.acquire(node) : ring.pop(node);
     return copies_.wait_for(*leases_[node]->buffer);
   }
-  Ring::Lease& lease = *leases_.at(node->args[0]);
+  Ring::Lease& lease = *leases_.at(node->memory());
   node->op == Op::Push ? lease.ring->push(node, lease) : lease.ring->release(node, lease);
 }
 
@@ -160,7 +160,7 @@ void Machine::write(const Access& access, const Lanes& lanes, const Value& value
   if (lanes.active == 0) return;
   Region& region = access.region;
   const Update update =
-      summed_apart_.contains(access.site) ? Update::Accumulate : access.site->update;
+      summed_apart_.contains(access.site) ? Update::Accumulate : access.site->update();
   const DType dtype = region.dtype;
   const int64_t size = size_of(dtype);
   if (region.is_tensor) report_.bytes_written += lanes.active * size;

@@ -44,7 +44,7 @@ class Races {
   uint32_t event_for(const ir::Node* site);
   bool is_rival(uint32_t event) const { return event >= loop_start_ && event < iteration_start_; }
   bool is_atomic(uint32_t event) const {
-    return events_[event].site->update == ir::Update::AtomicAdd;
+    return events_[event].site->update() == ir::Update::AtomicAdd;
   }
   [[noreturn]] void report(const ir::Node* site, const Region& tensor, int64_t element,
                            uint32_t rival) const;

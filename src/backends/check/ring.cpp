@@ -19,8 +19,8 @@ void Ring::Lease::check(const Node* site, const Progress& progress) const {
 }
 
 Ring::Ring(const Node* queue, const Extents& shape, const Progress& progress)
-    : queue_(queue), progress_(progress), last_(queue->number) {
-  for (int64_t i = 0; i < queue->number; ++i) {
+    : queue_(queue), progress_(progress), last_(queue->get<ir::attr::Queue>().depth) {
+  for (int64_t i = 0; i < queue->get<ir::attr::Queue>().depth; ++i) {
     buffers.emplace_back(cat("buffer ", i, " of ", ir::describe(queue)), queue->dtype, shape, true);
   }
 }

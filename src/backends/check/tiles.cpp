@@ -64,8 +64,8 @@ void permute(const Value& x, const std::vector<int>& axes, Value& result) {
 }
 
 void reduce(const Node* node, const Value& x, Value& result) {
-  std::fill(result.data.begin(), result.data.end(), ir::identity(node->combiner, node->dtype));
-  with_combiner(node->combiner, node->dtype, [&](auto combine) {
+  std::fill(result.data.begin(), result.data.end(), ir::identity(node->combiner(), node->dtype));
+  with_combiner(node->combiner(), node->dtype, [&](auto combine) {
     for (Rows row(x.shape); row; ++row) {
       const Operand target = row.of(result);
       Scalar* totals = &result.data[target.data - result.data.data()];
@@ -81,8 +81,8 @@ void reduce(const Node* node, const Value& x, Value& result) {
 }
 
 void scan(const Node* node, const Value& x, Value& result) {
-  const int64_t stride = dense_strides(x.shape)[node->axes[0]];
-  const int64_t length = x.shape[node->axes[0]];
+  const int64_t stride = dense_strides(x.shape)[node->axis()];
+  const int64_t length = x.shape[node->axis()];
   with_combiner(Op::Add, node->dtype, [&](auto add) {
     for (int64_t i = 0; i < std::ssize(x.data); ++i) {
       result.data[i] =
@@ -130,13 +130,13 @@ int64_t compute_tile(const Node* node, Inputs inputs, Value& result) {
   switch (node->op) {
     case Op::Ramp:
       for (int64_t i = 0; i < count; ++i) {
-        result.data[i] = {
-            static_cast<int64_t>(x.data[0].integer + static_cast<uint64_t>(i) * node->number)};
+        result.data[i] = {static_cast<int64_t>(
+            x.data[0].integer + static_cast<uint64_t>(i) * node->get<ir::attr::Ramp>().step)};
       }
       return 0;
     case Op::Broadcast: copy_rows(result, [&](const Rows& row) { return row.of(x); }); return 0;
     case Op::Reshape: result.data = x.data; return 0;
-    case Op::Permute: permute(x, node->axes, result); return 0;
+    case Op::Permute: permute(x, node->get<ir::attr::Permutation>().order, result); return 0;
     case Op::Reduce: reduce(node, x, result); return std::ssize(x.data);
     case Op::Scan: scan(node, x, result); return count;
     case Op::Dot: dot(x, *inputs[1], node->dtype, result); return 2 * count * x.shape.back();
@@ -146,7 +146,7 @@ int64_t compute_tile(const Node* node, Inputs inputs, Value& result) {
 
 std::string find_new_nonfinite(const Node* node, Inputs inputs, const Value& result) {
   const bool is_sum = node->op == Op::Scan || node->op == Op::Dot ||
-                      (node->op == Op::Reduce && node->combiner == Op::Add);
+                      (node->op == Op::Reduce && node->combiner() == Op::Add);
   if (!is_sum && !is_elementwise(node->op)) return "";
   int worst_term = 0;
   for (const Value* input : is_sum ? inputs : Inputs()) {

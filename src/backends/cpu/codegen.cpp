@@ -48,7 +48,7 @@ class KernelWriter {
       case Op::Print: return write_print(node);
       case Op::Parallel: return write_parallel(node);
       case Op::For:
-        return out_.loop(unroll_pragma(node->args[0]), node->args[0],
+        return out_.loop(unroll_pragma(node->index()), node->index(),
                          [&] { write_iteration(node); });
       case Op::Loop: return out_.block("for (;;)", [&] { write_iteration(node); });
       case Op::If: return out_.branch(node, [&](const Block& block) { write(block); });
@@ -80,7 +80,7 @@ class KernelWriter {
 
   void write_print(const Node* print) {
     std::string views;
-    for (const Node* buffer : print->args)
+    for (const Node* buffer : print->values())
       views += cat("{", out_.scalar(buffer), ", {", out_.list(buffer->shape), "}}, ");
     const std::string name = out_.fresh_name("shown");
     out_.line(cat("const abi::View ", name, "[] = {", views, "{}};"));
@@ -94,7 +94,8 @@ class KernelWriter {
   }
 
   static std::string unroll_pragma(const Node* index) {
-    return index->number > 1 ? cat("_Pragma(\"GCC unroll ", index->number, "\") ") : "";
+    const auto* unroll = index->find<ir::attr::Unroll>();
+    return unroll ? cat("_Pragma(\"GCC unroll ", unroll->copies, "\") ") : "";
   }
 
   /// The iterations of all of a parallel loop's indices, numbered in row-major order.
@@ -115,14 +116,12 @@ class KernelWriter {
     const std::string count = out_.scalar(ir::product(graph, trips));
     const bool grouped = !ir::is_constant(loop->groups(), 0);
     const std::string tasks = grouped ? out_.scalar(loop->groups()) : count;
-    const std::string work = out_.scalar(loop->work());
+    const std::string work = out_.scalar(loop->operand(ir::Role::Work));
     const std::string body = out_.braced([&] {
       out_.line("int fuel = 1024;");
       if (!grouped) return write_iterations(loop, "begin", "end");
       out_.block("for (i64 group = begin; group < end; ++group)", [&] {
-        out_.bind(
-            graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}}),
-            "group");
+        out_.bind(ir::group_of(loop), "group");
         write_iterations(loop, cat("group * ", count, " / ", tasks),
                          cat("(group + 1) * ", count, " / ", tasks));
       });

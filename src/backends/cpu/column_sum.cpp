@@ -9,7 +9,7 @@
 namespace tilewright::cpu {
 
 std::optional<ColumnSum> ColumnSum::of(const ir::Node* sink, const ir::Node* nest) {
-  if (sink->op != ir::Op::Fold || sink->combiner != ir::Op::Add || !is_float(sink->dtype))
+  if (sink->op != ir::Op::Fold || sink->combiner() != ir::Op::Add || !is_float(sink->dtype))
     return {};
   ir::Graph& graph = *nest->graph;
   const unsigned kept = passes::moving_axes(sink);

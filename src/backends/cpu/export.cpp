@@ -87,8 +87,8 @@ struct Importer {
 
   Node* operator()(const Node* node) {
     if (stack_is_low()) return on_new_stack([&] { return (*this)(node); });
-    if (node->op == Op::TileSize) return (*this)(node->args[0]);
-    if (node->op == Op::Argument && node->number == ir::LaunchValues::kPosition) return position;
+    if (node->op == Op::TileSize) return (*this)(node->input());
+    if (node->op == Op::Position) return position;
     if (const auto known = done.find(node); known != done.end()) return known->second;
     Node copy = *node;
     for (Node*& arg : copy.args) arg = (*this)(arg);
@@ -100,10 +100,9 @@ struct Importer {
 std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
   std::shared_ptr<ir::Graph> graph = kernel.safe.clone();
   Node* positions = graph->integer(1);
-  for (int64_t i = 0; i < std::ssize(graph->parameters); ++i) {
+  for (int i = 0; i < std::ssize(graph->parameters); ++i) {
     if (graph->parameters[i].kind == Kind::List)
-      positions =
-          ir::max(positions, graph->intern({.op = Op::Count, .dtype = DType::Int64, .number = i}));
+      positions = ir::max(positions, graph->parameter(Op::Count, i));
   }
   const int scope = graph->new_scope();
   Node* position = graph->add({.op = Op::Index,
@@ -114,19 +113,19 @@ std::shared_ptr<ir::Graph> with_preconditions(const Exported& kernel) {
   ir::Block checks = {{}, scope};
   for (const auto& [original, value] : kernel.static_sizes) {
     Node* size = imported(original);
-    checks.nodes.push_back(graph->add(
-        {.op = Op::Check,
-         .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
-         .fatal = true,
-         .text = {ir::describe(size) + " is ", cat(", but the kernel was exported for ", value)}},
-        scope));
+    const std::vector<std::string> text = {ir::describe(size) + " is ",
+                                           cat(", but the kernel was exported for ", value)};
+    graph->append(
+        checks, {.op = Op::Check,
+                 .args = {ir::compute(Op::Eq, {size, graph->constant({value}, size->dtype)}), size},
+                 .attributes = ir::attr::Message{.text = text, .fatal = true}});
   }
   for (const passes::Precondition& precondition : kernel.preconditions) {
     Node check = *precondition.check;
-    check.args[0] = precondition.holds;
-    check.fatal = true;
+    check.set(ir::Role::Condition, precondition.holds);
+    check.get<ir::attr::Message>().fatal = true;
     for (Node*& arg : check.args) arg = imported(arg);
-    checks.nodes.push_back(graph->add(std::move(check), scope));
+    graph->append(checks, std::move(check));
   }
   graph->body.nodes.insert(graph->body.nodes.begin(),
                            graph->add({.op = Op::For, .args = {position}, .blocks = {checks}}, 0));
@@ -142,17 +141,16 @@ std::string site_table(const Code& code, std::string_view variant) {
       throw KernelError(check->where, "a kernel that prints cannot be exported");
     // The folders of the author's machine mean nothing to the kernel's users.
     const std::string& file = check->where.file;
-    std::vector<std::string> pieces = check->text;
+    std::vector<std::string> pieces = check->get<ir::attr::Message>().text;
     if (!file.empty())
       pieces[0].insert(0,
                        cat(file.substr(file.find_last_of('/') + 1), ":", check->where.line, ": "));
-    const std::string values = join(std::span(check->args).subspan(1), "", [](const Node* value) {
-      return is_float(value->dtype) ? 'f' : 'i';
-    });
+    const std::string values = join(
+        check->values(), "", [](const Node* value) { return is_float(value->dtype) ? 'f' : 'i'; });
     texts += cat("constexpr const char* ", variant, "_text_", i, "[] = {",
                  join(pieces, ", ", string_literal), "};\n");
-    sites += cat("{", variant, "_text_", i, ", \"", values, "\", ", check->fatal ? "true" : "false",
-                 "}, ");
+    sites += cat("{", variant, "_text_", i, ", \"", values, "\", ",
+                 check->is_fatal() ? "true" : "false", "}, ");
   }
   return cat(texts, "constexpr Site ", variant, "_sites[] = {", sites, "{}};\n\n");
 }

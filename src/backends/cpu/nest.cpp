@@ -24,11 +24,11 @@ constexpr int kLongestInterleaved = 48;
 constexpr int kCacheLine = 64;
 
 std::string combine(const Node* fold, const std::string& a, const std::string& b) {
-  return spell(fold->combiner, fold->dtype, fold->dtype, {a, b});
+  return spell(fold->combiner(), fold->dtype, fold->dtype, {a, b});
 }
 
 std::string identity_of(const Node* fold) {
-  return literal(ir::identity(fold->combiner, fold->dtype), fold->dtype);
+  return literal(ir::identity(fold->combiner(), fold->dtype), fold->dtype);
 }
 
 class NestWriter {
@@ -140,18 +140,17 @@ class NestWriter {
     if (sink->op == Op::Fold) return fold_into_memory(sink, out_.scalar(sink->stored()), false);
     if (sink->op == Op::Check) {
       std::string values;
-      for (size_t i = 1; i < sink->args.size(); ++i) values += ", " + out_.scalar(sink->args[i]);
-      return out_.block(cat("if (__builtin_expect(!", out_.scalar(sink->args[0]), ", false))"),
+      for (const Node* value : sink->values()) values += ", " + out_.scalar(value);
+      return out_.block(cat("if (__builtin_expect(!", out_.scalar(sink->condition()), ", false))"),
                         [&] {
                           out_.line(cat("report(worker, ", out_.site(sink), values, ");"));
-                          if (sink->fatal) out_.line("return;");
+                          if (sink->is_fatal()) out_.line("return;");
                         });
     }
-    constexpr const char* kFunctions[] = {"write", "add_to", "atomic_add_to"};
     const std::string guard =
         ir::is_constant(sink->mask(), true) ? "" : cat("if (", out_.scalar(sink->mask()), ") ");
     const std::string to = address(sink);
-    out_.line(cat(guard, kFunctions[static_cast<int>(sink->update)], "(", to, ", ",
+    out_.line(cat(guard, source::function_for(sink->update()), "(", to, ", ",
                   out_.scalar(sink->stored()), ");"));
   }
 
@@ -183,7 +182,7 @@ class NestWriter {
   }
 
   static bool is_float_sum(const Reduction& reduction) {
-    return reduction.fold->combiner == Op::Add && is_float(reduction.fold->dtype);
+    return reduction.fold->combiner() == Op::Add && is_float(reduction.fold->dtype);
   }
 
   void write_innermost(const std::string& i, const std::string& extent) {

@@ -16,14 +16,14 @@ Streamable::Streamable(const ir::Graph& graph) {
   for (Node* statement : graph.body.nodes) {
     ir::walk({{statement}}, [&](const Node* node) {
       for (Node* operand : node->args) {
-        if (node->op == Op::MatMul) refuse(operand);
+        if (node->op == Op::MatMul) refuse(operand->memory());
         ir::walk_uses(operand, Op::Read, [&](const Node* read) { refuse(read->memory()); });
       }
       if (node->op != Op::Nest) return;
       const bool pays =
           statement->op == Op::Parallel && passes::cost_per_point(node) <= kBoundByMemory;
       for (const Node* sink : node->blocks[0].nodes) {
-        if (sink->op == Op::Write && (!pays || sink->update != ir::Update::Assign))
+        if (sink->op == Op::Write && (!pays || sink->update() != ir::Update::Assign))
           refuse(sink->memory());
       }
     });
@@ -31,7 +31,7 @@ Streamable::Streamable(const ir::Graph& graph) {
 }
 
 void Streamable::refuse(const Node* memory) {
-  if (memory->op == Op::Tensor) refused_.insert(memory->number);
+  if (memory->op == Op::Tensor) refused_.insert(memory->parameter());
 }
 
 }  // namespace tilewright::cpu

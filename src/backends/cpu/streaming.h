@@ -16,7 +16,7 @@ class Streamable {
   explicit Streamable(const ir::Graph& graph);
 
   bool contains(const ir::Node* memory) const {
-    return memory->op == ir::Op::Tensor && !refused_.contains(memory->number);
+    return memory->op == ir::Op::Tensor && !refused_.contains(memory->parameter());
   }
 
  private:

@@ -68,7 +68,7 @@ Tabulated tabulate(const Node* nest, int lanes) {
   });
   for (const Node* sink : nest->blocks[0].nodes) {
     Node copy = *sink;
-    if (sink->op == Op::Write) copy.args.back() = look_up(sink->stored());
+    if (sink->op == Op::Write) copy.set(ir::Role::Stored, look_up(sink->stored()));
     found.sinks.push_back(graph.add(std::move(copy), sink->scope));
   }
   return found;

@@ -155,7 +155,7 @@ std::string VectorBody::spell_read(const Node* read) {
     return cat("gather", start, ", ", lanes, ", [&](int lane) { return ", in_lane(read->offset()),
                "; })");
   if (is_shuffled(step))
-    return cat("load_every<", lanes_, ", ", step->value.integer, ">(", address(read), ", ", lanes,
+    return cat("load_every<", lanes_, ", ", step->value().integer, ">(", address(read), ", ", lanes,
                ")");
   if (!is_constant(step, 1))
     return cat("load_strided", start, ", ", out_.scalar(step), ", ", lanes, ")");
@@ -173,7 +173,7 @@ void VectorBody::interleave(const Node* node, std::span<ir::Substitution> shifts
 
 /// Whether `sink` writes a whole vector of 16-bit floats just as they were read.
 bool VectorBody::moves_bits(const Node* sink) const {
-  if (sink->op != Op::Write || sink->update != ir::Update::Assign) return false;
+  if (sink->op != Op::Write || sink->update() != ir::Update::Assign) return false;
   const Node* value = sink->stored();
   return count_.empty() && is_half_row(sink, axis_) && value->op == Op::Read &&
          value->dtype == sink->memory()->dtype && (is_lookup(value) || is_half_row(value, axis_));
@@ -195,19 +195,19 @@ void VectorBody::write(const Node* sink) {
   const std::string mask = is_full(sink->mask()) ? "" : ", " + lanes;
   const std::string value = moved_.contains(sink) ? moved_[sink] : vector(value_to_write(sink));
   const std::string offset = in_lane(sink->offset());
-  if (sink->update == ir::Update::Add && contiguous) {
+  if (sink->update() == ir::Update::Add && contiguous) {
     out_.line(cat("store(", to, ", load<", lanes_, ">(", to, mask, ") + ", value, mask, ");"));
-  } else if (sink->update != ir::Update::Assign) {
+  } else if (sink->update() != ir::Update::Assign) {
     // Two lanes may meet at one address.
     out_.line(cat("for_lanes(", lanes, ", [&](int lane) { ",
-                  sink->update == ir::Update::Add ? "" : "atomic_", "add_to(",
+                  sink->update() == ir::Update::Add ? "" : "atomic_", "add_to(",
                   out_.scalar(sink->memory()), " + ", offset, ", ", value, "[lane]); });"));
   } else if (contiguous && mask.empty() && streaming_.outputs.contains(sink->memory())) {
     out_.line(cat(streaming_.name, ".put(", to, ", ", value, ");"));
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
   } else if (step && is_shuffled(step)) {
-    out_.line(cat("store_every<", step->value.integer, ">(", to, ", ", value, ", ", lanes, ");"));
+    out_.line(cat("store_every<", step->value().integer, ">(", to, ", ", value, ", ", lanes, ");"));
   } else if (step) {
     out_.line(cat("store_strided(", to, ", ", value, ", ", out_.scalar(step), ", ", lanes, ");"));
   } else {
@@ -218,11 +218,11 @@ void VectorBody::write(const Node* sink) {
 
 void VectorBody::check(const Node* sink) {
   std::string values;
-  for (size_t i = 1; i < sink->args.size(); ++i) values += ", " + in_lane(sink->args[i]);
-  out_.block(cat("if (const u32 failed = ", inside_, " & ~", live(sink->args[0]), ")"), [&] {
+  for (Node* value : sink->values()) values += ", " + in_lane(value);
+  out_.block(cat("if (const u32 failed = ", inside_, " & ~", live(sink->condition()), ")"), [&] {
     out_.line("const int lane = __builtin_ctz(failed);");
     out_.line(cat("report(worker, ", out_.site(sink), values, ");"));
-    if (sink->fatal) out_.line("return;");
+    if (sink->is_fatal()) out_.line("return;");
   });
 }
 
@@ -240,12 +240,12 @@ void VectorBody::perform(const Node* sink) {
   const std::string old = cat("load<", lanes_, ">(", to, mask, ")");
   out_.line(
       cat("store(", to, ", ",
-          spell(sink->combiner, sink->dtype, sink->dtype, {old, vector(sink->stored())}, lanes_),
+          spell(sink->combiner(), sink->dtype, sink->dtype, {old, vector(sink->stored())}, lanes_),
           mask, ");"));
 }
 
 void VectorBody::accumulate(const Node* fold, const std::string& accumulator) {
-  std::string next = spell(fold->combiner, fold->dtype, fold->dtype,
+  std::string next = spell(fold->combiner(), fold->dtype, fold->dtype,
                            {accumulator, vector(fold->stored())}, lanes_);
   if (!count_.empty())
     next = cat("select(iota<i32, ", lanes_, ">() < ", count_, ", ", next, ", ", accumulator, ")");

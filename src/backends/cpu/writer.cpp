@@ -9,7 +9,7 @@ using ir::Node;
 using ir::Op;
 
 std::string view_of(const Node* tensor, const std::vector<std::string>& position) {
-  const std::string argument = cat("arguments[", tensor->number, "]");
+  const std::string argument = cat("arguments[", tensor->parameter(), "]");
   return position.empty() ? argument + ".tensors[0]"
                           : cat("member(", argument, ", ", position[0], ")");
 }
@@ -23,14 +23,14 @@ std::string Writer::scratch(DType dtype, const ir::Nodes& shape) {
 std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
   switch (node->op) {
     case Op::Argument:
-      return cat(node->dtype == DType::Float64 ? "as<f64>" : "", "(arguments[", node->number,
+      return cat(node->dtype == DType::Float64 ? "as<f64>" : "", "(arguments[", node->parameter(),
                  "].value)");
-    case Op::Count: return cat("arguments[", node->number, "].value");
+    case Op::Count: return cat("arguments[", node->parameter(), "].value");
     case Op::Tensor:
       return cat("static_cast<", storage_type(node->dtype), "*>(", view_of(node, operands),
                  ".data)");
-    case Op::Dim: return cat(view_of(node->args[0], operands), ".shape[", node->number, "]");
-    case Op::Stride: return cat(view_of(node->args[0], operands), ".strides[", node->number, "]");
+    case Op::Dim: return cat(view_of(node->memory(), operands), ".shape[", node->axis(), "]");
+    case Op::Stride: return cat(view_of(node->memory(), operands), ".strides[", node->axis(), "]");
     default: return source::Writer::expression(node, operands);
   }
 }

@@ -20,11 +20,13 @@ std::vector<Access> accesses_of(const Node* statement) {
       });
     }
   };
-  const ir::Nodes& args = statement->args;
   switch (statement->op) {
-    case Op::MatMul: return {{args[3], true}, {args[7], false}, {args[11], false}};
+    case Op::MatMul:
+      return {{statement->operand(ir::Role::Output)->memory(), true},
+              {statement->left()->memory(), false},
+              {statement->right()->memory(), false}};
     case Op::Print:
-      for (Node* buffer : args) accesses.push_back({buffer, false});
+      for (Node* buffer : statement->values()) accesses.push_back({buffer, false});
       break;
     case Op::Let: note_reads(statement); break;
     case Op::Nest:
@@ -42,8 +44,9 @@ Node* inner_axis(const Node* nest) { return ir::nest_axis(*nest->graph, nest->ra
 
 bool is_contiguous(const Access& access, const Node* nest) {
   const Node* node = access.node;
-  const bool is_plain = node->op == Op::Read || (node->op == Op::Write && node->number == 1 &&
-                                                 node->update != ir::Update::AtomicAdd);
+  const bool is_plain =
+      node->op == Op::Read || (node->op == Op::Write && node->get<ir::attr::Write>().distinct &&
+                               node->update() != ir::Update::AtomicAdd);
   const Node* rate = is_plain ? ir::slope(node->offset(), inner_axis(nest)) : nullptr;
   return rate && is_constant(rate, 1);
 }

@@ -36,8 +36,7 @@ class Placement {
  public:
   Placement(const Stage& stage, const passes::Layout& layout) : stage_(stage), layout_(layout) {
     walk(stage.body, [&](const Node* node) {
-      if (node->op == Op::Nest && node->number == 1)
-        landing_.insert({node->blocks[0].nodes[0]->memory(), true});
+      if (node->is_copy()) landing_.insert({node->blocks[0].nodes[0]->memory(), true});
     });
     // A block ends each iteration of a parallel loop with a barrier, so each starts afresh.
     Touches pending;
@@ -96,7 +95,7 @@ class Placement {
     std::unordered_set<const Node*> varying(loop->args.begin(), loop->args.end());
     walk(loop->blocks[0], [&](const Node* node) {
       if (node->op == Op::Let) varying.insert(node);
-      if (node->op == Op::For) varying.insert(node->args[0]);
+      if (node->op == Op::For) varying.insert(node->index());
     });
     const auto varies = [&](Node* value) {
       return depends_on(value, [&](const Node* node) { return varying.contains(node); });
@@ -131,9 +130,9 @@ class Placement {
       const Home home = stage_.home_of(access.memory);
       if (home == Home::Private || home == Home::Registers) continue;
       const Node* node = access.node;
-      Touch touch = {access.memory, access.writes, node && node->update == Update::AtomicAdd,
+      Touch touch = {access.memory, access.writes, node && node->update() == Update::AtomicAdd,
                      runs_on_one_thread(statement, stage_)};
-      const bool lands_late = statement->number == 1 && access.writes;
+      const bool lands_late = statement->is_copy() && access.writes;
       if (statement->rank() > 0 && node->op != Op::Fold && !touch.atomic && !lands_late &&
           !node->offset()->uses(Op::Read)) {
         touch.spread = &stage_.spreads.of(statement);

@@ -38,7 +38,7 @@ bool has_exact_size(const Node* buffer) {
 /// Whether a stage may end before its last statement.
 bool may_stop(const Stage& stage) {
   return contains(stage.body, [&](const Node* node) {
-    return node->fatal ||
+    return node->is_fatal() ||
            (node->op == Op::Buffer && stage.home_of(node) >= Home::Staged && !has_exact_size(node));
   });
 }
@@ -57,11 +57,11 @@ class StageWriter {
         barriers_(place_barriers(stage, layout)),
         context_{out, stage, [&](const Node* memory) {
                    return memory->op == Op::Tensor &&
-                          !written_.contains(layout.parameters[memory->number].memory);
+                          !written_.contains(layout.parameters[memory->parameter()].memory);
                  }} {
     walk(stage.body, [&](const Node* node) {
       if (node->op == Op::Write && node->memory()->op == Op::Tensor)
-        written_.insert(layout.parameters[node->memory()->number].memory);
+        written_.insert(layout.parameters[node->memory()->parameter()].memory);
     });
   }
 
@@ -113,9 +113,7 @@ class StageWriter {
     }
     const std::string groups = out_.scalar(loop->groups());
     out_.block(share("group", groups), [&] {
-      out_.bind(
-          graph.intern({.op = Op::Group, .dtype = DType::Int64, .args = {loop->indices()[0]}}),
-          "group");
+      out_.bind(ir::group_of(loop), "group");
       out_.block(cat("ROLLED for (i64 task = group * ", count, " / ", groups,
                      ", end = (group + 1) * ", count, " / ", groups, "; task < end; ++task)"),
                  write_iteration);
@@ -129,9 +127,7 @@ class StageWriter {
     const bool continues =
         contains(stage_.body, [](const Node* node) { return node->op == Op::Continue; });
     if (continues || may_stop(stage_)) out_.line("stop:;");
-    if (contains(stage_.body,
-                 [](const Node* node) { return node->op == Op::Nest && node->number == 1; }))
-      out_.line("wait_for_copies(0);");
+    if (contains(stage_.body, &Node::is_copy)) out_.line("wait_for_copies(0);");
     const bool reuses_memory = contains(stage_.body, [&](const Node* node) {
       return (node->op == Op::Write || node->op == Op::Buffer) &&
              is_reused(node->op == Op::Write ? node->memory() : node);
@@ -156,20 +152,21 @@ class StageWriter {
       case Op::MatMul: return write_matmul(node);
       case Op::Print: return write_print(node);
       case Op::For:
-        return out_.loop(unroll_pragma(node->args[0]), node->args[0],
+        return out_.loop(unroll_pragma(node->index()), node->index(),
                          [&] { write_loop_body(node); });
       case Op::Loop: return out_.block("for (;;)", [&] { write_loop_body(node); });
       case Op::If: return out_.branch(node, [&](const Block& block) { write(block); });
       case Op::Break: return out_.line("break;");
       case Op::Continue: return out_.line(loops_ > 0 ? "continue;" : "goto stop;");
       case Op::Push: return out_.line("device::commit_copies();");
-      case Op::Barrier: return out_.line(cat("wait_for_copies(", out_.scalar(node->args[0]), ");"));
+      case Op::Barrier: return out_.line(cat("wait_for_copies(", out_.scalar(node->input()), ");"));
       default: throw InternalError(cat("'", name_of(node->op), "' was not lowered"));
     }
   }
 
   static std::string unroll_pragma(const Node* index) {
-    return index->number > 1 ? cat("_Pragma(\"unroll ", index->number, "\") ") : "ROLLED ";
+    const auto* unroll = index->find<ir::attr::Unroll>();
+    return unroll ? cat("_Pragma(\"unroll ", unroll->copies, "\") ") : "ROLLED ";
   }
 
   void write_loop_body(const Node* loop) {
@@ -205,14 +202,14 @@ class StageWriter {
   void check_capacity(const Node* buffer) {
     Node check = {.op = Op::Check,
                   .args = {buffer->graph->boolean(false)},
-                  .fatal = true,
-                  .text = {"a tile of shape ("},
+                  .attributes = ir::attr::Message{.text = {"a tile of shape ("}, .fatal = true},
                   .where = buffer->where};
+    std::vector<std::string>& text = check.get<ir::attr::Message>().text;
     for (Node* extent : buffer->shape) {
       check.args.push_back(extent);
-      check.text.emplace_back(", ");
+      text.emplace_back(", ");
     }
-    check.text.back() =
+    text.back() =
         ") is larger than the room that the GPU had set aside before the launch; work through it "
         "with tw.steps, or bound its size by the shape of an argument";
     const std::string volume = join(buffer->shape, " * ", [&](const Node* extent) {
@@ -225,20 +222,20 @@ class StageWriter {
   }
 
   void write_matmul(const Node* product) {
-    const DType operands = product->args[7]->dtype;
+    const DType operands = product->left()->dtype;
     out_.line(cat(operands == product->dtype ? "multiply<" : "multiply_halves<",
                   storage_type(operands), ">(", out_.matrices(product), ");"));
   }
 
   void write_print(const Node* print) {
     Node* values = print->graph->integer(0);
-    for (const Node* buffer : print->args)
+    for (const Node* buffer : print->values())
       values = ir::add(values, ir::add(ir::product(*print->graph, buffer->shape), buffer->rank()));
     out_.block(
         cat("if (thread == 0) if (Message message(p.mailbox()->prints, p.word[abi::kSender], ",
             out_.site(print), ", ", out_.scalar(values), ", false); message.fits())"),
         [&] {
-          for (Node* buffer : print->args) {
+          for (Node* buffer : print->values()) {
             ir::Nodes operands = buffer->shape;
             operands.insert(operands.begin(), buffer);
             out_.line(cat("message.put_tile(", out_.list(operands), ");"));

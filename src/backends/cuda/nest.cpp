@@ -31,9 +31,9 @@ void write_point(const Context& context, const Node* nest) {
       const std::string value = combine(sink, identity_of(sink), out.scalar(sink->stored()));
       return out.line(cat("write(", out.scalar(sink->memory()), ", ", value, ");"));
     }
-    out.block(cat("if (!", out.scalar(sink->args[0]), ")"), [&] {
+    out.block(cat("if (!", out.scalar(sink->condition()), ")"), [&] {
       out.line("if (thread == 0) " + out.report(sink));
-      if (sink->fatal) out.line("goto stop;");
+      if (sink->is_fatal()) out.line("goto stop;");
     });
   });
 }
@@ -65,8 +65,7 @@ class NestWriter {
       if (contains(sinks, [](const Node* sink) { return sink->op == Op::Check; }))
         out_.line("bool failed = false;");
       write_kept_axes(0, out_.scalar(spread_.busy));
-      if (contains(sinks, [](const Node* sink) { return sink->fatal; }))
-        out_.line("if (device::barrier_or(failed)) goto stop;");
+      if (contains(sinks, &Node::is_fatal)) out_.line("if (device::barrier_or(failed)) goto stop;");
     });
     if (ir::is_constant(any, true)) return;
     for (const Node* fold : folds_) {
@@ -93,7 +92,7 @@ class NestWriter {
     for (int axis = 0; axis <= inner_; ++axis) {
       if (!is_kept(axis)) terms = ir::mul(terms, nest_->shape[axis]);
     }
-    return fold->combiner == Op::Add && is_float(fold->dtype) && !spread_.is_fixed() &&
+    return fold->combiner() == Op::Add && is_float(fold->dtype) && !spread_.is_fixed() &&
            terms->range.high > kTermsPerBlock;
   }
 

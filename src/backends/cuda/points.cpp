@@ -14,8 +14,7 @@ std::string guard_of(Writer& out, const Node* access) {
 }
 
 std::string update_of(const Node* sink, const std::string& to, const std::string& operands) {
-  constexpr const char* kFunctions[] = {"write", "add_to", "atomic_add_to"};
-  return cat(kFunctions[static_cast<int>(sink->update)], "(", to, ", ", operands, ");");
+  return cat(source::function_for(sink->update()), "(", to, ", ", operands, ");");
 }
 
 /// The address of a tensor's lowest element with Min, and that of its highest with Max.
@@ -24,8 +23,7 @@ std::string end_of(Writer& out, Node* tensor, Op extreme) {
   Node* offset = graph.integer(0);
   const ir::Nodes shape = ir::extents(tensor);
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-    Node* stride =
-        graph.intern({.op = Op::Stride, .dtype = DType::Int64, .args = {tensor}, .number = axis});
+    Node* stride = graph.along_axis(Op::Stride, tensor, axis);
     Node* last = ir::mul(ir::add(shape[axis], -1), stride);
     offset = ir::add(offset, ir::compute(extreme, {last, graph.integer(0)}));
   }
@@ -36,11 +34,11 @@ std::string end_of(Writer& out, Node* tensor, Op extreme) {
 }  // namespace
 
 std::string combine(const Node* fold, const std::string& a, const std::string& b) {
-  return spell(fold->combiner, fold->dtype, fold->dtype, {a, b});
+  return spell(fold->combiner(), fold->dtype, fold->dtype, {a, b});
 }
 
 std::string identity_of(const Node* fold) {
-  return literal(ir::identity(fold->combiner, fold->dtype), fold->dtype);
+  return literal(ir::identity(fold->combiner(), fold->dtype), fold->dtype);
 }
 
 std::string write_of(Writer& out, const Node* sink) {
@@ -48,7 +46,7 @@ std::string write_of(Writer& out, const Node* sink) {
   const std::string to = cat(memory, " + ", out.scalar(sink->offset()));
   const std::string guard = guard_of(out, sink);
   std::string operands = out.scalar(sink->stored());
-  if (sink->update == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
+  if (sink->update() == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
       size_of(sink->memory()->dtype) < 4) {
     for (const Op extreme : {Op::Min, Op::Max})
       operands += ", " + end_of(out, sink->memory(), extreme);
@@ -126,7 +124,7 @@ void Points::write_packs(const Pack& pack, int count, const std::string& end) {
         fill);
   };
   const Node* first = nest_->blocks[0].nodes[0];
-  const bool is_copy = nest_->number == 1 &&
+  const bool is_copy = nest_->is_copy() &&
                        context_.stage.home_of(first->memory()) == Home::Staged &&
                        wide_.size() == 2 && wide_[0].node == first->stored() &&
                        wide_[1].node == first && wide_[0].memory->op == Op::Tensor;
@@ -166,7 +164,7 @@ void Points::write_pack(const Pack& pack, const Names& loaded) {
     const std::string arguments =
         cat("(", row_of(access.node), " + ", pack.position, ", ", mask, ");");
     out_.line(cat(pack_type(access.node), " ", name, ";"));
-    if (access.node->update == ir::Update::Add) out_.line(cat(name, ".load<false>", arguments));
+    if (access.node->update() == ir::Update::Add) out_.line(cat(name, ".load<false>", arguments));
     stores.push_back(cat(name, ".store", arguments));
   }
   for_each_point(pack, "", [&] {
@@ -190,7 +188,7 @@ void Points::write_sinks(const Pack& pack, const Names& staged) {
   std::vector<std::string> statements;
   for (const Node* sink : nest_->blocks[0].nodes) {
     if (sink->op == Op::Check) {
-      const std::string holds = out_.scalar(sink->args[0]);
+      const std::string holds = out_.scalar(sink->condition());
       statements.push_back(
           cat("if (!", holds, " && !failed) { failed = true; ", out_.report(sink), " }"));
       continue;

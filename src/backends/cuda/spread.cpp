@@ -24,7 +24,7 @@ int ordered_axes(const Node* nest) {
   for (const Node* sink : nest->blocks[0].nodes) {
     if (!passes::scatters(sink)) continue;
     int axes = (1 << nest->rank()) - 1;
-    for (const int axis : sink->axes) axes &= ~(1 << axis);
+    for (const int axis : sink->get<attr::Write>().separating_axes) axes &= ~(1 << axis);
     ordered |= axes;
   }
   return ordered;
@@ -101,7 +101,7 @@ Spread spread_for(const Nodes& nests, Node* thread) {
     Node* stride = mul(lanes, pack_along(axis));
     const int64_t steps =
         bounded
-            ? std::max<int64_t>(spread.shape[axis]->range.high - 1, 0) / stride->value.integer + 1
+            ? std::max<int64_t>(spread.shape[axis]->range.high - 1, 0) / stride->value().integer + 1
             : 0;
     spread.axes[axis] = {mul(lane, pack_along(axis)), stride,
                          compute(Op::Shl, {add(lanes, -1), shift}), steps};

@@ -32,7 +32,7 @@ bool is_private(const Node* buffer, const Uses& uses) {
            if (!use.access.writes) return true;
            return node && (node->op == Op::Fold
                                ? *size == 1 && !passes::moving_axes(node)
-                               : use.statement->rank() == 0 && node->update != Update::AtomicAdd);
+                               : use.statement->rank() == 0 && node->update() != Update::AtomicAdd);
          });
 }
 
@@ -46,7 +46,7 @@ const Spread* owner_of(const Node* buffer, const Uses& uses, const Spreads& spre
   for (const Use& use : uses) {
     const Node* node = use.access.node;
     if (!node || shape.empty() || use.statement->shape != shape || node->op == Op::Fold ||
-        node->offset() != own || node->update != Update::Assign ||
+        node->offset() != own || node->update() != Update::Assign ||
         !is_constant(node->mask(), true)) {
       return nullptr;
     }
@@ -60,7 +60,7 @@ const Spread* owner_of(const Node* buffer, const Uses& uses, const Spreads& spre
 /// Whether the static bound of a buffer is about what it usually needs.
 bool has_steady_size(const Node* buffer) {
   return std::all_of(buffer->shape.begin(), buffer->shape.end(), [](const Node* extent) {
-    return constant_value(extent->op == Op::Size ? extent->args[0]->step() : extent).has_value();
+    return constant_value(extent->op == Op::Size ? extent->index()->step() : extent).has_value();
   });
 }
 
@@ -72,7 +72,7 @@ void find_homes(Stage& stage, const std::unordered_set<const Node*>& lasting) {
     if (node->op == Op::Fold) stage.shared_bytes = abi::kThreads * sizeof(int64_t);
     for (const Access& access : accesses_of(node)) uses[access.memory].push_back({node, access});
   });
-  const auto is_staged = [](const Node* buffer) { return buffer->number > 0; };
+  const auto is_staged = [](const Node* buffer) { return buffer->find<attr::Staged>(); };
   // Only what can be spilled may compete with scratch and queues for room.
   const int64_t shared_budget =
       std::any_of(buffers.begin(), buffers.end(), is_staged) ? 4 * kNegligibleBytes : kSharedBudget;

@@ -21,8 +21,7 @@ bool is_launch_value(const Node* node) {
 Node* bound_or_guess(Node* extent) {
   Node* bound = passes::upper_bound(extent);
   if (!bound) {
-    bound = extent->graph->intern(
-        {.op = Op::Argument, .dtype = DType::Int64, .number = ir::LaunchValues::kPosition});
+    bound = extent->graph->intern({.op = Op::Position, .dtype = DType::Int64});
   }
   return ir::min(bound, extent->range.high);
 }
@@ -57,8 +56,8 @@ std::string Writer::input(Kind kind, int64_t parameter, int64_t index) {
 }
 
 std::string Writer::member(const Node* tensor, const std::string& position) {
-  return cat("p.member(", input(Kind::List, tensor->number), ", ", ir::parameter_of(tensor).rank,
-             ", ", position, ")");
+  return cat("p.member(", input(Kind::List, tensor->parameter()), ", ",
+             ir::parameter_of(tensor).rank, ", ", position, ")");
 }
 
 std::string Writer::allocate(const Node* buffer, Home home) {
@@ -95,7 +94,7 @@ std::string Writer::saved(const void* key, DType dtype) {
 }
 
 std::string Writer::report(const Node* check) {
-  const std::string values = list(std::span(check->args).subspan(1));
+  const std::string values = list(check->values());
   return cat("report(p.mailbox(), ", word(abi::kSender), ", ", site(check),
              values.empty() ? "" : ", ", values, ");");
 }
@@ -114,15 +113,15 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
     case Op::Let: return saved(node, node->dtype);
     case Op::Buffer: return allocate(node, Home::Workspace);
     case Op::Tensor:
-      return cat(
-          "reinterpret_cast<", storage_type(node->dtype), "*>(",
-          operands.empty() ? input(Kind::Data, node->number) : member(node, operands[0]) + "[0]",
-          ")");
-    case Op::Dim: return cat(member(node->args[0], operands[0]), "[", 1 + node->number, "]");
+      return cat("reinterpret_cast<", storage_type(node->dtype), "*>(",
+                 operands.empty() ? input(Kind::Data, node->parameter())
+                                  : member(node, operands[0]) + "[0]",
+                 ")");
+    case Op::Dim: return cat(member(node->memory(), operands[0]), "[", 1 + node->axis(), "]");
     case Op::Stride: {
-      const Node* tensor = node->args[0];
-      if (operands.empty()) return input(Kind::Stride, tensor->number, node->number);
-      return cat(member(tensor, operands[0]), "[", 1 + ir::parameter_of(tensor).rank + node->number,
+      const Node* tensor = node->memory();
+      if (operands.empty()) return input(Kind::Stride, tensor->parameter(), node->axis());
+      return cat(member(tensor, operands[0]), "[", 1 + ir::parameter_of(tensor).rank + node->axis(),
                  "]");
     }
     default: break;

@@ -89,4 +89,14 @@ std::string spell(Op op, DType from, DType to, const std::vector<std::string>& o
   return op == Op::Min || op == Op::Max || op == Op::Select ? text : wrapped(text, to);
 }
 
+std::string_view function_for(ir::Update update) {
+  switch (update) {
+    case ir::Update::Assign: return "write";
+    case ir::Update::Add: return "add_to";
+    case ir::Update::AtomicAdd: return "atomic_add_to";
+    case ir::Update::Accumulate: break;
+  }
+  throw InternalError("an accumulation was not lowered");
+}
+
 }  // namespace tilewright::source

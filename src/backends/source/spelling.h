@@ -22,4 +22,7 @@ std::string literal(ir::Scalar value, DType dtype);
 std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands,
                   int lanes = 1);
 
+/// The prelude's function that updates one element of memory.
+std::string_view function_for(ir::Update update);
+
 }  // namespace tilewright::source

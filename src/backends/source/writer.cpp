@@ -15,8 +15,8 @@ using ir::Node;
 using ir::Op;
 
 ir::Nodes operands_of(const Node* node) {
-  if (node->op == Op::Dim || node->op == Op::Stride) return node->args[0]->args;
-  if (node->op == Op::Size) return {node->args[0], node->args[0]->stop(), node->args[0]->step()};
+  if (node->op == Op::Dim || node->op == Op::Stride) return node->memory()->args;
+  if (node->op == Op::Size) return {node->index(), node->index()->stop(), node->index()->step()};
   return node->args;
 }
 
@@ -77,7 +77,7 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
   return spell(node->op, node->args.back()->dtype, node->dtype, operands);
 }
 
-std::string Writer::list(std::span<Node* const> nodes) {
+std::string Writer::list(ir::NodeSpan nodes) {
   return join(nodes, ", ", [&](const Node* node) { return scalar(node); });
 }
 
@@ -97,7 +97,7 @@ void Writer::bind_indices(const Node* loop, const std::string& task) {
 void Writer::let(const Node* node) {
   const std::string name = fresh_name("s");
   line(cat(value_type(node->dtype), " ", name, ";"));
-  reading("", [&] { line(cat(name, " = ", scalar(node->args[0]), ";")); });
+  reading("", [&] { line(cat(name, " = ", scalar(node->input()), ";")); });
   bind(node, name);
 }
 
@@ -114,25 +114,27 @@ void Writer::loop(const std::string& pragma, const Node* index, const std::funct
 }
 
 void Writer::branch(const Node* node, const std::function<void(const ir::Block&)>& fill) {
-  const std::string condition = scalar(node->args[0]);
+  const std::string condition = scalar(node->condition());
   std::string text = braced([&] { fill(node->blocks[0]); });
   if (!node->blocks[1].nodes.empty()) text += " else " + braced([&] { fill(node->blocks[1]); });
   line(cat("if (", condition, ") ", text));
 }
 
 std::string Writer::matrices(const Node* product) {
-  const std::span<Node* const> args = product->args;
   std::string text;
-  for (size_t first = 3; first < args.size(); first += 4) {
-    const std::string memory = scalar(args[first]);
-    text += cat("{", memory, " + ", list(args.subspan(first + 1, 3)), "}, ");
+  for (const Node* matrix : product->args) {
+    const std::string memory = scalar(matrix->memory());
+    const ir::Nodes rest = {matrix->offset(), matrix->operand(ir::Role::RowStride),
+                            matrix->operand(ir::Role::ColumnStride)};
+    text += cat("{", memory, " + ", list(rest), "}, ");
   }
-  return text + list(args.first(3));
+  const ir::Nodes& left = product->left()->shape;
+  return text + list(ir::Nodes{left[0], product->right()->shape[1], left[1]});
 }
 
 Writer::Placed Writer::place(const Node* node) {
   if (stack_is_low()) return on_new_stack([&] { return place(node); });
-  if (node->op == Op::Const) return {literal(node->value, node->dtype), 0};
+  if (node->op == Op::Const) return {literal(node->value(), node->dtype), 0};
   for (int at = depth(); at >= 0; --at) {
     const auto known = scopes_[at].names.find(node);
     if (known != scopes_[at].names.end()) return {known->second, at};

@@ -35,7 +35,7 @@ class Writer {
   /// A name or a literal for a scalar, or for the first element of a tensor or buffer.
   std::string scalar(const ir::Node* node) { return place(node).name; }
 
-  std::string list(std::span<ir::Node* const> nodes);
+  std::string list(ir::NodeSpan nodes);
 
   // Statements that every back end writes alike.
 
@@ -46,7 +46,7 @@ class Writer {
   /// Declares the indices of a parallel loop, whose iterations `task` numbers in row-major order.
   void bind_indices(const ir::Node* loop, const std::string& task);
 
-  /// The operands of a MatMul: c, a and b as {data, row stride, column stride}, then m, n and k.
+  /// The matrices of a MatMul as {data, row stride, column stride}, and then m, n and k.
   std::string matrices(const ir::Node* product);
 
   /// The number by which the runtime knows a Check or a Print.

@@ -75,7 +75,7 @@ Tile compare(Op op, const Tile& a, const Tile& b) {
 std::optional<double> constant_number(const Tile& x) {
   const Node* node = node_of(x);
   if (node->op != Op::Const) return std::nullopt;
-  return ir::convert(node->value, node->dtype, DType::Float64).real();
+  return ir::convert(node->value(), node->dtype, DType::Float64).real();
 }
 
 Tile shift_right_unsigned(const Tile& x, int count) {

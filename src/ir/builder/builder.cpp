@@ -36,7 +36,7 @@ Node* Builder::pin(Node node) {
   }
   count_operation();
   node.where = where;
-  return block().nodes.emplace_back(graph.add(std::move(node), block().scope));
+  return graph.append(block(), std::move(node));
 }
 
 void Builder::count_operation() {
@@ -120,10 +120,11 @@ Nodes Builder::valid_extents(Node* source) {
     for (int axis = 0; axis < source->rank(); ++axis) {
       // An axis of extent 1 keeps it, so that it still broadcasts.
       Node* capacity = source->shape[axis];
-      valid_[source].push_back(
-          is_constant(capacity, 1)
-              ? capacity
-              : pin({.op = Op::Valid, .dtype = DType::Int64, .args = {source}, .number = axis}));
+      valid_[source].push_back(is_constant(capacity, 1) ? capacity
+                                                        : pin({.op = Op::Valid,
+                                                               .dtype = DType::Int64,
+                                                               .args = {source},
+                                                               .attributes = attr::Axis{axis}}));
     }
   }
   Nodes sizes = source->is_staged() ? valid_[source] : extents(source);
@@ -164,8 +165,7 @@ void check(Node* condition, const Message& message, bool fatal) {
   builder().pin({.op = Op::Check,
                  .args = std::move(args),
                  .shape = std::move(shape),
-                 .fatal = fatal,
-                 .text = message.text});
+                 .attributes = attr::Message{message.text, fatal}});
 }
 
 }  // namespace tilewright::ir

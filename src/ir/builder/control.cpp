@@ -40,11 +40,12 @@ Node index_over(const Tiling& tiling) {
   Node* step = tiling.size
                    ? bounded(ir::integer_scalar(*tiling.size, "a tile size"), 1, "a tile size")
                    : builder().graph.add({.op = Op::TileSize, .dtype = DType::Int64}, 0);
-  return {.op = Op::Index,
-          .dtype = DType::Int64,
-          .args = {loop_bound(node_of(tiling.over.start())),
-                   loop_bound(node_of(tiling.over.stop())), step},
-          .number = tiling.unroll};
+  Node index = {.op = Op::Index,
+                .dtype = DType::Int64,
+                .args = {loop_bound(node_of(tiling.over.start())),
+                         loop_bound(node_of(tiling.over.stop())), step}};
+  if (tiling.unroll > 1) index.attributes = ir::attr::Unroll{tiling.unroll};
+  return index;
 }
 
 Span span_at(Node* index) {
@@ -174,8 +175,7 @@ void range(const Tile& start, const Tile& stop, const Tile& step,
   if (node_of(stride)->range.low > 0) {
     const Node index = {.op = Op::Index,
                         .dtype = DType::Int64,
-                        .args = {node_of(first), node_of(end), node_of(stride)},
-                        .number = 1};
+                        .args = {node_of(first), node_of(end), node_of(stride)}};
     return sequential_loop(index, [&](Node* i) { body(ir::weak(i)); });
   }
   // Loops in the IR run upwards, so any other is a count.
@@ -246,7 +246,8 @@ void require(const Tile& condition, const std::vector<Piece>& message, const Loc
 
 void print(const std::vector<Piece>& line) {
   const ir::Message message = message_of(line);
-  builder().pin({.op = Op::Print, .args = message.values, .text = message.text});
+  builder().pin(
+      {.op = Op::Print, .args = message.values, .attributes = ir::attr::Message{message.text}});
 }
 
 int64_t specialize(const Tile& n) {

@@ -70,7 +70,7 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
            range_of(form.type.dtype).contains(Access::peek(*side)->range);
   };
   if (is_outer_scalar(then) && is_outer_scalar(otherwise)) {
-    Node* chosen = select(branch->args[0], cast(node_of(*then), form.type.dtype),
+    Node* chosen = select(branch->condition(), cast(node_of(*then), form.type.dtype),
                           cast(node_of(*otherwise), form.type.dtype));
     return Access::wrap<Tile>(chosen, form.type.weak);
   }

@@ -36,7 +36,7 @@ void update(ir::Update how, const Tensor& tensor, const Indices& index, const Ti
   Node* stored = ir::fit(ir::convert(node_of(value), dtype), subscript.shape, "a value");
   Node access = subscript.access(Op::Store, mask);
   access.args.push_back(stored);
-  access.update = how;
+  access.get<ir::attr::Access>().update = how;
   builder().pin(std::move(access));
 }
 
@@ -102,8 +102,8 @@ Tensor TensorList::operator[](const Tile& index) const {
       ir::both(ir::less_equal(builder().graph.integer(0), position), ir::less(position, count)),
       ir::Message() << "index " << position << " is out of range for " << list.name
                     << ", a list of length " << count);
-  return ir::Access::wrap<Tensor>(builder().graph.intern(
-      {.op = Op::Tensor, .dtype = list.dtype, .args = {position}, .number = count->number}));
+  return ir::Access::wrap<Tensor>(
+      builder().graph.parameter(Op::Tensor, count->parameter(), position));
 }
 
 Part::Part(const Tensor& tensor, const Indices& index)
@@ -203,7 +203,7 @@ void copy_async(const View& target, const View& source, const Location& where) {
 
   Node fetch = reading.access(Op::Load, builder().graph.boolean(true));
   Node deliver = writing.access(Op::Store, builder().graph.boolean(true));
-  fetch.number = deliver.number = 1;
+  fetch.get<ir::attr::Access>().async = deliver.get<ir::attr::Access>().async = true;
   deliver.args.push_back(builder().pin(std::move(fetch)));
   builder().pin(std::move(deliver));
 }

@@ -111,8 +111,9 @@ Tile probe(const std::string& name, const Tile& value, const std::optional<Indic
   Node* tile = node_of(value);
   Placement placement = at ? given_placement(tile, *at) : inferred_placement(tile);
   placement.starts.insert(placement.starts.begin(), tile);
-  builder().pin(
-      {.op = Op::Probe, .args = placement.starts, .axes = placement.axes, .text = {name}});
+  builder().pin({.op = Op::Probe,
+                 .args = placement.starts,
+                 .attributes = ir::attr::Probe{name, placement.axes}});
   return value;
 }
 

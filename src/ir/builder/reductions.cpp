@@ -48,8 +48,7 @@ Tile reduce(Op combiner, const Tile& tile, const Axes& axes, bool keep) {
                        .dtype = x->dtype,
                        .args = {x},
                        .shape = shape,
-                       .axes = chosen,
-                       .combiner = combiner});
+                       .attributes = ir::attr::Reduction{combiner, chosen}});
   }
   return squeezed(ir::strong(x), axes, keep);
 }
@@ -134,11 +133,12 @@ Tile argmax(const Tile& x, std::optional<int> axis, bool keep) {
 Tile cumsum(const Tile& x, std::optional<int> axis) {
   if (!axis) return cumsum(x.reshape({-1}), 0);
   Node* terms = node_of(as_summand(x));
-  return ir::strong(builder().pin({.op = Op::Scan,
-                                   .dtype = terms->dtype,
-                                   .args = {terms},
-                                   .shape = terms->shape,
-                                   .axes = {ir::checked_axis(*axis, x.rank())}}));
+  return ir::strong(
+      builder().pin({.op = Op::Scan,
+                     .dtype = terms->dtype,
+                     .args = {terms},
+                     .shape = terms->shape,
+                     .attributes = ir::attr::Axis{ir::checked_axis(*axis, x.rank())}}));
 }
 
 Tile dot(const Tile& a, const Tile& b) {

@@ -86,8 +86,11 @@ Tile Tile::permute(const std::vector<int>& axes) const {
     builder().fail("permute needs each of the ", rank(), " axes once, not ", tuple_text(axes));
   }
   if (order == natural) return *this;
-  return ir::strong(builder().pin(
-      {.op = Op::Permute, .dtype = x->dtype, .args = {x}, .shape = sizes, .axes = order}));
+  return ir::strong(builder().pin({.op = Op::Permute,
+                                   .dtype = x->dtype,
+                                   .args = {x},
+                                   .shape = sizes,
+                                   .attributes = ir::attr::Permutation{order}}));
 }
 
 Tile Tile::T() const {

@@ -29,7 +29,7 @@ Tensor take(Op op, Node* queue) {
 
 void give(Op op, const Node* queue, const Tensor& buffer) {
   Node* slot = node_of(buffer);
-  if (slot->op == Op::Scratch || !slot->is_staged() || slot->args[0] != queue) {
+  if (slot->op == Op::Scratch || !slot->is_staged() || slot->queue() != queue) {
     builder().fail("cannot ", name_of(op), " ", ir::describe(slot),
                    " here; a buffer goes back to the queue that it came from");
   }
@@ -60,8 +60,10 @@ Queue::Queue(const Shape& shape, DType dtype, int64_t depth, const Location& whe
   builder().where = where;
   if (depth < 1 || depth > kDeepestQueue)
     builder().fail("the depth of a queue is 1 to ", kDeepestQueue, ", not ", depth);
-  Node* queue = builder().pin(
-      {.op = Op::Queue, .dtype = dtype, .shape = ir::extents_of(shape), .number = depth});
+  Node* queue = builder().pin({.op = Op::Queue,
+                               .dtype = dtype,
+                               .shape = ir::extents_of(shape),
+                               .attributes = ir::attr::Queue{depth}});
   static_cast<Handle&>(*this) = ir::strong(queue);
 }
 

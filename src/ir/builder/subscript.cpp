@@ -60,7 +60,11 @@ Subscript::Subscript(Node* source, const Indices& written)
 Node Subscript::access(Op op, Node* mask) const {
   Nodes args = coordinates_;
   args.insert(args.begin(), {source_, mask});
-  return {.op = op, .dtype = source_->dtype, .args = args, .shape = shape, .axes = whole_axes_};
+  return {.op = op,
+          .dtype = source_->dtype,
+          .args = args,
+          .shape = shape,
+          .attributes = attr::Access{whole_axes_}};
 }
 
 Node* Subscript::mask(const std::optional<Tile>& where) {

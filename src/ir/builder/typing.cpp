@@ -194,8 +194,7 @@ Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank) {
                        .dtype = DType::Int64,
                        .args = {start},
                        .shape = std::move(shape),
-                       .number = step,
-                       .axes = {axis}});
+                       .attributes = attr::Ramp{axis, step}});
 }
 
 Node* range_length(Node* start, Node* stop, int64_t step) {

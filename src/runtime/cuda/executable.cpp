@@ -29,7 +29,7 @@ Executable::Executable(const ir::Graph& safe, const passes::Layout& layout, int 
   }
   // An atomic on a narrow element may take the mailbox's lock.
   const auto may_lock = [](const ir::Node* node) {
-    return node->op == ir::Op::Store && node->update == ir::Update::AtomicAdd &&
+    return node->op == ir::Op::Store && node->update() == ir::Update::AtomicAdd &&
            size_of(node->memory()->dtype) < 4;
   };
   if (!loaded.code.sites.empty() || ir::contains(safe.body, may_lock))

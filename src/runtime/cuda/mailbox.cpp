@@ -42,7 +42,7 @@ std::optional<Message> take(Ring& ring) {
 
 std::string printed_line(const ir::Node* print, std::span<const int64_t> values) {
   std::vector<std::string> shown;
-  for (const ir::Node* operand : print->args) {
+  for (const ir::Node* operand : print->values()) {
     const auto shape = values.first(operand->rank());
     const auto elements = values.subspan(shape.size());
     shown.push_back(
@@ -92,8 +92,8 @@ std::string Mailbox::take_fault() {
   const Sender& sender = senders_.at(message->sender);
   const ir::Node* check = sender.code.sites.at(message->site);
   std::vector<std::string> shown;
-  for (size_t i = 1; i < check->args.size(); ++i)
-    shown.push_back(ir::to_text({message->values.at(i - 1)}, check->args[i]->dtype));
+  for (const ir::Node* value : check->values())
+    shown.push_back(ir::to_text({message->values.at(shown.size())}, value->dtype));
   return cat(check->where.annotate(ir::fill_in(check, shown)), "\nin an earlier call of ",
              sender.name, " on cuda:", device_);
 }
