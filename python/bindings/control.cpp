@@ -66,9 +66,15 @@ void bind_loops(nb::module_& module) {
 void bind_flow(nb::module_& module) {
   nb::class_<Variable, Tensor>(module, "Variable")
       .def("__init__", [](Variable* self, Any first) { new (self) Variable(to_tile(first)); })
-      .def("get", &Variable::get)
-      .def("carry", [](Variable& self, Any first, Any next, const std::string& name) {
-        return ir::carry(self, to_tile(first), to_tile(next), name);
+      .def("get", &Variable::get);
+  nb::class_<ir::Carried>(module, "Carried")
+      .def("__init__",
+           [](ir::Carried* self, Any initial, const std::string& name) {
+             new (self) ir::Carried(to_tile(initial), name);
+           })
+      .def("get", &ir::Carried::get)
+      .def("set", [](const ir::Carried& self, Any first, Any next) {
+        return self.set(to_tile(first), to_tile(next));
       });
   module.def("widen", [](Any held, Any first, Any next, const std::string& name) {
     return ir::widen(to_tile(held), to_tile(first), to_tile(next), name);

@@ -102,7 +102,11 @@ std::shared_ptr<Graph> Graph::clone() const {
     node.graph = copy.get();
     redirect(node.args);
     redirect(node.shape);
-    for (Block& block : node.blocks) redirect(block.nodes);
+    redirect(node.results);
+    for (Block& block : node.blocks) {
+      redirect(block.nodes);
+      redirect(block.parameters);
+    }
   }
   redirect(copy->body.nodes);
   return copy;
@@ -129,6 +133,22 @@ Nodes extents(Node* node) {
   for (int axis = 0; axis < parameter.rank; ++axis)
     dims.push_back(graph.along_axis(Op::Dim, node, axis));
   return dims;
+}
+
+Nodes terminators_of(const Node* owner) {
+  Nodes found;
+  for (std::vector<const Node*> pending = {owner}; !pending.empty();) {
+    const Node* parent = pending.back();
+    pending.pop_back();
+    for (const Block& block : parent->blocks) {
+      for (Node* node : block.nodes) {
+        if (node->op == Op::Yield ? parent == owner : is_terminator(node->op) && is_loop(owner->op))
+          found.push_back(node);
+        if (node->op == Op::If && is_loop(owner->op)) pending.push_back(node);
+      }
+    }
+  }
+  return found;
 }
 
 void walk(const Block& block, const std::function<void(Node*)>& visit) {

@@ -94,6 +94,13 @@ const Parameter& parameter_of(const Node* tensor);
 /// The extents of a tensor, a buffer or a tile.
 Nodes extents(Node* node);
 
+inline bool ends_in_terminator(const Block& block) {
+  return !block.nodes.empty() && is_terminator(block.nodes.back()->op);
+}
+
+/// The terminators that pass values to a loop or to an If.
+Nodes terminators_of(const Node* owner);
+
 /// Visits each pinned node of `block` and of the blocks inside it, in program order.
 void walk(const Block& block, const std::function<void(Node*)>& visit);
 

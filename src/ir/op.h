@@ -15,11 +15,12 @@ namespace tilewright::ir {
 enum class Op : uint8_t {
   // Leaves, and values that follow from the arguments.
   Const,
-  Argument,  ///< A scalar parameter.
-  Tensor,    ///< A tensor parameter, or one member of a list parameter.
-  Count,     ///< The length of a list parameter.
-  Position,  ///< A number that the launch supplies, such as each position in the lists in turn.
-  Dim,       ///< The extent of a tensor along an axis.
+  Undefined,  ///< Stands for a value that is never read.
+  Argument,   ///< A scalar parameter.
+  Tensor,     ///< A tensor parameter, or one member of a list parameter.
+  Count,      ///< The length of a list parameter.
+  Position,   ///< A number that the launch supplies, such as each position in the lists in turn.
+  Dim,        ///< The extent of a tensor along an axis.
   Stride,
   TileSize,  ///< A tile size that the author left open. Its input is the compiler's choice.
   Index,     ///< The counter of the loop that lists it. The step is positive.
@@ -75,14 +76,18 @@ enum class Op : uint8_t {
   Load,    ///< A snapshot of part of a tensor, a buffer or a tile. Masked lanes are 0.
   Store,
 
-  // Control.
+  // Control. A sequential loop carries values: its block has a Carried parameter for each, which
+  // starts as the initial value. A loop or an If has a Result for each value that leaves it.
   Parallel,  ///< Has one block. With zero groups, the runtime divides the iterations.
   For,       ///< Has one block.
   Loop,      ///< Has one block, which repeats until a Break.
   If,        ///< Has two blocks.
-  Break,
-  Continue,
-  Check,  ///< Reports its message, with the values, where the condition is false.
+  Yield,     ///< Ends a block, and passes values to the next iteration or to the results.
+  Continue,  ///< The same for the innermost loop, from any depth of branches.
+  Break,     ///< Leaves the innermost loop, and passes values to its results.
+  Carried,
+  Result,  ///< One of the values of its input, which lists it.
+  Check,   ///< Reports its message, with the values, where the condition is false.
   Print,
   Probe,  ///< Has the checker compare its input with a golden array, from the coordinates on.
 
@@ -123,6 +128,7 @@ enum class OpKind : uint8_t {
   Storage,
   Loop,
   Branch,
+  Terminator,  ///< Ends a block, and passes values on.
   Diagnostic,
   Staging,  ///< Exists only until expand_staging.
   Lowered,  ///< Exists only after lower_to_nests.
@@ -166,7 +172,8 @@ enum class Role : uint8_t {
   Stop,
   Step,
   Index,
-  Work,  ///< An estimate of a parallel loop's operations.
+  Initial,  ///< A value that a loop carries, before the first iteration.
+  Work,     ///< An estimate of a parallel loop's operations.
   Groups,
   Queue,
 };
@@ -244,6 +251,7 @@ inline double sigmoid(double x) {
 
 inline constexpr OpInfo kRows[] = {
     {Op::Const, "const", Leaf, kResult},
+    {Op::Undefined, "undefined", Leaf, kResult},
     {Op::Argument, "argument", Leaf, kResult},
     {Op::Tensor, "tensor", Leaf, kResult, {variadic(Member)}},
     {Op::Count, "count", Leaf, kResult},
@@ -302,11 +310,14 @@ inline constexpr OpInfo kRows[] = {
     {Op::Store, "store", Storage, kEffect, {Memory, Mask, variadic(Coordinate), Stored}},
 
     {Op::Parallel, "parallel", Loop, kEffect, {Work, Groups, variadic(Index)}},
-    {Op::For, "for", Loop, kEffect, {Index}},
-    {Op::Loop, "loop", Loop, kEffect},
+    {Op::For, "for", Loop, kEffect, {Index, variadic(Initial)}},
+    {Op::Loop, "loop", Loop, kEffect, {variadic(Initial)}},
     {Op::If, "if", Branch, kEffect, {Condition}},
-    {Op::Break, "break", Branch, kEffect},
-    {Op::Continue, "continue", Branch, kEffect},
+    {Op::Yield, "yield", Terminator, kEffect, {variadic(Value)}},
+    {Op::Continue, "continue", Terminator, kEffect, {variadic(Value)}},
+    {Op::Break, "break", Terminator, kEffect, {variadic(Value)}},
+    {Op::Carried, "carried", Leaf, kResult},
+    {Op::Result, "result", Leaf, kResult, {Input}},
     {Op::Check, "check", Diagnostic, kEffect, {Condition, variadic(Value)}},
     {Op::Print, "print", Diagnostic, kEffect, {variadic(Value)}},
     {Op::Probe, "probe", Diagnostic, 0, {Input, variadic(Coordinate)}},  // only the checker runs it
@@ -350,6 +361,7 @@ constexpr OpKind kind_of(Op op) { return info(op).kind; }
 constexpr bool has_result(Op op) { return info(op).flags & kResult; }
 constexpr bool has_effect(Op op) { return info(op).flags & kEffect; }
 constexpr bool is_comparison(Op op) { return kind_of(op) == OpKind::Comparison; }
+constexpr bool is_terminator(Op op) { return kind_of(op) == OpKind::Terminator; }
 constexpr bool is_loop(Op op) { return kind_of(op) == OpKind::Loop; }
 
 /// How many operands an element-wise operation has, and 0 for any other.

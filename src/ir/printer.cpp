@@ -1,5 +1,6 @@
 #include "ir/printer.h"
 
+#include <algorithm>
 #include <iomanip>
 #include <unordered_map>
 
@@ -25,7 +26,8 @@ std::string spell_leaf(const Node* node, const std::string& operand) {
   switch (node->op) {
     case Op::Const: return to_text(node->value(), node->dtype);
     case Op::Argument: return parameter_of(node).name;
-    case Op::Position: return "position";
+    case Op::Undefined:
+    case Op::Position: return std::string(name_of(node->op));
     case Op::Tensor:
       return parameter_of(node).name + (node->args.empty() ? "" : "[" + operand + "]");
     case Op::Count: return cat("len(", parameter_of(node).name, ")");
@@ -101,27 +103,46 @@ class Printer {
     if (stack_is_low()) return on_new_stack([&] { return name(node); });
     if (const auto known = names_.find(node); known != names_.end()) return known->second;
     const std::string leaf = spell_leaf(node, node->args.empty() ? "" : name(node->args[0]));
-    return leaf.empty() ? define(node) : leaf;
+    if (!leaf.empty()) return leaf;
+    define(node);
+    return names_.at(node);
   }
 
-  std::string list(const Nodes& nodes) {
+  std::string list(NodeSpan nodes) {
     return join(nodes, ", ", [&](const Node* node) { return name(node); });
   }
 
-  std::string define(const Node* node) {
+  std::string shape_of(const Node* node) {
+    return node->shape.empty() ? "" : "[" + list(node->shape) + "]";
+  }
+
+  /// Gives `node` a name, and returns that with its type.
+  std::string declare(const Node* node) {
+    const std::string type = cat(name_of(node->dtype), shape_of(node));
+    std::string stem = node->find<attr::Name>() ? node->get<attr::Name>().name + "_" : "";
+    std::ranges::replace(stem, ' ', '_');
+    return cat(names_[node] = cat("%", stem, count_++), ": ", type);
+  }
+
+  void define(const Node* node) {
+    const NodeSpan initial = node->initial_values();
     std::string line(name_of(node->op));
-    if (!node->args.empty()) line += " " + list(node->args);
+    if (node->args.size() > initial.size())
+      line += " " + list(NodeSpan(node->args).first(node->args.size() - initial.size()));
+    for (size_t i = 0; i < initial.size(); ++i) {
+      const std::string first = name(initial[i]);
+      line +=
+          cat(i == 0 ? " carrying " : ", ", declare(node->blocks[0].parameters[i]), " = ", first);
+    }
     line += std::visit(AttributeText{node->op}, node->attributes);
-    const std::string shape = node->shape.empty() ? "" : "[" + list(node->shape) + "]";
-    std::string result;
     if (has_result(node->op)) {
-      result = names_[node] = cat("%", count_++);
-      line = cat(result, ": ", name_of(node->dtype), shape, " = ", line);
-    } else if (!shape.empty()) {
-      line += " over " + shape;
+      line = declare(node) + " = " + line;
+    } else if (!node->results.empty()) {
+      line = join(node->results, ", ", [&](const Node* x) { return declare(x); }) + " = " + line;
+    } else if (node->rank() > 0) {
+      line += " over " + shape_of(node);
     }
     write(node->blocks.empty() ? line : line + ":");
-    return result;
   }
 
   void write(const std::string& line) { text_ += std::string(2 * depth_, ' ') + line + "\n"; }

@@ -21,6 +21,7 @@ class Verifier {
     if (owner && is_loop(owner->op)) {
       for (const Node* index : owner->indices()) define(index, level);
     }
+    for (const Node* parameter : block.parameters) define(parameter, level);
     for (const Node* node : block.nodes) {
       expect(!node->floats, node, "floats, but is in a block");
       const bool is_sink = kind_of(node->op) == OpKind::Sink;
@@ -28,9 +29,16 @@ class Verifier {
       expect(node->op == Op::Check || is_sink == in_nest, node, "is on the wrong side of a nest");
       expect(node->op != Op::Parallel || !owner, node, "is not at the top level");
       expect(in_loop || (node->op != Op::Break && node->op != Op::Continue), node, "is in no loop");
+      expect(node->op != Op::Yield || (owner && node == block.nodes.back()), node,
+             "does not end an inner block");
       check_operands(node);
+      if (!node->blocks.empty()) check_passed_values(node);
       for (const Block& inner : node->blocks) visit(inner, node, in_loop || is_loop(node->op));
       define(node, level);
+      for (const Node* result : node->results) {
+        check_operands(result);
+        define(result, level);
+      }
     }
     for (const Node* node : defined_.back()) levels_[node->id] = kOutOfScope;
     defined_.pop_back();
@@ -74,6 +82,28 @@ class Verifier {
     }
     check_types(node);
     return innermost;
+  }
+
+  /// All that a loop or a branch is given, and gives, has the types of its results.
+  void check_passed_values(const Node* owner) const {
+    const auto expect_like_results = [&](NodeSpan values, const Node* node) {
+      const auto alike = [](const Node* value, const Node* result) {
+        return value->dtype == result->dtype &&
+               (value->op == Op::Undefined || value->rank() == result->rank());
+      };
+      expect(std::ranges::equal(values, owner->results, alike), node,
+             "passes values that do not match the results");
+    };
+    if (is_loop(owner->op)) {
+      expect_like_results(owner->initial_values(), owner);
+      expect_like_results(owner->blocks[0].parameters, owner);
+    }
+    for (const Node* terminator : terminators_of(owner))
+      expect_like_results(terminator->values(), terminator);
+    for (const Block& block : owner->blocks) {
+      expect(ends_in_terminator(block) || owner->results.empty(), owner,
+             "has a block that does not yield");
+    }
   }
 
   void expect_broadcasts(const Node* node, const Node* operand) const {

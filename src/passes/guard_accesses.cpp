@@ -72,7 +72,7 @@ class Guard {
       guarded.nodes.push_back(node);
       if (jumps({{node}}, Op::Continue)) path_.push_back(nullptr);
     }
-    block = std::move(guarded);
+    block.nodes = std::move(guarded.nodes);
     path_.resize(depth);
   }
 

@@ -49,6 +49,7 @@ void lower(ir::Graph& graph, const Layout& layout, Processor processor) {
   using enum Processor;
   run_in_order(graph,
                {
+                   {"lower_carried_values", lower_carried_values},
                    {"drop_waits", only_on(Cpu, drop_waits)},
                    {"narrow_dots", only_on(Gpu, narrow_dots)},
                    {"privatise_accumulators",

@@ -50,7 +50,7 @@ void expand_staging(ir::Graph& graph);
 /// Drops Push and Barrier, for a processor on which a copy happens at once.
 void drop_waits(ir::Graph& graph);
 
-/// Drops probes, values that nothing uses, and buffers that nothing reads.
+/// Drops probes, values that nothing uses or that loops only carry, and buffers that nothing reads.
 void remove_dead_code(ir::Graph& graph);
 
 /// Gives each TileSize a value that follows from the shapes alone, never from the thread count.
@@ -62,6 +62,9 @@ ir::Nodes open_tile_sizes(const ir::Graph& graph);
 /// Moves to the launch each check and each access's bounds that follow from the arguments. Masks
 /// the other accesses, and has them report lanes that are out of range.
 std::vector<Precondition> guard_accesses(ir::Graph& graph);
+
+/// Keeps the values that loops carry, and that branches yield, in buffers.
+void lower_carried_values(ir::Graph& graph);
 
 /// The stores of `accumulate` in a top-level statement that add to private sums, which reach their
 /// tensors when it ends. In a parallel loop all do. Elsewhere it is those that would round an

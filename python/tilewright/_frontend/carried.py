@@ -33,7 +33,7 @@ class _Leaf:
     name: str
     original: Any  # the value before the loop
     first: Any  # that value, converted to the widest type found so far
-    variable: Variable = field(init=False)
+    variable: _core.Carried | Variable = field(init=False)
     widening: Callable[[], Tile] | None = None  # gives a wider `first`, if that is needed
     # The other leaves to which an iteration assigns this leaf's value.
     copies: list[_Leaf] = field(default_factory=list)
@@ -96,8 +96,8 @@ class CarriedValues:
         self.leaves.append(_Leaf(name, value, value))
         return self.leaves[-1]
 
-    def declare(self) -> None:
-        """Makes the variables, before the loop."""
+    def declare(self, has_loop: bool = True) -> None:
+        """Makes the variables, before the loop. An estimate needs them without a loop."""
         widened = [leaf for leaf in self.leaves if leaf.widening]
         while widened:
             leaf = widened.pop()
@@ -109,7 +109,12 @@ class CarriedValues:
                     copy.widening = _core.widen(copy.first, copy.original, leaf.first, copy.name)
                     widened += [copy] if copy.widening else []
         for leaf in self.leaves:
-            leaf.variable, leaf.copies = Variable(leaf.first), []
+            # A tile that is assigned only by subscript is changed in place, so it needs memory.
+            by_value = has_loop and (leaf.name in self._rebound or leaf.name in self._lists)
+            leaf.variable = (
+                _core.Carried(leaf.first, leaf.name) if by_value else Variable(leaf.first)
+            )
+            leaf.copies = []
 
     def load(self) -> None:
         """Starts an iteration. A tile that is assigned only by subscript is changed in place."""
@@ -174,8 +179,9 @@ class CarriedValues:
         if isinstance(tree, _Leaf) == is_sequence(new):
             self._refuse(name)
         if isinstance(tree, _Leaf):
+            assert isinstance(tree.variable, _core.Carried)
             try:
-                tree.widening = tree.variable.carry(tree.original, new, name)
+                tree.widening = tree.variable.set(tree.original, new)
             except KernelError as error:
                 raise NeedsConstantError(*error.args) from None  # an unrolled loop carries nothing
             self._must_retrace |= bool(tree.widening)

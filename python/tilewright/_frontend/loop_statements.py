@@ -222,7 +222,7 @@ class LoopExecutor:
                 except Retrace:
                     if is_estimate:
                         trace.estimates += 1
-                        carried.declare()
+                        carried.declare(has_loop=False)
                         break
             carried.finish()
         except KernelError:

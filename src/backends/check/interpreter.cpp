@@ -67,6 +67,7 @@ class Interpreter {
   Scalar leaf(const Node* node) {
     switch (node->op) {
       case Op::Const: return node->value();
+      case Op::Undefined: return {};
       case Op::Argument: return ir::scalar_of(job_.arguments[node->parameter()]);
       case Op::Count: return {std::ssize(ir::tensors_of(job_.arguments[node->parameter()]))};
       case Op::Dim: return {region(node->memory(), node).shape[node->axis()]};
@@ -197,6 +198,20 @@ class Interpreter {
     job_.print(ir::fill_in(node, shown) + "\n");
   }
 
+  void pass(ir::NodeSpan nodes) {
+    passed_.resize(nodes.size());
+    for (size_t i = 0; i < nodes.size(); ++i) passed_[i] = value(nodes[i]);
+  }
+
+  /// Gives the values that were passed last to a block's parameters, or to a node's results.
+  void receive(const ir::Nodes& nodes) {
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      Value& received = values_[nodes[i]->id];
+      std::swap(received, passed_[i]);
+      received.resize(integers(nodes[i]->shape));  // an Undefined has no shape
+    }
+  }
+
   Flow run(const Block& block, std::span<const Step> steps = {}) {
     // Prints and polls must stay on this thread.
     if (running_ && stack_is_low()) {
@@ -206,6 +221,7 @@ class Interpreter {
     }
     visits_[block.scope] = ++visit_count_;
     for (const Step& step : steps) set(step.index, {step.start});
+    receive(block.parameters);
     progress_.steps.insert(progress_.steps.end(), steps.begin(), steps.end());
     const size_t allocations = machine_.allocations();
     Flow flow = Flow::Next;
@@ -220,10 +236,16 @@ class Interpreter {
   Flow run(const Node* node) {
     running_ = node;
     if (node->rank() > 0) poll_interrupt();
+    if (is_loop(node->op)) pass(node->initial_values());
     switch (node->op) {
-      case Op::If: return run(node->blocks[integer(node->condition()) ? 0 : 1]);
-      case Op::Break: return Flow::Break;
-      case Op::Continue: return Flow::Continue;
+      case Op::If: {
+        const Flow flow = run(node->blocks[integer(node->condition()) ? 0 : 1]);
+        if (flow != Flow::Next) return flow;
+        break;
+      }
+      case Op::Yield: pass(node->values()); break;
+      case Op::Continue: pass(node->values()); return Flow::Continue;
+      case Op::Break: pass(node->values()); return Flow::Break;
       case Op::Parallel:
       case Op::For: run_counted_loop(node); break;
       case Op::Loop:
@@ -247,6 +269,7 @@ class Interpreter {
       case Op::Barrier: machine_.barrier(); break;
       default: compute(node);
     }
+    receive(node->results);
     return Flow::Next;
   }
 
@@ -291,6 +314,7 @@ class Interpreter {
   const Node* running_ = nullptr;
 
   std::vector<Value> values_;
+  std::vector<Value> passed_;         ///< By the latest terminator, or the loop that began last.
   std::vector<int64_t> computed_in_;  ///< By node: the visit to its scope that it is valid for.
   std::unordered_map<int, int64_t> visits_;  ///< By scope: the number of the current visit.
   int64_t visit_count_ = 0;

@@ -1,5 +1,6 @@
 #include "ir/builder/builder.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ir/builder/typing.h"
@@ -100,6 +101,18 @@ Nodes Builder::open_loops() const {
 Node* Builder::innermost_loop() const {
   const Nodes loops = open_loops();
   return loops.empty() ? nullptr : loops.back();
+}
+
+void Builder::end_iteration(Op terminator) {
+  Nodes values = innermost_loop()->blocks[0].parameters;
+  if (terminator == Op::Yield && (values.empty() || ends_in_terminator(block()))) return;
+  for (Node*& value : values) {
+    const auto latest = std::find_if(frames_.rbegin(), frames_.rend(), [&](const Frame& frame) {
+      return frame.next.contains(value);
+    });
+    if (latest != frames_.rend()) value = latest->next.at(value);
+  }
+  pin({.op = terminator, .args = values});
 }
 
 Node* Builder::parallel_loop() const {

@@ -75,6 +75,12 @@ class Builder {
   Nodes valid_extents(Node* source);
   void note_valid_extents(Node* buffer, const Nodes& extents);
 
+  /// From here to the end of the open block, an iteration would end with `next` in `carried`.
+  void set_next(const Node* carried, Node* next) { frames_.back().next[carried] = next; }
+
+  /// Pins a terminator of the innermost loop, with the values that the loop is to carry on.
+  void end_iteration(Op terminator);
+
   /// Marks the open parallel loop as having an inner one, which nothing may follow.
   void seal(bool sealed) { frames_.back().sealed = sealed; }
   bool sealed() const { return frames_.back().sealed; }
@@ -106,6 +112,7 @@ class Builder {
     Node* owner;
     Block* block;
     std::unordered_map<Node*, Node*> facts = {};
+    std::unordered_map<const Node*, Node*> next = {};
     bool sealed = false;
   };
   std::vector<Frame> frames_;

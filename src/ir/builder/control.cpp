@@ -72,7 +72,10 @@ void bind_index(Node* loop, Node index, const std::function<void(Node*)>& body) 
 
 void sequential_loop(const Node& index, const std::function<void(Node*)>& body) {
   compound({.op = Op::For, .blocks = {{}}}, [&](Node* loop) {
-    builder().inside(loop, loop->blocks[0], [&] { bind_index(loop, index, body); });
+    builder().inside(loop, loop->blocks[0], [&] {
+      bind_index(loop, index, body);
+      builder().end_iteration(Op::Yield);
+    });
   });
 }
 
@@ -197,6 +200,7 @@ void repeat_while(const std::function<Tile()>& condition, const std::function<vo
     builder().inside(loop, loop->blocks[0], [&] {
       when(ir::weak(ir::negation(ir::truth(condition()))), break_loop, {}, where);
       body();
+      builder().end_iteration(Op::Yield);
     });
   });
 }
@@ -224,12 +228,12 @@ void break_loop() {
         "cannot break out of a parallel loop, whose iterations have no order; use continue, "
         "or make it sequential with tw.steps or range");
   }
-  builder().pin({.op = Op::Break});
+  builder().end_iteration(Op::Break);
 }
 
 void continue_loop() {
   if (!builder().innermost_loop()) builder().fail("there is no loop to continue");
-  builder().pin({.op = Op::Continue});
+  builder().end_iteration(Op::Continue);
 }
 
 void require(const Tile& condition, const std::vector<Piece>& message, const Location& where) {

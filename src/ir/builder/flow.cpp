@@ -1,19 +1,17 @@
 #include "ir/builder/flow.h"
 
-#include <algorithm>
-
 #include "ir/builder/typing.h"
 #include "ir/printer.h"
 
 namespace tilewright::ir {
 namespace {
 
-/// The type and shape of a variable.
+/// The type and shape of a value.
 struct Form {
   Type type;
   Nodes shape;
 
-  explicit Form(const detail::Handle& value)
+  explicit Form(const Tile& value)
       : type{Access::peek(value)->dtype, Access::weak(value)}, shape(Access::peek(value)->shape) {}
   bool operator==(const Form&) const = default;
 };
@@ -47,14 +45,52 @@ void require_visible(const Form& form, const std::string& name) {
   }
 }
 
-void assign(const Tensor& variable, const Tile& value, const std::string& name) {
-  const Nodes& shape = node_of(variable)->shape;
+/// `value` in the type and the shape of the Carried or Result node that it is passed to.
+Node* conform(const Tile& value, Node* target) {
   const Nodes& given = node_of(value)->shape;
-  const std::string problem =
-      cat("'", name, "' must keep its shape ", describe(shape), ", but becomes ", describe(given));
-  for (size_t axis = 0; axis < given.size(); ++axis) equate(shape[axis], given[axis], problem);
-  require_fits(value, variable.dtype());
-  store(variable, {}, value);
+  const std::string problem = cat("'", target->get<attr::Name>().name, "' must keep its shape ",
+                                  describe(target->shape), ", but becomes ", describe(given));
+  for (size_t axis = 0; axis < given.size(); ++axis)
+    equate(target->shape[axis], given[axis], problem);
+  require_fits(value, target->dtype);
+  Nodes shape = builder().valid_extents(target);
+  Node* x = fit(convert(node_of(value), target->dtype), shape, "a value");
+  if (x->shape == shape) return x;
+  return builder().pin({.op = Op::Broadcast, .dtype = x->dtype, .args = {x}, .shape = shape});
+}
+
+Node* add_result(Node* owner, DType dtype, const Nodes& shape, const std::string& name) {
+  Builder& in = builder();
+  in.count_operation();
+  return owner->results.emplace_back(in.graph.add({.op = Op::Result,
+                                                   .dtype = dtype,
+                                                   .args = {owner},
+                                                   .shape = shape,
+                                                   .attributes = attr::Name{name},
+                                                   .where = in.where},
+                                                  owner->scope));
+}
+
+/// Gives `node` the best known names for its sizes, as a load would.
+Tile resolved(Node* node, bool weak) {
+  node->shape = builder().valid_extents(node);
+  return Access::wrap<Tile>(node, weak);
+}
+
+/// Has one side of a branch yield `value` as its latest result, unless that side jumps away.
+void yield(Node* branch, Block& side, const std::optional<Tile>& value) {
+  Builder& in = builder();
+  Node* result = branch->results.back();
+  in.inside(branch, side, [&] {
+    if (!ends_in_terminator(side)) in.pin({.op = Op::Yield});
+    Node* terminator = side.nodes.back();
+    if (terminator->op != Op::Yield) return;
+    side.nodes.pop_back();  // since `conform` may pin conversions and checks
+    terminator->args.push_back(
+        value ? conform(*value, result)
+              : in.graph.intern({.op = Op::Undefined, .dtype = result->dtype}));
+    side.nodes.push_back(terminator);
+  });
 }
 
 }  // namespace
@@ -64,7 +100,7 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
   Builder& in = builder();
   const Form form =
       join(Form(then ? *then : *otherwise), Form(otherwise ? *otherwise : *then), name);
-  // A Python integer that may not fit is checked on its own side, by `assign`.
+  // A Python integer that may not fit is checked on its own side, by `conform`.
   const auto is_outer_scalar = [&](const std::optional<Tile>& side) {
     return side && side->rank() == 0 && in.visible(Access::peek(*side)) &&
            range_of(form.type.dtype).contains(Access::peek(*side)->range);
@@ -75,17 +111,13 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
     return Access::wrap<Tile>(chosen, form.type.weak);
   }
   require_visible(form, name);
-  Node* buffer = in.pin({.op = Op::Buffer, .dtype = form.type.dtype, .shape = form.shape});
-  Nodes& statements = in.block().nodes;
-  std::rotate(statements.rbegin(), statements.rbegin() + 1,
-              std::find(statements.rbegin(), statements.rend(), branch) + 1);
-  const auto variable = Access::wrap<Tensor>(buffer);
-  if (then) in.inside(branch, branch->blocks[0], [&] { assign(variable, *then, name); });
-  if (otherwise) in.inside(branch, branch->blocks[1], [&] { assign(variable, *otherwise, name); });
-  return Access::wrap<Tile>(node_of(load(variable, {})), form.type.weak);
+  Node* result = add_result(branch, form.type.dtype, form.shape, name);
+  yield(branch, branch->blocks[0], then);
+  yield(branch, branch->blocks[1], otherwise);
+  return resolved(result, form.type.weak);
 }
 
-std::optional<Widening> widen(const detail::Handle& held, const Tile& first, const Tile& next,
+std::optional<Widening> widen(const Tile& held, const Tile& first, const Tile& next,
                               const std::string& name) {
   Form before(held);
   // A Python number may have become a scalar only because another one had no shape yet.
@@ -102,10 +134,29 @@ std::optional<Widening> widen(const detail::Handle& held, const Tile& first, con
   };
 }
 
-std::optional<Widening> carry(Variable& variable, const Tile& first, const Tile& next,
-                              const std::string& name) {
-  std::optional<Widening> widening = widen(variable, first, next, name);
-  if (!widening) assign(variable, next, name);
+void Carried::add_to_loop() {
+  Builder& in = builder();
+  Node* loop = in.owner();
+  Node* initial = node_of(initial_);
+  loop->args.push_back(initial);
+  result_ = add_result(loop, initial->dtype, initial->shape, name_);
+  parameter_ = in.graph.add({.op = Op::Carried,
+                             .dtype = initial->dtype,
+                             .shape = initial->shape,
+                             .attributes = attr::Name{name_},
+                             .where = in.where},
+                            in.block().scope);
+  in.block().parameters.push_back(parameter_);
+}
+
+Tile Carried::get() {
+  if (!parameter_) add_to_loop();
+  return resolved(builder().visible(parameter_) ? parameter_ : result_, Access::weak(initial_));
+}
+
+std::optional<Widening> Carried::set(const Tile& first, const Tile& next) const {
+  std::optional<Widening> widening = widen(initial_, first, next, name_);
+  if (!widening) builder().set_next(parameter_, conform(next, parameter_));
   return widening;
 }
 

@@ -18,13 +18,30 @@ Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Ti
 /// Makes the first value with which to define a loop again.
 using Widening = std::function<Tile()>;
 
-/// Nothing, if a variable like `held` can hold `next`. Otherwise `first` in a wider type or, where
-/// it is a Python number, in the shape of `next`.
-std::optional<Widening> widen(const detail::Handle& held, const Tile& first, const Tile& next,
+/// Nothing, if a value like `held` can be replaced by `next`. Otherwise `first` in a wider type or,
+/// where it is a Python number, in the shape of `next`.
+std::optional<Widening> widen(const Tile& held, const Tile& first, const Tile& next,
                               const std::string& name);
 
-/// Assigns `next` to the variable of a loop, unless the variable must be widened.
-std::optional<Widening> carry(Variable& variable, const Tile& first, const Tile& next,
-                              const std::string& name);
+/// A value that a sequential loop carries from each iteration to the next.
+class Carried {
+ public:
+  /// Call this before the loop.
+  Carried(Tile initial, std::string name) : initial_(std::move(initial)), name_(std::move(name)) {}
+
+  /// The value at the start of an iteration, or after the loop. The first call must be directly in
+  /// the loop's body, and makes the loop carry the value.
+  Tile get();
+
+  /// Has the iteration end with `next`. If that does not fit, it returns `widen`'s answer instead.
+  std::optional<Widening> set(const Tile& first, const Tile& next) const;
+
+ private:
+  void add_to_loop();
+  Tile initial_;
+  std::string name_;
+  Node* parameter_ = nullptr;
+  Node* result_ = nullptr;
+};
 
 }  // namespace tilewright::ir
