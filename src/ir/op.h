@@ -69,7 +69,7 @@ enum class Op : uint8_t {
   Permute,
   Reduce,  ///< The reduced axes stay, with extent 1.
   Scan,    ///< The running sum along an axis.
-  Dot,     ///< The matrix product of two tiles of one rank, which is at least 2.
+  Dot,     ///< left @ right in the node's type, whatever theirs, plus the accumulator if any.
 
   // Memory. There is a coordinate for each axis, and each broadcasts to the access's shape.
   Buffer,  ///< Local memory of the node's shape.
@@ -157,6 +157,7 @@ enum class Role : uint8_t {
   Input,
   Left,
   Right,
+  Accumulator,
   Output,
   Memory,
   Member,  ///< A position in a list of tensors.
@@ -303,7 +304,7 @@ inline constexpr OpInfo kRows[] = {
     {Op::Permute, "permute", Rearrangement, kResult, {Input}},
     {Op::Reduce, "reduce", Reduction, kResult, {Input}},
     {Op::Scan, "scan", Reduction, kResult, {Input}},
-    {Op::Dot, "dot", Reduction, kResult, {Left, Right}},
+    {Op::Dot, "dot", Reduction, kResult, {Left, Right, variadic(Accumulator)}},
 
     {Op::Buffer, "buffer", Storage, kResult},
     {Op::Load, "load", Storage, kResult, {Memory, Mask, variadic(Coordinate)}, kCheap},

@@ -133,6 +133,9 @@ class Verifier {
         expect(coordinate->dtype == DType::Int64, node, "has a coordinate that is not int64");
       }
       for (size_t i = 1; i < node->args.size(); ++i) expect_broadcasts(node, node->args[i]);
+    } else if (op == Op::Dot) {
+      for (const Node* operand : node->args)
+        expect(operand->rank() == node->rank(), node, "has an operand of another rank");
     } else if (op == Op::If || op == Op::Check) {
       expect(node->condition()->dtype == DType::Bool, node, "has a condition that is not boolean");
     }

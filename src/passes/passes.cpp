@@ -38,6 +38,7 @@ std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales) 
                    {"remove_dead_code", remove_dead_code},
                    {"choose_tile_sizes", [&](ir::Graph& g) { choose_tile_sizes(g, scales); }},
                    {"guard_accesses", [&](ir::Graph& g) { preconditions = guard_accesses(g); }},
+                   {"fuse_dots", fuse_dots},
                });
   return preconditions;
 }
@@ -51,7 +52,7 @@ void lower(ir::Graph& graph, const Layout& layout, Processor processor) {
                {
                    {"lower_carried_values", lower_carried_values},
                    {"drop_waits", only_on(Cpu, drop_waits)},
-                   {"narrow_dots", only_on(Gpu, narrow_dots)},
+                   {"legalise_dots", [&](ir::Graph& g) { legalise_dots(g, processor); }},
                    {"privatise_accumulators",
                     [&](ir::Graph& g) { privatise_accumulators(g, layout, processor); }},
                    {"remove_dead_code", remove_dead_code},

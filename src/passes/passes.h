@@ -63,6 +63,9 @@ ir::Nodes open_tile_sizes(const ir::Graph& graph);
 /// the other accesses, and has them report lanes that are out of range.
 std::vector<Precondition> guard_accesses(ir::Graph& graph);
 
+/// Makes a tile that is added to a product the accumulator of its Dot.
+void fuse_dots(ir::Graph& graph);
+
 /// Keeps the values that loops carry, and that branches yield, in buffers.
 void lower_carried_values(ir::Graph& graph);
 
@@ -75,8 +78,8 @@ ir::Nodes private_accumulations(ir::Node* statement, const Layout& layout);
 /// group. Each group adds to a buffer of its own, and a second loop sums those in order.
 void privatise_accumulators(ir::Graph& graph, const Layout& layout, Processor processor);
 
-/// Has each Dot of two widened 16-bit tiles take them as they were, which tensor cores need.
-void narrow_dots(ir::Graph& graph);
+/// Gives each Dot the operands that the processor's matrix product takes.
+void legalise_dots(ir::Graph& graph, Processor processor);
 
 /// The tiles that must be kept in memory. The others are computed where they are used.
 std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout);

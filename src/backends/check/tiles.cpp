@@ -100,6 +100,12 @@ const Scalar* matrix_at(const Value& x, const Extents& at) {
   return x.data.data() + matrix * x.shape.end()[-2] * x.shape.back();
 }
 
+Value converted(Value x, DType from, DType to) {
+  if (from == to) return x;
+  for (Scalar& element : x.data) element = ir::convert(element, from, to);
+  return x;
+}
+
 void dot(const Value& a, const Value& b, DType dtype, Value& result) {
   const int64_t depth = a.shape.back();
   std::fill(result.data.begin(), result.data.end(), Scalar{});
@@ -139,7 +145,10 @@ int64_t compute_tile(const Node* node, Inputs inputs, Value& result) {
     case Op::Permute: permute(x, node->get<ir::attr::Permutation>().order, result); return 0;
     case Op::Reduce: reduce(node, x, result); return std::ssize(x.data);
     case Op::Scan: scan(node, x, result); return count;
-    case Op::Dot: dot(x, *inputs[1], node->dtype, result); return 2 * count * x.shape.back();
+    case Op::Dot:
+      dot(converted(x, node->left()->dtype, node->dtype),
+          converted(*inputs[1], node->right()->dtype, node->dtype), node->dtype, result);
+      return 2 * count * x.shape.back();
     default: elementwise(node, inputs, result); return node->op == Op::Cast ? 0 : count;
   }
 }
@@ -149,9 +158,9 @@ std::string find_new_nonfinite(const Node* node, Inputs inputs, const Value& res
                       (node->op == Op::Reduce && node->combiner() == Op::Add);
   if (!is_sum && !is_elementwise(node->op)) return "";
   int worst_term = 0;
-  for (const Value* input : is_sum ? inputs : Inputs()) {
-    for (const Scalar term : input->data)
-      worst_term = std::max(worst_term, severity(term, node->dtype));
+  for (size_t k = 0; k < inputs.size() && is_sum; ++k) {
+    for (const Scalar term : inputs[k]->data)
+      worst_term = std::max(worst_term, severity(term, node->args[k]->dtype));
   }
   for (Rows row(result.shape); row; ++row) {
     for (int64_t i = 0; i < row.length; ++i) {

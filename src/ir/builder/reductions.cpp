@@ -73,15 +73,15 @@ Node* padded(Node* x, int rank) {
   return ir::reshaped(x, shape);
 }
 
-Tile matrix_product(Node* a, Node* b, const std::string& problem) {
+Tile matrix_product(Node* a, Node* b, DType dtype, const std::string& problem) {
   const int rank = std::max(a->rank(), b->rank());
   a = padded(a, rank);
   b = padded(b, rank);
   ir::equate(a->shape[rank - 1], b->shape[rank - 2], problem + ", whose inner sizes must be equal");
-  if (!is_float(a->dtype)) {
+  if (!is_float(dtype)) {
     const Tile products =
         ir::strong(a).at({ellipsis, new_axis}) * ir::strong(b).at({ellipsis, new_axis, all, all});
-    return sum(products, -2).to(a->dtype);
+    return sum(products, -2).to(dtype);
   }
   Nodes shape = a->shape;
   shape.back() = b->shape.back();
@@ -93,8 +93,7 @@ Tile matrix_product(Node* a, Node* b, const std::string& problem) {
           ir::equate(shape[axis], b->shape[axis], problem + ", whose leading sizes must be equal");
     }
   }
-  return ir::strong(
-      builder().pin({.op = Op::Dot, .dtype = a->dtype, .args = {a, b}, .shape = shape}));
+  return ir::strong(builder().pin({.op = Op::Dot, .dtype = dtype, .args = {a, b}, .shape = shape}));
 }
 
 }  // namespace
@@ -148,9 +147,11 @@ Tile dot(const Tile& a, const Tile& b) {
   DType dtype = ir::promote(ir::type_of(a), ir::type_of(b)).dtype;
   // Narrow integers accumulate in int32, as 16-bit floats do in float32.
   if (size_of(dtype) < 4) dtype = DType::Int32;
-  const Tile left = a.to(dtype);
-  const Tile right = b.to(dtype);
-  if (a.rank() > 1 && b.rank() > 1) return matrix_product(node_of(left), node_of(right), problem);
+  const bool of_matrices = a.rank() > 1 && b.rank() > 1;
+  // A Dot keeps its operands' own types, since a back end may have an instruction for them.
+  const Tile left = of_matrices && is_float(dtype) ? a : a.to(dtype);
+  const Tile right = of_matrices && is_float(dtype) ? b : b.to(dtype);
+  if (of_matrices) return matrix_product(node_of(left), node_of(right), dtype, problem);
 
   // With a vector nothing is reused, so a streaming reduction beats the blocked product.
   const int inner = b.rank() == 1 ? -1 : -2;
