@@ -92,7 +92,8 @@ class Kernel {
   /// CheckError at the first mistake that it finds. Tensors on a GPU are copied out and back.
   CheckReport check(const std::vector<Argument>& arguments, const CheckOptions& options = {}) const;
 
-  /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir".
+  /// The code for these arguments, as text. `target` is "cpu", "cuda" or "ir", or
+  /// "ir:PASS" or "ir:cuda:PASS" for the IR after a pass.
   std::string source(const std::vector<Argument>& arguments, std::string_view target = "cpu") const;
 
   /// Writes `path`.h and `path`.cpp, which hold a C function with the files' name, for arguments

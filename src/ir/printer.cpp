@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <unordered_map>
+#include <utility>
 
 #include "support/stack.h"
 #include "support/text.h"
@@ -105,6 +106,7 @@ class Printer {
     const std::string leaf = spell_leaf(node, node->args.empty() ? "" : name(node->args[0]));
     if (!leaf.empty()) return leaf;
     define(node);
+    if (node->uses(Op::Axis) || node->uses(Op::Read)) per_point_.push_back(node);
     return names_.at(node);
   }
 
@@ -153,6 +155,10 @@ class Printer {
     for (const Node* node : block.nodes) {
       define(node);
       if (!node->blocks.empty()) print(node->blocks[0]);
+      // Each nest computes these for itself, so each shows them.
+      if (node->op == Op::Nest || node->op == Op::Let) {
+        for (const Node* value : std::exchange(per_point_, {})) names_.erase(value);
+      }
       if (node->blocks.size() > 1 && !node->blocks[1].nodes.empty()) {
         write("else:");
         print(node->blocks[1]);
@@ -163,6 +169,7 @@ class Printer {
 
   std::string text_;
   std::unordered_map<const Node*, std::string> names_;
+  std::vector<const Node*> per_point_;  ///< Printed values that belong to the open nest.
   size_t depth_ = 0;
   int count_ = 0;
 };

@@ -1,20 +1,57 @@
 #include "passes/passes.h"
 
+#include <algorithm>
+
 #include "ir/limits.h"
+#include "ir/printer.h"
 #include "ir/verifier.h"
 #include "support/stack.h"
+#include "support/text.h"
 
 namespace tilewright::passes {
 namespace {
 
+using ir::Graph;
+
 struct Pass {
   std::string_view name;
-  std::function<void(ir::Graph&)> run;
+  std::function<void(Graph&)> run;  ///< Empty if the processor does not need it.
 };
+using Passes = std::vector<Pass>;
 
-void run_in_order(ir::Graph& graph, std::initializer_list<Pass> passes) {
-  if (stack_is_low(ir::kStackForNesting))
-    return on_new_stack([&] { return run_in_order(graph, passes); });
+Passes safety_passes(const TileScales& scales, std::vector<Precondition>& preconditions) {
+  return {
+      {"expand_staging", expand_staging},
+      {"remove_dead_code", remove_dead_code},
+      {"choose_tile_sizes", [&](Graph& g) { choose_tile_sizes(g, scales); }},
+      {"guard_accesses", [&](Graph& g) { preconditions = guard_accesses(g); }},
+      {"fuse_dots", fuse_dots},
+  };
+}
+
+Passes lowering_passes(const Layout& layout, Processor processor) {
+  const auto only_on = [&](Processor wanted, void (*pass)(Graph&)) {
+    return processor == wanted ? pass : nullptr;
+  };
+  using enum Processor;
+  return {
+      {"lower_carried_values", lower_carried_values},
+      {"drop_waits", only_on(Cpu, drop_waits)},
+      {"legalise_dots", [=](Graph& g) { legalise_dots(g, processor); }},
+      {"privatise_accumulators",
+       [=, &layout](Graph& g) { privatise_accumulators(g, layout, processor); }},
+      {"remove_dead_code", remove_dead_code},
+      {"lower_to_nests", [=, &layout](Graph& g) { lower_to_nests(g, layout, processor); }},
+      {"fuse_nests", [&](Graph& g) { fuse_nests(g, layout); }},
+      {"remove_dead_code", remove_dead_code},
+      {"separate_folds", only_on(Gpu, separate_folds)},
+      {"estimate_work", only_on(Cpu, estimate_work)},
+      {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
+  };
+}
+
+void run(std::span<const Pass> passes, Graph& graph) {
+  if (stack_is_low(ir::kStackForNesting)) return on_new_stack([&] { return run(passes, graph); });
   for (const Pass& pass : passes) {
     if (!pass.run) continue;
     pass.run(graph);
@@ -30,39 +67,37 @@ bool Layout::may_alias(const ir::Node* a, const ir::Node* b) const {
   return parameters[a->parameter()].memory == parameters[b->parameter()].memory;
 }
 
-std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales) {
+std::vector<Precondition> make_safe(Graph& graph, const TileScales& scales) {
   std::vector<Precondition> preconditions;
-  run_in_order(graph,
-               {
-                   {"expand_staging", expand_staging},
-                   {"remove_dead_code", remove_dead_code},
-                   {"choose_tile_sizes", [&](ir::Graph& g) { choose_tile_sizes(g, scales); }},
-                   {"guard_accesses", [&](ir::Graph& g) { preconditions = guard_accesses(g); }},
-                   {"fuse_dots", fuse_dots},
-               });
+  run(safety_passes(scales, preconditions), graph);
   return preconditions;
 }
 
-void lower(ir::Graph& graph, const Layout& layout, Processor processor) {
-  const auto only_on = [&](Processor wanted, void (*pass)(ir::Graph&)) {
-    return processor == wanted ? pass : nullptr;
-  };
-  using enum Processor;
-  run_in_order(graph,
-               {
-                   {"lower_carried_values", lower_carried_values},
-                   {"drop_waits", only_on(Cpu, drop_waits)},
-                   {"legalise_dots", [&](ir::Graph& g) { legalise_dots(g, processor); }},
-                   {"privatise_accumulators",
-                    [&](ir::Graph& g) { privatise_accumulators(g, layout, processor); }},
-                   {"remove_dead_code", remove_dead_code},
-                   {"lower_to_nests", [&](ir::Graph& g) { lower_to_nests(g, layout, processor); }},
-                   {"fuse_nests", [&](ir::Graph& g) { fuse_nests(g, layout); }},
-                   {"remove_dead_code", remove_dead_code},
-                   {"separate_folds", only_on(Gpu, separate_folds)},
-                   {"estimate_work", only_on(Cpu, estimate_work)},
-                   {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
-               });
+void lower(Graph& graph, const Layout& layout, Processor processor) {
+  run(lowering_passes(layout, processor), graph);
+}
+
+std::string text_after(std::string_view name, const Graph& written, const TileScales& scales,
+                       const Layout& layout, Processor processor) {
+  std::vector<Precondition> preconditions;
+  Passes passes = safety_passes(scales, preconditions);
+  for (const Pass& pass : lowering_passes(layout, processor)) {
+    if (pass.run) passes.push_back(pass);
+  }
+  const auto is_wanted = [&](const Pass& pass) { return name == "all" || name == pass.name; };
+  if (std::ranges::none_of(passes, is_wanted)) {
+    throw ArgumentError(cat("target names the pass '", name,
+                            "', which this processor does not run; use 'all' or one of ",
+                            join(passes, ", ", [](const Pass& pass) { return pass.name; })));
+  }
+  const std::shared_ptr<Graph> graph = written.clone();
+  std::string text;
+  for (const Pass& pass : passes) {
+    run({&pass, 1}, *graph);
+    if (is_wanted(pass))
+      text += cat(text.empty() ? "" : "\n", "# after ", pass.name, "\n", ir::to_text(*graph));
+  }
+  return text;
 }
 
 }  // namespace tilewright::passes

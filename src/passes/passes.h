@@ -42,6 +42,10 @@ std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales =
 /// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
 void lower(ir::Graph& graph, const Layout& layout, Processor processor = Processor::Cpu);
 
+/// The IR of a kernel as its author wrote it, after each run of the pass `name`, or of "all".
+std::string text_after(std::string_view name, const ir::Graph& written, const TileScales& scales,
+                       const Layout& layout, Processor processor);
+
 /// Turns scratch and queues into plain buffers, and copies into loads and stores. What remains
 /// is Push, which closes a group of inbound copies, and Barrier, which waits for all groups but as
 /// many of the latest as its operand says.

@@ -115,6 +115,7 @@ Specialisation::Specialisation(const Specialisation& untuned, const passes::Tile
 }
 
 void Specialisation::make_safe(const passes::TileScales& scales) {
+  scales_ = scales;
   safe_ = written_as_->clone();
   preconditions_ = passes::make_safe(*safe_, scales);
   for (const passes::Precondition& precondition : preconditions_) {
@@ -233,9 +234,16 @@ CheckReport Specialisation::check(Arguments arguments, const CheckOptions& optio
 
 std::string Specialisation::source(Arguments arguments, std::string_view target) const {
   if (target == "ir") return ir::to_text(*written_as_);
-  if (target != "cpu" && target != "cuda")
-    throw ArgumentError(cat("target is '", target, "', but must be 'cpu', 'cuda' or 'ir'"));
+  if (target != "cpu" && target != "cuda" && !target.starts_with("ir:")) {
+    throw ArgumentError(cat("target is '", target,
+                            "', but must be 'cpu', 'cuda', 'ir', 'ir:PASS' or 'ir:cuda:PASS'"));
+  }
   const passes::Layout layout = layout_of(*safe_, written_, arguments);
+  if (target.starts_with("ir:")) {
+    const bool for_gpu = target.starts_with("ir:cuda:");
+    return passes::text_after(target.substr(for_gpu ? 8 : 3), *written_as_, scales_, layout,
+                              for_gpu ? passes::Processor::Gpu : passes::Processor::Cpu);
+  }
   if (target == "cuda") return cuda::generate(*safe_, layout).source;
   return cpu::generate(*lowered_copy(*safe_, layout), cpu::chosen_target()).source;
 }

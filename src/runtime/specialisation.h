@@ -102,6 +102,7 @@ class Specialisation {
   void launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host);
   const cuda::Executable& executable_for(const passes::Layout& layout, int device);
   std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
+  passes::TileScales scales_;
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;
   std::vector<std::pair<const ir::Node*, int64_t>> assumptions_;
