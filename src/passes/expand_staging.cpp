@@ -130,7 +130,8 @@ class Expansion {
         // It becomes the loaded value itself, since shapes refer to it.
         const Slot& slot = slots_.at(node->memory());
         Node* extent = node_of(load(slot.ring->valid, {slot.position, node->axis()}));
-        node->graph->redefine(node, {.op = Op::Reshape, .args = {extent}});
+        builder().block().nodes.push_back(
+            node->graph->redefine(node, {.op = Op::Reshape, .args = {extent}}));
         return;
       }
       default: return;

@@ -79,7 +79,7 @@ class CarriedValues:
             if type(self._before[name]) is list and name not in self._rebound
         }
         self._original = {name: list(items) for name, items in self._lists.items()}
-        self._unset = {name: self._local_to_loop(name) for name in self._rebound - live}
+        self._unset = {name: self._local_to_loop(name) for name in sorted(self._rebound - live)}
         self._head: dict[str, Any] = {}
         self._loaded: dict[int, tuple[_Leaf, Tile]] = {}
         self._must_retrace = False
@@ -208,7 +208,7 @@ class CarriedValues:
     def finish(self) -> None:
         """Gives the names their values after the loop."""
         names = self._before | self._unset
-        for name in self._rebound - names.keys():
+        for name in sorted(self._rebound - names.keys()):
             names[name] = self._local_to_loop(name)
         for name, tree in self._trees.items():
             if name in self._lists:
