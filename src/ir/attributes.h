@@ -84,11 +84,11 @@ struct Queue {
 };
 
 /// Of Load and Store.
-struct Access {
+struct MemoryAccess {
   std::vector<int> whole_axes = {};  ///< Axes that are taken whole, and need no bounds check.
   Update update = Update::Assign;
   bool async = false;  ///< `copy_async` is a Load and a Store that both have this set.
-  bool operator==(const Access&) const = default;
+  bool operator==(const MemoryAccess&) const = default;
 };
 
 /// Of Write.
@@ -123,7 +123,7 @@ struct Probe {
 using Attributes =
     std::variant<std::monostate, attr::Constant, attr::Parameter, attr::Axis, attr::Ramp,
                  attr::Unroll, attr::ClosedSum, attr::Permutation, attr::Reduction, attr::Name,
-                 attr::Staged, attr::Queue, attr::Access, attr::Write, attr::AsyncCopy,
+                 attr::Staged, attr::Queue, attr::MemoryAccess, attr::Write, attr::AsyncCopy,
                  attr::Message, attr::Probe>;
 
 }  // namespace tilewright::ir

@@ -29,12 +29,12 @@ void Node::prepend(Role role, Node* value) {
 }
 
 Update Node::update() const {
-  if (const auto* access = find<attr::Access>()) return access->update;
+  if (const auto* access = find<attr::MemoryAccess>()) return access->update;
   return op == Op::Write ? get<attr::Write>().update : Update::Assign;
 }
 
 bool Node::is_copy() const {
-  const auto* access = find<attr::Access>();
+  const auto* access = find<attr::MemoryAccess>();
   return access ? access->async : find<attr::AsyncCopy>() != nullptr;
 }
 

@@ -65,7 +65,7 @@ struct AttributeText {
   std::string operator()(const attr::Queue& a) const { return cat(" depth ", a.depth); }
   std::string operator()(const attr::Write& a) const { return cat(suffix_of(a.update)); }
   std::string operator()(const attr::AsyncCopy&) const { return " async"; }
-  std::string operator()(const attr::Access& a) const {
+  std::string operator()(const attr::MemoryAccess& a) const {
     return cat(suffix_of(a.update), a.async ? " async" : "");
   }
   std::string operator()(const attr::Reduction& a) const {

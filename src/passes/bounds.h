@@ -22,7 +22,7 @@ inline ir::Nodes long_extents(ir::Nodes shape) {
   return shape;
 }
 
-/// Whether a coordinate is a scalar or a Ramp, which names no position twice.
+/// Whether a coordinate is a scalar or a Ramp, and so has no position twice.
 inline bool is_regular(const ir::Node* coordinate) {
   return coordinate->rank() == 0 || coordinate->op == ir::Op::Ramp;
 }

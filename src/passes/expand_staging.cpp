@@ -1,4 +1,5 @@
-// What remains of a queue is a buffer with a leading axis, and its books.
+// A queue becomes a buffer with a leading axis for its slots, and small integer buffers that record
+// the state of each slot.
 
 #include <unordered_map>
 #include <utility>
@@ -20,18 +21,18 @@ Tensor table(const Shape& shape) {
       builder().pin({.op = Op::Buffer, .dtype = DType::Int64, .shape = extents_of(shape)}));
 }
 
-/// Scratch is a ring of one, whose other books nothing reads.
-struct Ring {
+/// A scratch buffer is lowered as a queue of depth 1. Its counters and states are never read.
+struct RingBuffer {
   int64_t depth;
   Node* memory;
   Tensor counters = table({3});
   Tensor states = table({depth});
-  Tensor order = table({depth});  ///< Of the pushes.
+  Tensor order = table({depth});  ///< The slots, in the order in which they were pushed.
   Tensor valid;
 
-  Ring(const Node* node, int64_t depth)
+  RingBuffer(const Node* node, int64_t depth)
       : depth(depth), memory(allocate(node, depth)), valid(table({depth, node->rank()})) {
-    // Books that are only ever written a number at a time can be private to each thread of a GPU.
+    // A buffer that is only written one element at a time can be private to each thread of a GPU.
     for (const int64_t counter : {kAcquires, kPushes, kPops}) store(counters, {counter}, 0);
     range(
         depth, [&](const Tile& slot) { store(states, {slot}, int64_t{kFree}); }, builder().where);
@@ -55,7 +56,7 @@ struct Ring {
 };
 
 struct Slot {
-  const Ring* ring;
+  const RingBuffer* ring;
   Tile position;
 
   Tile state() const { return load(ring->states, {position}); }
@@ -67,7 +68,7 @@ struct Slot {
   }
 };
 
-void insist(const Tile& condition, const char* problem) {
+void check_that(const Tile& condition, const char* problem) {
   check(node_of(condition), Message() << problem);
 }
 
@@ -81,8 +82,8 @@ class Expansion {
   explicit Expansion(const Graph& graph) {
     walk(graph.body, [&](const Node* node) {
       if (node->op != Op::Store || !node->is_copy() || !node->memory()->is_staged()) return;
-      fed_.insert(node->memory());
-      if (node->memory()->op != Op::Scratch) fed_.insert(node->memory()->queue());
+      copy_targets_.insert(node->memory());
+      if (node->memory()->op != Op::Scratch) copy_targets_.insert(node->memory()->queue());
     });
   }
 
@@ -107,7 +108,7 @@ class Expansion {
     const Slot& slot = slots_.at(node->memory());
     node->set(Role::Memory, slot.ring->memory);
     node->prepend(Role::Coordinate, node_of(slot.position));
-    for (int& axis : node->get<attr::Access>().whole_axes) ++axis;
+    for (int& axis : node->get<attr::MemoryAccess>().whole_axes) ++axis;
     return node;
   }
 
@@ -119,10 +120,10 @@ class Expansion {
       case Op::Acquire: return acquire(node, rings_.at(node->queue()));
       case Op::Pop: return pop(node, rings_.at(node->queue()));
       case Op::Push:
-        if (fed_.contains(node->memory()->queue())) builder().pin({.op = Op::Push});
+        if (copy_targets_.contains(node->memory()->queue())) builder().pin({.op = Op::Push});
         return push(slots_.at(node->memory()));
       case Op::Release:
-        if (fed_.contains(node->memory())) wait_for_copies(0);
+        if (copy_targets_.contains(node->memory())) wait_for_copies(0);
         return release(slots_.at(node->memory()));
       case Op::Barrier: return wait_for_copies(0);
       case Op::Resize: return slots_.at(node->memory()).resize(node->values());
@@ -138,43 +139,43 @@ class Expansion {
     }
   }
 
-  const Slot& bind(const Node* buffer, const Ring& ring, const Tile& position) {
+  const Slot& bind(const Node* buffer, const RingBuffer& ring, const Tile& position) {
     return slots_.emplace(buffer, Slot{&ring, position}).first->second;
   }
 
-  void acquire(const Node* node, const Ring& ring) {
+  void acquire(const Node* node, const RingBuffer& ring) {
     const Slot& slot = bind(node, ring, ring.advance(kAcquires));
-    insist(slot.state() == int64_t{kFree},
-           "deadlock: acquire waits for a buffer that has not been released");
+    check_that(slot.state() == int64_t{kFree},
+               "deadlock: acquire waits for a buffer that has not been released");
     slot.enter(kAcquired);
     slot.resize(node->shape);
   }
 
-  void pop(const Node* node, const Ring& ring) {
-    insist(load(ring.counters, {int64_t{kPops}}) < load(ring.counters, {int64_t{kPushes}}),
-           "deadlock: pop waits for a push, but the queue is empty");
+  void pop(const Node* node, const RingBuffer& ring) {
+    check_that(load(ring.counters, {int64_t{kPops}}) < load(ring.counters, {int64_t{kPushes}}),
+               "deadlock: pop waits for a push, but the queue is empty");
     bind(node, ring, load(ring.order, {ring.advance(kPops)}) % ring.depth).enter(kPopped);
-    if (!fed_.contains(node->queue())) return;
+    if (!copy_targets_.contains(node->queue())) return;
     wait_for_copies(load(ring.counters, {int64_t{kPushes}}) -
                     load(ring.counters, {int64_t{kPops}}));
   }
 
   static void push(const Slot& slot) {
-    insist(slot.state() == int64_t{kAcquired},
-           "only a buffer that is held from acquire can be pushed");
+    check_that(slot.state() == int64_t{kAcquired},
+               "only a buffer that is held from acquire can be pushed");
     store(slot.ring->order, {slot.ring->advance(kPushes)}, slot.position);
     slot.enter(kPushed);
   }
 
   static void release(const Slot& slot) {
     const Tile state = slot.state();
-    insist((state == int64_t{kAcquired}) | (state == int64_t{kPopped}),
-           "only a buffer that is held can be released");
+    check_that((state == int64_t{kAcquired}) | (state == int64_t{kPopped}),
+               "only a buffer that is held can be released");
     slot.enter(kFree);
   }
 
-  std::unordered_set<const Node*> fed_;  ///< Buffers that copies fill, and their queues.
-  std::unordered_map<const Node*, Ring> rings_;
+  std::unordered_set<const Node*> copy_targets_;  ///< Buffers that copies fill, and their queues.
+  std::unordered_map<const Node*, RingBuffer> rings_;
   std::unordered_map<const Node*, Slot> slots_;
 };
 

@@ -9,7 +9,7 @@ namespace {
 using namespace ir;
 
 // These keep the pass linear, and the loops small enough for the C++ compiler.
-constexpr std::ptrdiff_t kFarthestRise = 128;  // statements
+constexpr std::ptrdiff_t kLongestHoist = 128;  // statements
 constexpr size_t kMostSinks = 64;
 
 /// Whether nothing may move up past `node`, or into it.
@@ -69,9 +69,10 @@ class Fusion {
       Statement statement(node);
       const bool is_loop_nest = node->op == Op::Nest && node->rank() > 0 && !statement.barrier;
       if (!is_loop_nest || !merge_upwards(statement, done)) {
-        // Buffers and scalars rise as far as they can, so that they never hold a nest back.
-        const bool rises = node->op == Op::Buffer || node->op == Op::Let;
-        const auto place = rises ? highest_place(statement, done) : done.end();
+        // Buffers and scalars are hoisted as far as possible, so that they never separate two
+        // nests.
+        const bool is_hoisted = node->op == Op::Buffer || node->op == Op::Let;
+        const auto place = is_hoisted ? highest_place(statement, done) : done.end();
         done.insert(place, std::move(statement));
       }
     }
@@ -97,7 +98,7 @@ class Fusion {
 
   Statements::iterator highest_place(const Statement& statement, Statements& done) const {
     const auto never = [](const Node*, const Node*) { return false; };
-    return std::find_if(done.rbegin(), done.rbegin() + std::min(std::ssize(done), kFarthestRise),
+    return std::find_if(done.rbegin(), done.rbegin() + std::min(std::ssize(done), kLongestHoist),
                         [&](const Statement& above) {
                           return above.barrier || statement.uses(above.node) ||
                                  !all_conflicts(above, statement, never);
@@ -105,15 +106,15 @@ class Fusion {
         .base();
   }
 
-  /// Whether two accesses meet only at the same point of a nest.
-  static bool meet_in_step(const Node* earlier, const Node* later) {
-    const auto is_orderly = [](const Node* access) {
+  /// Whether two accesses touch the same element only at the same point of a nest.
+  static bool overlap_only_pointwise(const Node* earlier, const Node* later) {
+    const auto is_pointwise = [](const Node* access) {
       return access->op == Op::Read ||
              (access->op == Op::Write && access->get<attr::Write>().distinct &&
               access->update() == Update::Assign);
     };
     // An offset that is itself read from memory need not mean the same in both nests.
-    if (!is_orderly(earlier) || !is_orderly(later) || earlier->memory() != later->memory() ||
+    if (!is_pointwise(earlier) || !is_pointwise(later) || earlier->memory() != later->memory() ||
         earlier->offset() != later->offset() || later->offset()->uses(Op::Read)) {
       return false;
     }
@@ -123,14 +124,15 @@ class Fusion {
 
   bool merge_upwards(const Statement& statement, Statements& done) const {
     const Node* nest = statement.node;
-    // The nest that stops its rise is a candidate too, and the best one: it feeds this one.
+    // The nest that blocks further hoisting is the best candidate, since this nest reads from it.
     auto candidate = highest_place(statement, done);
     if (candidate != done.begin()) --candidate;
     for (; candidate != done.end(); ++candidate) {
-      Node* host = candidate->node;
-      if (host->op != Op::Nest || host->shape != nest->shape || candidate->barrier) continue;
-      Nodes& sinks = host->blocks[0].nodes;
-      if (sinks.size() >= kMostSinks || !all_conflicts(*candidate, statement, meet_in_step))
+      Node* earlier = candidate->node;
+      if (earlier->op != Op::Nest || earlier->shape != nest->shape || candidate->barrier) continue;
+      Nodes& sinks = earlier->blocks[0].nodes;
+      if (sinks.size() >= kMostSinks ||
+          !all_conflicts(*candidate, statement, overlap_only_pointwise))
         continue;
       Substitution forward([](Node* node) { return node->uses(Op::Read) ? nullptr : node; });
       for (const Node* sink : sinks) {
@@ -143,7 +145,7 @@ class Fusion {
         sink->args = forward(sink->args);
         sinks.push_back(sink);
       }
-      *candidate = Statement(host);
+      *candidate = Statement(earlier);
       return true;
     }
     return false;

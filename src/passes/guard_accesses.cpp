@@ -1,6 +1,6 @@
-// A check moves to the launch by way of witnesses: iterations that do run, at which it is
-// evaluated. So a launch is never refused in vain. The check leaves the kernel only when the
-// witnesses are its worst cases.
+// To move a check to the launch, it is evaluated at a *witness*: the first or the last iteration of
+// each loop around it. That iteration does run, so a valid launch is never refused. The check is
+// removed from the kernel only if its witnesses are its worst cases.
 
 #include <algorithm>
 
@@ -57,9 +57,9 @@ Node* excess_of(const Node* condition) {
   return sub(condition->args[0], condition->args[1]);
 }
 
-class Guard {
+class AccessGuard {
  public:
-  explicit Guard(Graph& graph) : graph_(graph) {}
+  explicit AccessGuard(Graph& graph) : graph_(graph) {}
 
   void visit(Block& block) {
     const size_t depth = path_.size();
@@ -167,7 +167,7 @@ class Guard {
     const Nodes sizes = extents(access->memory());
     Node* zero = graph_.integer(0);
     for (int axis = 0; axis < std::ssize(sizes); ++axis) {
-      if (std::ranges::count(access->get<attr::Access>().whole_axes, axis)) continue;
+      if (std::ranges::count(access->get<attr::MemoryAccess>().whole_axes, axis)) continue;
       Node* coordinate = access->coordinates()[axis];
       Node* size = sizes[axis];
       const std::optional<Reach> reach = reach_of(coordinate);
@@ -179,8 +179,8 @@ class Guard {
         all_inside = implies(reach->any, inside);
         if (is_constant(all_inside, true)) continue;
         if (selected->rank() == 0) {
-          Node* culprit = select(less(reach->low, zero), reach->low, reach->high);
-          Node check = bounds_check(access, axis, inside, culprit);
+          Node* bad_position = select(less(reach->low, zero), reach->low, reach->high);
+          Node check = bounds_check(access, axis, inside, bad_position);
           Node* reached = both(selected, reach->any);
           const bool below = add_witness(check, reached, mul(reach->low, -1), End::First);
           if (add_witness(check, reached, sub(reach->high, size), End::Last) && below) continue;
@@ -207,7 +207,8 @@ class Guard {
   }
 
   Graph& graph_;
-  /// What leads here: loop indices, conditions, and null after a jump that might be taken.
+  /// The loop indices and the conditions around the current statement. Null follows a possible
+  /// jump.
   Nodes path_;
   std::unordered_set<const Node*> known_;
 };
@@ -215,7 +216,7 @@ class Guard {
 }  // namespace
 
 std::vector<Precondition> guard_accesses(Graph& graph) {
-  Guard guard(graph);
+  AccessGuard guard(graph);
   guard.visit(graph.body);
   return std::move(guard.preconditions);
 }

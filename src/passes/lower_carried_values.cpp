@@ -22,7 +22,7 @@ Node whole_access(Op op, Node* buffer, const Nodes& shape, const Location& where
           .dtype = buffer->dtype,
           .args = args,
           .shape = shape,
-          .attributes = attr::Access{},
+          .attributes = attr::MemoryAccess{},
           .where = where};
 }
 

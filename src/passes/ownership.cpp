@@ -12,20 +12,20 @@ namespace {
 
 using namespace ir;
 
-struct Touch {
+struct NestedAccess {
   const Node* access;
   Nodes inner_indices;  ///< Of the sequential loops around it, outermost first.
 };
 
 void collect(const Block& block, Nodes indices, const std::function<bool(int64_t)>& shared,
-             std::vector<Touch>& touches) {
+             std::vector<NestedAccess>& accesses) {
   for (const Node* node : block.nodes) {
     const bool is_access = node->op == Op::Load || node->op == Op::Store;
     if (is_access && node->memory()->op == Op::Tensor && shared(node->memory()->parameter())) {
-      touches.push_back({node, indices});
+      accesses.push_back({node, indices});
     }
     if (node->op == Op::For) indices.push_back(node->index());
-    for (const Block& inner : node->blocks) collect(inner, indices, shared, touches);
+    for (const Block& inner : node->blocks) collect(inner, indices, shared, accesses);
     if (node->op == Op::For) indices.pop_back();
   }
 }
@@ -41,14 +41,14 @@ Node* greatest(Node* node, const Nodes& indices) {
 }
 
 /// Whether, along `axis`, all touches stay in one window that moves with `index` by its own width.
-bool separates(Node* index, size_t axis, const std::vector<Touch>& touches) {
+bool separates(Node* index, size_t axis, const std::vector<NestedAccess>& accesses) {
   Node* begin = nullptr;
   Node* end = nullptr;
-  for (const Touch& touch : touches) {
-    const std::optional<Reach> reach = reach_of(touch.access->coordinates()[axis]);
+  for (const NestedAccess& each : accesses) {
+    const std::optional<Reach> reach = reach_of(each.access->coordinates()[axis]);
     if (!reach) return false;
-    Node* negated_low = greatest(mul(reach->low, -1), touch.inner_indices);
-    Node* high = greatest(reach->high, touch.inner_indices);
+    Node* negated_low = greatest(mul(reach->low, -1), each.inner_indices);
+    Node* high = greatest(reach->high, each.inner_indices);
     if (!negated_low || !high) return false;
     Node* low = mul(negated_low, -1);
     if (!begin) {
@@ -72,15 +72,16 @@ bool iterations_own_their_parts(const Graph& graph, const std::function<bool(int
     return on_new_stack([&] { return iterations_own_their_parts(graph, shared); });
   for (const Node* loop : graph.body.nodes) {
     if (loop->op != Op::Parallel) continue;
-    std::vector<Touch> touches;
-    collect(loop->blocks[0], {}, shared, touches);
-    const auto writes = [](const Touch& touch) { return touch.access->op == Op::Store; };
-    if (std::none_of(touches.begin(), touches.end(), writes)) continue;
+    std::vector<NestedAccess> accesses;
+    collect(loop->blocks[0], {}, shared, accesses);
+    const auto writes = [](const NestedAccess& each) { return each.access->op == Op::Store; };
+    if (std::none_of(accesses.begin(), accesses.end(), writes)) continue;
     size_t rank = kMaxRank;
-    for (const Touch& touch : touches) rank = std::min(rank, touch.access->coordinates().size());
+    for (const NestedAccess& each : accesses)
+      rank = std::min(rank, each.access->coordinates().size());
     for (Node* index : loop->indices()) {
       bool separated = false;
-      for (size_t axis = 0; axis < rank; ++axis) separated |= separates(index, axis, touches);
+      for (size_t axis = 0; axis < rank; ++axis) separated |= separates(index, axis, accesses);
       if (!separated) return false;
     }
   }

@@ -20,7 +20,7 @@ struct Layout {
   struct Entry {
     bool unit_stride = true;  ///< Along the last axis.
     int memory = 0;           ///< The first parameter that may be the same tensor.
-    bool shared = false;      ///< It is written under one name and used under another.
+    bool shared = false;      ///< The tensor is written under one name and used under another.
 
     bool operator==(const Entry&) const = default;
   };
@@ -35,8 +35,8 @@ enum class Processor : uint8_t { Cpu, Gpu };
 /// the compiler's choice by.
 using TileScales = std::vector<int>;
 
-/// Runs the passes that depend only on the argument types. Afterwards no access can stray,
-/// provided that the preconditions hold.
+/// Runs the passes that depend only on the argument types. Afterwards no access can be out of
+/// range, provided that the preconditions hold.
 std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales = {});
 
 /// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
@@ -46,9 +46,9 @@ void lower(ir::Graph& graph, const Layout& layout, Processor processor = Process
 std::string text_after(std::string_view name, const ir::Graph& written, const TileScales& scales,
                        const Layout& layout, Processor processor);
 
-/// Turns scratch and queues into plain buffers, and copies into loads and stores. What remains
-/// is Push, which closes a group of inbound copies, and Barrier, which waits for all groups but as
-/// many of the latest as its operand says.
+/// Turns scratch and queues into plain buffers, and copies into loads and stores. Two operations
+/// remain: Push closes a group of inbound copies, and Barrier waits until at most its input's
+/// number of groups are pending.
 void expand_staging(ir::Graph& graph);
 
 /// Drops Push and Barrier, for a processor on which a copy happens at once.
@@ -60,7 +60,7 @@ void remove_dead_code(ir::Graph& graph);
 /// Gives each TileSize a value that follows from the shapes alone, never from the thread count.
 void choose_tile_sizes(ir::Graph& graph, const TileScales& scales);
 
-/// Each TileSize, in the kernel's order.
+/// The TileSize nodes, in the order of their loops.
 ir::Nodes open_tile_sizes(const ir::Graph& graph);
 
 /// Moves to the launch each check and each access's bounds that follow from the arguments. Masks
@@ -74,8 +74,8 @@ void fuse_dots(ir::Graph& graph);
 void lower_carried_values(ir::Graph& graph);
 
 /// The stores of `accumulate` in a top-level statement that add to private sums, which reach their
-/// tensors when it ends. In a parallel loop all do. Elsewhere it is those that would round an
-/// element more than once, if the statement does nothing else with their tensor.
+/// tensors when it ends. In a parallel loop, that is every such store. Elsewhere it is those that
+/// would round an element more than once, if the statement makes no other use of their tensor.
 ir::Nodes private_accumulations(ir::Node* statement, const Layout& layout);
 
 /// Splits each parallel loop that accumulates into groups of iterations; any other statement is one

@@ -1,3 +1,5 @@
+// A tile is either computed wherever it is used, or *kept* in a buffer.
+//
 // A tile is kept when it has to be (reductions, products), when computing it again would cost more
 // than reading it back, or when it is a load whose memory changes before it is used.
 //
@@ -44,9 +46,9 @@ bool is_plain_view(const Node* node) {
   return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
 }
 
-class Planner {
+class ScratchPlanner {
  public:
-  Planner(const Graph& graph, const Layout& layout) : layout_(layout) {
+  ScratchPlanner(const Graph& graph, const Layout& layout) : layout_(layout) {
     number(graph.body, {});
     for (auto node = order_.rbegin(); node != order_.rend(); ++node) decide(*node);
   }
@@ -57,14 +59,14 @@ class Planner {
   struct Facts {
     int position = 0;
     int end = 0;             ///< The position of the last node inside it.
-    Nodes loops;             ///< Those around it, outermost first.
-    int cost = 0;            ///< Of computing an element from what is in memory.
+    Nodes loops;             ///< The loops around it, outermost first.
+    int cost = 0;            ///< The cost of computing an element from what is in memory.
     int rearrangements = 0;  ///< Slices and transposes of tiles that this takes, up to 2.
 
     std::set<int> sinks;    ///< Positions of the statements that would compute it.
     std::set<int> views;    ///< The numbers of its views, until there are too many.
-    bool repeated = false;  ///< One of them computes some element several times.
-    bool moved = false;     ///< One of them uses an element at another point of the tile.
+    bool repeated = false;  ///< Some sink computes an element several times.
+    bool moved = false;     ///< Some sink uses an element at another point of the tile.
     bool required = false;
   };
 
@@ -227,7 +229,7 @@ class Planner {
 }  // namespace
 
 std::unordered_set<const Node*> plan_scratch(const Graph& graph, const Layout& layout) {
-  return Planner(graph, layout).kept;
+  return ScratchPlanner(graph, layout).kept;
 }
 
 }  // namespace tilewright::passes

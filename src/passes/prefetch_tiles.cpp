@@ -1,5 +1,5 @@
 // A tile is read from memory in one nest, worked on in cache by the next, and written by the last.
-// Left so, memory idles while the core computes. Here the computing nests fetch what comes next.
+// Memory would then be idle while the core computes, so the computing nests prefetch the next tile.
 
 #include <algorithm>
 #include <map>
@@ -16,7 +16,7 @@ using namespace ir;
 
 constexpr int64_t kMostElementsAhead = 1 << 16;  // more would evict the tile that is in use
 constexpr size_t kMostStreams = 64;              // and so would more tiles
-constexpr int kHidesLatency = 16;                // the cost of a nest that is worth it on its own
+constexpr int kHidesLatency = 16;  // a lone nest that costs less relies on the hardware
 
 /// Whether `access` runs through a tensor in order, at addresses that the loop indices fix.
 bool is_stream(const Node* access, const Node* nest) {
@@ -37,13 +37,13 @@ struct Fetch {
 
 /// Whether one nest's addresses make sense in the other. Through a queue, equal lengths do not look
 /// equal, and a wrong guess costs little.
-bool run_alike(const Node* a, const Node* b) {
+bool have_like_shapes(const Node* a, const Node* b) {
   if (a->shape == b->shape) return true;
   return a->rank() == 1 && b->rank() == 1 && !(a->shape[0]->uniform && b->shape[0]->uniform);
 }
 
 /// The offset of `access` as it would be in the first tensor of its list.
-Node* place_of(const Node* access) {
+Node* offset_in_first_member(const Node* access) {
   Node* memory = access->memory();
   if (memory->args.empty()) return access->offset();
   Graph& graph = *memory->graph;
@@ -82,17 +82,18 @@ class Prefetcher {
     for (Node* node : block.nodes) {
       if (node->op != Op::Nest || node->rank() == 0) continue;
       const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& nests) {
-        return run_alike(nests[0], node);
+        return have_like_shapes(nests[0], node);
       });
       (alike == groups.end() ? groups.emplace_back() : *alike).push_back(node);
     }
     return groups;
   }
 
-  /// The loop that moves `access` on. One that only hops between the tensors of a list is passed
-  /// over for one that moves along them, since its last iteration has no next to fetch.
-  Node* mover_of(const Node* access) const {
-    Node* place = place_of(access);
+  /// The index of the loop whose next iteration is prefetched. A loop along the tensors of a list
+  /// is preferred to a loop from one tensor to the next, whose last iteration has nothing to
+  /// prefetch.
+  Node* advancing_index(const Node* access) const {
+    Node* place = offset_in_first_member(access);
     if (varies_with(place, loops_.back())) return loops_.back();
     if (parameter_of(access->memory()).kind != Parameter::Kind::List) return nullptr;
     const auto along = std::find_if(loops_.rbegin(), loops_.rend(),
@@ -108,7 +109,7 @@ class Prefetcher {
       const auto note = [&](Node* access) {
         if ((access->op != Op::Read && access->op != Op::Write) || !is_stream(access, nests[i]))
           return;
-        Node* index = mover_of(access);
+        Node* index = advancing_index(access);
         if (index && seen.emplace(access->memory(), access->offset()).second)
           streams.push_back({access, i, index});
       };
@@ -120,25 +121,25 @@ class Prefetcher {
     return streams;
   }
 
-  /// `nests` run alike, in the body of the innermost loop.
+  /// `nests` have like shapes, and are in the body of the innermost open loop.
   void prefetch_among(const Nodes& nests) {
     Graph& graph = *nests[0]->graph;
     // The first nest has less time to spare, since it waits for whatever has not arrived.
-    const auto leisure = [&](const Node* nest) {
+    const auto slack = [&](const Node* nest) {
       return cost_per_point(nest) * (nest == nests[0] ? 1 : 2);
     };
     Node* busiest =
         *std::max_element(nests.begin(), nests.end(),
-                          [&](const Node* a, const Node* b) { return leisure(a) < leisure(b); });
+                          [&](const Node* a, const Node* b) { return slack(a) < slack(b); });
     const bool hardware_suffices = nests.size() == 1 && cost_per_point(busiest) < kHidesLatency;
     Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
 
     const std::vector<Stream> streams = streams_in(nests);
     if (streams.size() > kMostStreams) return;
     for (const auto& [access, nest, index] : streams) {
-      const bool hops = index != loops_.back();
-      if (hardware_suffices && !hops) continue;
-      if (access->op == Op::Write && nest > 0 && !hops) {
+      const bool spans_list = index != loops_.back();
+      if (hardware_suffices && !spans_list) continue;
+      if (access->op == Op::Write && nest > 0 && !spans_list) {
         fetches_.push_back({nests[nest - 1], access->memory(), access->offset()});
         continue;
       }
@@ -146,24 +147,25 @@ class Prefetcher {
       next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
       next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
       const Fetch fetch = {busiest, next(access->memory()), next(access->offset())};
-      hops ? offer(fetch, place_of(access)) : fetches_.push_back(fetch);
+      spans_list ? add_list_fetch(fetch, offset_in_first_member(access))
+                 : fetches_.push_back(fetch);
     }
   }
 
   /// Of several loops over the same rows of a list, the one that computes most fetches the next.
-  void offer(const Fetch& fetch, Node* place) {
+  void add_list_fetch(const Fetch& fetch, Node* place) {
     Node* member = fetch.memory->member();
     Node* first = member->op == Op::Index ? member->start() : member;
     const auto [entry, is_new] =
-        hops_.try_emplace({fetch.memory->parameter(), first, place}, fetches_.size());
+        list_fetches_.try_emplace({fetch.memory->parameter(), first, place}, fetches_.size());
     if (is_new) return fetches_.push_back(fetch);
     Fetch& chosen = fetches_[entry->second];
     if (cost_per_point(fetch.nest) > cost_per_point(chosen.nest)) chosen = fetch;
   }
 
-  Nodes loops_;  ///< The indices of those that are open, outermost first.
+  Nodes loops_;  ///< The indices of the open loops, outermost first.
   std::vector<Fetch> fetches_;
-  std::map<std::tuple<int64_t, Node*, Node*>, size_t> hops_;  ///< Places in fetches_.
+  std::map<std::tuple<int64_t, Node*, Node*>, size_t> list_fetches_;  ///< Places in fetches_.
 };
 
 }  // namespace

@@ -82,7 +82,7 @@ void clear(Node* sums, Node* group, Block& block) {
                  .dtype = sums->dtype,
                  .args = args,
                  .shape = shape,
-                 .attributes = attr::Access{}});
+                 .attributes = attr::MemoryAccess{}});
 }
 
 void clear(const PartialSums& sums, Node* group, Block& block) {
@@ -91,7 +91,7 @@ void clear(const PartialSums& sums, Node* group, Block& block) {
   clear(sums.totals, group, append_if(block, less(group, sums.totals->shape[0])));
 }
 
-/// Has the last iteration of each block move what `store` has added to the totals.
+/// Makes the last iteration of each block move what `store` has added to the totals.
 void end_blocks(Node* loop, const Node* store, Node* totals) {
   Graph& graph = *loop->graph;
   Node* number = graph.integer(0);
@@ -106,14 +106,14 @@ void end_blocks(Node* loop, const Node* store, Node* totals) {
                .dtype = DType::Float32,
                .args = store->args,
                .shape = store->shape,
-               .attributes = attr::Access{}};
+               .attributes = attr::MemoryAccess{}};
   load.args.pop_back();
   Node move = *store;
   move.set(Role::Memory, totals);
   move.set(Role::Stored, append(block, load));
   append(block, move);
   Node reset = *store;
-  reset.get<attr::Access>().update = Update::Assign;
+  reset.get<attr::MemoryAccess>().update = Update::Assign;
   reset.set(Role::Stored, graph.constant({}, DType::Float32));
   append(block, reset);
 }
@@ -207,7 +207,7 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
     const PartialSums& sums = *std::ranges::find(partials, access->memory(), &PartialSums::target);
     access->set(Role::Memory, sums.block ? sums.block : sums.totals);
     access->prepend(Role::Coordinate, own_group);
-    access->get<attr::Access>().update = Update::Add;
+    access->get<attr::MemoryAccess>().update = Update::Add;
     if (sums.block) end_blocks(statement, access, sums.totals);
   }
   body.nodes.push_back(statement);

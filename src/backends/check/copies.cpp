@@ -4,8 +4,8 @@
 
 namespace tilewright::check {
 
-void Copies::start(const ir::Node* site, const Region& source, const Lanes& from,
-                   const Region& target, const Lanes& to) {
+void PendingCopies::start(const ir::Node* site, const Region& source, const Lanes& from,
+                          const Region& target, const Lanes& to) {
   if (from.active == 0) return;
   const Region* buffer = source.is_tensor ? &target : &source;
   add_side(site, buffer, source, from, false);
@@ -13,8 +13,8 @@ void Copies::start(const ir::Node* site, const Region& source, const Lanes& from
 }
 
 // Every allocation counts as aligned, so that the verdict does not depend on the host's allocator.
-void Copies::add_side(const ir::Node* site, const Region* buffer, const Region& region,
-                      const Lanes& lanes, bool is_target) {
+void PendingCopies::add_side(const ir::Node* site, const Region* buffer, const Region& region,
+                             const Lanes& lanes, bool is_target) {
   const int64_t start = lanes.offsets[0] * size_of(region.dtype);
   if (start % device_.copy_alignment != 0) {
     progress_.fail(site, "this copy starts at ", region.element_text(lanes.elements[0]),
@@ -22,14 +22,15 @@ void Copies::add_side(const ir::Node* site, const Region* buffer, const Region& 
                    " bytes in, but the device's copies start at multiples of ",
                    device_.copy_alignment, " bytes");
   }
-  // Only a tensor that is written can be in the way.
+  // A copy can conflict only with a tensor that the kernel writes.
   if (region.is_tensor && !region.history) return;
   Side& side = sides_.emplace_back(Side{site, buffer, region.data, lanes.elements, is_target});
   if (!std::is_sorted(side.elements.begin(), side.elements.end()))
     std::sort(side.elements.begin(), side.elements.end());
 }
 
-void Copies::check_access(const ir::Node* site, const Region& region, const Lanes& lanes) const {
+void PendingCopies::check_access(const ir::Node* site, const Region& region,
+                                 const Lanes& lanes) const {
   const bool writes = site->op == ir::Op::Store;
   for (const Side& side : sides_) {
     if (side.memory != region.data || (!writes && !side.is_target) ||
@@ -49,7 +50,7 @@ void Copies::check_access(const ir::Node* site, const Region& region, const Lane
   }
 }
 
-void Copies::wait_for(const Region& buffer) {
+void PendingCopies::wait_for(const Region& buffer) {
   std::erase_if(sides_, [&](const Side& side) { return side.buffer == &buffer; });
 }
 

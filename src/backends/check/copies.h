@@ -4,11 +4,12 @@
 
 namespace tilewright::check {
 
-/// The copies that a core has started and not waited for. Their data moves at once, which no
-/// kernel can tell, since touching it sooner is an error.
-class Copies {
+/// The copies that a core has started and not waited for. The checker moves their data at once. A
+/// kernel cannot tell, since it is an error to touch the data before waiting.
+class PendingCopies {
  public:
-  Copies(const Device& device, const Progress& progress) : device_(device), progress_(progress) {}
+  PendingCopies(const Device& device, const Progress& progress)
+      : device_(device), progress_(progress) {}
 
   void start(const ir::Node* site, const Region& source, const Lanes& from, const Region& target,
              const Lanes& to);

@@ -83,15 +83,15 @@ Golden::Golden(const ir::Graph& graph, std::span<const Argument> arguments,
   }
 }
 
-Golden::Tally& Golden::tally_for(const std::string& name, DType dtype) {
+Golden::Comparison& Golden::comparison_for(const std::string& name, DType dtype) {
   const auto defaults = default_tolerances(dtype);
-  return tallies_
-      .try_emplace(name, Tally{name, options_.rtol.value_or(defaults.first),
-                               options_.atol.value_or(defaults.second)})
+  return comparisons_
+      .try_emplace(name, Comparison{name, options_.rtol.value_or(defaults.first),
+                                    options_.atol.value_or(defaults.second)})
       .first->second;
 }
 
-bool Golden::compare(Tally& tally, Scalar got, DType dtype, const TensorView& golden,
+bool Golden::compare(Comparison& comparison, Scalar got, DType dtype, const TensorView& golden,
                      const Extents& index) {
   const char* address = static_cast<const char*>(golden.data);
   for (size_t axis = 0; axis < index.size(); ++axis)
@@ -99,7 +99,7 @@ bool Golden::compare(Tally& tally, Scalar got, DType dtype, const TensorView& go
   const Scalar wanted = ir::read_element(address, golden.dtype);
   const double actual = ir::convert(got, dtype, DType::Float64).real();
   const double expected = ir::convert(wanted, golden.dtype, DType::Float64).real();
-  ++tally.compared;
+  ++comparison.compared;
 
   double error = std::abs(actual - expected);
   if (!is_float(dtype) && !is_float(golden.dtype)) {
@@ -108,14 +108,15 @@ bool Golden::compare(Tally& tally, Scalar got, DType dtype, const TensorView& go
   } else if (actual == expected || (std::isnan(actual) && std::isnan(expected))) {
     return false;
   }
-  const double excess =
-      std::isfinite(error) ? error - (tally.atol + tally.rtol * std::abs(expected)) : HUGE_VAL;
+  const double excess = std::isfinite(error)
+                            ? error - (comparison.atol + comparison.rtol * std::abs(expected))
+                            : HUGE_VAL;
   if (excess <= 0) return false;
-  if (tally.wrong++ == 0) tally.order = mismatched_++;
-  if (excess <= tally.worst_excess) return false;
-  tally.worst_excess = excess;
-  tally.worst = cat(tally.name, index_text(index), " = ", ir::to_text(got, dtype), ", where ",
-                    ir::to_text(wanted, golden.dtype), " is expected");
+  if (comparison.wrong++ == 0) comparison.order = mismatched_++;
+  if (excess <= comparison.worst_excess) return false;
+  comparison.worst_excess = excess;
+  comparison.worst = cat(comparison.name, index_text(index), " = ", ir::to_text(got, dtype),
+                         ", where ", ir::to_text(wanted, golden.dtype), " is expected");
   return true;
 }
 
@@ -124,7 +125,7 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   const auto given = options_.expect.find(name);
   if (given == options_.expect.end()) return;
   const Value& tile = *inputs[0];
-  Tally& tally = tally_for(name, probe->input()->dtype);
+  Comparison& comparison = comparison_for(name, probe->input()->dtype);
 
   // An axis that is always of extent 1, as keepdims leaves, need not be in the golden array.
   const TensorView& whole = std::get<TensorView>(given->second);
@@ -155,8 +156,8 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   for (Rows row(sizes); row; ++row) {
     std::transform(starts.begin(), starts.end(), row.at.begin(), index.begin(), std::plus<>());
     for (int64_t i = 0; i < row.length; ++i) {
-      if (compare(tally, tile.data[row.first + i], probe->input()->dtype, golden, index))
-        tally.site = probe;
+      if (compare(comparison, tile.data[row.first + i], probe->input()->dtype, golden, index))
+        comparison.site = probe;
       if (!index.empty()) ++index.back();
     }
   }
@@ -167,7 +168,7 @@ void Golden::compare_output(const std::string& parameter, size_t member, const R
   const auto given = options_.expect.find(parameter);
   if (given == options_.expect.end()) return;
   const TensorView& golden = ir::tensors_of(given->second)[member];
-  Tally& tally = tally_for(output.name, output.dtype);
+  Comparison& comparison = comparison_for(output.name, output.dtype);
   for (Rows row(output.shape); row; ++row) {
     Extents index = row.at;
     for (int64_t i = 0; i < row.length; ++i) {
@@ -175,7 +176,8 @@ void Golden::compare_output(const std::string& parameter, size_t member, const R
           std::inner_product(index.begin(), index.end(), output.strides.begin(), int64_t{0});
       const Scalar got =
           ir::read_element(output.data + offset * size_of(output.dtype), output.dtype);
-      if (compare(tally, got, output.dtype, golden, index)) tally.site = writer_of(row.first + i);
+      if (compare(comparison, got, output.dtype, golden, index))
+        comparison.site = writer_of(row.first + i);
       if (!index.empty()) ++index.back();
     }
   }
@@ -183,17 +185,18 @@ void Golden::compare_output(const std::string& parameter, size_t member, const R
 
 void Golden::finish() const {
   std::map<int64_t, std::string> failures;
-  for (const auto& entry : tallies_) {
-    const Tally& tally = entry.second;
-    if (tally.wrong == 0) continue;
+  for (const auto& entry : comparisons_) {
+    const Comparison& comparison = entry.second;
+    if (comparison.wrong == 0) continue;
     const std::string problem =
-        cat(tally.name, " differs from its golden value in ", tally.wrong, " of ", tally.compared,
-            " elements (rtol ", tally.rtol, ", atol ", tally.atol, "); the worst is ", tally.worst);
-    failures[tally.order] =
-        tally.site ? tally.site->where.annotate(problem) : problem + ", and it is never written";
+        cat(comparison.name, " differs from its golden value in ", comparison.wrong, " of ",
+            comparison.compared, " elements (rtol ", comparison.rtol, ", atol ", comparison.atol,
+            "); the worst is ", comparison.worst);
+    failures[comparison.order] = comparison.site ? comparison.site->where.annotate(problem)
+                                                 : problem + ", and it is never written";
   }
   for (const std::string& name : probes_) {
-    if (!tallies_.contains(name))
+    if (!comparisons_.contains(name))
       failures[mismatched_ + std::ssize(failures)] = cat("the probe '", name, "' is never reached");
   }
   if (!failures.empty())

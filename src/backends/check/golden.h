@@ -24,7 +24,7 @@ class Golden {
   void finish() const;
 
  private:
-  struct Tally {
+  struct Comparison {
     std::string name;
     double rtol = 0;
     double atol = 0;
@@ -37,14 +37,14 @@ class Golden {
     const ir::Node* site = nullptr;
   };
 
-  Tally& tally_for(const std::string& name, DType dtype);
+  Comparison& comparison_for(const std::string& name, DType dtype);
 
   /// Returns whether this is the worst mismatch so far.
-  bool compare(Tally& tally, Scalar got, DType dtype, const TensorView& golden,
+  bool compare(Comparison& comparison, Scalar got, DType dtype, const TensorView& golden,
                const Extents& index);
 
   const CheckOptions& options_;
-  std::map<std::string, Tally> tallies_;
+  std::map<std::string, Comparison> comparisons_;
   std::vector<std::string> probes_;
   int64_t mismatched_ = 0;
 };

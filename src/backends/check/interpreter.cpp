@@ -107,11 +107,11 @@ class Interpreter {
       check_divisor(node, *inputs[1], result);
     if (!job_.options.finite) return;
     if (const std::string found = find_new_nonfinite(node, inputs, result); !found.empty())
-      blame(node, found);
+      fail_at(node, found);
   }
 
-  /// Equal scalars are one node, which keeps the first of their lines, so its user is shown too.
-  [[noreturn]] void blame(const Node* node, const std::string& problem) const {
+  /// Equal scalars share a node, which has the line of the first. So the user's line is shown too.
+  [[noreturn]] void fail_at(const Node* node, const std::string& problem) const {
     if (node->floats && node->where.line != running_->where.line)
       progress_.fail_with(node, problem, running_, "its result is needed here");
     progress_.fail(node, problem);
@@ -121,9 +121,9 @@ class Interpreter {
     const auto zero = std::find_if(divisor.data.begin(), divisor.data.end(),
                                    [](Scalar x) { return x.integer == 0; });
     if (zero == divisor.data.end() || result.data.empty()) return;
-    if (divisor.shape.empty()) blame(node, "division by zero");
-    blame(node, "division by zero: the divisor is 0 at element " +
-                    index_text(unflatten(zero - divisor.data.begin(), divisor.shape)));
+    if (divisor.shape.empty()) fail_at(node, "division by zero");
+    fail_at(node, "division by zero: the divisor is 0 at element " +
+                      index_text(unflatten(zero - divisor.data.begin(), divisor.shape)));
   }
 
   // Memory.

@@ -29,8 +29,8 @@ struct Job {
   std::function<void(const std::string&)> print;
 };
 
-/// Runs a kernel one tile at a time, and throws a CheckError at its first mistake. What this does
-/// is what the language means.
+/// Runs a kernel one tile at a time, and throws a CheckError at its first mistake. This interpreter
+/// defines what the language means.
 CheckReport interpret(const Job& job);
 
 }  // namespace tilewright::check

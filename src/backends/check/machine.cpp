@@ -98,7 +98,7 @@ void Machine::free_since(size_t mark) {
     rings_.erase(node);
   }
   staged_.resize(mark);
-  model_.barrier();  // or the next allocation would have this memory too soon
+  model_.barrier();  // the next allocation must not reuse this memory sooner
 }
 
 void Machine::use_queue(const Node* node) {
@@ -160,7 +160,7 @@ void Machine::write(const Access& access, const Lanes& lanes, const Value& value
   if (lanes.active == 0) return;
   Region& region = access.region;
   const Update update =
-      summed_apart_.contains(access.site) ? Update::Accumulate : access.site->update();
+      private_stores_.contains(access.site) ? Update::Accumulate : access.site->update();
   const DType dtype = region.dtype;
   const int64_t size = size_of(dtype);
   if (region.is_tensor) report_.bytes_written += lanes.active * size;
@@ -248,7 +248,7 @@ void Machine::add_sums(Region& tensor, const std::vector<Sum>& sums) {
       if (!sum.site) continue;
       const int64_t offset = first + (i == 0 ? 0 : i * tensor.strides.back());
       add_at(sum.site, tensor, row.first + i, offset, sum.total, widest(tensor.dtype));
-      races_.write_alone(sum.site, tensor, row.first + i);
+      races_.write_after_loop(sum.site, tensor, row.first + i);
     }
   }
 }

@@ -12,7 +12,7 @@
 
 namespace tilewright::check {
 
-/// The modelled device while a kernel runs: its memory, and all that watches over accesses to it.
+/// The modelled device while a kernel runs: its memory, and the checks on each access.
 class Machine {
  public:
   /// One side of a load, a store or a copy. `inputs` are the mask and the coordinates.
@@ -28,13 +28,13 @@ class Machine {
 
   Region& tensor(int64_t parameter, int64_t member) { return tensors_[parameter][member]; }
 
-  /// What a Buffer, a Scratch, an Acquire or a Pop now stands for, if `site` may use it.
+  /// The memory of a Buffer, a Scratch, an Acquire or a Pop. Fails if `site` may not use it.
   Region& local(const ir::Node* memory, const ir::Node* site);
 
   /// Runs a Buffer, a Scratch or a Queue.
   void allocate(const ir::Node* node, const Extents& shape);
 
-  /// Ends the life of the staged memory that was allocated since `allocations()` gave `mark`.
+  /// Frees the staged memory that was allocated since `allocations()` gave `mark`.
   void free_since(size_t mark);
   size_t allocations() const { return staged_.size(); }
 
@@ -47,8 +47,8 @@ class Machine {
   void compute(int64_t operations);
   void barrier();
 
-  /// Between these two, what `stores` add is summed apart, and then rounded once.
-  void begin_sums(const ir::Nodes& stores) { summed_apart_ = {stores.begin(), stores.end()}; }
+  /// Between these two, `stores` add to private sums, which reach their tensors with one rounding.
+  void begin_sums(const ir::Nodes& stores) { private_stores_ = {stores.begin(), stores.end()}; }
   void end_sums();
 
   void begin_parallel_loop(Races::Iterations iterations);
@@ -80,9 +80,9 @@ class Machine {
   const std::vector<bool>& written_;
   const CheckOptions& options_;
   const Progress& progress_;
-  Model model_;
+  DeviceModel model_;
   Races races_;
-  Copies copies_;
+  PendingCopies copies_;
   CheckCounts report_;
 
   std::vector<std::deque<Region>> tensors_;
@@ -90,7 +90,7 @@ class Machine {
   std::unordered_map<const ir::Node*, Ring> rings_;
   std::unordered_map<const ir::Node*, Ring::Held> leases_;
   std::vector<Allocation> staged_;
-  std::unordered_set<const ir::Node*> summed_apart_;
+  std::unordered_set<const ir::Node*> private_stores_;
   std::map<Region*, std::vector<Sum>> sums_;
   Lanes lanes_[2];
   Value in_transit_;

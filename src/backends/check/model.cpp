@@ -25,7 +25,7 @@ void Device::validate() const {
 
 namespace check {
 
-Model::Core& Model::core() {
+DeviceModel::Core& DeviceModel::core() {
   while (cores_.size() <= current_) {
     const std::string name = cat("core ", cores_.size());
     Core& added = cores_.emplace_back();
@@ -36,18 +36,18 @@ Model::Core& Model::core() {
   return cores_[current_];
 }
 
-void Model::move_to(int64_t iteration) { current_ = iteration % device_.cores; }
+void DeviceModel::move_to(int64_t iteration) { current_ = iteration % device_.cores; }
 
-double Model::copy_time(int64_t bytes) const {
+double DeviceModel::copy_time(int64_t bytes) const {
   const auto unit = static_cast<double>(device_.preferred_copy_bytes);
   return device_.copy_latency +
          std::ceil(static_cast<double>(bytes) / unit) * unit / device_.copy_bandwidth;
 }
 
 // The timeline counts microseconds, as trace viewers do.
-void Model::add_task(Core& core, Engine engine, double seconds) {
+void DeviceModel::add_task(Core& core, Engine engine, double seconds) {
   constexpr const char* kKinds[] = {"in", "compute", "out"};
-  Lane& lane = core.engines[engine];
+  EngineQueue& lane = core.engines[engine];
   const timeline::TaskId task = timeline_.add_task(lane.resource, seconds * 1e6, kKinds[engine],
                                                    static_cast<int32_t>(lane.tasks.size()));
   for (const timeline::TaskId earlier : std::exchange(lane.waits, {}))
@@ -55,27 +55,27 @@ void Model::add_task(Core& core, Engine engine, double seconds) {
   lane.tasks.push_back(task);
 }
 
-void Model::end_compute_task(Core& core) {
+void DeviceModel::end_compute_task(Core& core) {
   if (const std::optional<double> seconds = std::exchange(core.computing, {}))
     add_task(core, kCompute, *seconds);
 }
 
-void Model::compute(int64_t operations) {
+void DeviceModel::compute(int64_t operations) {
   if (operations == 0) return;
   core().computing =
       core().computing.value_or(0) + static_cast<double>(operations) / device_.vector_rate;
 }
 
-void Model::access(int64_t bytes) {
+void DeviceModel::access(int64_t bytes) {
   if (bytes > 0) core().computing = core().computing.value_or(0) + copy_time(bytes);
 }
 
-void Model::touch(Buffer& buffer, bool writes) {
+void DeviceModel::touch(Buffer& buffer, bool writes) {
   Core& own = core();
   for (const Engine engine : {kCopyIn, kCopyOut}) {
     if (buffer[engine] == 0 || (engine == kCopyOut && !writes)) continue;
-    // Earlier arithmetic need not wait for an inbound copy. Arithmetic that only now finds where
-    // its result goes would have been writing there all along.
+    // A read starts a new compute task, so that earlier arithmetic does not wait for an inbound
+    // copy. A write does not: the arithmetic before it would be writing to this buffer already.
     if (!writes) end_compute_task(own);
     own.engines[kCompute].waits.push_back(
         own.engines[engine].tasks[std::exchange(buffer[engine], 0) - 1]);
@@ -84,7 +84,7 @@ void Model::touch(Buffer& buffer, bool writes) {
   buffer[kCompute] = own.engines[kCompute].tasks.size() + 1;
 }
 
-void Model::copy(Buffer& buffer, Engine engine, int64_t bytes) {
+void DeviceModel::copy(Buffer& buffer, Engine engine, int64_t bytes) {
   Core& own = core();
   end_compute_task(own);
   for (const Engine other : {kCopyIn, kCompute, kCopyOut}) {
@@ -96,35 +96,35 @@ void Model::copy(Buffer& buffer, Engine engine, int64_t bytes) {
   own.copied = true;
 }
 
-std::vector<timeline::TaskId> Model::last_tasks(const Core& core) {
+std::vector<timeline::TaskId> DeviceModel::last_tasks(const Core& core) {
   std::vector<timeline::TaskId> tasks;
-  for (const Lane& lane : core.engines) {
+  for (const EngineQueue& lane : core.engines) {
     if (!lane.tasks.empty()) tasks.push_back(lane.tasks.back());
   }
   return tasks;
 }
 
-void Model::barrier() {
+void DeviceModel::barrier() {
   if (cores_.size() <= current_ || !std::exchange(core().copied, false)) return;
   end_compute_task(core());
-  for (Lane& lane : core().engines) {
+  for (EngineQueue& lane : core().engines) {
     for (const timeline::TaskId task : last_tasks(core())) lane.waits.push_back(task);
   }
 }
 
-void Model::join_cores() {
+void DeviceModel::join_cores() {
   joined_.clear();
   for (Core& each : cores_) {
     end_compute_task(each);
     for (const timeline::TaskId task : last_tasks(each)) joined_.push_back(task);
   }
   for (Core& each : cores_) {
-    for (Lane& lane : each.engines) lane.waits = joined_;
+    for (EngineQueue& lane : each.engines) lane.waits = joined_;
   }
   current_ = 0;
 }
 
-timeline::Schedule Model::finish() {
+timeline::Schedule DeviceModel::finish() {
   join_cores();
   return timeline::simulate(std::move(timeline_));
 }

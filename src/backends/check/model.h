@@ -13,16 +13,16 @@ enum Engine : size_t { kCopyIn, kCompute, kCopyOut };
 inline constexpr const char* kEngineNames[] = {"copy in", "compute", "copy out"};
 
 /// Turns what a kernel does into tasks for the engines of a Device. Each engine does its own tasks
-/// in program order and runs ahead of the others, until it needs a buffer that one of them still
-/// has.
-class Model {
+/// in program order and runs ahead of the others, until it needs a buffer that another engine is
+/// still using.
+class DeviceModel {
  public:
   /// The last use of a buffer by each engine, as a count of that engine's tasks; 0 for none.
   using Buffer = std::array<size_t, 3>;
 
-  explicit Model(const Device& device) : device_(device) {}
+  explicit DeviceModel(const Device& device) : device_(device) {}
 
-  /// What follows runs on the core that a parallel iteration is dealt to.
+  /// Later work runs on the core that this parallel iteration is assigned to.
   void move_to(int64_t iteration);
 
   void compute(int64_t operations);
@@ -40,15 +40,15 @@ class Model {
   timeline::Schedule finish();
 
  private:
-  struct Lane {
+  struct EngineQueue {
     timeline::ResourceId resource;
     std::vector<timeline::TaskId> tasks;
-    std::vector<timeline::TaskId> waits;  ///< Of its next task.
+    std::vector<timeline::TaskId> waits;  ///< The dependencies of its next task.
   };
   struct Core {
-    std::array<Lane, 3> engines;
+    std::array<EngineQueue, 3> engines;
     std::optional<double> computing;  ///< The length of a compute task that may still grow.
-    bool copied = false;              ///< Since the last barrier.
+    bool copied = false;              ///< A copy has started since the last barrier.
   };
 
   Core& core();

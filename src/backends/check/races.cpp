@@ -23,11 +23,11 @@ uint32_t Races::event_for(const ir::Node* site) {
 }
 
 void Races::report(const ir::Node* site, const Region& tensor, int64_t element,
-                   uint32_t rival) const {
+                   uint32_t event) const {
   const auto verb = [](const ir::Node* access) {
     return access->op == ir::Op::Load ? "read" : "written";
   };
-  const Event other = events_[rival];
+  const Event other = events_[event];
   progress_.fail_with(
       site, cat("race: ", tensor.element_text(element), " is ", verb(site), " here"), other.site,
       cat("and ", verb(other.site), " here, in ", iteration_text(iterations_(other.iteration)),
@@ -40,8 +40,9 @@ void Races::read(const ir::Node* load, const Region& tensor, const Lanes& lanes)
   history.reads.resize(history.writes.size());
   const uint32_t event = event_for(load);
   lanes.each([&](size_t, int64_t element) {
-    if (is_rival(history.writes[element])) report(load, tensor, element, history.writes[element]);
-    // The first reader is kept: if a later writer is not its rival, nobody else has read.
+    if (is_from_another_iteration(history.writes[element]))
+      report(load, tensor, element, history.writes[element]);
+    // Only the first read is kept: if a later write is in the same iteration, all reads were.
     if (history.reads[element] < loop_start_) history.reads[element] = event;
   });
 }
@@ -53,15 +54,16 @@ void Races::write(const ir::Node* store, const Region& tensor, const Lanes& lane
   const bool was_read = !history.reads.empty();
   lanes.each([&](size_t, int64_t element) {
     uint32_t& last = history.writes[element];
-    if (is_rival(last) && !(atomic && is_atomic(last))) report(store, tensor, element, last);
-    if (was_read && is_rival(history.reads[element]))
+    if (is_from_another_iteration(last) && !(atomic && is_atomic(last)))
+      report(store, tensor, element, last);
+    if (was_read && is_from_another_iteration(history.reads[element]))
       report(store, tensor, element, history.reads[element]);
     // An atomic must not hide an earlier write, with which later accesses would race.
     if (!atomic || last < loop_start_) last = event;
   });
 }
 
-void Races::write_alone(const ir::Node* store, const Region& tensor, int64_t element) {
+void Races::write_after_loop(const ir::Node* store, const Region& tensor, int64_t element) {
   tensor.history->writes[element] = event_for(store);
 }
 

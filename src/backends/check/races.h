@@ -22,7 +22,8 @@ class Races {
   /// The steps of the current parallel loop's iteration with a given number.
   using Iterations = std::function<std::vector<Step>(int64_t)>;
 
-  /// Nothing races with what came before. Code between parallel loops is a loop of one iteration.
+  /// Starts a parallel loop, whose accesses cannot race with earlier ones. Code between parallel
+  /// loops is a loop of one iteration.
   void begin_loop(Iterations iterations = {});
   void begin_iteration(int64_t number);
 
@@ -30,9 +31,9 @@ class Races {
   void write(const ir::Node* store, const Region& tensor, const Lanes& lanes);
 
   /// Notes a write that happens after all iterations have ended.
-  void write_alone(const ir::Node* store, const Region& tensor, int64_t element);
+  void write_after_loop(const ir::Node* store, const Region& tensor, int64_t element);
 
-  /// The store that made an element what it is, or null.
+  /// The last store to an element, or null.
   const ir::Node* writer_of(const Region& tensor, int64_t element) const;
 
  private:
@@ -42,12 +43,14 @@ class Races {
   };
 
   uint32_t event_for(const ir::Node* site);
-  bool is_rival(uint32_t event) const { return event >= loop_start_ && event < iteration_start_; }
+  bool is_from_another_iteration(uint32_t event) const {
+    return event >= loop_start_ && event < iteration_start_;
+  }
   bool is_atomic(uint32_t event) const {
     return events_[event].site->update() == ir::Update::AtomicAdd;
   }
   [[noreturn]] void report(const ir::Node* site, const Region& tensor, int64_t element,
-                           uint32_t rival) const;
+                           uint32_t event) const;
 
   const Progress& progress_;
   Iterations iterations_;

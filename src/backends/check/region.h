@@ -33,12 +33,12 @@ struct Region {
   char* data;
   bool is_tensor;
 
-  std::shared_ptr<History> history;  ///< Of a tensor that is written, under any name.
+  std::shared_ptr<History> history;  ///< Shared by all names of a written tensor.
 
   bool staged = false;
   Extents valid;
   std::vector<char> defined;
-  Model::Buffer usage = {};
+  DeviceModel::Buffer usage = {};
 };
 
 /// The lanes of one load or store.
@@ -46,7 +46,7 @@ struct Lanes {
   static constexpr int64_t kMasked = -1;
 
   std::vector<int64_t> elements;  ///< In row-major order of the memory's shape.
-  std::vector<int64_t> offsets;   ///< By its strides.
+  std::vector<int64_t> offsets;   ///< In elements, by the memory's strides.
   int64_t active = 0;
 
   /// Fails at the first lane that is out of range. `inputs` are the mask and the coordinates.

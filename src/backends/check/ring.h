@@ -6,7 +6,7 @@
 
 namespace tilewright::check {
 
-/// A queue at run time. A core runs one program, so whatever it would wait for can never come.
+/// A queue at run time. A core runs one sequential program, so any wait for a buffer is a deadlock.
 class Ring {
  public:
   /// The right to use one buffer, from an acquire or a pop until a push or a release.
@@ -27,7 +27,7 @@ class Ring {
   void push(const ir::Node* site, Lease& lease);
   void release(const ir::Node* site, Lease& lease);
 
-  /// Fails if a buffer has not come back.
+  /// Fails if a buffer has not been released.
   void check_all_released() const;
 
   std::deque<Region> buffers;

@@ -123,7 +123,8 @@ void dot(const Value& a, const Value& b, DType dtype, Value& result) {
   round_sums(result, dtype);
 }
 
-/// Finite is 0, infinite 1, and NaN 2. An operation is to blame when it raises this.
+/// Finite is 0, infinite 1, and NaN 2. An operation is reported if its result ranks above its
+/// inputs.
 int severity(Scalar value, DType dtype) {
   return !is_float(dtype) ? 0 : std::isnan(value.real()) ? 2 : std::isinf(value.real()) ? 1 : 0;
 }

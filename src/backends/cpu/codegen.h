@@ -20,7 +20,7 @@ struct Code {
   int scratch_slots = 0;
 };
 
-/// Needs a lowered kernel.
+/// `graph` must be lowered.
 Code generate(ir::Graph& graph, const Target& target);
 
 // The parts of such a file, for one that holds several kernels.

@@ -11,9 +11,8 @@ namespace tilewright::cpu {
 /// float32 sum of like terms within 1e-5.
 inline constexpr int kTermsPerBlock = 256;
 
-/// A float sum along axes that lie outside one that it keeps, so that its terms are added in
-/// memory. If a launch has more of them than a block, each block moves to a buffer of float64
-/// totals.
+/// A float sum down columns: a reduced axis lies outside a kept one, so the terms are added in
+/// memory. If there are more than kTermsPerBlock terms, each block's sums move to float64 totals.
 class ColumnSum {
  public:
   /// Nothing unless `sink` is such a sum, and might be that long.
@@ -28,9 +27,9 @@ class ColumnSum {
 
  private:
   const ir::Node* fold_ = nullptr;
-  int axis_ = 0;               ///< The innermost of those axes. Each step adds a term to one row.
-  ir::Node* terms_ = nullptr;  ///< How many each sum gets.
-  ir::Node* term_ = nullptr;   ///< The number of the present one.
+  int axis_ = 0;               ///< The innermost reduced axis. Each step adds a term to one row.
+  ir::Node* terms_ = nullptr;  ///< How many terms each sum gets.
+  ir::Node* term_ = nullptr;   ///< The number of the current term.
   ir::Node* row_start_ = nullptr;
   ir::Node* row_length_ = nullptr;
   std::string totals_;  ///< The name of the buffer, which is null in a short launch.

@@ -92,7 +92,7 @@ class NestWriter {
     return divides || !reductions_.empty() ? kCopies : 1;
   }
 
-  /// A loop that does so little is as slow as its branch.
+  /// Whether the body does so little that the loop's own branch would limit its speed.
   bool is_copy() const {
     return sinks_.size() == 1 && sinks_[0]->op == Op::Write &&
            sinks_[0]->stored()->op == Op::Read && nest_->rank() == 1 && tabulated_.tables.empty();
@@ -240,7 +240,7 @@ class NestWriter {
     }
   }
 
-  /// Returns " && " and a test for each, which passes once it has been filled.
+  /// Returns " && " and a test for each table, which passes once the table has been filled.
   std::string declare_tables() {
     std::string tests;
     for (const Table& table : tabulated_.tables) {

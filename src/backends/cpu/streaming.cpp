@@ -8,7 +8,7 @@ namespace {
 using ir::Node;
 using ir::Op;
 
-constexpr int kBoundByMemory = 28;  // the most that such a nest costs a point
+constexpr int kBoundByMemory = 28;  // memory limits a nest that costs at most this for each point
 
 }  // namespace
 
@@ -16,22 +16,22 @@ Streamable::Streamable(const ir::Graph& graph) {
   for (Node* statement : graph.body.nodes) {
     ir::walk({{statement}}, [&](const Node* node) {
       for (Node* operand : node->args) {
-        if (node->op == Op::MatMul) refuse(operand->memory());
-        ir::walk_uses(operand, Op::Read, [&](const Node* read) { refuse(read->memory()); });
+        if (node->op == Op::MatMul) exclude(operand->memory());
+        ir::walk_uses(operand, Op::Read, [&](const Node* read) { exclude(read->memory()); });
       }
       if (node->op != Op::Nest) return;
       const bool pays =
           statement->op == Op::Parallel && passes::cost_per_point(node) <= kBoundByMemory;
       for (const Node* sink : node->blocks[0].nodes) {
         if (sink->op == Op::Write && (!pays || sink->update() != ir::Update::Assign))
-          refuse(sink->memory());
+          exclude(sink->memory());
       }
     });
   }
 }
 
-void Streamable::refuse(const Node* memory) {
-  if (memory->op == Op::Tensor) refused_.insert(memory->parameter());
+void Streamable::exclude(const Node* memory) {
+  if (memory->op == Op::Tensor) excluded_.insert(memory->parameter());
 }
 
 }  // namespace tilewright::cpu

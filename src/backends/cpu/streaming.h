@@ -10,19 +10,19 @@
 namespace tilewright::cpu {
 
 /// The outputs that a lowered kernel may stream: it never reads them, and writes them only in
-/// parallel nests that are cheap enough to wait for memory.
+/// parallel nests that compute so little that memory limits them.
 class Streamable {
  public:
   explicit Streamable(const ir::Graph& graph);
 
   bool contains(const ir::Node* memory) const {
-    return memory->op == ir::Op::Tensor && !refused_.contains(memory->parameter());
+    return memory->op == ir::Op::Tensor && !excluded_.contains(memory->parameter());
   }
 
  private:
-  void refuse(const ir::Node* memory);
+  void exclude(const ir::Node* memory);
 
-  std::unordered_set<int64_t> refused_;
+  std::unordered_set<int64_t> excluded_;
 };
 
 }  // namespace tilewright::cpu

@@ -30,7 +30,7 @@ std::optional<Node*> sole_input(Node* node) {
   });
 }
 
-/// Of computing `result` from what it reads.
+/// The cost of computing `result` from what it reads.
 int cost_from_reads(Node* result) {
   int cost = 0;
   ir::walk_while(result, [&](const Node* node) {

@@ -11,7 +11,7 @@ struct Target {
   int vector_bytes;
   int registers;
   std::string_view flags;  ///< For the compiler, separated by spaces.
-  std::string_view macro;  ///< One that the compiler defines only with those flags.
+  std::string_view macro;  ///< The compiler defines this only when it has the flags.
   bool (*is_available)();
 };
 
@@ -24,10 +24,10 @@ inline constexpr std::string_view kLanguageFlags =
 /// From the widest to the baseline.
 std::span<const Target> targets();
 
-/// The one that TILEWRIGHT_CPU names, or else the host's best.
+/// The target that TILEWRIGHT_CPU names, or else the host's best.
 const Target& chosen_target();
 
-/// Whether this processor runs it or not.
+/// It need not be one that this processor runs.
 const Target& target_named(std::string_view name);
 
 }  // namespace tilewright::cpu

@@ -16,7 +16,8 @@ bool needs_wide_lanes(const ir::Node* nest, ir::Node* axis);
 /// Writes the body of a nest for one vector of points, which starts where `axis` is now bound.
 class VectorBody {
  public:
-  /// Which tensors may be streamed, and the name of the nest's `Streams`, which decides.
+  /// Which tensors may be streamed, and the name of the nest's `Streams`, which decides at run
+  /// time.
   struct Streaming {
     const Streamable& outputs;
     std::string name;
@@ -41,7 +42,7 @@ class VectorBody {
   /// A name for the vector of `node`.
   std::string vector(ir::Node* node);
 
-  /// Has `node` be a vector that exists already.
+  /// Gives `node` the name of a vector that exists already.
   void bind(const ir::Node* node, const std::string& name) { vectors_[node] = name; }
 
  private:

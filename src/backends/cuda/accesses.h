@@ -14,10 +14,10 @@ struct Access {
   ir::Node* node = nullptr;  ///< The Read, Write or Fold. A MatMul or a Print has none.
 };
 
-/// Those of one statement, without the statements inside a loop or a branch.
+/// The accesses of one statement, without those of the statements inside a loop or a branch.
 std::vector<Access> accesses_of(const ir::Node* statement);
 
-/// The last axis of a nest that has any.
+/// The last axis of a nest, which must have one.
 ir::Node* inner_axis(const ir::Node* nest);
 
 /// Whether neighbours along a nest's last axis touch neighbouring elements, in a way that several

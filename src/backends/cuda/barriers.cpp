@@ -13,33 +13,37 @@ namespace {
 using namespace ir;
 
 /// An access, and what is known of the threads that make it.
-struct Touch {
+struct PendingAccess {
   Node* memory;
   bool writes;
   bool atomic = false;
   bool by_first_thread = false;
-  const Spread* spread = nullptr;  ///< With it, the point's own thread touches `offset`.
+  const ThreadLayout* threads = nullptr;  ///< If set, each point's own thread accesses `offset`.
   Node* offset = nullptr;
 
-  auto operator<=>(const Touch&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
+  auto operator<=>(const PendingAccess&) const =
+      default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
-/// Those since the last barrier.
-using Touches = std::set<Touch>;
+/// The accesses since the last barrier.
+using PendingAccesses = std::set<PendingAccess>;
 
-// One barrier after this many costs little, and keeps the analysis linear.
+// A barrier after this many accesses costs little, and keeps the analysis linear.
 constexpr size_t kMostPending = 256;
 
-void include(Touches& touches, const Touches& more) { touches.insert(more.begin(), more.end()); }
+void include(PendingAccesses& accesses, const PendingAccesses& more) {
+  accesses.insert(more.begin(), more.end());
+}
 
-class Placement {
+class BarrierPlacement {
  public:
-  Placement(const Stage& stage, const passes::Layout& layout) : stage_(stage), layout_(layout) {
+  BarrierPlacement(const Stage& stage, const passes::Layout& layout)
+      : stage_(stage), layout_(layout) {
     walk(stage.body, [&](const Node* node) {
-      if (node->is_copy()) landing_.insert({node->blocks[0].nodes[0]->memory(), true});
+      if (node->is_copy()) async_writes_.insert({node->blocks[0].nodes[0]->memory(), true});
     });
     // A block ends each iteration of a parallel loop with a barrier, so each starts afresh.
-    Touches pending;
+    PendingAccesses pending;
     jumps_.emplace_back();
     visit(stage.body, pending);
   }
@@ -48,11 +52,11 @@ class Placement {
 
  private:
   struct Jumps {
-    Touches breaks;
-    Touches continues;
+    PendingAccesses breaks;
+    PendingAccesses continues;
   };
 
-  void visit(const Block& block, Touches& pending) {
+  void visit(const Block& block, PendingAccesses& pending) {
     for (const Node* node : block.nodes) {
       switch (node->op) {
         case Op::For:
@@ -60,9 +64,9 @@ class Placement {
         case Op::Break: include(jumps_.back().breaks, std::exchange(pending, {})); break;
         case Op::Continue: include(jumps_.back().continues, std::exchange(pending, {})); break;
         // A thread waits only for its own copies.
-        case Op::Barrier: include(pending, landing_); break;
+        case Op::Barrier: include(pending, async_writes_); break;
         case Op::If: {
-          Touches otherwise = pending;
+          PendingAccesses otherwise = pending;
           visit(node->blocks[0], pending);
           visit(node->blocks[1], otherwise);
           include(pending, otherwise);
@@ -73,14 +77,14 @@ class Placement {
     }
   }
 
-  void visit_loop(const Node* loop, Touches& pending) {
+  void visit_loop(const Node* loop, PendingAccesses& pending) {
     jumps_.emplace_back();
     // Starting from the last visit's result spares nested loops an exponential number of visits.
-    Touches& carried = carried_[loop];
+    PendingAccesses& carried = carried_[loop];
     include(pending, carried);
     for (size_t before = SIZE_MAX; before != pending.size();) {
       before = pending.size();
-      Touches after = pending;
+      PendingAccesses after = pending;
       visit(loop->blocks[0], after);
       include(after, jumps_.back().continues);
       include(carried, after_iteration(after, loop));
@@ -91,7 +95,7 @@ class Placement {
   }
 
   /// An address that depends on the iteration says nothing about the next one.
-  static Touches after_iteration(const Touches& touches, const Node* loop) {
+  static PendingAccesses after_iteration(const PendingAccesses& accesses, const Node* loop) {
     std::unordered_set<const Node*> varying(loop->args.begin(), loop->args.end());
     walk(loop->blocks[0], [&](const Node* node) {
       if (node->op == Op::Let) varying.insert(node);
@@ -100,74 +104,75 @@ class Placement {
     const auto varies = [&](Node* value) {
       return depends_on(value, [&](const Node* node) { return varying.contains(node); });
     };
-    Touches kept;
-    for (Touch touch : touches) {
-      if (touch.spread && (varies(touch.memory) || varies(touch.offset)))
-        touch = {touch.memory, touch.writes};
-      kept.insert(touch);
+    PendingAccesses kept;
+    for (PendingAccess entry : accesses) {
+      if (entry.threads && (varies(entry.memory) || varies(entry.offset)))
+        entry = {entry.memory, entry.writes};
+      kept.insert(entry);
     }
     return kept;
   }
 
-  void visit_statement(const Node* statement, Touches& pending) {
-    const Touches touches = touches_of(statement);
-    if (pending.size() > kMostPending && !touches.empty()) {
+  void visit_statement(const Node* statement, PendingAccesses& pending) {
+    const PendingAccesses accesses = shared_accesses_of(statement);
+    if (pending.size() > kMostPending && !accesses.empty()) {
       barriers.insert(statement);
       pending.clear();
     }
-    for (const Touch& touch : touches) {
+    for (const PendingAccess& entry : accesses) {
       if (std::any_of(pending.begin(), pending.end(),
-                      [&](const Touch& earlier) { return race(earlier, touch); }))
+                      [&](const PendingAccess& earlier) { return race(earlier, entry); }))
         barriers.insert(statement);
     }
     if (barriers.contains(statement)) pending.clear();
-    include(pending, touches);
+    include(pending, accesses);
   }
 
-  Touches touches_of(const Node* statement) const {
-    Touches touches;
+  PendingAccesses shared_accesses_of(const Node* statement) const {
+    PendingAccesses accesses;
     for (const Access& access : accesses_of(statement)) {
-      const Home home = stage_.home_of(access.memory);
-      if (home == Home::Private || home == Home::Registers) continue;
+      if (is_per_thread(stage_.space_of(access.memory))) continue;
       const Node* node = access.node;
-      Touch touch = {access.memory, access.writes, node && node->update() == Update::AtomicAdd,
-                     runs_on_one_thread(statement, stage_)};
-      const bool lands_late = statement->is_copy() && access.writes;
-      if (statement->rank() > 0 && node->op != Op::Fold && !touch.atomic && !lands_late &&
+      PendingAccess entry = {access.memory, access.writes,
+                             node && node->update() == Update::AtomicAdd,
+                             runs_on_one_thread(statement, stage_)};
+      const bool is_async_write = statement->is_copy() && access.writes;
+      if (statement->rank() > 0 && node->op != Op::Fold && !entry.atomic && !is_async_write &&
           !node->offset()->uses(Op::Read)) {
-        touch.spread = &stage_.spreads.of(statement);
-        touch.offset = node->offset();
+        entry.threads = &stage_.thread_layouts.of(statement);
+        entry.offset = node->offset();
       }
-      touches.insert(touch);
+      accesses.insert(entry);
     }
-    return touches;
+    return accesses;
   }
 
-  bool race(const Touch& a, const Touch& b) const {
+  bool race(const PendingAccess& a, const PendingAccess& b) const {
     if (!(a.writes || b.writes) || (a.atomic && b.atomic) || !layout_.may_alias(a.memory, b.memory))
       return false;
     const bool same_point =
-        a.spread && a.spread == b.spread && a.memory == b.memory && a.offset == b.offset;
+        a.threads && a.threads == b.threads && a.memory == b.memory && a.offset == b.offset;
     return !same_point && !(a.by_first_thread && b.by_first_thread);
   }
 
   const Stage& stage_;
   const passes::Layout& layout_;
-  Touches landing_;  ///< What asynchronous copies write.
+  PendingAccesses async_writes_;  ///< What asynchronous copies write.
   std::vector<Jumps> jumps_;
-  std::map<const Node*, Touches> carried_;  ///< By loop: what one iteration leaves to the next.
+  std::map<const Node*, PendingAccesses>
+      carried_;  ///< By loop: what one iteration leaves to the next.
 };
 
 }  // namespace
 
 std::unordered_set<const Node*> place_barriers(const Stage& stage, const passes::Layout& layout) {
-  return Placement(stage, layout).barriers;
+  return BarrierPlacement(stage, layout).barriers;
 }
 
 bool runs_on_one_thread(const Node* statement, const Stage& stage) {
   if (statement->op != Op::Nest || statement->rank() > 0) return statement->op == Op::Print;
   const Node* sink = statement->blocks[0].nodes[0];
-  return sink->op != Op::Check && stage.home_of(sink->memory()) != Home::Private;
+  return sink->op != Op::Check && stage.space_of(sink->memory()) != MemorySpace::Private;
 }
 
 }  // namespace tilewright::cuda

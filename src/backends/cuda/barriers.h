@@ -7,8 +7,8 @@
 
 namespace tilewright::cuda {
 
-/// The statements that a barrier must precede, because they may touch what another thread has
-/// touched since the last one, and one of the two writes.
+/// The statements that need a barrier before them. Such a statement may access an element that
+/// another thread has accessed since the last barrier, and one of the two accesses is a write.
 std::unordered_set<const ir::Node*> place_barriers(const Stage& stage,
                                                    const passes::Layout& layout);
 

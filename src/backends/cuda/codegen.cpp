@@ -38,12 +38,12 @@ bool has_exact_size(const Node* buffer) {
 /// Whether a stage may end before its last statement.
 bool may_stop(const Stage& stage) {
   return contains(stage.body, [&](const Node* node) {
-    return node->is_fatal() ||
-           (node->op == Op::Buffer && stage.home_of(node) >= Home::Staged && !has_exact_size(node));
+    return node->is_fatal() || (node->op == Op::Buffer &&
+                                is_placed_at_launch(stage.space_of(node)) && !has_exact_size(node));
   });
 }
 
-/// Whether a stage only names memory for later ones.
+/// Whether a stage only declares buffers for later stages.
 bool does_nothing(const Stage& stage) {
   return !may_stop(stage) &&
          !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
@@ -65,15 +65,16 @@ class StageWriter {
     });
   }
 
-  /// The body of its function. It is skipped unless `gate`, if there is one, ran to its end.
-  std::string run(const Stage* gate, Recipe& recipe) {
+  /// The body of its function. It is skipped if there is a `prerequisite` that did not run to its
+  /// end.
+  std::string run(const Stage* prerequisite, LaunchSpec& spec) {
     return out_.braced([&] {
       out_.line("const i64 thread = device::thread();");
       note_finished("false");
-      if (gate) out_.line(cat("if (!", out_.saved(gate, DType::Bool), ") return;"));
+      if (prerequisite) out_.line(cat("if (!", out_.saved(prerequisite, DType::Bool), ") return;"));
       out_.bind(stage_.thread, "thread");
       Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
-      if (tasks->uniform) recipe.launches.front().tasks = recipe.values.add(tasks);
+      if (tasks->uniform) spec.launches.front().tasks = spec.values.add(tasks);
     });
   }
 
@@ -121,7 +122,7 @@ class StageWriter {
     return loop->groups();
   }
 
-  /// Whichever way it ends, the next iteration finds the block's memory at rest.
+  /// However the body ends, its copies and its accesses finish before the next iteration starts.
   void write_body(const std::function<void()>& fill) {
     out_.block("", fill);
     const bool continues =
@@ -136,7 +137,7 @@ class StageWriter {
   }
 
   bool is_reused(const Node* memory) const {
-    return memory->op == Op::Buffer && stage_.home_of(memory) >= Home::Shared;
+    return memory->op == Op::Buffer && !is_per_thread(stage_.space_of(memory));
   }
 
   void write(const Block& block) {
@@ -183,20 +184,20 @@ class StageWriter {
   }
 
   void write_buffer(const Node* buffer) {
-    const Home home = stage_.home_of(buffer);
+    const MemorySpace space = stage_.space_of(buffer);
     const std::string name = out_.fresh_name("buffer");
     out_.bind(buffer, name);
-    if (home >= Home::Staged) {
-      out_.line(cat("const auto ", name, " = ", out_.allocate(buffer, home), ";"));
+    if (is_placed_at_launch(space)) {
+      out_.line(cat("const auto ", name, " = ", out_.allocate(buffer, space), ";"));
       if (!has_exact_size(buffer)) check_capacity(buffer);
       return;
     }
-    const int64_t number = stage_.places.at(buffer).number;
+    const Stage::Place& place = stage_.places.at(buffer);
     const std::string_view type = storage_type(buffer->dtype);
-    if (home == Home::Shared)
-      return out_.line(cat("const auto ", name, " = in_shared<", type, ">(", number, ");"));
-    out_.line(cat(home == Home::Private ? std::string(type) : value_type(buffer->dtype), " ", name,
-                  "[", number, "] = {};"));
+    if (space == MemorySpace::Shared)
+      return out_.line(cat("const auto ", name, " = in_shared<", type, ">(", place.offset, ");"));
+    out_.line(cat(space == MemorySpace::Private ? std::string(type) : value_type(buffer->dtype),
+                  " ", name, "[", place.elements, "] = {};"));
   }
 
   void check_capacity(const Node* buffer) {
@@ -248,11 +249,11 @@ class StageWriter {
   const Stage& stage_;
   const std::unordered_set<const Node*> barriers_;
   const Context context_;
-  std::set<int> written_;  ///< The memories of the tensors that it writes.
+  std::set<int> written_;  ///< Layout::Entry::memory of each tensor that the stage writes.
   int loops_ = 0;
 };
 
-/// Copies as many words as the second says, from the third on, to the address in the first.
+/// Copies word[1] words, starting with word[2], to the address in word[0].
 constexpr std::string_view kUpload = R"({
   ROLLED for (int i = device::thread(); i < p.word[1]; i += abi::kThreads) p.in_workspace<i64>(0)[i] = p.word[2 + i];
 })";
@@ -262,33 +263,33 @@ constexpr std::string_view kUpload = R"({
 Code generate(const ir::Graph& safe, const passes::Layout& layout) {
   if (stack_is_low(ir::kStackForNesting))
     return on_new_stack([&] { return generate(safe, layout); });
-  const auto recipe = std::make_shared<Recipe>();
-  recipe->graph = safe.clone();
-  passes::lower(*recipe->graph, layout, passes::Processor::Gpu);
-  const std::vector<Stage> stages = split_into_stages(*recipe->graph);
+  const auto spec = std::make_shared<LaunchSpec>();
+  spec->graph = safe.clone();
+  passes::lower(*spec->graph, layout, passes::Processor::Gpu);
+  const std::vector<Stage> stages = split_into_stages(*spec->graph);
 
   // A serial stage that stops, or is skipped, has all later stages skipped.
-  std::vector<const Stage*> gates = {nullptr};
+  std::vector<const Stage*> prerequisites = {nullptr};
   for (const Stage& stage : stages)
-    gates.push_back(!stage.loop && may_stop(stage) ? &stage : gates.back());
+    prerequisites.push_back(!stage.loop && may_stop(stage) ? &stage : prerequisites.back());
 
   // From last to first, so that a stage knows which of its values the later ones need.
-  Writer out(*recipe);
+  Writer out(*spec);
   std::vector<std::string> bodies;
   for (size_t i = stages.size(); i-- > 0;) {
     if (does_nothing(stages[i])) continue;
-    recipe->launches.insert(recipe->launches.begin(), {.shared_bytes = stages[i].shared_bytes});
-    bodies.insert(bodies.begin(), StageWriter(out, stages[i], layout).run(gates[i], *recipe));
+    spec->launches.insert(spec->launches.begin(), {.shared_bytes = stages[i].shared_bytes});
+    bodies.insert(bodies.begin(), StageWriter(out, stages[i], layout).run(prerequisites[i], *spec));
   }
 
-  Code code = {prelude(*recipe->graph), {}, out.sites, recipe};
+  Code code = {prelude(*spec->graph), {}, out.sites, spec};
   const auto define = [&](const std::string& name, int words, std::string_view body) {
     code.entries.push_back(name);
     code.source += cat("STAGE(", abi::kThreads, ") ", name, "(const Words<",
                        std::min(words, abi::kMostWords), "> p) ", body, "\n\n");
   };
   for (size_t i = 0; i < bodies.size(); ++i)
-    define(cat("tilewright_stage_", i), recipe->words, bodies[i]);
+    define(cat("tilewright_stage_", i), spec->words, bodies[i]);
   if (out.has_table()) define("tilewright_upload", abi::kMostWords, kUpload);
   code.source += "}  // namespace tw\n";
   return code;

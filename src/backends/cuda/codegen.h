@@ -13,7 +13,7 @@ namespace tilewright::cuda {
 #include "backends/cuda/prelude/abi.h"
 
 /// How to work out a kernel's grids, memory and parameters from its arguments.
-struct Recipe;
+struct LaunchSpec;
 
 struct Code {
   /// One file of CUDA C++17 that includes nothing, for sm_80 and later. NVRTC needs
@@ -23,14 +23,14 @@ struct Code {
   std::vector<std::string> entries;
   /// The Check or Print for each site that a message names.
   std::vector<const ir::Node*> sites;
-  /// It also keeps the sites alive.
-  std::shared_ptr<const Recipe> recipe;
+  /// It owns the graph, and so keeps `sites` valid.
+  std::shared_ptr<const LaunchSpec> spec;
 };
 
 /// Takes a kernel that has been made safe, and lowers a copy of it.
 Code generate(const ir::Graph& safe, const passes::Layout& layout);
 
-/// Of one device.
+/// What one device can run.
 struct Limits {
   int multiprocessors = 0;
   int64_t shared_bytes = 0;  ///< The most that a block can opt in to.

@@ -45,7 +45,7 @@ class NestWriter {
         stage_(context.stage),
         nest_(nest),
         graph_(*nest->graph),
-        spread_(stage_.spreads.of(nest)),
+        threads_(stage_.thread_layouts.of(nest)),
         points_(context, nest),
         inner_(nest->rank() - 1),
         positions_(nest->rank()),
@@ -64,7 +64,7 @@ class NestWriter {
     out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"), [&] {
       if (contains(sinks, [](const Node* sink) { return sink->op == Op::Check; }))
         out_.line("bool failed = false;");
-      write_kept_axes(0, out_.scalar(spread_.busy));
+      write_kept_axes(0, out_.scalar(threads_.active));
       if (contains(sinks, &Node::is_fatal)) out_.line("if (device::barrier_or(failed)) goto stop;");
     });
     if (ir::is_constant(any, true)) return;
@@ -80,7 +80,7 @@ class NestWriter {
  private:
   bool is_kept(int axis) const { return kept_ >> axis & 1; }
   bool is_private(const Node* fold) const {
-    return stage_.home_of(fold->memory()) == Home::Private;
+    return stage_.space_of(fold->memory()) == MemorySpace::Private;
   }
   std::string extent(int axis) { return out_.scalar(nest_->shape[axis]); }
   std::string inside(int axis) { return cat(positions_[axis], " < ", extent(axis)); }
@@ -92,12 +92,12 @@ class NestWriter {
     for (int axis = 0; axis <= inner_; ++axis) {
       if (!is_kept(axis)) terms = ir::mul(terms, nest_->shape[axis]);
     }
-    return fold->combiner() == Op::Add && is_float(fold->dtype) && !spread_.is_fixed() &&
+    return fold->combiner() == Op::Add && is_float(fold->dtype) && !threads_.is_fixed() &&
            terms->range.high > kTermsPerBlock;
   }
 
   /// How many totals a thread keeps for each fold.
-  int totals_per_fold() const { return is_kept(inner_) ? spread_.pack : 1; }
+  int totals_per_fold() const { return is_kept(inner_) ? threads_.pack : 1; }
 
   std::string for_each_total() const {
     return totals_per_fold() > 1 ? cat("UNROLLED for (int l = 0; l < ", totals_per_fold(), "; ++l)")
@@ -120,7 +120,7 @@ class NestWriter {
   /// Registers have no address, so their loops are unrolled in full.
   void walk(int axis, int count, const std::string& begin, const std::string& end,
             const std::function<void()>& fill) {
-    const Spread::Axis& along = spread_.axes[axis];
+    const ThreadLayout::Axis& along = threads_.axes[axis];
     const std::string stride = out_.scalar(along.stride);
     const std::string first = out_.scalar(along.first);
     const std::string& step = steps_[axis] =
@@ -139,13 +139,13 @@ class NestWriter {
   }
 
   /// The present pack, or with `in_batch` the one `u` steps later.
-  Points::Pack pack(bool in_batch) {
+  PointWriter::Pack pack(bool in_batch) {
     std::string slot = steps_[0];
     for (int axis = 1; axis <= inner_; ++axis)
-      slot = cat("(", slot, ") * ", spread_.axes[axis].steps, " + ", steps_[axis]);
-    const std::string stride = out_.scalar(spread_.axes[inner_].stride);
+      slot = cat("(", slot, ") * ", threads_.axes[axis].steps, " + ", steps_[axis]);
+    const std::string stride = out_.scalar(threads_.axes[inner_].stride);
     return {cat(positions_[inner_], in_batch ? " + u * " + stride : ""),
-            cat("(", slot, in_batch ? " + u" : "", ") * ", spread_.pack)};
+            cat("(", slot, in_batch ? " + u" : "", ") * ", threads_.pack)};
   }
 
   void write_kept_axes(int axis, const std::string& active) {
@@ -189,7 +189,7 @@ class NestWriter {
   void write_result(const Node* fold, const std::string& active) {
     Node* among = graph_.integer(is_private(fold) ? abi::kThreads - 1 : 0);
     for (int axis = 0; axis <= inner_ && !is_private(fold); ++axis) {
-      if (!is_kept(axis)) among = ir::add(among, spread_.axes[axis].bits);
+      if (!is_kept(axis)) among = ir::add(among, threads_.axes[axis].bits);
     }
     const std::string& own = points_.totals[fold];
     const std::string type = value_type(fold->dtype);
@@ -219,7 +219,7 @@ class NestWriter {
   std::string end_of_packs() {
     const std::string aligned = points_.row_is_aligned();
     return out_.declare("i64", "whole",
-                        cat(aligned, " ? ", extent(inner_), " & -", spread_.pack, " : 0"));
+                        cat(aligned, " ? ", extent(inner_), " & -", threads_.pack, " : 0"));
   }
 
   void write_rest(const std::string& whole) {
@@ -237,7 +237,7 @@ class NestWriter {
   int packs_in_flight() const {
     int64_t count = std::clamp<int64_t>(
         kBytesInFlight / std::max<int64_t>(points_.bytes_loaded(), 1), 1, kMostPacksInFlight);
-    while (spread_.is_fixed() && spread_.axes[inner_].steps % count != 0) --count;
+    while (threads_.is_fixed() && threads_.axes[inner_].steps % count != 0) --count;
     return static_cast<int>(count);
   }
 
@@ -246,7 +246,7 @@ class NestWriter {
                               const std::function<void()>& fill) {
       walk(inner_, count, begin, end, [&] {
         fill();
-        end_step(kMostPacksInFlight * spread_.pack);
+        end_step(kMostPacksInFlight * threads_.pack);
       });
     };
     if (!points_.has_wide_accesses())
@@ -255,7 +255,7 @@ class NestWriter {
     const int count = packs_in_flight();
     walk_row(count, "0", whole, [&] { points_.write_packs(pack(true), count, whole); });
     out_.block(cat("if (", whole, " < ", extent(inner_), ")"), [&] {
-      const std::string begin = cat(whole, " & -", out_.scalar(spread_.axes[inner_].stride));
+      const std::string begin = cat(whole, " & -", out_.scalar(threads_.axes[inner_].stride));
       walk_row(1, begin, extent(inner_), [&] { write_rest(whole); });
     });
   }
@@ -264,8 +264,8 @@ class NestWriter {
   const Stage& stage_;
   const Node* nest_;
   ir::Graph& graph_;
-  const Spread& spread_;
-  Points points_;
+  const ThreadLayout& threads_;
+  PointWriter points_;
   int inner_;
   ir::Nodes folds_;
   unsigned kept_ = 0;

@@ -1,22 +1,24 @@
-// The workspace holds the table, the saved scalars and the lasting buffers, and then the spills of
-// whichever stage is running.
+// The workspace holds the table, the saved scalars and the persistent buffers, and then the spills
+// of whichever stage is running.
 
 #include <algorithm>
 
 #include "backends/cuda/codegen.h"
-#include "backends/cuda/recipe.h"
+#include "backends/cuda/launch_spec.h"
 #include "support/text.h"
 
 namespace tilewright::cuda {
 namespace {
 
-using Kind = Recipe::Input::Kind;
+using Kind = LaunchSpec::Input::Kind;
 
-// Beyond this, fewer than two blocks would fit on a multiprocessor of an H100.
+// With more shared memory than this, fewer than two blocks would fit on a multiprocessor of an
+// H100.
 constexpr int64_t kSharedForSpillable = 100 << 10;
 constexpr int64_t kSpillBudget = 256 << 20;
 constexpr int64_t kBlocksPerMultiprocessor = 4;
-// The bound of a tile may be far above its size. No more than this, or an argument's, is set aside.
+// The bound of a tile may be far above its size. A buffer gets at most this, or the size of the
+// largest argument.
 constexpr int64_t kMostGuessedElements = 1 << 26;
 constexpr int64_t kMostElements = int64_t{1} << 48;
 
@@ -33,7 +35,7 @@ void append_list(std::vector<int64_t>& table, std::span<const TensorView> list) 
 
 class Sizes {
  public:
-  Sizes(const Recipe& recipe, std::span<const Argument> arguments) : values(recipe.values.size()) {
+  Sizes(const LaunchSpec& spec, std::span<const Argument> arguments) : values(spec.values.size()) {
     int64_t longest = 1024;
     for (const Argument& argument : arguments) {
       for (const TensorView& view : ir::tensors_of(argument)) {
@@ -41,10 +43,10 @@ class Sizes {
         most_guessed_ = std::max(most_guessed_, view.size());
       }
     }
-    recipe.values.evaluate(arguments, values.data(), longest);
+    spec.values.evaluate(arguments, values.data(), longest);
   }
 
-  int64_t elements_of(const Recipe::Allocation& allocation) const {
+  int64_t elements_of(const LaunchSpec::Allocation& allocation) const {
     double elements = 1;
     for (const int extent : allocation.extents)
       elements *= std::max<double>(values[extent].integer, 0);
@@ -58,7 +60,7 @@ class Sizes {
   int64_t most_guessed_ = kMostGuessedElements;
 };
 
-[[noreturn]] void refuse_staging(const Recipe::Allocation& last, int64_t needed,
+[[noreturn]] void refuse_staging(const LaunchSpec::Allocation& last, int64_t needed,
                                  int64_t available) {
   throw ArgumentError(last.buffer->where.annotate(
       cat("scratch and queues need ", needed,
@@ -69,11 +71,11 @@ class Sizes {
 }  // namespace
 
 Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& limits)
-    : words_(code.recipe->words), upload_entry_(static_cast<int>(code.recipe->launches.size())) {
-  const Recipe& recipe = *code.recipe;
-  const Sizes sizes(recipe, arguments);
-  table_.resize(std::max(recipe.words - abi::kMostWords, 0));
-  for (const Recipe::Input& input : recipe.inputs) {
+    : words_(code.spec->words), upload_entry_(static_cast<int>(code.spec->launches.size())) {
+  const LaunchSpec& spec = *code.spec;
+  const Sizes sizes(spec, arguments);
+  table_.resize(std::max(spec.words - abi::kMostWords, 0));
+  for (const LaunchSpec::Input& input : spec.inputs) {
     const auto tensors = [&] { return ir::tensors_of(arguments[input.parameter]); };
     int64_t& word = words_[input.word];
     switch (input.kind) {
@@ -85,35 +87,35 @@ Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& 
   }
 
   // Puts a buffer at `end`, and moves that past it.
-  const auto allocate = [&](const Recipe::Allocation& allocation, int64_t& end) {
+  const auto allocate = [&](const LaunchSpec::Allocation& allocation, int64_t& end) {
     words_[allocation.offset_word] = end;
     words_[allocation.capacity_word] = sizes.elements_of(allocation);
     end += round_up(
         std::max<int64_t>(words_[allocation.capacity_word], 1) * size_of(allocation.buffer->dtype),
         16);
   };
-  if (recipe.saved_values > 0) words_[recipe.saved_word] = std::ssize(table_) * 8;
-  int64_t lasting = round_up((std::ssize(table_) + recipe.saved_values) * 8, 256);
-  for (const Recipe::Allocation& allocation : recipe.lasting) allocate(allocation, lasting);
-  workspace_bytes_ = lasting;
+  if (spec.saved_values > 0) words_[spec.saved_word] = std::ssize(table_) * 8;
+  int64_t persistent = round_up((std::ssize(table_) + spec.saved_values) * 8, 256);
+  for (const LaunchSpec::Allocation& allocation : spec.persistent) allocate(allocation, persistent);
+  workspace_bytes_ = persistent;
 
   const int64_t enough_blocks = limits.multiprocessors * kBlocksPerMultiprocessor;
   for (int entry = 0; entry < upload_entry_; ++entry) {
-    const Recipe::Launch& stage = recipe.launches[entry];
+    const LaunchSpec::Launch& stage = spec.launches[entry];
     int64_t blocks = stage.tasks < 0
                          ? enough_blocks
                          : std::min<int64_t>(sizes.values[stage.tasks].integer, INT32_MAX);
     if (blocks <= 0) continue;
     int64_t shared = stage.shared_bytes;
-    for (const Recipe::Allocation& allocation : stage.allocations) {
-      if (allocation.home != Home::Staged) continue;
+    for (const LaunchSpec::Allocation& allocation : stage.allocations) {
+      if (allocation.space != MemorySpace::Staged) continue;
       allocate(allocation, shared);
       if (shared > limits.shared_bytes) refuse_staging(allocation, shared, limits.shared_bytes);
     }
-    int64_t spilled_end = lasting;
+    int64_t spilled_end = persistent;
     std::vector<int> stride_words;
-    for (const Recipe::Allocation& allocation : stage.allocations) {
-      if (allocation.home == Home::Staged) continue;
+    for (const LaunchSpec::Allocation& allocation : stage.allocations) {
+      if (allocation.space == MemorySpace::Staged) continue;
       int64_t end = shared;
       allocate(allocation, end);
       if (end <= std::min(limits.shared_bytes, kSharedForSpillable)) {
@@ -123,10 +125,10 @@ Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& 
         stride_words.push_back(allocation.stride_word);
       }
     }
-    if (const int64_t each = spilled_end - lasting; each > 0) {
+    if (const int64_t each = spilled_end - persistent; each > 0) {
       for (const int word : stride_words) words_[word] = each;
       blocks = std::clamp<int64_t>(kSpillBudget / each, 1, std::min(blocks, enough_blocks));
-      workspace_bytes_ = std::max(workspace_bytes_, lasting + blocks * each);
+      workspace_bytes_ = std::max(workspace_bytes_, persistent + blocks * each);
     }
     stages_.push_back({entry, blocks, shared, {}});
   }
@@ -142,8 +144,7 @@ std::vector<Launch> Plan::launches(uint64_t workspace, uint64_t mailbox, int64_t
     std::copy(words_.begin() + abi::kMostWords, words_.end(), table_.begin());
     words_.resize(abi::kMostWords);
   }
-  // A launch's parameter is the one way to the device that neither synchronises nor outlives a
-  // call.
+  // The table travels in launch parameters, since a copy would synchronise or outlive the call.
   std::vector<Launch> launches;
   constexpr int64_t kPayload = abi::kMostWords - 2;
   for (int64_t first = 0; first < std::ssize(table_); first += kPayload) {

@@ -55,46 +55,46 @@ std::string write_of(Writer& out, const Node* sink) {
   return guard + update_of(sink, to, operands);
 }
 
-Points::Points(const Context& context, const Node* nest)
+PointWriter::PointWriter(const Context& context, const Node* nest)
     : context_(context),
       out_(context.out),
       nest_(nest),
-      size_(context.stage.spreads.of(nest).pack) {
+      size_(context.stage.thread_layouts.of(nest).pack) {
   for (const Access& access : accesses_of(nest)) {
-    const Home home = context.stage.home_of(access.memory);
-    if (home == Home::Registers) {
+    const MemorySpace space = context.stage.space_of(access.memory);
+    if (space == MemorySpace::Registers) {
       access.writes ? void(writes_registers_ = true) : from_registers_.push_back(access.node);
-    } else if (size_ > 1 && home != Home::Private && is_contiguous(access, nest)) {
+    } else if (size_ > 1 && space != MemorySpace::Private && is_contiguous(access, nest)) {
       wide_.push_back(access);
     }
   }
 }
 
-int64_t Points::bytes_loaded() const {
+int64_t PointWriter::bytes_loaded() const {
   int64_t bytes = 0;
   for (const Access& access : wide_)
     bytes += access.writes ? 0 : size_ * size_of(access.memory->dtype);
   return bytes;
 }
 
-std::string Points::row_of(const Node* access) {
+std::string PointWriter::row_of(const Node* access) {
   ir::Substitution at_start;
   at_start.bind(inner_axis(nest_), nest_->graph->integer(0));
   const std::string memory = out_.scalar(access->memory());
   return cat(memory, " + ", out_.scalar(at_start(access->offset())));
 }
 
-std::string Points::pack_type(const Node* access) const {
+std::string PointWriter::pack_type(const Node* access) const {
   return cat("Pack<", storage_type(access->memory()->dtype), ", ", size_, ">");
 }
 
-std::string Points::row_is_aligned() {
+std::string PointWriter::row_is_aligned() {
   return cat("aligned<", size_, ">(",
              join(wide_, ", ", [&](const Access& access) { return row_of(access.node); }), ")");
 }
 
-void Points::for_each_point(const Pack& pack, const std::string& condition,
-                            const std::function<void()>& fill) {
+void PointWriter::for_each_point(const Pack& pack, const std::string& condition,
+                                 const std::function<void()>& fill) {
   const bool unrolled = condition.empty() || uses_registers() || any_fold(nest_);
   out_.block(
       cat(unrolled ? "UNROLLED" : "ROLLED", " for (int l = 0; l < ", size_, "; ++l)", condition),
@@ -108,7 +108,7 @@ void Points::for_each_point(const Pack& pack, const std::string& condition,
       });
 }
 
-std::string Points::mask_of(const Node* access, const Pack& pack) {
+std::string PointWriter::mask_of(const Node* access, const Pack& pack) {
   if (ir::is_constant(access->mask(), true)) return cat((1 << size_) - 1);
   std::string bits = out_.fresh_name("mask");
   out_.line(cat("u32 ", bits, " = 0;"));
@@ -117,7 +117,7 @@ std::string Points::mask_of(const Node* access, const Pack& pack) {
   return bits;
 }
 
-void Points::write_packs(const Pack& pack, int count, const std::string& end) {
+void PointWriter::write_packs(const Pack& pack, int count, const std::string& end) {
   const auto for_each_pack = [&](const std::function<void()>& fill) {
     out_.block(
         cat("UNROLLED for (int u = 0; u < ", count, "; ++u) if (", pack.position, " < ", end, ")"),
@@ -125,7 +125,7 @@ void Points::write_packs(const Pack& pack, int count, const std::string& end) {
   };
   const Node* first = nest_->blocks[0].nodes[0];
   const bool is_copy = nest_->is_copy() &&
-                       context_.stage.home_of(first->memory()) == Home::Staged &&
+                       context_.stage.space_of(first->memory()) == MemorySpace::Staged &&
                        wide_.size() == 2 && wide_[0].node == first->stored() &&
                        wide_[1].node == first && wide_[0].memory->op == Op::Tensor;
   if (is_copy) return for_each_pack([&] { write_copy(pack); });
@@ -134,7 +134,7 @@ void Points::write_packs(const Pack& pack, int count, const std::string& end) {
   for (const Access& access : wide_) {
     if (access.writes) continue;
     const std::string& name = loaded[access.node] = out_.fresh_name("loaded");
-    // Unless it starts with a value, it holds its registers throughout the loops around it.
+    // An uninitialised pack would hold its registers throughout the loops around it.
     out_.line(cat(pack_type(access.node), " ", name, "[", count, "] = {};"));
     for_each_pack([&] {
       const std::string mask = mask_of(access.node, pack);
@@ -145,7 +145,7 @@ void Points::write_packs(const Pack& pack, int count, const std::string& end) {
   for_each_pack([&] { write_pack(pack, loaded); });
 }
 
-void Points::write_copy(const Pack& pack) {
+void PointWriter::write_copy(const Pack& pack) {
   std::vector<std::string> operands;
   for (const Node* access : {wide_[1].node, wide_[0].node}) {
     operands.push_back(cat(row_of(access), " + ", pack.position));
@@ -154,7 +154,7 @@ void Points::write_copy(const Pack& pack) {
   out_.line(cat(pack_type(wide_[0].node), "::copy(", join(operands, ", "), ");"));
 }
 
-void Points::write_pack(const Pack& pack, const Names& loaded) {
+void PointWriter::write_pack(const Pack& pack, const Names& loaded) {
   Names staged;
   std::vector<std::string> stores;
   for (const Access& access : wide_) {
@@ -178,12 +178,12 @@ void Points::write_pack(const Pack& pack, const Names& loaded) {
   for (const std::string& store : stores) out_.line(store);
 }
 
-void Points::write_singly(const Pack& pack, const std::string& end) {
+void PointWriter::write_singly(const Pack& pack, const std::string& end) {
   for_each_point(pack, cat(" if (", pack.position, " + l < ", end, ")"),
                  [&] { write_sinks(pack, {}); });
 }
 
-void Points::write_sinks(const Pack& pack, const Names& staged) {
+void PointWriter::write_sinks(const Pack& pack, const Names& staged) {
   // Spelling a statement reads its operands, and all reads come before all writes.
   std::vector<std::string> statements;
   for (const Node* sink : nest_->blocks[0].nodes) {
@@ -198,7 +198,7 @@ void Points::write_sinks(const Pack& pack, const Names& staged) {
       statements.push_back(cat(totals.at(sink), " = ", combine(sink, totals.at(sink), value), ";"));
     } else if (staged.contains(sink)) {
       statements.push_back(update_of(sink, staged.at(sink) + ".at + l", value));
-    } else if (context_.stage.home_of(sink->memory()) == Home::Registers) {
+    } else if (context_.stage.space_of(sink->memory()) == MemorySpace::Registers) {
       statements.push_back(
           cat(out_.scalar(sink->memory()), "[", pack.slot, " + l] = ", value, ";"));
     } else {

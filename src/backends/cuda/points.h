@@ -9,7 +9,7 @@
 
 namespace tilewright::cuda {
 
-/// What writing one stage needs.
+/// What the writers of one stage share.
 struct Context {
   Writer& out;
   const Stage& stage;
@@ -23,7 +23,8 @@ std::string identity_of(const ir::Node* fold);
 /// One element's Write, as a statement.
 std::string write_of(Writer& out, const ir::Node* sink);
 
-class Points {
+/// Writes the sinks for whole packs, with wide loads and stores where it can, or a point at a time.
+class PointWriter {
  public:
   /// Where a pack lies: its first position along the last axis, and its first register.
   struct Pack {
@@ -31,7 +32,7 @@ class Points {
     std::string slot;
   };
 
-  Points(const Context& context, const ir::Node* nest);
+  PointWriter(const Context& context, const ir::Node* nest);
 
   bool uses_registers() const { return !from_registers_.empty() || writes_registers_; }
   bool has_wide_accesses() const { return !wide_.empty(); }
@@ -49,7 +50,7 @@ class Points {
   /// The points of one pack that lie before `end`, an element at a time.
   void write_singly(const Pack& pack, const std::string& end);
 
-  /// What each fold adds to. It may mention `l`, the point's place in its pack.
+  /// The variable that each fold adds to. Its text may mention `l`, the point's place in its pack.
   std::map<const ir::Node*, std::string> totals;
 
  private:

@@ -36,13 +36,14 @@ bool is_private(const Node* buffer, const Uses& uses) {
          });
 }
 
-/// The spread under which each element of the buffer is only ever used by its own point.
-const Spread* owner_of(const Node* buffer, const Uses& uses, const Spreads& spreads) {
+/// The layout under which each element of the buffer is used by one thread alone, or null.
+const ThreadLayout* register_layout_of(const Node* buffer, const Uses& uses,
+                                       const ThreadLayouts& thread_layouts) {
   const Nodes shape = passes::long_extents(buffer->shape);
   Node* own = buffer->graph->integer(0);
   for (int axis = 0; axis < std::ssize(shape); ++axis)
     own = add(mul(own, shape[axis]), nest_axis(*buffer->graph, axis));
-  const Spread* owner = nullptr;
+  const ThreadLayout* owner = nullptr;
   for (const Use& use : uses) {
     const Node* node = use.access.node;
     if (!node || shape.empty() || use.statement->shape != shape || node->op == Op::Fold ||
@@ -50,25 +51,25 @@ const Spread* owner_of(const Node* buffer, const Uses& uses, const Spreads& spre
         !is_constant(node->mask(), true)) {
       return nullptr;
     }
-    const Spread* spread = &spreads.of(use.statement);
-    if (!spread->is_fixed() || (owner && owner != spread)) return nullptr;
-    owner = spread;
+    const ThreadLayout* threads = &thread_layouts.of(use.statement);
+    if (!threads->is_fixed() || (owner && owner != threads)) return nullptr;
+    owner = threads;
   }
   return owner;
 }
 
 /// Whether the static bound of a buffer is about what it usually needs.
-bool has_steady_size(const Node* buffer) {
+bool has_tight_bound(const Node* buffer) {
   return std::all_of(buffer->shape.begin(), buffer->shape.end(), [](const Node* extent) {
     return constant_value(extent->op == Op::Size ? extent->index()->step() : extent).has_value();
   });
 }
 
-void find_homes(Stage& stage, const std::unordered_set<const Node*>& lasting) {
+void place_buffers(Stage& stage, const std::unordered_set<const Node*>& persistent) {
   Nodes buffers;
   std::unordered_map<const Node*, Uses> uses;
   walk(stage.body, [&](Node* node) {
-    if (node->op == Op::Buffer && !lasting.contains(node)) buffers.push_back(node);
+    if (node->op == Op::Buffer && !persistent.contains(node)) buffers.push_back(node);
     if (node->op == Op::Fold) stage.shared_bytes = abi::kThreads * sizeof(int64_t);
     for (const Access& access : accesses_of(node)) uses[access.memory].push_back({node, access});
   });
@@ -80,45 +81,46 @@ void find_homes(Stage& stage, const std::unordered_set<const Node*>& lasting) {
   const auto place = [&](const Node* buffer) -> Stage::Place {
     const int64_t most = product(*buffer->graph, buffer->shape)->range.high;
     const int64_t size = size_of(buffer->dtype);
-    if (is_staged(buffer)) return {Home::Staged};
-    if (is_private(buffer, uses[buffer])) return {Home::Private, std::max<int64_t>(most, 1)};
-    if (const Spread* owner = owner_of(buffer, uses[buffer], stage.spreads)) {
+    if (is_staged(buffer)) return {MemorySpace::Staged};
+    if (is_private(buffer, uses[buffer])) return {MemorySpace::Private, std::max<int64_t>(most, 1)};
+    if (const ThreadLayout* owner =
+            register_layout_of(buffer, uses[buffer], stage.thread_layouts)) {
       const int64_t needed = owner->points * (size == 8 ? 2 : 1);
       if (registers + needed <= kRegisterBudget) {
         registers += needed;
-        return {Home::Registers, owner->points};
+        return {MemorySpace::Registers, owner->points};
       }
     }
     const int64_t room = shared_budget - stage.shared_bytes;
-    if (most > (has_steady_size(buffer) ? room : std::min(room, kNegligibleBytes)) / size)
-      return {Home::Spillable};
+    if (most > (has_tight_bound(buffer) ? room : std::min(room, kNegligibleBytes)) / size)
+      return {MemorySpace::Spillable};
     const int64_t offset = stage.shared_bytes;
     stage.shared_bytes += (most * size + 15) / 16 * 16;
-    return {Home::Shared, offset};
+    return {.space = MemorySpace::Shared, .offset = offset};
   };
   for (const Node* buffer : buffers) stage.places[buffer] = place(buffer);
 }
 
-/// The buffers that a later stage uses than the one that declares them.
-std::unordered_set<const Node*> lasting_buffers(const std::vector<Stage>& stages) {
-  std::unordered_set<const Node*> lasting;
+/// The buffers that one stage declares and a later stage uses.
+std::unordered_set<const Node*> persistent_buffers(const std::vector<Stage>& stages) {
+  std::unordered_set<const Node*> persistent;
   for (const Stage& stage : stages) {
     std::unordered_set<const Node*> own;
     walk(stage.body, [&](const Node* node) {
       own.insert(node);
       for (const Access& access : accesses_of(node)) {
-        if (!own.contains(access.memory)) lasting.insert(access.memory);
+        if (!own.contains(access.memory)) persistent.insert(access.memory);
       }
     });
   }
-  return lasting;
+  return persistent;
 }
 
 }  // namespace
 
-Home Stage::home_of(const Node* memory) const {
+MemorySpace Stage::space_of(const Node* memory) const {
   const auto place = places.find(memory);
-  return place == places.end() ? Home::Workspace : place->second.home;
+  return place == places.end() ? MemorySpace::Workspace : place->second.space;
 }
 
 std::vector<Stage> split_into_stages(Graph& graph) {
@@ -130,7 +132,7 @@ std::vector<Stage> split_into_stages(Graph& graph) {
   std::vector<Stage> stages;
   Block serial;
   const auto add_stage = [&](Node* loop, const Block& body) {
-    if (!body.nodes.empty()) stages.push_back({loop, body, thread, Spreads(body, thread)});
+    if (!body.nodes.empty()) stages.push_back({loop, body, thread, ThreadLayouts(body, thread)});
     serial = {};
   };
   for (Node* node : graph.body.nodes) {
@@ -142,8 +144,8 @@ std::vector<Stage> split_into_stages(Graph& graph) {
     add_stage(node, node->blocks[0]);
   }
   add_stage(nullptr, serial);
-  const std::unordered_set<const Node*> lasting = lasting_buffers(stages);
-  for (Stage& stage : stages) find_homes(stage, lasting);
+  const std::unordered_set<const Node*> persistent = persistent_buffers(stages);
+  for (Stage& stage : stages) place_buffers(stage, persistent);
   return stages;
 }
 

@@ -1,43 +1,52 @@
 #pragma once
 
-// Blocks cannot wait for each other, so a kernel becomes several launches: one for each parallel
-// loop, and one of a single block for the statements between two of them.
+// Blocks cannot wait for each other, so a kernel becomes several launches, called *stages*: one for
+// each parallel loop, and one of a single block for the statements between two of them.
 
 #include <unordered_map>
 #include <vector>
 
-#include "backends/cuda/spread.h"
+#include "backends/cuda/thread_layout.h"
 
 namespace tilewright::cuda {
 
 /// Where a buffer lives.
-enum class Home : uint8_t {
-  Private,    ///< Each thread has all of it, and computes the same values.
-  Registers,  ///< Each thread has the points that the spread gives it, and uses no others.
-  Shared,     ///< At a place in shared memory that the code knows.
-  Staged,     ///< Scratch or a queue: at a place in shared memory that the launch chooses.
+enum class MemorySpace : uint8_t {
+  Private,    ///< Each thread has a whole copy, and computes the same values.
+  Registers,  ///< Each thread has the points that its ThreadLayout gives it, and uses no others.
+  Shared,     ///< In shared memory, at an offset that is fixed when compiling.
+  Staged,     ///< Scratch or a queue: in shared memory, at an offset that the launch chooses.
   Spillable,  ///< In shared memory if the launch finds room, and otherwise in the workspace.
-  Workspace,  ///< It outlives its stage.
+  Workspace,  ///< In global memory, since a later stage uses it.
 };
+
+constexpr bool is_per_thread(MemorySpace space) {
+  return space == MemorySpace::Private || space == MemorySpace::Registers;
+}
+
+constexpr bool is_placed_at_launch(MemorySpace space) {
+  return !is_per_thread(space) && space != MemorySpace::Shared;
+}
 
 struct Stage {
-  ir::Node* loop = nullptr;  ///< The parallel loop, if it is one.
+  ir::Node* loop = nullptr;  ///< The parallel loop, or null for the statements between two.
   ir::Block body;
   ir::Node* thread;
-  Spreads spreads;
+  ThreadLayouts thread_layouts;
 
   struct Place {
-    Home home;
-    int64_t number = 0;  ///< A thread's elements, or the offset in shared memory.
+    MemorySpace space;
+    int64_t elements = 0;  ///< For each thread, if it is per thread.
+    int64_t offset = 0;    ///< In bytes, if it is Shared.
   };
   std::unordered_map<const ir::Node*, Place> places = {};
-  int64_t shared_bytes = 0;  ///< Of the places that the code knows.
+  int64_t shared_bytes = 0;  ///< Taken by the buffers whose offsets are fixed.
 
-  /// Tensors, too, are in memory that outlives the stage.
-  Home home_of(const ir::Node* memory) const;
+  /// A tensor counts as Workspace, since it is in global memory too.
+  MemorySpace space_of(const ir::Node* memory) const;
 };
 
-/// Needs a lowered kernel.
+/// `graph` must be lowered.
 std::vector<Stage> split_into_stages(ir::Graph& graph);
 
 }  // namespace tilewright::cuda

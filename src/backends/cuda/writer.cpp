@@ -11,7 +11,7 @@ namespace {
 
 using ir::Node;
 using ir::Op;
-using Kind = Recipe::Input::Kind;
+using Kind = LaunchSpec::Input::Kind;
 
 /// Whether the host can evaluate it.
 bool is_launch_value(const Node* node) {
@@ -34,7 +34,7 @@ std::string spell(Op op, DType from, DType to, const std::vector<std::string>& o
   return cat(name_of(op), "(", join(operands, ", "), ")");
 }
 
-Writer::Writer(Recipe& recipe) : recipe_(recipe) { recipe.words = abi::kFirstFreeWord; }
+Writer::Writer(LaunchSpec& spec) : spec_(spec) { spec.words = abi::kFirstFreeWord; }
 
 std::string Writer::word(int number) {
   return number < abi::kMostWords ? cat("p.word[", number, "]")
@@ -42,17 +42,16 @@ std::string Writer::word(int number) {
 }
 
 bool Writer::has_table() const {
-  return recipe_.words > abi::kMostWords ||
-         std::any_of(recipe_.inputs.begin(), recipe_.inputs.end(),
-                     [](const Recipe::Input& input) { return input.kind == Kind::List; });
+  return spec_.words > abi::kMostWords ||
+         std::any_of(spec_.inputs.begin(), spec_.inputs.end(),
+                     [](const LaunchSpec::Input& input) { return input.kind == Kind::List; });
 }
 
 std::string Writer::input(Kind kind, int64_t parameter, int64_t index) {
-  const auto [known, is_new] = words_.try_emplace({kind, parameter, index}, recipe_.words);
+  const auto [known, is_new] = words_.try_emplace({kind, parameter, index}, spec_.words);
   if (!is_new) return word(known->second);
-  recipe_.inputs.push_back(
-      {recipe_.words, kind, static_cast<int>(parameter), static_cast<int>(index)});
-  return word(recipe_.words++);
+  spec_.inputs.push_back({spec_.words, kind, static_cast<int>(parameter), static_cast<int>(index)});
+  return word(spec_.words++);
 }
 
 std::string Writer::member(const Node* tensor, const std::string& position) {
@@ -60,25 +59,25 @@ std::string Writer::member(const Node* tensor, const std::string& position) {
              ir::parameter_of(tensor).rank, ", ", position, ")");
 }
 
-std::string Writer::allocate(const Node* buffer, Home home) {
+std::string Writer::allocate(const Node* buffer, MemorySpace space) {
   const auto [place, is_new] = allocations_.try_emplace(buffer);
-  Recipe::Allocation& allocation = place->second;
+  LaunchSpec::Allocation& allocation = place->second;
   if (is_new) {
-    const int first = recipe_.words;
-    recipe_.words += 3;
-    allocation = {buffer, home, {}, true, first, first + 1, first + 2};
+    const int first = spec_.words;
+    spec_.words += 3;
+    allocation = {buffer, space, {}, true, first, first + 1, first + 2};
     for (Node* extent : buffer->shape) {
-      allocation.extents.push_back(recipe_.values.add(bound_or_guess(extent)));
+      allocation.extents.push_back(spec_.values.add(bound_or_guess(extent)));
       allocation.exact &= extent->uniform;
     }
-    (home == Home::Workspace ? recipe_.lasting : recipe_.launches.front().allocations)
+    (space == MemorySpace::Workspace ? spec_.persistent : spec_.launches.front().allocations)
         .push_back(allocation);
   }
   const std::string arguments =
       cat("<", storage_type(buffer->dtype), ">(", word(allocation.offset_word));
-  if (home == Home::Spillable)
+  if (space == MemorySpace::Spillable)
     return cat("p.shared_or_spilled", arguments, ", ", word(allocation.stride_word), ")");
-  return cat(home == Home::Staged ? "in_shared" : "p.in_workspace", arguments, ")");
+  return cat(space == MemorySpace::Staged ? "in_shared" : "p.in_workspace", arguments, ")");
 }
 
 std::string Writer::capacity_of(const Node* buffer) const {
@@ -86,10 +85,10 @@ std::string Writer::capacity_of(const Node* buffer) const {
 }
 
 std::string Writer::saved(const void* key, DType dtype) {
-  if (saved_.empty()) recipe_.saved_word = recipe_.words++;
+  if (saved_.empty()) spec_.saved_word = spec_.words++;
   const int slot = saved_.try_emplace(key, saved_.size()).first->second;
-  recipe_.saved_values = static_cast<int>(saved_.size());
-  return cat("*p.in_workspace<", value_type(dtype), ">(", word(recipe_.saved_word), " + ", 8 * slot,
+  spec_.saved_values = static_cast<int>(saved_.size());
+  return cat("*p.in_workspace<", value_type(dtype), ">(", word(spec_.saved_word), " + ", 8 * slot,
              ")");
 }
 
@@ -106,12 +105,12 @@ bool Writer::is_given(const Node* node) const {
 
 std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
   if (is_launch_value(node)) {
-    const std::string bits = input(Kind::Value, 0, recipe_.values.add(node));
+    const std::string bits = input(Kind::Value, 0, spec_.values.add(node));
     return is_float(node->dtype) ? cat("as<f64>(", bits, ")") : bits;
   }
   switch (node->op) {
     case Op::Let: return saved(node, node->dtype);
-    case Op::Buffer: return allocate(node, Home::Workspace);
+    case Op::Buffer: return allocate(node, MemorySpace::Workspace);
     case Op::Tensor:
       return cat("reinterpret_cast<", storage_type(node->dtype), "*>(",
                  operands.empty() ? input(Kind::Data, node->parameter())

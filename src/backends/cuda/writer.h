@@ -3,7 +3,7 @@
 #include <map>
 #include <tuple>
 
-#include "backends/cuda/recipe.h"
+#include "backends/cuda/launch_spec.h"
 #include "backends/source/spelling.h"
 #include "backends/source/writer.h"
 
@@ -16,16 +16,18 @@ using source::value_type;
 /// An element-wise operation in the prelude's terms. Integers may wrap.
 std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands);
 
-/// Leaves to the host all that follows from the arguments, and notes in a recipe what it asked for.
+/// Writes CUDA. A value that follows from the arguments is left for the host to compute, and is
+/// recorded in a LaunchSpec.
 class Writer : public source::Writer {
  public:
-  explicit Writer(Recipe& recipe);
+  explicit Writer(LaunchSpec& spec);
 
   /// Has the launch find room for a buffer, and gives its address.
-  std::string allocate(const ir::Node* buffer, Home home);
+  std::string allocate(const ir::Node* buffer, MemorySpace space);
   std::string capacity_of(const ir::Node* buffer) const;
 
-  /// The place of a value that passes between stages. A key has one from its first request on.
+  /// The place in the workspace of a value that passes between stages. The first call for a key
+  /// allocates it.
   std::string saved(const void* key, DType dtype);
   bool is_saved(const void* key) const { return saved_.contains(key); }
 
@@ -40,12 +42,13 @@ class Writer : public source::Writer {
   std::string expression(const ir::Node* node, const std::vector<std::string>& operands) override;
 
   static std::string word(int number);
-  std::string input(Recipe::Input::Kind kind, int64_t parameter, int64_t index = 0);
+  std::string input(LaunchSpec::Input::Kind kind, int64_t parameter, int64_t index = 0);
   std::string member(const ir::Node* tensor, const std::string& position);
 
-  Recipe& recipe_;
-  std::map<std::tuple<Recipe::Input::Kind, int64_t, int64_t>, int> words_;  ///< Of the inputs.
-  std::map<const ir::Node*, Recipe::Allocation> allocations_;
+  LaunchSpec& spec_;
+  std::map<std::tuple<LaunchSpec::Input::Kind, int64_t, int64_t>, int>
+      words_;  ///< The word of each input.
+  std::map<const ir::Node*, LaunchSpec::Allocation> allocations_;
   std::map<const void*, int> saved_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The state behind the public vocabulary (tile.h, operations.h, memory.h, control.h): where new
-// nodes go, which values are in scope, and what is known about sizes.
+// The state behind the language's public functions (tile.h, operations.h, memory.h, control.h):
+// where new nodes go, which values are in scope, and what is known about sizes.
 
 #include <unordered_map>
 #include <unordered_set>
@@ -28,7 +28,7 @@ class MismatchError : public KernelError {
   using KernelError::KernelError;
 };
 
-/// While one lives, the vocabulary appends to `block`.
+/// While a Builder exists, the language's functions append to its `block` on this thread.
 class Builder {
  public:
   /// `example` is the call that the kernel is being defined for.
@@ -85,10 +85,10 @@ class Builder {
   void seal(bool sealed) { frames_.back().sealed = sealed; }
   bool sealed() const { return frames_.back().sealed; }
 
-  /// From here to the end of the open block, the size `dim` is called `same`.
+  /// Records that `dim` equals `same`, from here to the end of the open block.
   void learn(Node* dim, Node* same) { frames_.back().facts[dim] = same; }
 
-  /// The best known name for a size.
+  /// The simplest node that is known to equal a size.
   Node* resolve(Node* extent) const;
 
   template <class... Parts>
@@ -117,7 +117,8 @@ class Builder {
   };
   std::vector<Frame> frames_;
   std::unordered_set<int> closed_;
-  /// What straight-line code has set or asked for, so that a buffer's tiles visibly have one shape.
+  /// The valid extents that straight-line code has set or read, so that a buffer's tiles share
+  /// them.
   std::unordered_map<const Node*, Nodes> valid_;
   int operations_ = 0;
   Builder* outer_;
@@ -125,7 +126,7 @@ class Builder {
 
 inline Builder& builder() { return Builder::current(); }
 
-/// The door between public handles and nodes.
+/// Converts between public handles, such as Tile, and nodes.
 struct Access {
   template <class T>
   static T wrap(Node* node, bool weak = false) {
@@ -140,6 +141,8 @@ struct Access {
 };
 
 inline Node* node_of(const detail::Handle& handle) { return builder().use(Access::peek(handle)); }
+
+// A weak value is a Python number, which takes the type of the tile that it meets.
 inline Tile strong(Node* node) { return Access::wrap<Tile>(node); }
 inline Tile weak(Node* node) { return Access::wrap<Tile>(node, true); }
 

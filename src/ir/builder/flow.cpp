@@ -7,17 +7,18 @@ namespace tilewright::ir {
 namespace {
 
 /// The type and shape of a value.
-struct Form {
+struct ShapedType {
   Type type;
   Nodes shape;
 
-  explicit Form(const Tile& value)
+  explicit ShapedType(const Tile& value)
       : type{Access::peek(value)->dtype, Access::weak(value)}, shape(Access::peek(value)->shape) {}
-  bool operator==(const Form&) const = default;
+  bool operator==(const ShapedType&) const = default;
 };
 
-/// What can hold both. A Python number takes the shape of the tile; tiles keep theirs.
-Form join(Form a, const Form& b, const std::string& name) {
+/// The type and shape that can hold both. A Python number takes the shape of the tile; tiles keep
+/// theirs.
+ShapedType join(ShapedType a, const ShapedType& b, const std::string& name) {
   const bool changes_kind =
       !a.type.weak && !b.type.weak && is_float(a.type.dtype) != is_float(b.type.dtype);
   if (changes_kind) {
@@ -35,10 +36,10 @@ Form join(Form a, const Form& b, const std::string& name) {
   return a;
 }
 
-void require_visible(const Form& form, const std::string& name) {
-  for (const Node* extent : form.shape) {
+void require_visible(const ShapedType& shaped, const std::string& name) {
+  for (const Node* extent : shaped.shape) {
     if (!builder().visible(extent)) {
-      builder().fail("the shape ", describe(form.shape), " of '", name,
+      builder().fail("the shape ", describe(shaped.shape), " of '", name,
                      "' is known only inside the loop or branch, so it cannot leave it; reduce it "
                      "first, or store it to a tensor");
     }
@@ -71,7 +72,7 @@ Node* add_result(Node* owner, DType dtype, const Nodes& shape, const std::string
                                                   owner->scope));
 }
 
-/// Gives `node` the best known names for its sizes, as a load would.
+/// Replaces the sizes of `node` by the simplest that are known to equal them, as a load does.
 Tile resolved(Node* node, bool weak) {
   node->shape = builder().valid_extents(node);
   return Access::wrap<Tile>(node, weak);
@@ -98,39 +99,39 @@ void yield(Node* branch, Block& side, const std::optional<Tile>& value) {
 Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Tile>& otherwise,
            const std::string& name) {
   Builder& in = builder();
-  const Form form =
-      join(Form(then ? *then : *otherwise), Form(otherwise ? *otherwise : *then), name);
+  const ShapedType shaped =
+      join(ShapedType(then ? *then : *otherwise), ShapedType(otherwise ? *otherwise : *then), name);
   // A Python integer that may not fit is checked on its own side, by `conform`.
   const auto is_outer_scalar = [&](const std::optional<Tile>& side) {
     return side && side->rank() == 0 && in.visible(Access::peek(*side)) &&
-           range_of(form.type.dtype).contains(Access::peek(*side)->range);
+           range_of(shaped.type.dtype).contains(Access::peek(*side)->range);
   };
   if (is_outer_scalar(then) && is_outer_scalar(otherwise)) {
-    Node* chosen = select(branch->condition(), cast(node_of(*then), form.type.dtype),
-                          cast(node_of(*otherwise), form.type.dtype));
-    return Access::wrap<Tile>(chosen, form.type.weak);
+    Node* chosen = select(branch->condition(), cast(node_of(*then), shaped.type.dtype),
+                          cast(node_of(*otherwise), shaped.type.dtype));
+    return Access::wrap<Tile>(chosen, shaped.type.weak);
   }
-  require_visible(form, name);
-  Node* result = add_result(branch, form.type.dtype, form.shape, name);
+  require_visible(shaped, name);
+  Node* result = add_result(branch, shaped.type.dtype, shaped.shape, name);
   yield(branch, branch->blocks[0], then);
   yield(branch, branch->blocks[1], otherwise);
-  return resolved(result, form.type.weak);
+  return resolved(result, shaped.type.weak);
 }
 
 std::optional<Widening> widen(const Tile& held, const Tile& first, const Tile& next,
                               const std::string& name) {
-  Form before(held);
+  ShapedType before(held);
   // A Python number may have become a scalar only because another one had no shape yet.
-  if (Access::weak(first) && before.shape.empty()) before.shape = Form(next).shape;
-  const Form form = join(before, Form(next), name);
-  if (form == Form(held)) return std::nullopt;
-  return [form, first, name] {
-    require_visible(form, name);
-    if (form.type.weak) return weak(cast(node_of(first), form.type.dtype));
-    require_fits(first, form.type.dtype);
+  if (Access::weak(first) && before.shape.empty()) before.shape = ShapedType(next).shape;
+  const ShapedType shaped = join(before, ShapedType(next), name);
+  if (shaped == ShapedType(held)) return std::nullopt;
+  return [shaped, first, name] {
+    require_visible(shaped, name);
+    if (shaped.type.weak) return weak(cast(node_of(first), shaped.type.dtype));
+    require_fits(first, shaped.type.dtype);
     Shape shape;
-    for (Node* extent : form.shape) shape.emplace_back(weak(extent));
-    return full(shape, first, form.type.dtype);
+    for (Node* extent : shaped.shape) shape.emplace_back(weak(extent));
+    return full(shape, first, shaped.type.dtype);
   };
 }
 

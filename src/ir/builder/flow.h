@@ -1,6 +1,7 @@
 #pragma once
 
-// For front ends whose names can be rebound: what a name holds after a branch, or around a loop.
+// For front ends whose names can be rebound, as Python's can: the value that a name has after a
+// branch, in a loop and after a loop.
 
 #include "ir/builder/builder.h"
 
@@ -15,7 +16,7 @@ Node* branch(const Tile& condition, const std::function<void()>& then,
 Tile merge(Node* branch, const std::optional<Tile>& then, const std::optional<Tile>& otherwise,
            const std::string& name);
 
-/// Makes the first value with which to define a loop again.
+/// Makes the initial value with which to trace a loop again.
 using Widening = std::function<Tile()>;
 
 /// Nothing, if a value like `held` can be replaced by `next`. Otherwise `first` in a wider type or,

@@ -36,7 +36,7 @@ void update(ir::Update how, const Tensor& tensor, const Indices& index, const Ti
   Node* stored = ir::fit(ir::convert(node_of(value), dtype), subscript.shape, "a value");
   Node access = subscript.access(Op::Store, mask);
   access.args.push_back(stored);
-  access.get<ir::attr::Access>().update = how;
+  access.get<ir::attr::MemoryAccess>().update = how;
   builder().pin(std::move(access));
 }
 
@@ -203,7 +203,7 @@ void copy_async(const View& target, const View& source, const Location& where) {
 
   Node fetch = reading.access(Op::Load, builder().graph.boolean(true));
   Node deliver = writing.access(Op::Store, builder().graph.boolean(true));
-  fetch.get<ir::attr::Access>().async = deliver.get<ir::attr::Access>().async = true;
+  fetch.get<ir::attr::MemoryAccess>().async = deliver.get<ir::attr::MemoryAccess>().async = true;
   deliver.args.push_back(builder().pin(std::move(fetch)));
   builder().pin(std::move(deliver));
 }

@@ -16,7 +16,7 @@ using ir::Op;
 
 namespace {
 
-struct Placement {
+struct GoldenPosition {
   Nodes starts;           ///< Where the tile starts, along each axis of the golden array.
   std::vector<int> axes;  ///< Which of those are the tile's own.
 
@@ -26,8 +26,8 @@ struct Placement {
   }
 };
 
-Placement given_placement(const Node* tile, const Indices& at) {
-  Placement placement;
+GoldenPosition given_placement(const Node* tile, const Indices& at) {
+  GoldenPosition placement;
   Node* zero = builder().graph.integer(0);
   for (const Index& index : at) {
     const auto* slice = std::get_if<Slice>(&index);
@@ -66,7 +66,7 @@ bool subdivides(const Node* inner, const Node* outer) {
          ir::depends_on(inner->stop(), [&](const Node* node) { return node == outer; });
 }
 
-Placement inferred_placement(const Node* tile) {
+GoldenPosition inferred_placement(const Node* tile) {
   Nodes indices;
   Nodes origins;  // from which each loop's iterations are counted
   for (const Node* loop : builder().open_loops()) {
@@ -83,7 +83,7 @@ Placement inferred_placement(const Node* tile) {
       }
     }
   }
-  Placement placement;
+  GoldenPosition placement;
   Nodes starts(tile->rank());
   for (size_t i = 0; i < indices.size(); ++i) {
     Node* index = indices[i];
@@ -109,7 +109,7 @@ Tile probe(const std::string& name, const Tile& value, const std::optional<Indic
       builder().fail("'", name, "' is a parameter; give the probe another name");
   }
   Node* tile = node_of(value);
-  Placement placement = at ? given_placement(tile, *at) : inferred_placement(tile);
+  GoldenPosition placement = at ? given_placement(tile, *at) : inferred_placement(tile);
   placement.starts.insert(placement.starts.begin(), tile);
   builder().pin({.op = Op::Probe,
                  .args = placement.starts,

@@ -64,7 +64,7 @@ Node Subscript::access(Op op, Node* mask) const {
           .dtype = source_->dtype,
           .args = args,
           .shape = shape,
-          .attributes = attr::Access{whole_axes_}};
+          .attributes = attr::MemoryAccess{whole_axes_}};
 }
 
 Node* Subscript::mask(const std::optional<Tile>& where) {

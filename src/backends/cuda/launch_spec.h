@@ -1,6 +1,7 @@
 #pragma once
 
-// What the generator leaves for the host to work out at each launch.
+// What the generator leaves for the host to work out at each launch. A stage takes one parameter,
+// an array of 64-bit *words*, which holds pointers, sizes and offsets.
 
 #include <memory>
 #include <vector>
@@ -10,22 +11,22 @@
 
 namespace tilewright::cuda {
 
-struct Recipe {
-  /// A word that comes from the arguments. The others are filled in as memory is laid out.
+struct LaunchSpec {
+  /// A word that comes from the arguments. Other words are filled in as memory is laid out.
   struct Input {
     enum class Kind : uint8_t { Value, Data, Stride, List };
 
     int word;
     Kind kind;
     int parameter = 0;
-    int index = 0;  ///< Into `values`, or an axis.
+    int index = 0;  ///< A slot of `values`, or the axis of a stride.
   };
 
   /// A buffer whose size or place depends on the arguments.
   struct Allocation {
     const ir::Node* buffer;
-    Home home;
-    std::vector<int> extents;  ///< Bounds on them, in `values`.
+    MemorySpace space;
+    std::vector<int> extents;  ///< Slots of `values` that hold upper bounds.
     bool exact;
     int offset_word;
     int stride_word;
@@ -33,7 +34,7 @@ struct Recipe {
   };
 
   struct Launch {
-    int tasks = -1;  ///< In `values`, unless it depends on data.
+    int tasks = -1;  ///< The slot of `values` that counts its blocks, or -1 if data decides.
     int64_t shared_bytes = 0;
     std::vector<Allocation> allocations;
   };
@@ -43,10 +44,10 @@ struct Recipe {
   ir::LaunchValues values;
   int words = 0;
   std::vector<Input> inputs;
-  std::vector<Allocation> lasting;
+  std::vector<Allocation> persistent;
   std::vector<Launch> launches;
   int saved_values = 0;  ///< Scalars that pass between stages, a word each.
-  int saved_word = 0;    ///< Says where.
+  int saved_word = 0;    ///< The word that holds their offset in the workspace.
 };
 
 }  // namespace tilewright::cuda

@@ -1,4 +1,4 @@
-#include "backends/cuda/spread.h"
+#include "backends/cuda/thread_layout.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,7 +16,7 @@ constexpr int kThreadBits = std::countr_zero(unsigned{abi::kThreads});
 constexpr int kWarpBits = 5;
 constexpr int kAccessBytes = 16;
 constexpr int kLongestPack = 8;
-constexpr int64_t kMostFixedPoints = 32;  // a thread
+constexpr int64_t kMostFixedPoints = 32;  // for each thread
 
 /// The axes along which points of a nest may write to one place.
 int ordered_axes(const Node* nest) {
@@ -43,7 +43,7 @@ int pack_for(const Nodes& nests) {
   return std::min<int>(pack, std::bit_floor(static_cast<unsigned>(longest)));
 }
 
-/// How many bits number `work` threads, up to a whole block.
+/// How many bits it takes to number `work` threads, or a whole block if that has fewer.
 Node* bits_for(Node* work) {
   Node* bits = work->graph->integer(0);
   for (int bit = 0; bit < kThreadBits; ++bit)
@@ -51,8 +51,9 @@ Node* bits_for(Node* work) {
   return bits;
 }
 
-/// The last axis takes a warp, the others what they can use, and then the last what remains: a row
-/// that fits in a warp is reduced without shared memory. If columns are reduced, it comes first.
+/// The last axis gets up to a warp of threads, the other axes as many as they can use, and the last
+/// axis any that remain. So a row that fits in a warp is reduced without shared memory. If columns
+/// are reduced, the last axis is served in full first.
 Nodes deal(const Nodes& work, bool reduces_columns) {
   Graph& graph = *work[0]->graph;
   Nodes bits(work.size());
@@ -67,21 +68,22 @@ Nodes deal(const Nodes& work, bool reduces_columns) {
   return bits;
 }
 
-Spread spread_for(const Nodes& nests, Node* thread) {
+ThreadLayout spread_for(const Nodes& nests, Node* thread) {
   Graph& graph = *thread->graph;
   const int rank = nests[0]->rank();
   const int ordered = ordered_axes(nests[0]);
-  Spread spread = {.shape = nests[0]->shape, .pack = pack_for(nests)};
-  const auto pack_along = [&](int axis) { return axis == rank - 1 ? spread.pack : 1; };
+  ThreadLayout threads = {.shape = nests[0]->shape, .pack = pack_for(nests)};
+  const auto pack_along = [&](int axis) { return axis == rank - 1 ? threads.pack : 1; };
 
   double volume = 1;
-  for (const Node* extent : spread.shape) volume *= std::max<double>(extent->range.high, 1);
+  for (const Node* extent : threads.shape) volume *= std::max<double>(extent->range.high, 1);
   const bool bounded = volume <= kMostFixedPoints * abi::kThreads;
 
-  // It follows from launch values, so the host works it out, and it is the same in every iteration.
+  // The layout follows from launch values, so the host works it out, and every iteration has the
+  // same.
   Nodes work;
   for (int axis = 0; axis < rank; ++axis) {
-    Node* extent = spread.shape[axis];
+    Node* extent = threads.shape[axis];
     Node* most = bounded ? graph.integer(extent->range.high) : passes::upper_bound(extent);
     if (!most) most = graph.integer(std::min(extent->range.high, kMaxExtent));
     work.push_back(ordered >> axis & 1 ? graph.integer(1)
@@ -92,40 +94,40 @@ Spread spread_for(const Nodes& nests, Node* thread) {
              return any_fold(nest) && passes::moving_axes(any_fold(nest)) >> (rank - 1);
            }));
 
-  spread.axes.resize(rank);
+  threads.axes.resize(rank);
   Node* shift = graph.integer(0);
-  int64_t points = bounded ? spread.pack : 0;
+  int64_t points = bounded ? threads.pack : 0;
   for (int axis = rank; axis-- > 0;) {
     Node* lanes = compute(Op::Shl, {graph.integer(1), bits[axis]});
     Node* lane = compute(Op::And, {compute(Op::Shr, {thread, shift}), add(lanes, -1)});
     Node* stride = mul(lanes, pack_along(axis));
-    const int64_t steps =
-        bounded
-            ? std::max<int64_t>(spread.shape[axis]->range.high - 1, 0) / stride->value().integer + 1
-            : 0;
-    spread.axes[axis] = {mul(lane, pack_along(axis)), stride,
-                         compute(Op::Shl, {add(lanes, -1), shift}), steps};
+    const int64_t steps = bounded ? std::max<int64_t>(threads.shape[axis]->range.high - 1, 0) /
+                                            stride->value().integer +
+                                        1
+                                  : 0;
+    threads.axes[axis] = {mul(lane, pack_along(axis)), stride,
+                          compute(Op::Shl, {add(lanes, -1), shift}), steps};
     shift = add(shift, bits[axis]);
     points *= steps;
   }
-  spread.busy = less(thread, compute(Op::Shl, {graph.integer(1), shift}));
-  spread.points = points <= kMostFixedPoints ? points : 0;
-  return spread;
+  threads.active = less(thread, compute(Op::Shl, {graph.integer(1), shift}));
+  threads.points = points <= kMostFixedPoints ? points : 0;
+  return threads;
 }
 
 }  // namespace
 
-Spreads::Spreads(const Block& body, Node* thread) {
+ThreadLayouts::ThreadLayouts(const Block& body, Node* thread) {
   std::map<Key, Nodes> groups;
   walk(body, [&](Node* node) {
     if (node->op == Op::Nest && node->rank() > 0) groups[key_of(node)].push_back(node);
   });
-  for (const auto& group : groups) spreads_.emplace(group.first, spread_for(group.second, thread));
+  for (const auto& group : groups) layouts_.emplace(group.first, spread_for(group.second, thread));
 }
 
-const Spread& Spreads::of(const Node* nest) const { return spreads_.at(key_of(nest)); }
+const ThreadLayout& ThreadLayouts::of(const Node* nest) const { return layouts_.at(key_of(nest)); }
 
-Spreads::Key Spreads::key_of(const Node* nest) {
+ThreadLayouts::Key ThreadLayouts::key_of(const Node* nest) {
   Key key;
   for (const Node* extent : nest->shape) key.push_back(extent->id);
   key.push_back(ordered_axes(nest));
