@@ -158,6 +158,34 @@ TEST_F(Verifier, RejectsMalformedCoordinates) {
   EXPECT_CONTAINS(complaint(), "lacks a coordinate");
 }
 
+TEST_F(Verifier, RejectsTheWrongNumberOfOperands) {
+  pin(graph.body, {.op = Op::Reshape, .dtype = DType::Int64, .args = {a, b}});
+  EXPECT_CONTAINS(complaint(), "has the wrong number of operands");
+}
+
+TEST_F(Verifier, RejectsYieldsThatDoNotMatchTheResults) {
+  Block& then = branch();
+  Node* choice = graph.body.nodes.back();
+  choice->results = {graph.add({.op = Op::Result, .dtype = DType::Int64, .args = {choice}}, 0)};
+  pin(then, {.op = Op::Yield, .args = {a}});
+  EXPECT_CONTAINS(complaint(), "has a block that does not yield");
+  Node* yield = pin(choice->blocks[1], {.op = Op::Yield, .args = {always}});
+  EXPECT_CONTAINS(complaint(), "do not match the results");
+  yield->args = {b};
+  verify(graph, "the test");
+  load(then, a);
+  EXPECT_CONTAINS(complaint(), "has a block that does not yield");
+}
+
+TEST_F(Ir, OperandsAreFoundByRoleOnEitherSideOfAVariadicOne) {
+  const Node store = {.op = Op::Store, .args = {x, always, a, b, length}};
+  EXPECT_EQ(store.mask(), always);
+  EXPECT_EQ(Nodes(store.coordinates().begin(), store.coordinates().end()), (Nodes{a, b}));
+  EXPECT_EQ(store.stored(), length);
+  EXPECT_TRUE(store.values().empty());
+  EXPECT_CONTAINS(message_of<InternalError>([&] { store.offset(); }), "an operand that it lacks");
+}
+
 TEST_F(Verifier, RejectsStatementsOutOfPlace) {
   Block& block = branch();
   const auto complaint_about = [&](Node node) {
