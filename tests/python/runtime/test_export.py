@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 import tilewright as tw
 from matmul import matmul
@@ -48,6 +49,8 @@ def load(path, flags=None):
     def passed(value):
         if isinstance(value, list):
             return [(View * len(value))(*map(View.of, value)), ctypes.c_int64(len(value))]
+        if isinstance(value, View):
+            return [ctypes.byref(value)]
         if isinstance(value, np.ndarray):
             return [ctypes.byref(View.of(value))]
         return [ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)]
@@ -102,6 +105,26 @@ def test_a_c_program_calls_two_kernels(tmp_path):
     np.testing.assert_allclose(np.float64(lines[0].split()), [row[-1] / row.sum(), 1], rtol=1e-6)
     assert re.fullmatch(r"softmax\.py:\d+: .*299.*", lines[1])
     assert lines[2] == "y is null or an empty list"
+
+
+def test_the_codes_of_element_types_are_the_released_ones(tmp_path):
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+    codes = {name: code for code, name in enumerate(names.split())}
+    assert set(codes) == set(tw.DType.__members__)
+
+    @tw.kernel
+    def fill(a, b, c, d, e, f, g, h, i, j):
+        for x in (a, b, c, d, e, f, g, h, i, j):
+            x[1] = 1
+
+    tensors = [torch.zeros(2, dtype=getattr(torch, name)) for name in codes]
+    fill.export(tmp_path / "fill", *tensors)
+    pins = "".join(f"static_assert(TW_{name.upper()} == {code});" for name, code in codes.items())
+    with open(tmp_path / "fill.cpp", "a") as source:
+        source.write(pins)
+    views = [View(x.data_ptr(), code, 1, (2,), (1,)) for code, x in enumerate(tensors)]
+    assert load(tmp_path / "fill", [*flags_for(tmp_path / "fill"), "-O0"])(*views) is None
+    assert [x.tolist() for x in tensors] == [[0, 1]] * len(codes)
 
 
 @tw.kernel
