@@ -13,7 +13,9 @@ _SPELLINGS = {
     name: advice
     for names, advice in {
         "astype type float double half bfloat16 long int": "convert with .to(dtype)",
-        "view flatten ravel squeeze": "use .reshape(...)",
+        "view": "a kernel cannot reinterpret bits; .to(dtype) converts values, and .reshape(...) "
+        "changes the shape",
+        "flatten ravel squeeze": "use .reshape(...)",
         "unsqueeze expand_dims": "add an axis with None, as in v[:, None]",
         "transpose swapaxes t mT": "use .T or .permute(...)",
         "size numel dim": "use .shape and .ndim",

@@ -259,7 +259,7 @@ def _is_simple(key: object) -> bool:
 
 
 def refuse_foreign_dtypes(values: Iterable[object]) -> None:
-    """PyTorch's float32 is not ours, and a comparison would be false without a word."""
+    """Refuses other spellings of element types, which Python would find unequal to a DType."""
     for value in values:
         is_class = isinstance(value, type) and value.__module__ in ("numpy", "builtins")
         is_name = type(value) is str and value in DType.__members__

@@ -39,6 +39,7 @@ from tilewright._frontend.values import (
     is_scalar,
     is_sequence,
     is_traced,
+    own_dtype,
     refuse_mixed,
 )
 
@@ -94,7 +95,7 @@ def apply(trace: Trace, function: Operator, *operands: Any) -> Any:
         refuse_mixed(operand)
         trace.heap.check(operand)
     if function in _MIRRORED:
-        _refuse_foreign_dtype(*operands)
+        operands = _with_own_dtypes(*operands)
     overloads = _overloads(trace, function, operands)
     if overloads and not is_traced(operands):
         return in_python(trace, function, *operands)
@@ -215,9 +216,12 @@ def _on_run_time_values(trace: Trace, function: Operator, operands: tuple[Any, .
     return function(*operands)
 
 
-def _refuse_foreign_dtype(a: object, b: object) -> None:
+def _with_own_dtypes(a: Any, b: Any) -> tuple[Any, Any]:
+    """The two sides of a comparison, such that `x.dtype == torch.float32` can be true."""
     if isinstance(a, DType) or isinstance(b, DType):
+        a, b = own_dtype(a), own_dtype(b)
         refuse_foreign_dtypes((a, b))
+    return a, b
 
 
 def equal(trace: Trace, a: Any, b: Any) -> bool | Tile:
@@ -275,8 +279,7 @@ def identical(trace: Trace, a: Any, b: Any) -> bool:
     """Python's `is`, which is always decided while tracing."""
     if a is None or b is None:
         return a is b
-    _refuse_foreign_dtype(a, b)
-    sides = (a, b)
+    a, b = sides = _with_own_dtypes(a, b)
     if any(isinstance(side, Tile) for side in sides) and bool in map(type, sides):
         fail("a run-time value is never the object True or False; test it directly, or use ==")
     if a is not b and all(isinstance(side, Tensor | TensorList) for side in sides):

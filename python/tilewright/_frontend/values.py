@@ -96,6 +96,16 @@ def is_foreign_dtype(value: object) -> bool:
     return _is_instance(value, "torch", "dtype") or _is_instance(value, "numpy", "dtype")
 
 
+def own_dtype(value: object) -> object:
+    """Tilewright's type for one of PyTorch or NumPy, or None if it has none. Other values stay."""
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, type) and value in numpy.sctypeDict.values():
+        value = numpy.dtype(value)
+    if is_foreign_dtype(value):
+        return DType.__members__.get(str(value).removeprefix("torch."))
+    return value
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) or is_numpy_scalar(value)
 

@@ -215,3 +215,24 @@ def test_element_types_describe_themselves():
         assert ours(dtype).itemsize == dtype.itemsize
         assert ours(dtype).is_floating_point == dtype.is_floating_point
         assert repr(ours(dtype)) == str(dtype).replace("torch", "tw")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_type_equals_pytorchs_and_numpys_of_that_name(dtype):
+    name = str(dtype).removeprefix("torch.")
+    numpys = [np.dtype(each) for each in tw.DType.__members__ if each != "bfloat16"]
+    names = {each: str(each).removeprefix("torch.") for each in [*DTYPES, torch.complex64]}
+    others = [*names.items(), *((each, each.name) for each in numpys)]
+    others += [(each.type, each.name) for each in numpys]
+    others += [(np.longlong, "int64"), (np.uint16, None), (np.dtype(">f4"), None)]
+
+    @tw.kernel
+    def compare(x, y):
+        for row, (other, _) in enumerate(others):
+            same = [x.dtype == other, other == x.dtype, x.dtype is other, x.dtype in (0, other)]
+            different = [x.dtype != other, other != x.dtype, other not in [x.dtype]]
+            y[row] = sum(same) - sum(different)
+
+    y = torch.empty(len(others), dtype=torch.int32)
+    compare.check(torch.zeros(1, dtype=dtype), y)
+    assert y.tolist() == [4 if each == name else -3 for _, each in others]
