@@ -1,8 +1,10 @@
 """Tilewright: a tile-kernel compiler, and fused training operators written in its language."""
 
+import builtins as _builtins
 import importlib as _importlib
 import typing as _typing
 
+from tilewright import _core
 from tilewright._core import (
     CheckReport,
     Device,
@@ -22,16 +24,10 @@ from tilewright._core import (
     clamp,
     concat,
     copy_async,
-    cos,
     cumsum,
     dot,
-    erf,
-    exp,
-    floor,
     full,
     load,
-    log,
-    log1p,
     logaddexp,
     logsumexp,
     max,
@@ -44,17 +40,14 @@ from tilewright._core import (
     random,
     rsqrt,
     scratch,
-    sigmoid,
-    sin,
     span,
-    sqrt,
     static,
     store,
     sum,
-    tanh,
     where,
     zeros,
 )
+from tilewright._core.functions import *  # noqa: F403
 from tilewright._errors import (
     ArgumentError,
     CheckError,
@@ -130,15 +123,11 @@ __all__ = [
     "clamp",
     "concat",
     "copy_async",
-    "cos",
     "cumsum",
     "dot",
-    "erf",
-    "exp",
     "float16",
     "float32",
     "float64",
-    "floor",
     "full",
     "grid",
     "int8",
@@ -147,8 +136,6 @@ __all__ = [
     "int64",
     "kernel",
     "load",
-    "log",
-    "log1p",
     "logaddexp",
     "logsumexp",
     "max",
@@ -161,19 +148,17 @@ __all__ = [
     "random",
     "rsqrt",
     "scratch",
-    "sigmoid",
-    "sin",
     "span",
     "split",
-    "sqrt",
     "static",
     "steps",
     "store",
     "sum",
     "synchronize",
-    "tanh",
     "tiles",
     "uint8",
     "where",
     "zeros",
 ]
+# `from tilewright import *` must not replace a builtin, such as `round`, that programs already use.
+__all__ += sorted(vars(_core.functions).keys() - vars(_builtins).keys())

@@ -5,9 +5,11 @@ from types import EllipsisType
 from typing import Any, TypeAlias
 
 from . import attn_res as attn_res
+from . import functions as functions
 from . import offload as offload
 from . import pipeline as pipeline
 from . import transducer as transducer
+from .functions import *  # noqa: F403
 
 _Value: TypeAlias = Tile | float
 _Integer: TypeAlias = Tile | int
@@ -144,38 +146,8 @@ class Tensor:
 def abs(x: _Value) -> Tile:
     """The absolute value."""
 
-def floor(x: _Value) -> Tile:
-    """Rounds down, keeping the type."""
-
-def sqrt(x: _Value) -> Tile:
-    """The square root."""
-
 def rsqrt(x: _Value) -> Tile:
     """1 / sqrt(x)."""
-
-def exp(x: _Value) -> Tile:
-    """e to the power x."""
-
-def log(x: _Value) -> Tile:
-    """The natural logarithm."""
-
-def log1p(x: _Value) -> Tile:
-    """log(1 + x), accurate for small x."""
-
-def tanh(x: _Value) -> Tile:
-    """The hyperbolic tangent."""
-
-def sigmoid(x: _Value) -> Tile:
-    """1 / (1 + exp(-x))."""
-
-def erf(x: _Value) -> Tile:
-    """The error function."""
-
-def sin(x: _Value) -> Tile:
-    """The sine of x radians."""
-
-def cos(x: _Value) -> Tile:
-    """The cosine of x radians."""
 
 def minimum(a: _Value, b: _Value) -> Tile:
     """The lesser element; NaN if either is NaN."""

@@ -205,6 +205,11 @@ _ALWAYS: dict[Any, Replacement] = {
 
 # For when an argument is a tile. Otherwise Python's own function runs.
 _FOR_TILES: dict[Any, Replacement] = {
+    **{
+        getattr(math, name): _of_real(function)
+        for name, function in vars(_core.functions).items()
+        if callable(function) and hasattr(math, name)
+    },
     range: _range,
     int: lambda trace, value: _int(value),
     float: _float,
@@ -221,10 +226,6 @@ _FOR_TILES: dict[Any, Replacement] = {
     math.isfinite: lambda trace, value: abs(value) < math.inf,
     math.fabs: _of_real(_core.abs),
     math.pow: lambda trace, a, b: apply(trace, operator.pow, _real(a) * 1.0, _real(b)),
-    **{
-        getattr(math, name): _of_real(getattr(_core, name))
-        for name in ("sqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos")
-    },
 }
 
 

@@ -7,7 +7,8 @@ import pathlib
 import tilewright as tw
 from tilewright import _core
 
-STUB = ast.parse(pathlib.Path(tw.__file__).with_name("_core").joinpath("__init__.pyi").read_text())
+FOLDER = pathlib.Path(tw.__file__).with_name("_core")
+STUB = ast.parse((FOLDER / "__init__.pyi").read_text() + (FOLDER / "functions.pyi").read_text())
 
 # The front end gives these a meaning inside kernels, so they need not exist.
 TRACED = {"__len__", "__iter__"}
