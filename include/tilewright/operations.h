@@ -70,9 +70,10 @@ namespace detail {
 Tile call_function(std::string_view name, const Tile& x);
 }  // namespace detail
 
-inline Tile floor(const Tile& x) { return detail::call_function("floor", x); }
 inline Tile sqrt(const Tile& x) { return detail::call_function("sqrt", x); }
 inline Tile exp(const Tile& x) { return detail::call_function("exp", x); }
+inline Tile exp2(const Tile& x) { return detail::call_function("exp2", x); }
+inline Tile expm1(const Tile& x) { return detail::call_function("expm1", x); }
 inline Tile log(const Tile& x) { return detail::call_function("log", x); }
 inline Tile log1p(const Tile& x) { return detail::call_function("log1p", x); }
 inline Tile tanh(const Tile& x) { return detail::call_function("tanh", x); }
@@ -80,6 +81,10 @@ inline Tile sigmoid(const Tile& x) { return detail::call_function("sigmoid", x);
 inline Tile erf(const Tile& x) { return detail::call_function("erf", x); }
 inline Tile sin(const Tile& x) { return detail::call_function("sin", x); }
 inline Tile cos(const Tile& x) { return detail::call_function("cos", x); }
+
+/// These keep the type, and return integers unchanged. `round` takes ties to even, as PyTorch does.
+inline Tile floor(const Tile& x) { return detail::call_function("floor", x); }
+inline Tile round(const Tile& x) { return detail::call_function("round", x); }
 
 /// log(exp(a) + exp(b)). Two equal infinities give that infinity.
 Tile logaddexp(const Tile& a, const Tile& b);

@@ -5,11 +5,20 @@ from . import Tile, _Value
 def floor(x: _Value) -> Tile:
     """Rounds down, keeping the type."""
 
+def round(x: _Value) -> Tile:
+    """Rounds to the nearest integer, with ties to even, keeping the type."""
+
 def sqrt(x: _Value) -> Tile:
     """The square root."""
 
 def exp(x: _Value) -> Tile:
     """e to the power x."""
+
+def exp2(x: _Value) -> Tile:
+    """2 to the power x."""
+
+def expm1(x: _Value) -> Tile:
+    """exp(x) - 1, accurate for small x."""
 
 def log(x: _Value) -> Tile:
     """The natural logarithm."""

@@ -10,6 +10,7 @@ import tilewright as tw
 from support.kernel_samples import FLOATS, SPECIAL, assert_near, assert_same, sample
 
 FUNCTIONS = ["exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "sqrt", "rsqrt"]
+FUNCTIONS += ["exp2", "expm1"]
 
 
 @tw.kernel
@@ -27,6 +28,7 @@ def floats():
             torch.from_numpy(patterns),
             torch.linspace(-4, 4, 200_001),
             torch.linspace(-105, 105, 200_001),
+            torch.linspace(-155, 130, 50_001),
             (torch.arange(1, 50_000, dtype=torch.float64) * torch.pi / 2).float(),
             torch.tensor([torch.finfo().max, torch.finfo().min, torch.finfo().tiny, 2**-149]),
         ]
@@ -97,6 +99,51 @@ def test_float64_polynomials_are_within_2_ulp_everywhere():
         assert_same(found[~finite], expected[~finite])
         apart = found[finite].view(torch.int64) - expected[finite].view(torch.int64)
         assert apart.abs().max() <= 2, name
+
+
+def test_float64_exp2_and_expm1_over_their_whole_range(run):
+    ends = torch.linspace(-1080, 1030, 4221, dtype=torch.float64)
+    x = torch.cat([ends, ends / 1000, -torch.logspace(-310, 2, 150, dtype=torch.float64)])
+    y = torch.empty(len(FUNCTIONS), len(x), dtype=torch.float64)
+    run(apply_all, x, y)
+    for name in ("exp2", "expm1"):
+        with np.errstate(over="ignore"):
+            expected = getattr(np, name)(x.numpy())
+        np.testing.assert_array_max_ulp(y[FUNCTIONS.index(name)].numpy(), expected, 4)
+
+
+def test_exp2_of_an_integer_is_exact(run):
+    x = torch.arange(-151, 130, dtype=torch.float32)
+    y = torch.empty_like(x)
+    run(apply, tw.exp2, x, y)
+    assert_same(y, torch.tensor([2.0**n for n in range(-151, 130)], dtype=torch.float64).float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_round_takes_ties_to_even_and_keeps_the_sign_of_zero(run, dtype):
+    # The last ties of float32 and float64 lie just below 2**23 and 2**52.
+    ties = torch.cat([torch.arange(-8, 8, dtype=torch.float64) + at for at in (0, 2**23, 2**52)])
+    x = torch.cat([ties + 0.5, -ties - 0.5, torch.tensor(SPECIAL), sample(200) * 50]).to(dtype)
+    x = torch.cat([x, torch.nextafter(x, torch.zeros_like(x)), torch.nextafter(x, 2 * x)])
+    y = torch.empty_like(x)
+    run(apply, tw.round, x, y)
+    expected = torch.from_numpy(np.rint(x.double().numpy())).to(dtype)
+    assert_same(y, expected)
+    assert_same(y[expected == 0].signbit(), expected[expected == 0].signbit())
+
+
+def test_round_leaves_integers_and_booleans_unchanged(run):
+    for x in (sample(17, torch.int64), sample(17, torch.bool)):
+        y = torch.empty_like(x)
+        run(apply, tw.round, x, y)
+        assert_same(y, x)
+
+
+def test_a_star_import_keeps_pythons_round():
+    names = {}
+    exec("from tilewright import *", names)
+    assert "expm1" in names
+    assert "round" not in names
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)

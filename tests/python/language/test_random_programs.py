@@ -14,6 +14,12 @@ def test_program_agrees_with_the_model(run, seed):
     compare(program, expected_of(program), outcome(program, run))
 
 
+@pytest.mark.parametrize("name", ["round", "exp2", "expm1"])
+def test_a_program_with_a_swapped_function_agrees_with_the_model(run, name):
+    program = next(each for each in map(generate, range(1000, 2000)) if f"tw.{name}(" in each.text)
+    compare(program, expected_of(program), outcome(program, run))
+
+
 def test_a_seed_gives_one_program():
     first, second = generate(7), generate(7)
     assert str(first) == str(second) != str(generate(8))

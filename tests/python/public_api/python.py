@@ -8,9 +8,9 @@ import inspect
 
 from tilewright import _cli
 
-# Beside `__all__`: the names that load PyTorch on first use.
+# Beside `__all__`: the names that load PyTorch on first use, or that would replace a builtin.
 MODULES = {
-    "tilewright": ["Operator", "operator"],
+    "tilewright": ["Operator", "operator", "round"],
     "tilewright.nn": [],
     "tilewright.offload": [],
     "tilewright.ops": [],

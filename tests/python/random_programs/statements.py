@@ -22,6 +22,11 @@ _EFFORTS = (0, 0, 1, 1, 2, 2, 3)
 _TRANSCENDENTALS = ("exp", "log", "log1p", "tanh", "erf", "sigmoid")
 _ULPS = 4
 
+# From this seed on, a function may be swapped for one with the same types and precision. Lower
+# seeds keep their programs, so that their generated code can be compared between versions.
+_FIRST_SEED_WITH_SWAPS = 1000
+_SWAPS = {"floor": ("floor", "round"), "exp": ("exp", "exp2"), "log1p": ("log1p", "expm1")}
+
 
 # What makes a program slow to compile, roughly in units of one contiguous load.
 _COSTS = {
@@ -48,10 +53,18 @@ def generate(seed, budget=10):
             )
             if not budget / 3 <= _cost(program) <= budget:
                 continue
+            if seed >= _FIRST_SEED_WITH_SWAPS:
+                program = _with_swaps(program, Random(seed))
             expected_of(program)
         except (TooLargeError, UnspecifiedError):
             continue
         return program
+
+
+def _with_swaps(program, random):
+    calls = rf"(?<=tw\.)({'|'.join(_SWAPS)})(?=\()"
+    text = re.sub(calls, lambda name: random.choice(_SWAPS[name[0]]), program.text)
+    return replace(program, text=text)
 
 
 def _shape_of(entries):
