@@ -17,6 +17,9 @@ void bind_operations(nb::module_& module);
 /// What the tracer calls to record loops and branches.
 void bind_control(nb::module_& module);
 
+/// The ways in which a guard can match.
+void bind_guards(nb::module_& module);
+
 /// Scratch, queues, copies and probes.
 void bind_staging(nb::module_& module);
 

@@ -5,10 +5,13 @@
 #include <span>
 #include <vector>
 
+#include "support/stack.h"
+
 namespace tilewright::python {
 namespace {
 
-enum class Expect { Identical, Equal, Type };
+/// How the result of a guard must match the value that the trace saw.
+enum class Match { Identical, Equal, Type };
 
 std::span<PyObject*> items_of(PyObject* tuple) {
   return {PySequence_Fast_ITEMS(tuple), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
@@ -22,24 +25,31 @@ bool indistinguishable(PyObject* now, PyObject* then) {
     return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(now)) ==
            std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(then));
   }
-  if (PyTuple_Check(now))
-    return std::ranges::equal(items_of(now), items_of(then), indistinguishable);
+  if (PyTuple_Check(now))  // a tuple that is too deep to compare counts as changed
+    return !stack_is_low() && std::ranges::equal(items_of(now), items_of(then), indistinguishable);
   if (PyLong_Check(now) || PyUnicode_Check(now)) return nb::handle(now).equal(nb::handle(then));
-  // Bytes, and NumPy's scalars.
+  // Bytes and NumPy's scalars are compared by their bytes.
   return PyObject_CheckBuffer(now) &&
          nb::steal(PyBytes_FromObject(now)).equal(nb::steal(PyBytes_FromObject(then)));
 }
 
-bool is_expected(PyObject* value, Expect how, PyObject* expected) {
+bool is_expected(PyObject* value, Match how, PyObject* expected) {
   switch (how) {
-    case Expect::Identical: return value == expected;
-    case Expect::Equal: return indistinguishable(value, expected);
-    case Expect::Type: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
+    case Match::Identical: return value == expected;
+    case Match::Equal: return indistinguishable(value, expected);
+    case Match::Type: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
   }
   return false;
 }
 
 }  // namespace
+
+void bind_guards(nb::module_& module) {
+  nb::enum_<Match>(module, "Match", nb::is_arithmetic())
+      .value("identical", Match::Identical)
+      .value("equal", Match::Equal)
+      .value("type", Match::Type);
+}
 
 std::optional<size_t> first_failed_guard(nb::handle guards, nb::handle arguments) {
   const std::span constants = items_of(PyTuple_GET_ITEM(guards.ptr(), 0));
@@ -49,10 +59,10 @@ std::optional<size_t> first_failed_guard(nb::handle guards, nb::handle arguments
   results.push_back(nb::borrow(arguments));
   for (size_t number = 0; number < steps.size(); ++number) {
     const std::span step = items_of(steps[number]);
-    constexpr size_t kUsual = 4;
-    PyObject* usual[kUsual] = {};
-    std::vector<PyObject*> many(step.size() - 2 > kUsual ? step.size() - 2 : 0);
-    PyObject** operands = many.empty() ? usual : many.data();
+    constexpr size_t kInline = 4;  // up to this many operands need no allocation
+    PyObject* few[kInline] = {};
+    std::vector<PyObject*> many(step.size() - 2 > kInline ? step.size() - 2 : 0);
+    PyObject** operands = many.empty() ? few : many.data();
     for (size_t i = 2; i < step.size(); ++i) {
       const Py_ssize_t index = PyLong_AsSsize_t(step[i]);
       operands[i - 2] = index < 0 ? constants[~index] : results[index].ptr();
@@ -64,7 +74,7 @@ std::optional<size_t> first_failed_guard(nb::handle guards, nb::handle arguments
       PyErr_Clear();
       return number;
     }
-    if (!is_expected(value.ptr(), static_cast<Expect>(PyLong_AsLong(step[0])), step[1]))
+    if (!is_expected(value.ptr(), static_cast<Match>(PyLong_AsLong(step[0])), step[1]))
       return number;
   }
   return std::nullopt;

@@ -1,7 +1,7 @@
 #pragma once
 
-// Tests whether the Python values that a trace read are still as they were. The guards are made in
-// _frontend/captures.py, which describes their layout.
+// Guards test whether the Python values that a trace read are unchanged, so that its compiled code
+// can be used again. _frontend/captures.py makes the guards, and describes their layout.
 
 #include <optional>
 

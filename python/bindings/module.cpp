@@ -85,6 +85,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_values(module);
   bind_operations(module);
   bind_control(module);
+  bind_guards(module);
   bind_staging(module);
   bind_check(module);
   bind_launcher(module);

@@ -25,6 +25,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from tilewright._core import Match
 from tilewright._frontend.errors import fail
 from tilewright._frontend.values import (
     DICT_VIEWS,
@@ -35,9 +36,6 @@ from tilewright._frontend.values import (
     rebuilt,
     walk,
 )
-
-# How a result must match the trace's. These are `Expect` in bindings/guards.cpp.
-_IDENTICAL, _EQUAL, _TYPE = range(3)
 
 # The tracer uses these parts of an object without a `read`, so they are guarded in advance.
 _CONTENTS: dict[type, Callable[[Any], object]] = {
@@ -59,7 +57,7 @@ _BASE_VALUES: dict[type, Callable[[Any], object]] = {
 
 
 class Guards(NamedTuple):
-    """Each step is (how to match, what to match, function, *arguments).
+    """Each step is (a `Match`, the expected value or type, function, *arguments).
 
     The function and its arguments are numbers: 0 for the tuple of the call's arguments, n for the
     result of the n-th step, and ~n for `constants[n]`. `subjects` names what each step reads,
@@ -106,7 +104,7 @@ class Captures:
     def pin(self, value: object) -> None:
         """Makes the guards that gave `value` accept only that very object."""
         for number in self._read_by.get(id(value), ()):
-            self._steps[number] = (_IDENTICAL, value, *self._steps[number][2:])
+            self._steps[number] = (Match.identical, value, *self._steps[number][2:])
 
     def argument(self, position: int, subject: str) -> Any:
         return self.read(operator.getitem, self.arguments, position, subject=subject)
@@ -150,19 +148,19 @@ class Captures:
         if operands in self._results:
             return self._results[operands]
         value = self._results[operands] = function(*arguments)
-        earlier = self._operands.get(id(value))
         if _is_comparable(value):
-            result = self._step(_EQUAL, value, operands, subject)
-        elif earlier is None:
-            result = self._operands[id(value)] = self._step(_TYPE, type(value), operands, subject)
+            result = self._step(Match.equal, value, operands, subject)
         else:
-            # Two reads gave one object, and later steps use only the first, so both must agree.
-            result = self._step(_TYPE, type(value), operands, subject)
-            self._step(_IDENTICAL, True, (self._operand(operator.is_), result, earlier), subject)
+            result = self._step(Match.type, type(value), operands, subject)
+            earlier = self._operands.setdefault(id(value), result)
+            if earlier != result:
+                # Two reads gave one object, and later steps use only the first, so both must agree.
+                is_same = self._operand(operator.is_), result, earlier
+                self._step(Match.identical, True, is_same, subject)
         self._read_by[id(value)].append(result - 1)
         return value
 
-    def _step(self, how: int, expected: object, operands: tuple[int, ...], subject: str) -> int:
+    def _step(self, how: Match, expected: object, operands: tuple[int, ...], subject: str) -> int:
         inherited = (self._subjects[operand - 1] for operand in operands if operand > 0)
         self._subjects.append(subject or next(inherited, "a value that it reads"))
         self._steps.append((how, expected, *operands))
@@ -201,7 +199,7 @@ class Captures:
             operands = tuple(map(self._operand, (rebuilt, type(value), *parts_of(value))))
         else:
             return self._constant(value)
-        return self._step(_TYPE, type(value), operands, "")
+        return self._step(Match.type, type(value), operands, "")
 
     def _constant(self, value: object) -> int:
         self._operands[id(value)] = ~len(self._constants)

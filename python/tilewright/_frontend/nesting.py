@@ -19,7 +19,7 @@ from tilewright._frontend.liveness import Liveness
 from tilewright._frontend.loop_statements import LoopExecutor
 from tilewright._frontend.source import source_of
 
-# What can be too deep, and the cure.
+# Each pair is the subject of the message, and the cure.
 _EXPRESSION = "this expression is", "assign its parts to names"
 _BLOCKS = (
     "loops and branches (each elif and conditional expression is one) are",
@@ -29,7 +29,7 @@ _CALLS = "calls, which are all inlined, are", "use a loop"
 _ITERATORS = "iterators over iterators are", "make some of them lists"
 _SOURCE = "an expression in this function's file is", "assign its parts to names"
 _DATA = "a value that is used here, or a recursion in its methods, is", "flatten it"
-_CALLER = "the calls that lead to the kernel are", "launch it from less deep"
+_CALLER = "the calls that lead to the kernel are", "launch the kernel outside that recursion"
 
 # The functions through which the tracer passes once for each level of nesting.
 _LEVELS: dict[CodeType, tuple[str, str]] = {
@@ -46,7 +46,7 @@ _LEVELS: dict[CodeType, tuple[str, str]] = {
 
 @contextmanager
 def explaining_depth(function: FunctionType) -> Iterator[None]:
-    """Blames the kind of nesting that took the largest share of the stack."""
+    """On a RecursionError, reports the kind of nesting that took the most stack frames."""
     try:
         yield
     except RecursionError as error:

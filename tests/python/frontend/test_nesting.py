@@ -85,6 +85,14 @@ def test_a_deep_constant(kind):
         kernel_of("y[0] = n").check(np.zeros(1), 1, nested(kind))
 
 
+def test_a_global_tuple_of_any_depth_is_guarded():
+    kernel, y = kernel_of("y[0] = len(DEEP)"), np.zeros(1)
+    for _ in range(2):
+        kernel.__wrapped__.__globals__["DEEP"] = nested(tuple, 200_000)
+        kernel.check(y, 1)
+        assert y[0] == 1
+
+
 def test_a_deep_expression_elsewhere_in_the_file():
     limit = sys.getrecursionlimit()
     text = "def case(y):\n y[0] = 1\ndef other(n):\n return " + "+".join("n" * 4 * limit)

@@ -1,6 +1,7 @@
 """The type stubs, which are written by hand, describe the module."""
 
 import ast
+import enum
 import inspect
 import pathlib
 
@@ -33,10 +34,10 @@ def test_the_stub_has_the_modules_names():
 def test_the_stub_has_each_classs_members():
     for node in STUB.body:
         if isinstance(node, ast.ClassDef):
-            members = vars(getattr(_core, node.name))
+            members = vars(kind := getattr(_core, node.name))
             actual = public(members) | {name for name in members if callable(members[name])}
-            if node.name == "DType":
-                actual = public(actual) | set(tw.DType.__members__)
+            if isinstance(kind, enum.EnumMeta):
+                actual = public(actual) | set(kind.__members__)
             assert declared(node.body) - TRACED - IMPLIED == actual - TRACED - IMPLIED, node.name
 
 
