@@ -217,7 +217,7 @@ def test_a_last_stage_that_takes_the_mean_itself():
     modules, (x, labels) = [WithItsOwnLoss(nn.Tanh()), WithItsOwnLoss(linear())], padded_batch()
     modules[0].insert(0, linear())
     runner, unsplit = with_unsplit(plan_for("zb-h1"), modules, lambda output, _: output / 2)
-    with pytest.raises(tw.ArgumentError, match=r"out of sight.*give count="):
+    with pytest.raises(tw.ArgumentError, match=r"untraced code.*give count="):
         runner.step(x, target=x, labels=labels)
     unsplit.check_step(runner, x, target=labels, labels=labels)
     unsplit.check_step(runner, x, target=x, labels=labels.clamp(min=0))

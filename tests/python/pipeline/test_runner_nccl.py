@@ -20,7 +20,7 @@ from pipeline.split_models import (
 )
 from tilewright import pipeline
 from tilewright.pipeline._runner import measuring, stage
-from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.communicator import Communicator
 
 
 @on_ranks(4)
@@ -91,15 +91,17 @@ def test_the_device_follows_the_back_ends_and_the_stages(monkeypatch, config, we
     for name, result in (("is_initialized", True), ("get_rank", 0), ("get_world_size", 1)):
         monkeypatch.setattr(dist, name, lambda *_, result=result: result)
     monkeypatch.setattr(dist, "get_backend_config", lambda _: config)
-    monkeypatch.setattr(Team, "use", lambda self, to: setattr(self, "device", torch.device(to)))
-    monkeypatch.setattr(Team, "connect", lambda _: None)
+    monkeypatch.setattr(
+        Communicator, "set_device", lambda self, to: setattr(self, "device", torch.device(to))
+    )
+    monkeypatch.setattr(Communicator, "connect", lambda _: None)
     module = types.SimpleNamespace(
         parameters=lambda: [types.SimpleNamespace(device=torch.device(weights))],
         named_parameters=list,
     )
-    team = Team(None, None)
-    stage.settle(team, [types.SimpleNamespace(module=module)], None)
-    assert team.device.type == chosen and team.is_gloo == (chosen == "cpu")
+    comm = Communicator(None, None)
+    stage.choose_device(comm, [types.SimpleNamespace(module=module)], None)
+    assert comm.device.type == chosen and comm.is_gloo == (chosen == "cpu")
 
 
 def test_profile_s_clock_does_not_wait_for_a_pending_receive(monkeypatch):

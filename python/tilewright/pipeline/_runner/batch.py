@@ -1,4 +1,4 @@
-"""The arguments of a step, and the rows that they have."""
+"""The arguments of a step, and the number of rows (samples) that they have."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +14,13 @@ from tilewright.pipeline._runner.containers import Build, Leaf, flatten, hidden_
 INPUTS, TARGET = "inputs", "target"
 
 
-class Rows(NamedTuple):
-    """The lengths of a batch's tensors and arrays, by their names."""
+class RowCounts(NamedTuple):
+    """The lengths of the first axes of a batch's tensors and arrays, by name."""
 
     required: dict[str, int]  # these must have the batch's rows
-    optional: dict[str, dict[str, int]]  # and so must all in a holder, if one does
-    hidden: dict[str, list[int]]  # these cannot be divided, so they must not
-    loose: int  # how many inputs there are, if no input or keyword has rows
+    optional: dict[str, dict[str, int]]  # by `Leaf.holder`: all must have them if any does
+    hidden: dict[str, list[int]]  # these cannot be split, so they must not have the batch's rows
+    plain_inputs: int  # how many inputs there are, if no input or keyword has rows
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Batch:
         return [leaf for _, leaves, _ in self._trees for leaf in leaves]
 
     def tensors(self, argument: str) -> list[Tensor]:
-        """Those of `INPUTS`, `TARGET` or a keyword."""
+        """The tensors in one argument: `INPUTS`, `TARGET` or a keyword."""
         found = [
             leaf.value for name, leaves, _ in self._trees if name == argument for leaf in leaves
         ]
         return [each for each in found if isinstance(each, Tensor)]
 
-    def variables(self) -> dict[str, str]:
+    def differentiable(self) -> dict[str, str]:
         """The tensors that need gradients, by `label`, with the argument that each is in."""
         return {
             label(leaf): name
@@ -55,7 +55,7 @@ class Batch:
         }
 
     def signature(self) -> Iterator[object]:
-        """What the shapes that stages return may depend on."""
+        """The properties of the batch that the shapes of the stages' outputs may depend on."""
         for name, value, _ in self.leaves:
             if isinstance(value, Tensor | numpy.ndarray):
                 yield name, tuple(value.shape), value.dtype
@@ -64,10 +64,10 @@ class Batch:
             else:
                 yield name, type(value)
 
-    def rows(self) -> Rows:
+    def rows(self) -> RowCounts:
         given = [leaf for name, leaves, _ in self._trees if name != TARGET for leaf in leaves]
         has_rows = any(leaf.rows is not None for leaf in given)
-        rows = Rows({}, {}, {}, 0 if has_rows else len(self._trees[0][1]))
+        rows = RowCounts({}, {}, {}, 0 if has_rows else len(self._trees[0][1]))
         for position, (_, leaves, _) in enumerate(self._trees):
             sized = [(leaf, leaf.rows) for leaf in leaves if leaf.rows is not None]
             if position == 1 and self.target is not None and not sized:
@@ -101,11 +101,11 @@ class Batch:
 
 
 def label(leaf: Leaf) -> str:
-    """The same for a tensor of the batch on all the ranks that were given it."""
+    """A name for a tensor of the batch that is the same on every rank that was given the tensor."""
     return f"{leaf.name}, {leaf.value.dtype}{list(leaf.value.shape)}"
 
 
-def common_rows(by_rank: Sequence[Rows], microbatches: int) -> int:
+def common_rows(by_rank: Sequence[RowCounts], microbatches: int) -> int:
     """The number of rows in the batch, on which all its tensors must agree."""
 
     def listed(lengths: dict[str, int], rank: int) -> list[tuple[int, str, int]]:
@@ -133,8 +133,8 @@ def common_rows(by_rank: Sequence[Rows], microbatches: int) -> int:
     return rows
 
 
-def _check_divisible(by_rank: Sequence[Rows], rows: int) -> None:
-    if any(each.loose >= rows for each in by_rank):
+def _check_divisible(by_rank: Sequence[RowCounts], rows: int) -> None:
+    if any(each.plain_inputs >= rows for each in by_rank):
         raise ArgumentError(
             "the inputs are plain values, so every microbatch would get them all; give tensors or "
             'arrays, as a tokenizer does with return_tensors="pt"'
@@ -148,6 +148,6 @@ def _check_divisible(by_rank: Sequence[Rows], rows: int) -> None:
 
 
 def microbatch_sizes(rows: int, microbatches: int) -> list[int]:
-    """As even as they can be, the larger first. Empty ones are left out."""
+    """Nearly equal sizes, the larger ones first. Empty microbatches are left out."""
     size, larger = divmod(rows, microbatches)
     return [size + (index < larger) for index in range(min(rows, microbatches))]

@@ -1,4 +1,4 @@
-"""What passes from one stage to the next."""
+"""The shapes and types of the tensors that pass from one stage to the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tilewright._errors import ArgumentError
 Values = Sequence[Tensor | None]
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     gradient: bool
@@ -27,26 +27,27 @@ class Spec(NamedTuple):
 
 @dataclass(frozen=True)
 class Boundary:
-    """The arguments that one stage returns for the next."""
+    """Describes the values that one stage returns as the next stage's arguments."""
 
-    specs: tuple[Spec | None, ...] = ()
+    specs: tuple[TensorSpec | None, ...] = ()
 
     @staticmethod
     def of(values: Values) -> "Boundary":
         return Boundary(
             tuple(
-                v if v is None else Spec(tuple(v.shape), v.dtype, v.requires_grad) for v in values
+                v if v is None else TensorSpec(tuple(v.shape), v.dtype, v.requires_grad)
+                for v in values
             )
         )
 
     @property
-    def tensors(self) -> list[Spec]:
-        """What goes forward."""
+    def tensors(self) -> list[TensorSpec]:
+        """The tensors that are sent to the next stage."""
         return [spec for spec in self.specs if spec]
 
     @property
-    def gradients(self) -> list[Spec]:
-        """What comes back."""
+    def gradients(self) -> list[TensorSpec]:
+        """The gradients that the next stage sends back."""
         return [spec for spec in self.specs if spec and spec.gradient]
 
     def check(self, values: Values, stage: int) -> None:
@@ -59,8 +60,8 @@ class Boundary:
             )
 
 
-def _fits(found: Spec | None, expected: Spec | None) -> bool:
-    """A value may lack its gradient, as when a layer is dropped."""
+def _fits(found: TensorSpec | None, expected: TensorSpec | None) -> bool:
+    """A value may stop requiring a gradient, as when a layer is dropped."""
     return found == expected or (found is not None and found._replace(gradient=True) == expected)
 
 

@@ -1,4 +1,4 @@
-"""Finds the weights that a loss uses, be it a module, a closure, a partial or a method."""
+"""Finds the objects that a loss refers to, whether it is a module, closure, partial or method."""
 
 import dis
 import functools
@@ -17,14 +17,14 @@ Named = Iterator[tuple[str, Any]]
 
 
 def is_library(thing: object) -> bool:
-    """Whether a function or class comes from a package that holds nothing of the user's model."""
+    """Whether a function or class is from a library, and so cannot refer to the user's model."""
     return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
 def captured_weights(loss: object) -> dict[str, Tensor]:
-    """By the expression that reaches each. A module's own are named as in `named_parameters`."""
+    """The loss's weights, by the expression that names each, or as in `named_parameters`."""
     weights: dict[str, Tensor] = {}
-    seen: dict[object, object] = {}  # keeps what it has seen alive, so that no id recurs
+    seen: dict[object, object] = {}  # keeps the objects alive, so that no id is reused
     pending = [("", loss)]
     for name, thing in pending:
         # Each lookup of a method makes a new object.
@@ -54,17 +54,17 @@ def _parts(thing: Any) -> Named:
             yield "self", thing.__self__
         else:
             first = function.__code__.co_varnames[:1]
-            yield from _mentions(function, dict.fromkeys(first, thing.__self__))
+            yield from _references(function, dict.fromkeys(first, thing.__self__))
     elif inspect.isfunction(thing):
         yield "wrapped", getattr(thing, "__wrapped__", None)
         if not is_library(thing):
-            yield from _mentions(thing, {})
+            yield from _references(thing, {})
     elif callable(thing) and not isinstance(thing, type) and not is_library(type(thing)):
         yield "call", thing.__call__
 
 
-def _mentions(function: types.FunctionType, bound: dict[str, Any]) -> Named:
-    """The values that its code names. For `model.head.weight` that is the weight, not the model."""
+def _references(function: types.FunctionType, bound: dict[str, Any]) -> Named:
+    """The values that the function's code names: for `model.head.weight`, only the weight."""
     code, defaults = function.__code__, function.__defaults__ or ()
     names = code.co_varnames[: code.co_argcount]
     scope = dict(zip(reversed(names), reversed(defaults), strict=False))

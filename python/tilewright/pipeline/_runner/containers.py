@@ -19,8 +19,9 @@ Build = Callable[[Iterator[Any]], Any]
 class Leaf(NamedTuple):
     name: str
     value: Any
-    # The outermost object around it that is no tuple, list or dict; for an array, maybe itself.
-    # That may be a table or a configuration, so it is divided only if it has the batch's rows.
+    # The name of the outermost enclosing object that is not a tuple, list or dict, or else of the
+    # leaf itself if that is an array. A holder may be a lookup table or a configuration, so it is
+    # split only if it has the batch's rows.
     holder: str | None
 
     @property
@@ -36,9 +37,9 @@ def flatten(
     holder: str | None = None,
     around: tuple[int, ...] = (),
 ) -> tuple[list[Leaf], Build]:
-    """The leaves, and a function that builds the same tree around the next ones of an iterator.
+    """The leaves of `tree`, and a function that rebuilds it from an iterator of new leaves.
 
-    `around` has the ids of the objects that are being opened, which may refer to themselves.
+    `around` has the ids of the enclosing objects, since an object may refer to itself.
     """
     # Inside an object, `tree` is only our own list of its members.
     found, unflatten = trees.flatten(tree, lambda v: not (around and v is tree) and is_leaf(v))

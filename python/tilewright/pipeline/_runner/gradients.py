@@ -1,4 +1,4 @@
-"""Makes the ranks' gradients those of one model: tied weights, replicas, overflow and the norm."""
+"""Combines the ranks' gradients: tied weights, data-parallel replicas, overflow and the norm."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._errors import ArgumentError
+from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.gradient_sums import sum_over, total
 from tilewright.pipeline._runner.splitting import graph_below, leaves_among
-from tilewright.pipeline._runner.stage import Stage
-from tilewright.pipeline._runner.sums import sum_over, total
-from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.ties import Place
+from tilewright.pipeline._runner.stage import StageModule
+from tilewright.pipeline._runner.tied_weights import WeightName
 
 
 class _Tie(NamedTuple):
@@ -21,21 +21,22 @@ class _Tie(NamedTuple):
     copies: list[Tensor]  # on this rank
 
 
-class Gradients:
+class GradientSync:
     def __init__(
         self,
-        team: Team,
-        replicas: Team | None,
+        comm: Communicator,
+        replicas: Communicator | None,
         placement: Sequence[int],
-        stages: Mapping[int, Stage],
-        ties: list[list[Place]],
-        visible: Mapping[Tensor, set[Place]],
+        stages: Mapping[int, StageModule],
+        ties: list[list[WeightName]],
+        visible: Mapping[Tensor, set[WeightName]],
     ) -> None:
-        """Sends nothing, so that a mistake on one rank can still be reported to all.
+        """Does not communicate, so that a mistake on one rank can still be reported to all.
 
-        `visible` has the weights of all the stages that this rank was given, its own or not.
+        `visible` has the weights of all the modules that this rank was given, including other
+        ranks' stages.
         """
-        self._team, self._replicas = team, replicas
+        self._comm, self._replicas = comm, replicas
         self._owned = nn.ModuleList(stage.owned for stage in stages.values())
         self._captured = [w for stage in stages.values() for w in stage.loss_weights.values()]
         foreign = {w: at for w, at in visible.items() if not any(p.stage in stages for p in at)}
@@ -49,22 +50,22 @@ class Gradients:
                 label = " and ".join(map(str, places))
                 self._ties[label] = _Tie(list(dict.fromkeys(ranks)), list(dict.fromkeys(copies)))
             for copy in copies:
-                if copy.device != team.device:  # the loss has it from another rank's stage
-                    copy.data = copy.data.to(team.device)
+                if copy.device != comm.device:  # the loss shares it with another rank's stage
+                    copy.data = copy.data.to(comm.device)
 
     def parameters(self) -> list[nn.Parameter]:
-        """Those of the modules, and any other copy of a tied weight."""
+        """The parameters of this rank's modules, and its other copies of tied weights."""
         copies = [copy for tie in self._ties.values() for copy in tie.copies]
         found = dict.fromkeys([*self._owned.parameters(), *copies])
         return [each for each in found if isinstance(each, nn.Parameter)]
 
     def weights(self) -> list[Tensor]:
-        """The parameters, and whatever else the loss trains."""
+        """The parameters, and the other tensors of the loss that require gradients."""
         trained = [each for each in self._captured if each.requires_grad]
         return list(dict.fromkeys([*self.parameters(), *trained]))
 
     def tie_signatures(self) -> dict[str, list[str]]:
-        """What must be the same for all copies of each tied weight."""
+        """For each tied weight, the properties of each local copy. All copies must agree."""
         return {
             label: [
                 f"{'trained' if each.requires_grad else 'frozen'} {each.dtype}{list(each.shape)}"
@@ -74,7 +75,7 @@ class Gradients:
         }
 
     def check_reached(self, stage: int, outputs: Iterable[Tensor]) -> None:
-        """Refuses outputs that depend on a weight whose gradient nothing would add up."""
+        """Refuses outputs that depend on a weight whose gradient would not be summed over ranks."""
         for weight in set(leaves_among(graph_below(outputs))) - set(self.weights()):
             places = self._foreign.get(weight)  # type: ignore[no-untyped-call]
             if places or (self._replicas and isinstance(weight, nn.Parameter)):
@@ -86,19 +87,19 @@ class Gradients:
                 )
 
     @torch.no_grad()
-    def equalise(self) -> None:
+    def broadcast_weights(self) -> None:
         """Gives every copy of a weight the value of the original."""
         for ranks, copies in self._ties.values():
             value = copies[0].contiguous()
-            if self._team.rank == ranks[0]:
-                self._team.exchange([(rank, value) for rank in ranks[1:]], [])
+            if self._comm.rank == ranks[0]:
+                self._comm.exchange([(rank, value) for rank in ranks[1:]], [])
             else:
-                self._team.exchange([], [(ranks[0], value)])
+                self._comm.exchange([], [(ranks[0], value)])
             for copy in copies:
                 copy.copy_(value)
         if self._replicas:
             for tensor in (*self.weights(), *self._owned.buffers()):
-                value = tensor.detach().to(self._team.device).contiguous()
+                value = tensor.detach().to(self._comm.device).contiguous()
                 self._replicas.broadcast(value, 0)
                 tensor.copy_(value)
 
@@ -107,7 +108,7 @@ class Gradients:
         return {
             copy
             for ranks, copies in self._ties.values()
-            for copy in (copies[1:] if self._team.rank == ranks[0] else copies)
+            for copy in (copies[1:] if self._comm.rank == ranks[0] else copies)
         }
 
     def begin_step(self, *, is_scaled: bool) -> None:
@@ -124,21 +125,21 @@ class Gradients:
                 weight.grad.zero_()
 
     @torch.no_grad()
-    def add_up_ties(self) -> None:
+    def sum_tied(self) -> None:
         for ranks, copies in self._ties.values():
             if copies[0].requires_grad and (len(ranks) > 1 or len(copies) > 1):
                 own = total(copy.grad for copy in copies)
-                _set_gradients(copies, sum_over(self._team, ranks, copies[0], own))
+                _set_gradients(copies, sum_over(self._comm, ranks, copies[0], own))
 
     @torch.no_grad()
-    def add_up_replicas(self) -> None:
+    def sum_replicas(self) -> None:
         if not (replicas := self._replicas):
             return
         weights = self.weights()
         found = [weight.grad if weight.requires_grad else None for weight in weights]
         kinds = [[g is not None and g.is_sparse == s for g in found] for s in (False, True)]
         users = torch.tensor(kinds, dtype=torch.int32, device=replicas.device)
-        replicas.add_up(users)
+        replicas.all_reduce(users)
         sums = {}
         for weight, own, dense, sparse in zip(weights, found, *users.tolist(), strict=True):
             if dense:
@@ -146,7 +147,7 @@ class Gradients:
                 sums[weight] = own.to(replicas.device).contiguous()
             elif sparse:  # NCCL cannot reduce these
                 _set_gradients([weight], sum_over(replicas, range(replicas.size), weight, own))
-        replicas.add_up(*sums.values())
+        replicas.all_reduce(*sums.values())
         for weight, gradient in sums.items():
             _set_gradients([weight], gradient)
 
@@ -157,19 +158,19 @@ class Gradients:
 
     @torch.no_grad()
     def _are_finite(self, weights: Iterable[Tensor]) -> bool:
-        sums = [each.sum(dtype=_wide(each)).to(self._team.device) for each in self._values(weights)]
+        sums = [each.sum(dtype=_wide(each)).to(self._comm.device) for each in self._values(weights)]
         return not sums or bool(torch.stack([each.isfinite() for each in sums]).all())
 
     def has_overflowed(self) -> bool:
-        """Whether a gradient is not finite, after a step that began as scaled."""
+        """Whether any gradient is not finite. Always false unless the step was scaled."""
         return not self._are_finite(self._may_overflow)
 
     def clip(self, factor: Tensor) -> None:
         _multiply(self.parameters(), factor)
 
-    def spoil(self) -> None:
-        """Makes every gradient NaN, so that a GradScaler skips the step, whatever it looks at."""
-        _multiply(self.weights(), torch.tensor(math.nan, device=self._team.device))
+    def fill_with_nan(self) -> None:
+        """Makes every gradient NaN, so that any GradScaler on this rank skips the step."""
+        _multiply(self.weights(), torch.tensor(math.nan, device=self._comm.device))
 
     def drop(self) -> None:
         for weight in self.weights():
@@ -177,13 +178,13 @@ class Gradients:
 
     @torch.no_grad()
     def norm(self, order: float) -> Tensor:
-        duplicates, device = self._duplicates(), self._team.device
+        duplicates, device = self._duplicates(), self._comm.device
         norms = [torch.zeros((), dtype=torch.float64, device=device)]
         for values in self._values(each for each in self.parameters() if each not in duplicates):
             norm = torch.linalg.vector_norm(values, order, dtype=_wide(values))
             norms.append(norm.to(device, torch.float64))
         own = torch.linalg.vector_norm(torch.stack(norms), order)
-        result: Tensor = torch.linalg.vector_norm(self._team.stack(own), order)
+        result: Tensor = torch.linalg.vector_norm(self._comm.stack(own), order)
         return result
 
 

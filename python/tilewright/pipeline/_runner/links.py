@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from tilewright._torch_private.process_groups import timeout_of
-from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.communicator import Communicator
 
 Link = tuple[int, int]  # the ranks of a sender and a receiver
 
@@ -22,37 +22,37 @@ _copies = weakref.WeakKeyDictionary()
 
 
 class Links:
-    def __init__(self, team: Team, placement: Sequence[int]) -> None:
-        """At first, all links use the team's own group."""
-        self.team, self.placement = team, placement
-        self._teams: dict[Link, Team] = {}
+    def __init__(self, comm: Communicator, placement: Sequence[int]) -> None:
+        """All links use the pipeline's process group until `separate` is called."""
+        self.comm, self.placement = comm, placement
+        self._comms: dict[Link, Communicator] = {}
 
-    def separate(self, replicas: Team | None) -> None:
-        """Gives the links their own groups, if they need them and every process is here to help."""
-        team, colours = self.team, _colours(self.placement)
-        members = team.size * (replicas.size if replicas else 1)
-        if team.is_gloo or not colours or members != dist.get_world_size():
+    def separate(self, replicas: Communicator | None) -> None:
+        """Gives NCCL links their own groups, if every process of the job is there to make them."""
+        comm, colours = self.comm, _colours(self.placement)
+        members = comm.size * (replicas.size if replicas else 1)
+        if comm.is_gloo or not colours or members != dist.get_world_size():
             return
-        groups = _copies_of(team, max(colours.values()) + 1)
-        teams = [Team(group, team.device) for group in groups]
-        for each in teams:
+        groups = _copies_of(comm, max(colours.values()) + 1)
+        comms = [Communicator(group, comm.device) for group in groups]
+        for each in comms:
             each.connect()
-        self._teams = {link: teams[colour] for link, colour in colours.items()}
+        self._comms = {link: comms[colour] for link, colour in colours.items()}
 
     def route(self, sender: int, receiver: int) -> tuple[dist.ProcessGroup | None, int]:
         """The group for messages between two stages, and the global rank of this rank's peer."""
         link = self.placement[sender], self.placement[receiver]
-        peer = link[link[0] == self.team.rank]
-        ranks = dist.get_process_group_ranks(self.team.group)
-        return self._teams.get(link, self.team).group, ranks[peer]
+        peer = link[link[0] == self.comm.rank]
+        ranks = dist.get_process_group_ranks(self.comm.group)
+        return self._comms.get(link, self.comm).group, ranks[peer]
 
-    def hang_up(self) -> None:
-        for team in dict.fromkeys([*self._teams.values(), self.team]):
-            team.hang_up()
+    def abort(self) -> None:
+        for comm in dict.fromkeys([*self._comms.values(), self.comm]):
+            comm.abort()
 
 
 def _colours(placement: Sequence[int]) -> dict[Link, int]:
-    """Numbers the links so that those which meet at a rank differ. A chain of ranks needs four."""
+    """An edge colouring: links that share a rank get different numbers. A chain needs four."""
     colours: dict[Link, int] = {}
     used: dict[int, set[int]] = {rank: set() for rank in placement}
     for pair in itertools.pairwise(placement):
@@ -65,16 +65,16 @@ def _colours(placement: Sequence[int]) -> dict[Link, int]:
     return colours
 
 
-def _copies_of(team: Team, count: int) -> list[dist.ProcessGroup]:
+def _copies_of(comm: Communicator, count: int) -> list[dist.ProcessGroup]:
     """`new_group` needs every process of the job to make every group, in one order."""
-    parent = team.group or dist.group.WORLD
+    parent = comm.group or dist.group.WORLD
     assert parent is not None
     copies = _copies.setdefault(parent, [])
     members = tuple(dist.get_process_group_ranks(parent))
-    wish = members, dist.get_backend(parent), count - len(copies)
-    for ranks, backend, missing in sorted(set(Team(None, team.device).gather(wish))):
+    request = members, dist.get_backend(parent), count - len(copies)
+    for ranks, backend, missing in sorted(set(Communicator(None, comm.device).gather(request))):
         for _ in range(missing):
-            group = dist.new_group(list(ranks), timeout_of(parent, team.device), backend)
+            group = dist.new_group(list(ranks), timeout_of(parent, comm.device), backend)
             if ranks == members and isinstance(group, dist.ProcessGroup):
                 copies.append(group)
     return copies[:count]

@@ -1,7 +1,7 @@
-"""Follows the tensors of a loss, to see what it takes means over.
+"""Traces the operations of a loss, to find what its means divide by.
 
-The whole batch's mean is the microbatches' means, each weighted by what it was divided by. That is
-not always the rows: a loss may skip padding, weigh classes, or select with a mask.
+The whole batch's mean is the average of the microbatches' means, each weighted by its divisor. The
+divisor is not always the number of rows: a loss may skip padding, weigh classes, or apply a mask.
 """
 
 import numbers
@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._torch_private import trees
-from tilewright.pipeline._runner import stock_losses
-from tilewright.pipeline._runner.stock_losses import Measure, Number
+from tilewright.pipeline._runner import builtin_losses
+from tilewright.pipeline._runner.builtin_losses import Measure, Number
 
 DIVISION = "a division"
 
@@ -26,7 +26,7 @@ _ADDITIONS = {"add", "radd", "iadd", "sub", "isub"}
 _GUARDS = {"add", "radd", "clamp", "clamp_min", "clip", "max", "maximum"}  # against a zero divisor
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}
-_CUTS = {"iter", "unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
+_SPLITS = {"iter", "unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
 _WHOLE_SLICES = (slice(None), slice(1, None), slice(None, -1))  # the last two shift a time axis
 
 _EPSILON = 1e-6  # the most that a loss may add to a count, so as not to divide by zero
@@ -35,7 +35,7 @@ _EPSILON = 1e-6  # the most that a loss may add to a count, so as not to divide 
 class Count(NamedTuple):
     """A number that comes from the target alone, and that adds up over microbatches."""
 
-    value: Number  # which is measure(*operands)
+    value: Number  # measure(*operands)
     measure: Measure
     operands: tuple[Tensor, ...]
 
@@ -43,24 +43,24 @@ class Count(NamedTuple):
 class Mean(NamedTuple):
     name: str
     divisor: Number  # with all the factors that were applied to the mean afterwards
-    over: Count | None = None  # what the divisor should be in proportion to
-    is_certain: bool = True  # a division by a Python number need not be a mean
-    is_scalable: bool = True  # or else it lies inside the loss, where later factors do not reach
-    is_plain: bool = False  # it is a stock loss, or a sum over a sum, with no other factor
+    over: Count | None = None  # the count that the divisor should be proportional to
+    is_certain: bool = True  # false for a division by a Python number, which may be no mean
+    is_scalable: bool = True  # false for an element-wise mean, which later factors do not scale
+    is_plain: bool = False  # a built-in loss, or a sum divided by a sum, with no other factor
 
 
-class _Origin(NamedTuple):
-    """What is known of a tensor."""
+class _Provenance(NamedTuple):
+    """How a tensor was computed, as far as the trace shows."""
 
-    of_target: bool = False  # it was computed from the target's rows alone
-    is_part: bool = False  # it has only some of the rows, so the loss weighs it by its own rule
-    is_seen: bool = False  # it is more than a scalar from elsewhere, or a function of such scalars
-    has_reduction: bool = False  # a sum or a mean of a whole tensor went into it
-    of_row_sums: bool = False  # it was computed from the target, summed along its rows
-    means: frozenset[int] = frozenset()  # those that it depends on
-    mean: int | None = None  # the one that it is, up to a factor
-    is_sum: bool = False  # it is the sum of a tensor, perhaps guarded against zero
-    is_plain_sum: bool = False  # it is a sum that nothing from the microbatch has divided
+    of_target: bool = False  # computed from the target's rows alone
+    is_part: bool = False  # has only some of the rows, which the loss weighs by its own rule
+    is_traced: bool = False  # false for scalars made outside the trace, and functions of them
+    has_reduction: bool = False  # depends on a sum or a mean of a whole tensor
+    of_row_sums: bool = False  # computed from the target, summed over its rows
+    means: frozenset[int] = frozenset()  # the indices of the means that the tensor depends on
+    mean: int | None = None  # the index of the mean that the tensor equals, up to a factor
+    is_sum: bool = False  # the sum of a tensor, perhaps guarded against zero
+    is_plain_sum: bool = False  # a sum that is not divided by anything from the microbatch
     unguarded: Tensor | None = None  # the sum before its guard, if it has one
 
     @property
@@ -68,17 +68,17 @@ class _Origin(NamedTuple):
         return not self.is_part and self.has_reduction
 
 
-_UNKNOWN = _Origin()
+_UNKNOWN = _Provenance()
 
 
-class Means:
-    """`targets` are the target's tensors that have the microbatch's rows."""
+class MeanTracer:
+    """Traces one microbatch's loss. `targets` are the target's tensors that have its rows."""
 
     def __init__(self, targets: Sequence[Tensor]) -> None:
         self._targets = targets
         self._origins: Any = WeakIdKeyDictionary()
-        self._origins.update((each, _Origin(of_target=True)) for each in targets)
-        self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # what the target went through
+        self._origins.update((each, _Provenance(of_target=True)) for each in targets)
+        self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # operations on the target alone
         self._means: list[Mean] = []
         self._numbers: list[tuple[Any, Count]] = []  # counts that were read into Python
 
@@ -90,39 +90,40 @@ class Means:
         return None if index is None else self._means[index]
 
     def is_opaque(self, loss: Tensor) -> bool:
-        """Whether its rows became one number out of sight, as they do in TorchScript."""
-        return not self._of(loss).is_seen
+        """Whether the rows were reduced to one number outside the trace, as in TorchScript."""
+        return not self._of(loss).is_traced
 
     def is_plain_sum(self, loss: Tensor) -> bool:
         return self._of(loss).is_plain_sum
 
     def recount(self, count: Count, targets: Sequence[Tensor]) -> Number:
-        """What `count` will be for another microbatch, without running the loss."""
+        """The value of `count` for another microbatch, from a replay on that one's target."""
         copies = [each.detach().clone() for each in targets] if self._tape else targets
-        twins = {id(old): new for old, new in zip(self._targets, copies, strict=True)}
+        replayed = {id(old): new for old, new in zip(self._targets, copies, strict=True)}
         for function, arguments, result in self._tape:
             leaves, build = trees.flatten(arguments)
-            args, kwargs = build(twins.get(id(each), each) for _, each in leaves)
+            args, kwargs = build(replayed.get(id(each), each) for _, each in leaves)
             pairs = zip(_tensors(result), _tensors(function(*args, **kwargs)), strict=False)
-            twins |= {id(old): new for old, new in pairs}
-        return count.measure(*(twins[id(each)] for each in count.operands))
+            replayed |= {id(old): new for old, new in pairs}
+        return count.measure(*(replayed[id(each)] for each in count.operands))
 
-    def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Takes in one call, after it has run."""
+    def record(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Records one call of a PyTorch function, after it has run."""
         name = getattr(function, "__name__", "").strip("_")
         results = list(_tensors(args[0] if name == "setitem" else result))
         if not results and args and self._of(args[0]).of_target:
-            self._note_read(name, args[0], result)
+            self._record_read(name, args[0], result)
         tensors = list(_tensors((args, kwargs))) if results else []
         if not (operands := [self._of(each) for each in tensors]):
-            self._origins.update((each, _Origin(is_seen=True)) for each in results)
+            self._origins.update((each, _Provenance(is_traced=True)) for each in results)
             return
         of_target = all(each.of_target for each in operands)
         sums_rows = of_target and self._sums_rows(name, args, kwargs)
-        origin = _Origin(
+        origin = _Provenance(
             of_target=of_target,
             is_part=any(each.is_part for each in operands) or _takes_some_rows(name, args, kwargs),
-            is_seen=any(each.is_seen for each in operands) or any(t.numel() > 1 for t in tensors),
+            is_traced=any(each.is_traced for each in operands)
+            or any(t.numel() > 1 for t in tensors),
             has_reduction=any(each.has_reduction for each in operands),
             of_row_sums=sums_rows or (of_target and any(each.of_row_sums for each in operands)),
             means=frozenset().union(*(each.means for each in operands)),
@@ -131,27 +132,27 @@ class Means:
             self._tape.append((function, (args, kwargs), results))
         if name in _DIVISIONS and len(args) == 2 and _is_one_number(args[1]):
             # Dividing by transformers' num_items_in_batch, for one, leaves a sum.
-            stays = self.is_plain_sum(args[0]) and self._is_from_elsewhere(args[1])
+            stays = self.is_plain_sum(args[0]) and self._is_untraced_scalar(args[1])
             origin = self._after_division(args[0], args[1], origin)._replace(is_plain_sum=stays)
-        elif function in stock_losses.LOSSES and not result.ndim:
-            call = stock_losses.named_arguments(function, args, kwargs)
-            origin = self._after_stock_loss(name, call, origin)
+        elif function in builtin_losses.LOSSES and not result.ndim:
+            call = builtin_losses.named_arguments(function, args, kwargs)
+            origin = self._after_builtin_loss(name, call, origin)
         elif isinstance(result, Tensor) and not result.ndim and not origin.is_part:
             origin = self._after_scalar(name, args, tensors, result, origin)
         elif not origin.is_part and (mean := self._elementwise_mean(name, args, results[0])):
-            origin = self._with_mean(origin, mean, is_it=False)
+            origin = self._with_mean(origin, mean, is_result=False)
         for each in results:
             self._origins[each] = origin
 
-    def _of(self, value: object) -> _Origin:
-        found: _Origin = (
+    def _of(self, value: object) -> _Provenance:
+        found: _Provenance = (
             self._origins.get(value, _UNKNOWN) if isinstance(value, Tensor) else _UNKNOWN
         )
         return found
 
-    def _is_from_elsewhere(self, value: Number) -> bool:
+    def _is_untraced_scalar(self, value: Number) -> bool:
         known = self._of(value)
-        return isinstance(value, Tensor) and not (known.is_seen or known.of_target)
+        return isinstance(value, Tensor) and not (known.is_traced or known.of_target)
 
     def _sums_rows(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         if name != "sum" or not args or args[0].shape[:1] != self._targets[0].shape[:1]:
@@ -160,7 +161,7 @@ class Means:
         is_first_axis = 0 in (axes if isinstance(axes, tuple | list) else [axes])
         return is_first_axis and args[0].is_contiguous()  # or else it may have been transposed
 
-    def _note_read(self, name: str, tensor: Tensor, result: Any) -> None:
+    def _record_read(self, name: str, tensor: Tensor, result: Any) -> None:
         if name in _READS and (count := self._count_in(tensor)):
             self._numbers.append((result, count))
         elif self._of(tensor).is_part or not tensor.ndim:
@@ -171,7 +172,7 @@ class Means:
                 self._numbers.append((measure(tensor), Count(measure(tensor), measure, (tensor,))))
 
     def _count_in(self, value: Number) -> Count | None:
-        """A Python number has no history, so it is taken for the last count that it equals."""
+        """The count that `value` is. A Python number is taken for the latest count it equals."""
         if isinstance(value, Tensor):
             known = self._of(value)
             total = value if known.unguarded is None else known.unguarded
@@ -183,22 +184,23 @@ class Means:
         return None
 
     def _elementwise_mean(self, name: str, args: Any, result: Tensor) -> Mean | None:
-        """What may be a mean, in a call that returns many numbers."""
+        """The possible mean in a call whose result has several elements."""
         if name == "mean" and args:
             size = args[0].numel() // max(result.numel(), 1)
             return Mean(name, size, is_certain=False, is_scalable=False)
         if name in _PRODUCTS and len(args) == 2 and isinstance(args[1], float) and args[1]:
             return self._division_by(1 / args[1])._replace(is_scalable=False)
         if name in _DIVISIONS and len(args) == 2 and self._of(args[1]).of_row_sums:
-            # One number stands for all the counts. Uneven weights keep them from cancelling.
+            # One weighted sum represents all the counts. Unequal weights stop differences
+            # cancelling.
             counts = _constant(args[1]).flatten()
             weights = torch.ones_like(counts).cumsum(0).sqrt()
             return Mean(DIVISION, counts @ weights, is_certain=False, is_scalable=False)
         return None
 
     def _after_scalar(
-        self, name: str, args: Any, tensors: list[Tensor], result: Tensor, origin: _Origin
-    ) -> _Origin:
+        self, name: str, args: Any, tensors: list[Tensor], result: Tensor, origin: _Provenance
+    ) -> _Provenance:
         operands = [self._of(each) for each in tensors]
         first, sums = operands[0], [each for each in tensors if self._of(each).is_sum]
         adds_zero = name in _ADDITIONS and len(tensors) == 1 and args[1:] == (0,)
@@ -208,7 +210,7 @@ class Means:
         if name in ("mean", "nanmean"):
             size = tensors[0].numel() if name == "mean" else (~tensors[0].isnan()).sum()
             origin = origin._replace(has_reduction=True)
-            return self._with_mean(origin, Mean(name, size), is_it=False)
+            return self._with_mean(origin, Mean(name, size), is_result=False)
         if name in _SUMS:
             is_plain = tensors[0].numel() > 1 and not origin.means
             return origin._replace(has_reduction=True, is_sum=True, is_plain_sum=is_plain)
@@ -224,8 +226,10 @@ class Means:
             return origin._replace(is_sum=True, unguarded=unguarded)
         return origin
 
-    def _after_stock_loss(self, name: str, call: dict[str, Any], origin: _Origin) -> _Origin:
-        measure, operands = stock_losses.divisor_of(name, call)
+    def _after_builtin_loss(
+        self, name: str, call: dict[str, Any], origin: _Provenance
+    ) -> _Provenance:
+        measure, operands = builtin_losses.divisor_of(name, call)
         has_all_labels = all(e.of_target and not e.is_part for e in map(self._of, operands))
         if call["reduction"] == "none" or (origin.is_part and not has_all_labels):
             return origin
@@ -234,10 +238,10 @@ class Means:
             return origin._replace(is_sum=True, is_plain_sum=True)
         divisor = measure(*operands)
         count = Count(divisor, measure, operands) if has_all_labels else None
-        return self._with_mean(origin, Mean(name, divisor, count, is_plain=True), is_it=True)
+        return self._with_mean(origin, Mean(name, divisor, count, is_plain=True), is_result=True)
 
-    def _after_product(self, left: Number, right: Number, origin: _Origin) -> _Origin:
-        """A factor is a divisor's reciprocal, as in `total * (1 / count)`."""
+    def _after_product(self, left: Number, right: Number, origin: _Provenance) -> _Provenance:
+        """Treats a factor as the reciprocal of a divisor, as in `total * (1 / count)`."""
 
         def rank(value: Number) -> tuple[bool, bool, bool]:
             known = self._of(value)
@@ -250,14 +254,18 @@ class Means:
         divisor = inverse if isinstance(factor, Tensor) else float(inverse)
         return self._scaled(value, divisor, origin, keeps_counts=not self._count_in(factor))
 
-    def _after_division(self, dividend: Number, divisor: Number, origin: _Origin) -> _Origin:
+    def _after_division(
+        self, dividend: Number, divisor: Number, origin: _Provenance
+    ) -> _Provenance:
         top = self._of(dividend)
         if top.is_reduced and _is_one_number(dividend):
             return self._scaled(dividend, divisor, origin, keeps_counts=True)
-        # The sum may come later, or have been out of sight.
+        # The sum may come after the division, or may have been taken outside the trace.
         mean = self._division_by(divisor)._replace(is_scalable=isinstance(divisor, Tensor))
         may_be_count = self._of(divisor).is_sum if isinstance(divisor, Tensor) else not top.is_part
-        return self._with_mean(origin, mean, is_it=False) if may_be_count or mean.over else origin
+        return (
+            self._with_mean(origin, mean, is_result=False) if may_be_count or mean.over else origin
+        )
 
     def _division_by(self, divisor: Number) -> Mean:
         count, is_tensor = self._count_in(divisor), isinstance(divisor, Tensor)
@@ -266,9 +274,9 @@ class Means:
         return Mean(DIVISION, amount, count, is_certain=is_tensor, is_plain=is_tensor)
 
     def _scaled(
-        self, total: Number, divisor: Number, origin: _Origin, *, keeps_counts: bool
-    ) -> _Origin:
-        """`total` has a sum or a mean in it. Each mean's divisor grows, and a sum becomes one."""
+        self, total: Number, divisor: Number, origin: _Provenance, *, keeps_counts: bool
+    ) -> _Provenance:
+        """Divides `total`: its means' divisors are multiplied, and a sum becomes a new mean."""
         top, new = self._of(total), self._division_by(divisor)
         new = new._replace(is_certain=new.is_certain or new.over is not None)
         if top.of_target and not new.is_certain:
@@ -276,21 +284,25 @@ class Means:
         inner = frozenset(index for index in top.means if not self._means[index].is_scalable)
         origin = origin._replace(means=inner, is_part=False)
         for index in sorted(top.means - inner):
-            old, is_it = self._means[index], index == top.mean
+            old, is_result = self._means[index], index == top.mean
             count = new.over or (old.over if keeps_counts else None)
-            is_certain = old.is_certain or (is_it and new.is_certain)
+            is_certain = old.is_certain or (is_result and new.is_certain)
             scaled = Mean(old.name, old.divisor * new.divisor, count, is_certain)
-            origin = self._with_mean(origin, scaled, is_it=is_it)
-        return self._with_mean(origin, new, is_it=top.unguarded is None) if top.is_sum else origin
+            origin = self._with_mean(origin, scaled, is_result=is_result)
+        return (
+            self._with_mean(origin, new, is_result=top.unguarded is None) if top.is_sum else origin
+        )
 
-    def _with_mean(self, origin: _Origin, mean: Mean, *, is_it: bool) -> _Origin:
+    def _with_mean(self, origin: _Provenance, mean: Mean, *, is_result: bool) -> _Provenance:
         index = len(self._means)
         self._means.append(mean)
-        return origin._replace(means=origin.means | {index}, mean=index if is_it else origin.mean)
+        return origin._replace(
+            means=origin.means | {index}, mean=index if is_result else origin.mean
+        )
 
 
 def _constant(value: Number) -> Tensor:
-    """A copy outside the graph, which may be divided by zero."""
+    """A detached float64 copy. Unlike a Python number, it can be divided by zero."""
     if isinstance(value, Tensor):
         return value.detach().to(torch.float64, copy=True)
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
@@ -318,7 +330,7 @@ def _takes_some_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name == "getitem":
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         return isinstance(index, int) or (isinstance(index, slice) and index not in _WHOLE_SLICES)
-    if name in _CUTS:
+    if name in _SPLITS:
         position = 1 if name == "unbind" else 2
         return bool(kwargs.get("dim", args[position] if len(args) > position else 0) == 0)
     return False

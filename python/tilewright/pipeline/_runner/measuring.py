@@ -1,4 +1,4 @@
-"""The time and memory of each pass, taken from the code that the Runner runs."""
+"""Measures the time and memory of each pass, by running the Runner's own steps."""
 
 import collections
 import dataclasses
@@ -13,20 +13,20 @@ from torch import Tensor
 
 from tilewright._core.pipeline import Schedule
 from tilewright._torch_private.allocations import counting_bytes
-from tilewright.pipeline._runner.agreement import Boundaries, Layout
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.boundary import Boundary, values_of
-from tilewright.pipeline._runner.division import Division
-from tilewright.pipeline._runner.first_step import FirstStep
-from tilewright.pipeline._runner.passage import Passage
-from tilewright.pipeline._runner.shares import Shares
+from tilewright.pipeline._runner.call_checker import BatchLayout, Boundaries
+from tilewright.pipeline._runner.first_step import FirstStepExecutor
+from tilewright.pipeline._runner.loss_weighting import LossWeighting
+from tilewright.pipeline._runner.microbatches import Microbatches
 from tilewright.pipeline._runner.stage import one_number
-from tilewright.pipeline._runner.step import Program, Rank, Step, Work
-from tilewright.pipeline._runner.traffic import Message
+from tilewright.pipeline._runner.stage_graph import StageGraph
+from tilewright.pipeline._runner.step import Program, RankContext, StepData, StepExecutor
+from tilewright.pipeline._runner.transfers import TransferKey
 
-Figures = dict[str, float]
+Measurements = dict[str, float]
 
-_FEWEST_ROUNDS = 3
+_MIN_ROUNDS = 3
 _MICROBATCHES = 4  # enough for the ranks to work, and to send, at the same time
 _ROUND_TRIPS = 7
 
@@ -38,68 +38,73 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-class _RecordingStep(FirstStep):
-    """Keeps what each stage receives, since a stage need not survive made-up values."""
+class _RecordingStep(FirstStepExecutor):
+    """Keeps the inputs that each stage receives, since a stage may fail on made-up values."""
 
-    def __init__(self, rank: Rank, program: Program, work: Work) -> None:
+    def __init__(self, rank: RankContext, program: Program, work: StepData) -> None:
         super().__init__(rank, program, work)
         self.received: dict[int, list[Tensor]] = {}
 
-    def _compute(self, passage: Passage, stage: int, microbatch: int) -> Sequence[Any]:
-        tensors = self._mail.get(Message(stage - 1, stage, microbatch), [])
+    def _compute(self, graph: StageGraph, stage: int, microbatch: int) -> Sequence[Any]:
+        tensors = self._buffers.get(TransferKey(stage - 1, stage, microbatch), [])
         self.received[stage] = [each.clone() for each in tensors]
-        return super()._compute(passage, stage, microbatch)
+        return super()._compute(graph, stage, microbatch)
 
 
-class _TimedStep(Step):
-    """Charges each pass for posting its transfers, which takes a processor's time too."""
+class _TimedStep(StepExecutor):
+    """Times each pass together with the posting of its transfers, which also takes CPU time."""
 
     def __init__(
-        self, rank: Rank, program: Program, work: Work, boundaries: Boundaries, backward: str
+        self,
+        rank: RankContext,
+        program: Program,
+        work: StepData,
+        boundaries: Boundaries,
+        backward: str,
     ) -> None:
         super().__init__(rank, program, work, boundaries)
         self._names = {"F": "forward", "B": backward, "I": backward, "W": "backward_weight"}
         self.seconds: dict[tuple[int, str], float] = collections.defaultdict(float)
 
     def perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
-        start = _now(self._team.device)
+        start = _now(self._comm.device)
         super().perform(position, kind, stage, microbatch)
-        self.seconds[stage, self._names[kind[-1]]] += _now(self._team.device) - start
+        self.seconds[stage, self._names[kind[-1]]] += _now(self._comm.device) - start
 
 
-class Measurer:
+class StageProfiler:
     """Measures one microbatch. All ranks call `begin` first, and then the same methods."""
 
-    def __init__(self, rank: Rank, batch: Batch, layout: Layout) -> None:
+    def __init__(self, rank: RankContext, batch: Batch, layout: BatchLayout) -> None:
         self._rank, self._batch, self._layout = rank, batch, layout
-        self._team, self._placement = rank.links.team, rank.links.placement
+        self._comm, self._placement = rank.links.comm, rank.links.placement
         (self._rows,) = layout.sizes
 
     def begin(self) -> Exception | None:
-        """Finds what passes between the stages. Returns a refusal on all ranks, or on none."""
+        """Runs a first step to record the stages' inputs. Returns an error on all ranks or none."""
         self._first = _RecordingStep(self._rank, self._program(1, "B"), self._work(1))
         self._first.run()
         return self._first.refusal
 
     def _copy(self) -> Batch:
-        """A stage may change its batch in place, and backward must not reach the caller's."""
+        """Copies the batch, so that neither in-place edits nor gradients reach the caller's."""
         return self._batch.map(lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone())
 
-    def _work(self, count: int) -> Work:
+    def _work(self, count: int) -> StepData:
         sizes = [self._rows] * count
-        division, shares = Division(self._copy(), [self._rows]), None
-        division.parts += [self._copy() for _ in range(count - 1)]
+        microbatches, weighting = Microbatches(self._copy(), [self._rows]), None
+        microbatches.parts += [self._copy() for _ in range(count - 1)]
         last = self._rank.stages.get(len(self._placement) - 1)
         if last:
-            shares = Shares(
-                last, division.parts, sizes, counts=sizes, reduction="sum", replicas=None
+            weighting = LossWeighting(
+                last, microbatches.parts, sizes, counts=sizes, reduction="sum", replicas=None
             )
         unread: dict[int, list[str]] = {stage: [] for stage in self._rank.stages}
         layout = dataclasses.replace(self._layout, sizes=sizes, read_elsewhere=unread)
-        return Work(layout, division, shares)
+        return StepData(layout, microbatches, weighting)
 
     def _program(self, microbatches: int, backward: str) -> Program:
-        """One forward, one backward, for any placement. `backward` is "B" or "IW"."""
+        """This rank's program in a 1F1B order, for any placement. `backward` is "B" or "IW"."""
         last = 2 * len(self._placement) - 1
         actions = sorted(
             (slot + 2 * microbatch, stage, kind, microbatch)
@@ -108,37 +113,37 @@ class Measurer:
             for slot, kinds in ((stage, "F"), (last - stage, backward))
             for kind in kinds
         )
-        rows: list[list[str]] = [[] for _ in range(self._team.size)]
+        rows: list[list[str]] = [[] for _ in range(self._comm.size)]
         for _, stage, kind, microbatch in actions:
             rows[self._placement[stage]].append(f"{stage}{kind}{microbatch}")
-        return Program(Schedule(rows).program(self._team.rank))
+        return Program(Schedule(rows).program(self._comm.rank))
 
     def _before(self, stage: int) -> Boundary:
         return self._first.boundaries.get((stage, self._rows), Boundary())
 
-    def memory(self, index: int) -> Figures:
+    def memory(self, index: int) -> Measurements:
         """The bytes that a microbatch holds after its forward pass, and after its input pass."""
-        stage, device, after = self._rank.stages[index], self._team.device, self._before(index + 1)
-        passage, batch = Passage(device), self._copy()
+        stage, device, after = self._rank.stages[index], self._comm.device, self._before(index + 1)
+        graph, batch = StageGraph(device), self._copy()
 
         def forward() -> list[Tensor]:
             received = [each.clone() for each in self._first.received[index]]
-            output = stage(passage.enter(self._before(index), received), batch)
+            output = stage(graph.make_inputs(self._before(index), received), batch)
             if stage.loss is not None:
-                return passage.conclude(one_number(stage.loss(output, batch.target)), 1.0)
-            passage.leave(after, values_of(output, index, device))
+                return graph.set_loss(one_number(stage.loss(output, batch.target)), 1.0)
+            graph.set_outputs(after, values_of(output, index, device))
             return []
 
         with counting_bytes(device) as first:
             gradients = forward()
         with counting_bytes(device) as second:
             gradients = gradients or [spec.empty(device).zero_() for spec in after.gradients]
-            gradients = passage.backward_input(gradients)  # these stay until they have been sent
+            gradients = graph.backward_input(gradients)  # these stay until they have been sent
         return {"activations": max(sum(first), 0), "kept": max(sum(first + second), 0)}
 
-    def pass_times(self, seconds: float) -> dict[int, Figures]:
-        """From real steps, with whole and with split backward passes in turn."""
-        count = _MICROBATCHES if self._team.size > 1 else 1
+    def pass_times(self, seconds: float) -> dict[int, Measurements]:
+        """The median time of each pass, from steps that alternate whole and split backwards."""
+        count = _MICROBATCHES if self._comm.size > 1 else 1
         programs = {"backward": self._program(count, "B")}
         programs["backward_input"] = self._program(count, "IW")
         samples = collections.defaultdict(list)
@@ -151,30 +156,32 @@ class Measurer:
                 for key, total in step.seconds.items():
                     samples[key].append(total / count)
             rounds += 1
-            (wishes,) = self._team.compare(
-                rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline
+            (votes,) = self._comm.gather_numbers(
+                rounds < _MIN_ROUNDS or time.perf_counter() < deadline
             )
-            again = all(wishes)
+            again = all(votes)
 
-        figures: dict[int, Figures] = {stage: {} for stage in self._rank.stages}
+        figures: dict[int, Measurements] = {stage: {} for stage in self._rank.stages}
         for (stage, name), each in samples.items():
             figures[stage][name] = statistics.median(each)
         return figures
 
     def transfer_times(self) -> list[float]:
-        """For each stage, half a round trip of what it sends forward, or the last one back."""
-        team, own = self._team, {}
+        """For each stage, half a round trip of its outputs. The last stage gets its inputs'."""
+        comm, own = self._comm, {}
         for index, pair in enumerate(itertools.pairwise(self._placement)):
-            if team.rank in pair and pair[0] != pair[1]:
-                peer = pair[pair[0] == team.rank]
-                load = [(peer, spec.empty(team.device)) for spec in self._before(index + 1).tensors]
+            if comm.rank in pair and pair[0] != pair[1]:
+                peer = pair[pair[0] == comm.rank]
+                payload = [
+                    (peer, spec.empty(comm.device)) for spec in self._before(index + 1).tensors
+                ]
                 trips = []
                 for _ in range(_ROUND_TRIPS):
-                    start = _now(team.device)
+                    start = _now(comm.device)
                     for sender in pair:
-                        team.exchange(*((load, []) if sender == team.rank else ([], load)))
-                    trips.append(_now(team.device) - start)
+                        comm.exchange(*((payload, []) if sender == comm.rank else ([], payload)))
+                    trips.append(_now(comm.device) - start)
                 own[index] = statistics.median(trips) / 2
-        gathered = team.gather(own)
+        gathered = comm.gather(own)
         times = [gathered[rank].get(index, 0.0) for index, rank in enumerate(self._placement[:-1])]
         return times + (times[-1:] or [0.0])

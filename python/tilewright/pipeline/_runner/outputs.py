@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.containers import Build, Leaf, flatten
-from tilewright.pipeline._runner.lists import UndividedList
+from tilewright.pipeline._runner.list_guard import UndividedList
 
 _CURE = "return tensors, arrays, or lists with an item for each row"
 

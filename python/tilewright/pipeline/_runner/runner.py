@@ -14,18 +14,24 @@ from torch import Tensor, nn
 from tilewright._core.pipeline import Costs, Schedule
 from tilewright._errors import ArgumentError, Error, ScheduleError
 from tilewright.offload import Offloader
-from tilewright.pipeline._runner import ties
-from tilewright.pipeline._runner.agreement import Agreement, Call, check_scales
+from tilewright.pipeline._runner import tied_weights
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
-from tilewright.pipeline._runner.division import Division, divide
-from tilewright.pipeline._runner.first_step import FirstStep
-from tilewright.pipeline._runner.gradients import Gradients
+from tilewright.pipeline._runner.call_checker import CallChecker, CallDescription, check_scales
+from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.first_step import FirstStepExecutor
+from tilewright.pipeline._runner.gradients import GradientSync
 from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.loss_weighting import LossWeighting
+from tilewright.pipeline._runner.microbatches import Microbatches, split_batch
 from tilewright.pipeline._runner.outputs import join
-from tilewright.pipeline._runner.shares import Shares
-from tilewright.pipeline._runner.stage import Loss, Modules, Stage, modules_by_stage, settle
-from tilewright.pipeline._runner.step import Program, Rank, Step, Work
-from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.stage import (
+    Loss,
+    Modules,
+    StageModule,
+    choose_device,
+    modules_by_stage,
+)
+from tilewright.pipeline._runner.step import Program, RankContext, StepData, StepExecutor
 
 
 class Runner:
@@ -42,15 +48,15 @@ class Runner:
         reduction: Whether `loss` returns a "mean" or a "sum".
         count: `count(target)` is the number of things, such as tokens, that a microbatch's loss is
             the mean of. By default it is found from the loss, or else taken to be the rows.
-        tied: Weights that are one, each as a dict from stages, or "loss", to its name in them.
+        tied: Tied weights, each as a dict from stages, or "loss", to the weight's name there.
             Weights that the modules in `stages` and the loss visibly share need no entry.
         group: The ranks of this pipeline; all ranks by default.
         data_group: The ranks that run these same stages on other data.
         device: Where to move this rank's stages. By default they must be on the CPU or the
             current GPU, whichever the group can send from.
-        costs: Those that the schedule was planned for, the same on every rank. They only say when
-            best to post each receive.
-        offloader: Takes saved activations, and returns them in the order of the schedule.
+        costs: The costs that the schedule was planned for, the same on every rank. They only
+            decide when each receive is posted.
+        offloader: Offloads saved activations, and reloads them in the order of the schedule.
     """
 
     def __init__(
@@ -61,7 +67,7 @@ class Runner:
         *,
         reduction: Literal["mean", "sum"] = "mean",
         count: Callable[[Any], SupportsFloat] | None = None,
-        tied: ties.Tied = (),
+        tied: tied_weights.Tied = (),
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
@@ -73,49 +79,53 @@ class Runner:
                 "a Runner needs a process group: start the program with torchrun, and call "
                 "torch.distributed.init_process_group first"
             )
-        self._team = team = Team(group, device)
-        self._replicas = replicas = None if data_group is None else Team(data_group, team.device)
+        self._comm = comm = Communicator(group, device)
+        self._replicas = replicas = (
+            None if data_group is None else Communicator(data_group, comm.device)
+        )
         self._schedule, self._offloader = schedule, offloader
         self._reduction, self._count = reduction, count
         self._is_broken = False
 
-        def adopt() -> tuple[bytes, ties.Sighting]:
+        def make_stages() -> tuple[bytes, tied_weights.LocalTies]:
             self._check_options(costs)
             self._programs = {
-                training: Program(schedule.program(team.rank, costs, training=training))
+                training: Program(schedule.program(comm.rank, costs, training=training))
                 for training in (False, True)
             }
             modules = modules_by_stage(stages)
             self._stages = self._own_stages(modules, loss)
             digest = hashlib.sha256(f"{schedule.csv()}{costs or Costs()}".encode()).digest()
-            return digest, ties.look(modules, loss, tied, schedule.stages)
+            return digest, tied_weights.find_local_ties(modules, loss, tied, schedule.stages)
 
-        def tie() -> dict[str, list[str]]:
-            places = ties.agree(sightings, self._placement[-1])
-            visible = ties.places_of(modules_by_stage(stages))
-            self._gradients = Gradients(
-                team, replicas, self._placement, self._stages, places, visible
+        def find_ties() -> dict[str, list[str]]:
+            places = tied_weights.merge_ties(local_ties, self._placement[-1])
+            visible = tied_weights.weight_names(modules_by_stage(stages))
+            self._gradients = GradientSync(
+                comm, replicas, self._placement, self._stages, places, visible
             )
             return self._gradients.tie_signatures()
 
         with self._with_replicas():
-            digests, sightings = zip(*team.together(adopt), strict=True)
+            digests, local_ties = zip(*comm.run_on_all(make_stages), strict=True)
             if len(set(digests)) > 1:
                 raise ScheduleError(
                     "the ranks were given different schedules or costs; a search must start from "
                     "the same costs on all"
                 )
             self._placement = schedule.placement
-            settle(team, self._stages.values(), device)
-            ties.check_ties(team.together(tie))
+            choose_device(comm, self._stages.values(), device)
+            tied_weights.check_ties(comm.run_on_all(find_ties))
         if replicas:
-            with team.sharing_refusals():
+            with comm.sharing_refusals():
                 self._join_replicas(replicas)
-        links = Links(team, self._placement)
+        links = Links(comm, self._placement)
         links.separate(replicas)
-        self._gradients.equalise()
-        self._rank = Rank(self._stages, links, replicas, offloader, self._gradients.check_reached)
-        self._agreement = Agreement(team, self._placement, self._stages, schedule.microbatches)
+        self._gradients.broadcast_weights()
+        self._rank = RankContext(
+            self._stages, links, replicas, offloader, self._gradients.check_reached
+        )
+        self._calls = CallChecker(comm, self._placement, self._stages, schedule.microbatches)
 
     @property
     def stages(self) -> dict[int, nn.Module]:
@@ -154,7 +164,7 @@ class Runner:
         """The norm over all ranks' `parameters`, on every rank. A tied weight counts once."""
         if not norm_type > 0:
             raise ArgumentError(f"norm_type must be positive, not {norm_type}")
-        with self._hanging_up_on_failure():
+        with self._aborting_on_failure():
             return self._gradients.norm(norm_type)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -166,15 +176,15 @@ class Runner:
         return norm
 
     def _check_options(self, costs: Costs | None) -> None:
-        schedule, team = self._schedule, self._team
+        schedule, comm = self._schedule, self._comm
         if not isinstance(schedule, Schedule):
             raise ArgumentError(
                 "schedule must come from pipeline.build, search or read_csv, not be a "
                 f"{type(schedule).__name__}"
             )
-        if schedule.ranks != team.size:
+        if schedule.ranks != comm.size:
             raise ScheduleError(
-                f"the schedule is for {schedule.ranks} ranks, but the group has {team.size}"
+                f"the schedule is for {schedule.ranks} ranks, but the group has {comm.size}"
             )
         if schedule.offloads and self._offloader is None:
             raise ScheduleError("the schedule offloads activations, so it needs an offloader")
@@ -187,8 +197,10 @@ class Runner:
         if self._reduction == "sum" and self._count is not None:
             raise ArgumentError('count weights means, so it has no use with reduction="sum"')
 
-    def _own_stages(self, modules: dict[int, nn.Module], loss: Loss | None) -> dict[int, Stage]:
-        count, own = self._schedule.stages, self._schedule.stages_of(self._team.rank)
+    def _own_stages(
+        self, modules: dict[int, nn.Module], loss: Loss | None
+    ) -> dict[int, StageModule]:
+        count, own = self._schedule.stages, self._schedule.stages_of(self._comm.rank)
         if not modules.keys() >= set(own) or max(modules) >= count:
             raise ArgumentError(
                 f"the schedule has {count} stages, and this rank runs {own}, but it was given "
@@ -197,14 +209,14 @@ class Runner:
         declared = getattr(loss, "reduction", None)
         if declared in ("mean", "sum") and declared != self._reduction:
             raise ArgumentError(f'the loss returns a {declared}, so give reduction="{declared}"')
-        return {i: Stage(i, modules[i], loss if i == count - 1 else None) for i in own}
+        return {i: StageModule(i, modules[i], loss if i == count - 1 else None) for i in own}
 
-    def _join_replicas(self, replicas: Team) -> None:
+    def _join_replicas(self, replicas: Communicator) -> None:
         weights = [(weight.shape, weight.dtype) for weight in self._gradients.weights()]
-        own = list(self._stages), weights, self._team.device.type
+        own = list(self._stages), weights, self._comm.device.type
         if any(other != own for other in replicas.gather(own)):
             raise ArgumentError("the ranks of data_group must all run the same stages")
-        replicas.use(self._team.device)
+        replicas.set_device(self._comm.device)
         replicas.connect()
 
     def _with_replicas(self) -> AbstractContextManager[None]:
@@ -213,42 +225,42 @@ class Runner:
     def _run(self, method: str, batch: Batch, loss_scale: float = 1.0) -> Any:
         if self._is_broken:
             raise RuntimeError("an earlier call failed part-way, and broke the process group")
-        with self._hanging_up_on_failure(unless=Error):
+        with self._aborting_on_failure(unless=Error):
             work = self._prepare(method, batch, loss_scale)
         training, layout = method == "step", work.layout
         program = self._programs[training]
-        step: Step
+        step: StepExecutor
         if layout.boundaries is None:
-            step = FirstStep(self._rank, program, work)
+            step = FirstStepExecutor(self._rank, program, work)
         else:
-            step = Step(self._rank, program, work, layout.boundaries)
+            step = StepExecutor(self._rank, program, work, layout.boundaries)
 
-        with self._hanging_up_on_failure():
+        with self._aborting_on_failure():
             if training:
                 self._gradients.begin_step(is_scaled=self._is_scaled(work))
             step.run()
             if training:
-                self._gradients.add_up_ties()
-                # What made the batch may have weights of the stages, so it precedes the replicas.
-                work.division.backward(self._team, layout.holders)
-                self._gradients.add_up_replicas()
-        if isinstance(step, FirstStep) and step.refusal:
+                self._gradients.sum_tied()
+                # The graph that made the batch may use the stages' weights, so this comes first.
+                work.microbatches.backward(self._comm, layout.holders)
+                self._gradients.sum_replicas()
+        if isinstance(step, FirstStepExecutor) and step.refusal:
             raise step.refusal
         layout.boundaries = step.boundaries
-        with self._hanging_up_on_failure(unless=Error):
-            loss = self._conclude(work, training=training)
+        with self._aborting_on_failure(unless=Error):
+            loss = self._finish(work, training=training)
         if method != "predict":
             return loss
         outputs = [output for _, output in sorted(step.outputs.items())]
         return join(outputs, layout.sizes) if outputs else None
 
-    def _prepare(self, method: str, batch: Batch, loss_scale: float) -> Work:
+    def _prepare(self, method: str, batch: Batch, loss_scale: float) -> StepData:
         last = self._stages.get(len(self._placement) - 1) if method != "predict" else None
         counts: list[float] | None = None
 
-        def describe() -> Call:
+        def describe() -> CallDescription:
             nonlocal counts
-            call = Call.of(method, batch, self._stages, self._gradients.tie_signatures())
+            call = CallDescription.of(method, batch, self._stages, self._gradients.tie_signatures())
             if method == "step" and not torch.is_grad_enabled():
                 raise ArgumentError("step needs gradients enabled; evaluate works without them")
             if not 0 < loss_scale < math.inf:
@@ -262,71 +274,71 @@ class Runner:
             return call
 
         with self._with_replicas():
-            layout, scale = self._agreement.reach(describe, batch, loss_scale)
+            layout, scale = self._calls.check(describe, batch, loss_scale)
         if self._replicas:
-            are_new, scales = self._replicas.compare(layout.boundaries is None, scale)
+            are_new, scales = self._replicas.gather_numbers(layout.boundaries is None, scale)
             check_scales(scales)
             if any(are_new):  # a first step may be refused, and then all replicas must stop
                 layout.boundaries = None
 
-        division = Division(self._agreement.lists.withhold(batch, layout.sizes), layout.sizes)
-        shares = None
+        microbatches = Microbatches(self._calls.lists.guard(batch, layout.sizes), layout.sizes)
+        weighting = None
         if last:
-            shares = Shares(
+            weighting = LossWeighting(
                 last,
-                division.parts,
+                microbatches.parts,
                 layout.sizes,
                 counts=counts,
                 reduction=self._reduction,
                 replicas=self._replicas,
             )
-        return Work(layout, division, shares, scale)
+        return StepData(layout, microbatches, weighting, scale)
 
     def _counts(self, batch: Batch, rows: set[int]) -> list[float] | None:
         if self._count is None or len(rows) > 1:  # the ranks are about to refuse such a batch
             return None
         sizes = microbatch_sizes(rows.pop(), self._schedule.microbatches)
-        parts = divide(self._agreement.lists.withhold(batch, sizes), sizes)
+        parts = split_batch(self._calls.lists.guard(batch, sizes), sizes)
         counts = [float(self._count(part.target)) for part in parts]
         if not all(0 <= each < math.inf for each in counts):
             raise ArgumentError(f"count must be finite and not negative, but returned {counts}")
         return counts
 
-    def _is_scaled(self, work: Work) -> bool:
-        """A GradScaler's scale passes through 1, but then float16 shows that there is one."""
-        kind = self._team.device.type
+    def _is_scaled(self, work: StepData) -> bool:
+        """Whether a GradScaler seems to be in use. Its scale may be 1, so float16 counts too."""
+        kind = self._comm.device.type
         is_half = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.half
         return work.loss_scale != 1 or is_half
 
-    def _conclude(self, work: Work, *, training: bool) -> Tensor:
-        """Tells all ranks the loss, and what only the whole step could show."""
-        team, own_loss, refusal = self._team, 0.0, None
+    def _finish(self, work: StepData, *, training: bool) -> Tensor:
+        """Shares the loss with all ranks, along with any overflow or error found after the step."""
+        comm, own_loss, refusal = self._comm, 0.0, None
         try:
             with self._with_replicas():
-                own_loss = work.shares.total() if work.shares else 0.0
-                work.division.return_edits()
+                own_loss = work.weighting.total() if work.weighting else 0.0
+                work.microbatches.write_back_edits()
         except Error as error:
-            refusal = team.refusal(error)
+            refusal = comm.refusal(error)
         overflowed = training and self._gradients.has_overflowed()
-        losses, refused, overflows = team.compare(own_loss, refusal is not None, overflowed)
-        if any(refused) and (refusal := team.any_refusal(refusal)):
+        losses, refused, overflows = comm.gather_numbers(own_loss, refusal is not None, overflowed)
+        if any(refused) and (refusal := comm.any_refusal(refusal)):
             if not training:
                 raise refusal
             self._gradients.drop()
             raise ArgumentError(f"{refusal}. The gradients were wrong, and are now None")
         if any(overflows):
-            self._gradients.spoil()
-        return torch.tensor(losses[self._placement[-1]], dtype=torch.float64, device=team.device)
+            self._gradients.fill_with_nan()
+        return torch.tensor(losses[self._placement[-1]], dtype=torch.float64, device=comm.device)
 
     @contextlib.contextmanager
-    def _hanging_up_on_failure(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    def _aborting_on_failure(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
         except unless:
             raise
         except BaseException:
-            self._is_broken = any(team and team.size > 1 for team in (self._team, self._replicas))
-            self._rank.links.hang_up()
+            self._is_broken = any(comm and comm.size > 1 for comm in (self._comm, self._replicas))
+            self._rank.links.abort()
             if self._replicas:
-                self._replicas.hang_up()
+                self._replicas.abort()
             raise

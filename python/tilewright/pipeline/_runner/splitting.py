@@ -1,8 +1,9 @@
 """Splits a backward pass into an input pass and a weight pass, and runs no hook twice.
 
-A *fork* is a node that leads both to the stage's inputs and to some weights. The input pass notes
-the gradient that reaches each fork, and the weight pass calls the fork for its other results. Where
-that is not known to be safe, the fork's weights get their gradients in the input pass.
+A *fork* is an autograd node that leads both to the stage's inputs and to some weights. The input
+pass saves the gradient that reaches each fork, and the weight pass calls the fork again for its
+other results. Where that is not known to be safe, the fork's weights get their gradients in the
+input pass.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,24 +24,24 @@ _TRUSTED_FUNCTIONS = ("tilewright", "torch.nn.modules")
 _REPEATABLE_HOOKS = ("tilewright", "torch.autograd.graph")
 
 
-class Split:
+class SplitBackward:
     def __init__(self, leaves: list[Tensor], forks: dict[Node, list[int]], *, copies: bool) -> None:
-        """`leaves` get their gradients first, and `forks` has the numbers of the edges that wait.
+        """`leaves` get their gradients in the input pass. `forks` lists each deferred edge.
 
-        `copies` protects the noted gradients from a custom backward that reuses its argument.
+        `copies` protects the saved gradients from a custom backward that overwrites its argument.
         """
         self._leaves, self._forks, self._copies = leaves, forks, copies
-        self._noted: dict[Node, graphs.Gradients] = {}
+        self._saved: dict[Node, graphs.Gradients] = {}
         self._edits: list[tuple[Tensor, int]] = []
 
     def backward_input(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        def note(fork: Node, found: graphs.Gradients) -> None:
+        def save(fork: Node, found: graphs.Gradients) -> None:
             if self._copies:
                 found = [each if each is None else each.clone() for each in found]
-            self._noted[fork] = found
+            self._saved[fork] = found
             self._edits += [(each, edit_count(each)) for each in found if each is not None]
 
-        hooks = [fork.register_prehook(lambda g, fork=fork: note(fork, g)) for fork in self._forks]
+        hooks = [fork.register_prehook(lambda g, fork=fork: save(fork, g)) for fork in self._forks]
         try:
             torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=self._leaves)
         finally:
@@ -53,7 +54,7 @@ class Split:
                 "a hook changed in place a gradient that the weight pass still needs; return a "
                 "new tensor from the hook, or use a schedule with whole backward passes"
             )
-        graphs.finish_nodes([(fork, g, self._forks[fork]) for fork, g in self._noted.items()])
+        graphs.finish_nodes([(fork, g, self._forks[fork]) for fork, g in self._saved.items()])
 
 
 def graph_below(outputs: Iterable[Tensor]) -> Edges:
@@ -73,7 +74,7 @@ def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
     return [leaf for node in nodes if (leaf := graphs.leaf_of(node)) is not None]
 
 
-def find_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Split | None:
+def find_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> SplitBackward | None:
     """None if the pass from `outputs` to the leaves `inputs` must be run in one piece."""
     children = graph_below(outputs)
     if any(map(graphs.runs_a_whole_pass, children)):
@@ -86,15 +87,15 @@ def find_split(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Split | N
     early = _reach({get_gradient_edge(each).node for each in inputs} & children.keys(), parents)
     if not all(get_gradient_edge(each).node in early for each in outputs):
         return None
-    while stuck := _cannot_wait(early, children):
-        early |= _reach(_reach(stuck, children), parents)
+    while forced := _not_deferrable(early, children):
+        early |= _reach(_reach(forced, children), parents)
 
     # A custom backward may overwrite what it saved, which a fork may have saved too.
     functions = {graphs.function_of(node) for node in early} - {None}
     forks = _forks(early, children)
     if not forks or not all(_is_from(each, _TRUSTED_FUNCTIONS) for each in functions):
         return None
-    return Split(leaves_among(early), forks, copies=bool(functions))
+    return SplitBackward(leaves_among(early), forks, copies=bool(functions))
 
 
 def _reach(starts: Iterable[Node], neighbours: Edges) -> set[Node]:
@@ -116,25 +117,25 @@ def _forks(early: set[Node], children: Edges) -> dict[Node, list[int]]:
     }
 
 
-def _cannot_wait(early: set[Node], children: Edges) -> set[Node]:
+def _not_deferrable(early: set[Node], children: Edges) -> set[Node]:
     """Nodes outside the input pass that must join it, with all that follows them."""
-    stuck: set[Node] = set()
+    forced: set[Node] = set()
     owners: dict[Node, Node] = {}
     for fork in _forks(early, children):
         pending = [child for child in children[fork] if child not in early]
         if not _is_repeatable(fork):
-            stuck.update(pending)
+            forced.update(pending)
         while pending:
             node = pending.pop()
             if node not in owners:
                 owners[node] = fork
                 pending += children[node]
-                # Such a hook may update the weight, so it keeps its place in the step.
+                # Such a hook may update the weight, so it must not be deferred.
                 if any(map(graphs.has_accumulation_hooks, leaves_among([node]))):
-                    stuck.add(node)
+                    forced.add(node)
             elif owners[node] is not fork:  # it would run once for each fork
-                stuck.add(node)
-    return stuck
+                forced.add(node)
+    return forced
 
 
 def _is_repeatable(fork: Node) -> bool:

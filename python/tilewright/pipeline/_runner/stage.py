@@ -12,7 +12,7 @@ from tilewright._errors import ArgumentError
 from tilewright._torch_private.wrappers import uncompiled
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.captures import captured_weights
-from tilewright.pipeline._runner.team import Team
+from tilewright.pipeline._runner.communicator import Communicator
 
 Modules: TypeAlias = Mapping[int, nn.Module] | Sequence[nn.Module | None] | nn.ModuleList
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
@@ -20,7 +20,7 @@ Loss: TypeAlias = Callable[[Any, Any], Tensor]
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
 
-class Stage:
+class StageModule:
     def __init__(self, index: int, module: nn.Module, loss: Loss | None) -> None:
         """Only the last stage has a `loss`."""
         self.index, self.module, self.loss = index, module, loss
@@ -44,7 +44,7 @@ class Stage:
         return self.module(*(received if self.index else batch.inputs), **keywords)
 
     def signature(self) -> Iterator[object]:
-        """What, besides the batch, decides the tensors that it returns."""
+        """The properties of the module that the shapes and types of its outputs may depend on."""
         yield self.module.training
         yield [(weight.requires_grad, weight.dtype) for weight in self.owned.parameters()]
 
@@ -72,30 +72,32 @@ def modules_by_stage(stages: Modules) -> dict[int, nn.Module]:
     return modules
 
 
-def settle(team: Team, stages: Collection[Stage], device: torch.device | str | None) -> None:
-    """All ranks call this. It moves the stages to `device`, or else has the team follow them."""
+def choose_device(
+    comm: Communicator, stages: Collection[StageModule], device: torch.device | str | None
+) -> None:
+    """Moves the stages to `device`, or else has `comm` use their device. All ranks call this."""
     own = {weight.device.type for stage in stages for weight in stage.module.parameters()}
-    kinds = {kind for each in team.gather(own) for kind in each if team.can_send(kind)}
+    kinds = {kind for each in comm.gather(own) for kind in each if comm.can_send(kind)}
     if device is None and len(kinds) == 1:
-        team.use(kinds.pop())
+        comm.set_device(kinds.pop())
 
     def check() -> str:
-        kind = team.device.type
-        if team.size > 1 and not team.can_send(kind):
-            backend = team.backends.get(kind, "the process group")
+        kind = comm.device.type
+        if comm.size > 1 and not comm.can_send(kind):
+            backend = comm.backends.get(kind, "the process group")
             cure = "gloo" if kind == "cpu" else "NCCL"
-            raise ArgumentError(f"{backend} cannot send tensors on {team.device}; use {cure}")
+            raise ArgumentError(f"{backend} cannot send tensors on {comm.device}; use {cure}")
         for stage in stages:
             if device is not None:
-                stage.owned.to(team.device)
+                stage.owned.to(comm.device)
             for name, weight in stage.module.named_parameters():
-                if weight.device != team.device:
+                if weight.device != comm.device:
                     raise ArgumentError(
                         f"{name} of stage {stage.index} is on {weight.device}, but this rank runs "
-                        f"on {team.device}; name the right one as device"
+                        f"on {comm.device}; name the right one as device"
                     )
         return kind
 
-    if len(found := set(team.together(check))) > 1:
+    if len(found := set(comm.run_on_all(check))) > 1:
         raise ArgumentError(f"the ranks must run on one type of device, not {sorted(found)}")
-    team.connect()
+    comm.connect()

@@ -1,4 +1,4 @@
-"""Puts back all that running some modules may change."""
+"""Saves and restores the state that running a module may change."""
 
 import collections
 import contextlib
@@ -16,11 +16,11 @@ from tilewright.pipeline._runner.captures import is_library
 
 
 @contextlib.contextmanager
-def undisturbed(roots: Iterable[object], device: torch.device) -> Iterator[None]:
-    """Covers the random generators, and the attributes, containers and tensors below `roots`.
+def restoring_state(roots: Iterable[object], device: torch.device) -> Iterator[None]:
+    """Restores the random generators, and the attributes, containers and tensors below `roots`.
 
-    Inside the block, weights start without gradients. A module may keep a buffer in step with a
-    Python number, so restoring only its buffers would leave it worse off than restoring nothing.
+    Inside the block, weights start without gradients. Attributes are restored too, because a module
+    may keep a buffer consistent with a Python number, such as the length of a cache.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -30,11 +30,11 @@ def undisturbed(roots: Iterable[object], device: torch.device) -> Iterator[None]
         for thing in pending:
             if id(thing) not in seen:
                 seen.add(id(thing))
-                pending += _remember(thing, stack.callback)
+                pending += _save(thing, stack.callback)
         yield
 
 
-def _remember(thing: Any, later: Callable[..., object]) -> list[Any]:
+def _save(thing: Any, later: Callable[..., object]) -> list[Any]:
     """Arranges for `thing` itself to be restored, and returns its parts."""
     if isinstance(thing, Tensor):
         if not nn.parameter.is_lazy(thing) and thing.layout == torch.strided and not thing.is_meta:

@@ -17,7 +17,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(function).parameters.items()}
 
 
-# Each with its defaults. The mean of ctc_loss is over rows, although its first axis is time.
+# Each loss with its default arguments. ctc_loss is left out: its first axis is time, not the rows.
 LOSSES = {
     function: _parameters(function)
     for name, function in vars(functional).items()
@@ -36,7 +36,7 @@ def named_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[st
 
 
 def divisor_of(name: str, call: dict[str, Any]) -> tuple[Measure, tuple[Any, ...]]:
-    """A function and its operands, which give what the loss divides by, up to a constant."""
+    """A function and its operands, whose result is the loss's divisor up to a constant."""
     first, weight = next(iter(call.values())), call.get("weight")
     target = call.get("target", first)
     if name in _CLASS_LOSSES and not target.is_floating_point():

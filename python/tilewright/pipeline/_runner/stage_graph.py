@@ -1,4 +1,4 @@
-"""One microbatch on its way through one stage, there and back."""
+"""The forward and backward passes of one microbatch in one stage."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,21 +10,21 @@ from torch import Tensor
 
 from tilewright._torch_private.edits import editable_alias
 from tilewright.pipeline._runner.boundary import Boundary, Values
-from tilewright.pipeline._runner.splitting import Split, find_split
+from tilewright.pipeline._runner.splitting import SplitBackward, find_split
 
 
-class Passage:
-    """The ends of a stage's autograd graph. What it takes and returns is outside any graph."""
+class StageGraph:
+    """Holds the inputs and outputs of a stage's autograd graph. Tensors cross it detached."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._inputs: list[Tensor] = []  # those with gradients, as leaves
-        self._outputs: list[Tensor] = []  # those that get gradients
+        self._inputs: list[Tensor] = []  # the leaves whose gradients are sent back
+        self._outputs: list[Tensor] = []  # the outputs that receive gradients
         self._waiting_gradients: Sequence[Tensor] | None = None
-        self._split: Split | None = None
+        self._split: SplitBackward | None = None
 
-    def enter(self, boundary: Boundary, tensors: Sequence[Tensor]) -> Values:
-        """The stage's arguments, which it may change in place."""
+    def make_inputs(self, boundary: Boundary, tensors: Sequence[Tensor]) -> Values:
+        """Turns received tensors into the stage's arguments, which the stage may edit in place."""
         remaining, values = iter(tensors), list[Tensor | None]()
         for spec in boundary.specs:
             value = None if spec is None else next(remaining)
@@ -34,16 +34,16 @@ class Passage:
             values.append(value)
         return values
 
-    def leave(self, boundary: Boundary, values: Values) -> list[Tensor]:
-        """The tensors for the next stage."""
+    def set_outputs(self, boundary: Boundary, values: Values) -> list[Tensor]:
+        """Records the stage's outputs, and returns the tensors to send to the next stage."""
         tensors = [value.contiguous() for value in values if value is not None]
         specs = boundary.tensors
         self._outputs = [each for each, spec in zip(tensors, specs, strict=True) if spec.gradient]
         return [_plain(each) for each in tensors]
 
-    def conclude(self, loss: Tensor, scale: float) -> list[Tensor]:
-        """The last stage's `leave`. Returns the gradients for its own backward pass."""
-        if not scale:  # the mean over no tokens is NaN, and so may its gradient be
+    def set_loss(self, loss: Tensor, scale: float) -> list[Tensor]:
+        """Records the last stage's loss, and returns the gradient that starts its backward pass."""
+        if not scale:  # a mean over no tokens is NaN, and its gradient may be too
             return []
         self._outputs = [loss]
         return [torch.ones_like(loss) * scale]
@@ -91,7 +91,7 @@ class Passage:
         return [_plain(each.to_dense().contiguous()) for each in found]
 
     def _backward_mode(self) -> AbstractContextManager[Any]:
-        """A backward pass follows the types of its forward pass, not an autocast around it."""
+        """Turns autocast off, since a backward pass must use the types of its forward pass."""
         if torch.is_autocast_enabled(self._device.type):
             return torch.autocast(self._device.type, enabled=False)
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""The ranks of a process group, which succeed or fail together."""
+"""Collectives on a process group, including some that raise an error on every rank or on none."""
 
 import contextlib
 import datetime
@@ -17,8 +17,8 @@ T = TypeVar("T")
 _UNUSED_TAG = 0x7117E
 
 
-class Team:
-    """Without a process group, this process is a team of one."""
+class Communicator:
+    """A process group and its device. Without torch.distributed, the group is this process."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | str | None) -> None:
         self.group, self.rank, self.size = group, 0, 1
@@ -34,9 +34,9 @@ class Team:
             self.backends = {kind: backend for kind, backend in pairs}
         if device is None:
             device = "cpu" if "cpu" in self.backends else next(iter(self.backends))
-        self.use(device)
+        self.set_device(device)
 
-    def use(self, device: torch.device | str) -> None:
+    def set_device(self, device: torch.device | str) -> None:
         self.device = torch.empty(0, device=device).device  # with its index
 
     @property
@@ -50,8 +50,8 @@ class Team:
         return self.size == 1 or kind == "cpu" or self.backends[kind] != "gloo"
 
     def connect(self) -> None:
-        """NCCL needs all ranks in a group's first call, and objects may have gone by gloo."""
-        self.add_up(torch.zeros(1, device=self.device))
+        """Initialises NCCL, whose first call needs all ranks. Earlier calls may have used gloo."""
+        self.all_reduce(torch.zeros(1, device=self.device))
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """NCCL sends objects through the current device."""
@@ -66,12 +66,12 @@ class Team:
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def tell(self, peer: int, value: object) -> None:
+    def send_object(self, peer: int, value: object) -> None:
         dist.send_object_list(
             [value], group=self.group, device=self.device, group_dst=peer, use_batch=True
         )
 
-    def hear(self, peer: int) -> Any:
+    def receive_object(self, peer: int) -> Any:
         values = [None]
         dist.recv_object_list(
             values, group=self.group, device=self.device, group_src=peer, use_batch=True
@@ -86,7 +86,7 @@ class Team:
         dist.all_gather(parts, tensor, group=self.group)
         return torch.stack(parts)
 
-    def compare(self, *numbers: float) -> list[tuple[float, ...]]:
+    def gather_numbers(self, *numbers: float) -> list[tuple[float, ...]]:
         """For each of `numbers`, its value on every rank."""
         own = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         return list(zip(*self.stack(own).tolist(), strict=True))
@@ -95,7 +95,7 @@ class Team:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
 
-    def add_up(self, *tensors: Tensor) -> None:
+    def all_reduce(self, *tensors: Tensor) -> None:
         """Replaces each tensor by its sum over the ranks."""
         if self.size > 1:
             for work in [dist.all_reduce(t, group=self.group, async_op=True) for t in tensors]:
@@ -115,14 +115,14 @@ class Team:
             work.wait()
 
     def refusal(self, error: Exception) -> Error:
-        """`error` in a form that can be sent to the other ranks, and that names this one."""
+        """`error` in a form that can be sent to the other ranks, and that names this rank."""
         kind = ScheduleError if isinstance(error, ScheduleError) else ArgumentError
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         refusal = kind(f"on rank {dist.get_rank()}: {cause}" if self.size > 1 else cause)
         refusal.__cause__ = None if isinstance(error, Error) else error
         return refusal
 
-    def together(self, function: Callable[[], T]) -> list[T]:
+    def run_on_all(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. If `function` raises on any rank, this raises an `Error` on all."""
         try:
             result = function()
@@ -137,8 +137,8 @@ class Team:
         return results
 
     def any_refusal(self, own: Error | None) -> Error | None:
-        """This rank's refusal, or else another's. Cheap where there is none."""
-        (refused,) = self.compare(own is not None)
+        """This rank's error, or else another rank's. Cheap if there is none."""
+        (refused,) = self.gather_numbers(own is not None)
         if not any(refused):
             return None
         refusals = self.gather(own)
@@ -155,17 +155,18 @@ class Team:
         if refusal := self.any_refusal(own):
             raise refusal
 
-    def hang_up(self) -> None:
-        """Breaks the group, so that ranks that wait for this one fail instead.
+    def abort(self) -> None:
+        """Breaks the group, so that ranks that wait for this rank fail instead of hanging.
 
-        Messages pair by their order, so a group with some left over would mix up later steps.
+        Messages pair up by their order, so messages left over from a failed step would corrupt the
+        next.
         """
         if self.size == 1:
             return
         if not self.is_gloo:
             (self.group or dist.group.WORLD).abort()  # type: ignore[union-attr]
             return
-        # gloo has no call for it, but closes all its connections when a wait times out.
+        # gloo cannot abort, but it closes all its connections when a wait times out.
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
                 work = dist.irecv(torch.empty(1), group=self.group, tag=_UNUSED_TAG, group_src=peer)

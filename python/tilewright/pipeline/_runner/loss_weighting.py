@@ -1,4 +1,4 @@
-"""How much each microbatch's loss counts in the batch's."""
+"""Weights each microbatch's loss by its fraction of the whole batch's loss."""
 
 import contextlib
 import itertools
@@ -12,17 +12,17 @@ from torch import Tensor
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import TARGET, Batch
 from tilewright.pipeline._runner.boundary import Values
-from tilewright.pipeline._runner.means import Mean, Means
-from tilewright.pipeline._runner.stage import Stage, one_number
-from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.watcher import Watcher
+from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.means import Mean, MeanTracer
+from tilewright.pipeline._runner.stage import StageModule, one_number
+from tilewright.pipeline._runner.tracing_mode import TracingMode
 
-_TOLERANCE = 1e-6  # of a share, since counts may be sums in float32
+_TOLERANCE = 1e-6  # of a fraction, since counts may be sums in float32
 _PADDING = -100  # the label that PyTorch's losses ignore by default
 _CURE = "give count=, such as count=lambda labels: (labels != -100).sum(), or count=len for rows"
 
 
-class _Seen(NamedTuple):
+class _ObservedMean(NamedTuple):
     """One mean in one microbatch's loss."""
 
     name: str
@@ -32,92 +32,95 @@ class _Seen(NamedTuple):
 
 
 class _Record(NamedTuple):
-    share: float
+    fraction: float
     loss: float
-    means: list[_Seen]
+    means: list[_ObservedMean]
 
 
-class Shares:
+class LossWeighting:
     """Runs the last stage and its loss for one step.
 
-    The shares must be known before the first backward pass. Where the caller gave no counts, the
-    first microbatch shows what the loss is a mean over, and the others' counts follow from their
-    targets. Failing that they are the rows. Either way, `total` checks them against what happened.
+    Each microbatch's fraction must be known before the first backward pass. If the caller gave no
+    counts, a trace of the first microbatch shows what the loss is a mean over, and the other counts
+    follow from their targets. Failing that, the counts are the rows. In both cases `total` checks
+    the fractions against the divisors that the loss really used.
     """
 
     def __init__(
         self,
-        stage: Stage,
+        stage: StageModule,
         parts: Sequence[Batch],
         sizes: Sequence[int],
         *,
         counts: Sequence[float] | None,
         reduction: str,
-        replicas: Team | None,
+        replicas: Communicator | None,
     ) -> None:
         assert stage.loss is not None
         self._stage, self._loss, self._parts, self._sizes = stage, stage.loss, parts, sizes
         self._reduction, self._replicas = reduction, replicas
-        self._are_given = counts is not None
+        self._has_counts = counts is not None
         self._counts = list(sizes if counts is None else counts)
-        self._is_divided = len(parts) > 1 or (replicas is not None and replicas.size > 1)
-        self._shares: list[float] | None = None
+        self._is_split = len(parts) > 1 or (replicas is not None and replicas.size > 1)
+        self._fractions: list[float] | None = None
         self._losses: dict[int, Tensor] = {}
         self._means: dict[int, list[Mean]] = {}
-        self._mistake: str | None = None  # in `reduction`
+        self._reduction_error: str | None = None  # set if `reduction` contradicts the loss
 
     def loss(self, microbatch: int, arguments: Values) -> Tensor:
-        part, is_first = self._parts[microbatch], self._shares is None
-        if self._are_given or not self._is_divided or (self._reduction == "sum" and not is_first):
+        part, is_first = self._parts[microbatch], self._fractions is None
+        if self._has_counts or not self._is_split or (self._reduction == "sum" and not is_first):
             output = self._stage(arguments, part)
             if not self._counts[microbatch]:
                 return torch.zeros(())
             loss = one_number(self._loss(output, part.target))
         else:
-            loss = self._watched_loss(microbatch, arguments)
+            loss = self._traced_loss(microbatch, arguments)
         self._losses[microbatch] = loss.detach()
         return loss
 
-    def share(self, microbatch: int) -> float:
-        """The replicas make their first call together, after their first `loss`."""
-        if self._shares is None:
-            self._shares = [1.0] * len(self._parts)
+    def fraction(self, microbatch: int) -> float:
+        """The weight of a microbatch's loss. The first call is a collective over the replicas."""
+        if self._fractions is None:
+            self._fractions = [1.0] * len(self._parts)
             if self._reduction == "mean":
                 own = sum(self._counts)
-                total = sum(self._replicas.compare(own)[0]) if self._replicas else own
-                self._shares = [count / (total or 1) for count in self._counts]
-        return self._shares[microbatch]
+                total = sum(self._replicas.gather_numbers(own)[0]) if self._replicas else own
+                self._fractions = [count / (total or 1) for count in self._counts]
+        return self._fractions[microbatch]
 
     def total(self) -> float:
-        """The loss of the whole batch, over all replicas. All of them call this."""
+        """The loss of the whole batch over all replicas, every one of which must call this."""
         records = [
-            _Record(self.share(index), float(loss), list(map(_seen, self._means.get(index, ()))))
+            _Record(
+                self.fraction(index), float(loss), list(map(_observed, self._means.get(index, ())))
+            )
             for index, loss in sorted(self._losses.items())
         ]
         if self._replicas:
             records = [record for each in self._replicas.gather(records) for record in each]
-        if self._mistake:
-            raise ArgumentError(self._mistake)
-        _check(records)
-        return sum(share * loss for share, loss, _ in records if share)
+        if self._reduction_error:
+            raise ArgumentError(self._reduction_error)
+        _check_divisors(records)
+        return sum(fraction * loss for fraction, loss, _ in records if fraction)
 
-    def _watched_loss(self, microbatch: int, arguments: Values) -> Tensor:
-        part, means = self._parts[microbatch], Means(self._targets(microbatch))
+    def _traced_loss(self, microbatch: int, arguments: Values) -> Tensor:
+        part, means = self._parts[microbatch], MeanTracer(self._targets(microbatch))
         # A stage that is given the target may take the mean itself, as transformers' models do.
         targets = set(part.tensors(TARGET))
         has_target = self._reduction == "mean" and not targets.isdisjoint(self._keywords(part))
-        watcher = Watcher(means)
-        with watcher if has_target else contextlib.nullcontext():
+        mode = TracingMode(means)
+        with mode if has_target else contextlib.nullcontext():
             output = self._stage(arguments, part)
-        with watcher:
+        with mode:
             loss = self._loss(output, part.target)
-        compiled, number = watcher.finish(), one_number(loss)
-        if self._shares is None:
-            self._learn(means, loss, microbatch)
+        compiled, number = mode.finish(), one_number(loss)
+        if self._fractions is None:
+            self._infer_counts(means, loss, microbatch)
         if self._reduction == "mean":
             self._means[microbatch] = means.within(loss) + compiled
             if means.is_opaque(loss) and not compiled:
-                self._means[microbatch] += self._presumed_means(microbatch)
+                self._means[microbatch] += self._assumed_means(microbatch)
         return number
 
     def _keywords(self, part: Batch) -> list[Tensor]:
@@ -128,23 +131,25 @@ class Shares:
         rows = (self._sizes[microbatch],)
         return [each for each in self._parts[microbatch].tensors(TARGET) if each.shape[:1] == rows]
 
-    def _presumed_means(self, microbatch: int) -> list[Mean]:
-        """Code that cannot be watched most likely leaves padding out of its mean."""
+    def _assumed_means(self, microbatch: int) -> list[Mean]:
+        """Assumes that code that cannot be traced leaves padding out of its mean."""
         tensors = self._targets(microbatch) + self._keywords(self._parts[microbatch])
         labels = [each for each in tensors if each.dtype in (torch.int32, torch.int64)]
-        return [Mean("out of sight", (each != _PADDING).sum()) for each in labels]
+        return [Mean("in untraced code", (each != _PADDING).sum()) for each in labels]
 
-    def _learn(self, means: Means, loss: Tensor, first: int) -> None:
+    def _infer_counts(self, means: MeanTracer, loss: Tensor, first: int) -> None:
         mean = means.mean_that_is(loss)
         if self._reduction == "mean" and means.is_plain_sum(loss):
-            self._mistake = 'the loss returns a sum, so give reduction="sum", or else count='
+            self._reduction_error = (
+                'the loss returns a sum, so give reduction="sum", or else count='
+            )
         if mean is None or (count := mean.over) is None:
             return
         if self._reduction == "sum":
             if mean.is_plain:
-                self._mistake = 'the loss returns a mean, so give reduction="mean"'
+                self._reduction_error = 'the loss returns a mean, so give reduction="mean"'
             return
-        # The loss may have used sizes that only suit its own microbatch.
+        # The replay fails if the loss used sizes that suit only the traced microbatch.
         with contextlib.suppress(RuntimeError, IndexError, ValueError, KeyError), torch.no_grad():
             counts = [
                 count.value if index == first else means.recount(count, self._targets(index))
@@ -153,12 +158,12 @@ class Shares:
             self._counts = [float(each) for each in counts]
 
 
-def _seen(mean: Mean) -> _Seen:
-    return _Seen(mean.name, float(mean.divisor), mean.over is not None, mean.is_certain)
+def _observed(mean: Mean) -> _ObservedMean:
+    return _ObservedMean(mean.name, float(mean.divisor), mean.over is not None, mean.is_certain)
 
 
-def _check(records: list[_Record]) -> None:
-    """Refuses a step in which some mean's divisors were not in proportion to the shares."""
+def _check_divisors(records: list[_Record]) -> None:
+    """Refuses a step in which some mean's divisors were not in proportion to the fractions."""
     rows = [record.means for record in records]
     if len(set(map(len, rows))) > 1:  # the loss took different branches
         rows = [[each for each in row if each.is_certain] for row in rows]
@@ -175,11 +180,11 @@ def _check(records: list[_Record]) -> None:
 
 
 def _are_in_proportion(divisors: list[float], records: list[_Record]) -> bool:
-    # A divisor is not finite if its term was multiplied by zero, and then any share will do.
+    # A divisor is not finite if its term was multiplied by zero, and then any fraction will do.
     pairs = [pair for pair in zip(divisors, records, strict=True) if math.isfinite(pair[0])]
-    total, shares = sum(each for each, _ in pairs), sum(record.share for _, record in pairs)
+    total, covered = sum(each for each, _ in pairs), sum(record.fraction for _, record in pairs)
     return not total or all(
-        abs(divisor / total * shares - share) <= _TOLERANCE
-        and (share or not loss or math.isnan(loss))
-        for divisor, (share, loss, _) in pairs
+        abs(divisor / total * covered - fraction) <= _TOLERANCE
+        and (fraction or not loss or math.isnan(loss))
+        for divisor, (fraction, loss, _) in pairs
     )

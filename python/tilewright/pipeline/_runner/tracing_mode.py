@@ -1,4 +1,4 @@
-"""Shows `Means` each PyTorch function that a loss calls."""
+"""Passes each PyTorch function that a loss calls to a `MeanTracer`."""
 
 from typing import Any
 
@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tilewright.pipeline._runner import stock_losses
-from tilewright.pipeline._runner.means import DIVISION, Mean, Means
-from tilewright.pipeline._runner.stock_losses import Number
+from tilewright.pipeline._runner import builtin_losses
+from tilewright.pipeline._runner.builtin_losses import Number
+from tilewright.pipeline._runner.means import DIVISION, Mean, MeanTracer
 
 _DIVISIONS = (torch.div, torch.true_divide, Tensor.div, Tensor.div_, Tensor.__truediv__)
 
 
-class Watcher(TorchFunctionMode):
-    """Changes no result."""
+class TracingMode(TorchFunctionMode):
+    """Only observes calls, and changes no result."""
 
-    def __init__(self, means: Means) -> None:
+    def __init__(self, means: MeanTracer) -> None:
         super().__init__()
-        self._means: Means | None = means
-        # Compiled code cannot follow tensors, but it can return what it divides by.
+        self._means: MeanTracer | None = means
+        # Under torch.compile tensors cannot be traced, but the divisors can still be recorded.
         self._compiled: list[tuple[str, Number]] = []
 
     def __torch_function__(
@@ -28,27 +28,30 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
-            self._note_compiled(func, args, kwargs, result)
+            self._record_compiled(func, args, kwargs, result)
         elif self._means is not None:
-            self._means.note(func, args, kwargs, result)
+            self._means.record(func, args, kwargs, result)
         return result
 
     def finish(self) -> list[Mean]:
-        """Returns the means in compiled code, and lets go of all tensors.
+        """Returns the means found in compiled code, and drops all references to tensors.
 
-        A node that recomputes under the modes of its forward pass may keep the watcher alive.
+        An autograd node that recomputes under the modes of its forward pass may keep this mode
+        alive.
         """
         found, self._compiled, self._means = self._compiled, [], None
         return [Mean(name, divisor, is_certain=name != DIVISION) for name, divisor in found]
 
-    def _note_compiled(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _record_compiled(
+        self, function: Any, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None:
         if not isinstance(result, Tensor) or result.ndim:
             return
-        is_trained = result.requires_grad or not torch.is_grad_enabled()  # or else a metric
-        if function in stock_losses.LOSSES:
-            call = stock_losses.named_arguments(function, args, kwargs)
+        is_trained = result.requires_grad or not torch.is_grad_enabled()  # otherwise it is a metric
+        if function in builtin_losses.LOSSES:
+            call = builtin_losses.named_arguments(function, args, kwargs)
             if call["reduction"] in ("mean", "batchmean"):
-                measure, operands = stock_losses.divisor_of(function.__name__, call)
+                measure, operands = builtin_losses.divisor_of(function.__name__, call)
                 self._compiled.append((function.__name__, measure(*operands)))
         elif function in (torch.mean, Tensor.mean) and is_trained:
             self._compiled.append(("mean", args[0].numel()))

@@ -1,7 +1,7 @@
-"""Keeps a Python list with an item for each row from reaching a microbatch whole.
+"""Stops a microbatch from reading a Python list that has an item for each row of the batch.
 
-Such a list cannot be divided, since it may be a setting that only happens to be as long as the
-batch. Nor can it be refused at once, since batches often carry names that no stage reads.
+Such a list cannot be split, since it may be a setting that only happens to be as long as the batch.
+Nor can it be refused at once, since batches often carry names that no stage reads.
 """
 
 import numbers
@@ -14,11 +14,11 @@ from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import INPUTS, TARGET, Batch
 from tilewright.pipeline._runner.containers import Leaf, flatten
 
-_REMEMBERED_STRUCTURES = 1024
+_MAX_CACHED_STRUCTURES = 1024
 
 
 class UndividedList:
-    """Stands in for a list, and raises when it is read. As a subclass, C code could bypass it."""
+    """A placeholder that raises when read. It is not a list subclass, which C code could read."""
 
     def __init__(self, name: str, original: Sequence[Any]) -> None:
         self._name, self.original = name, original
@@ -50,38 +50,38 @@ class UndividedList:
     copy = count = index = pop = _refuse
 
 
-class Lists:
-    """Remembers enough of earlier batches to tell some settings from lists of rows."""
+class ListGuard:
+    """Remembers the structure of earlier batches, which tells some settings from lists of rows."""
 
     def __init__(self) -> None:
         self._rows_by_structure: dict[int, set[int]] = {}
 
-    def withhold(self, batch: Batch, sizes: Sequence[int]) -> Batch:
-        """`batch` with a stand-in for each list that may have an item for each row."""
+    def guard(self, batch: Batch, sizes: Sequence[int]) -> Batch:
+        """`batch` with a placeholder for each list that may have an item for each row."""
         rows = sum(sizes)
         if len(sizes) == 1 or all(leaf.rows == rows for leaf in batch.leaves):
             return batch
         if self._keeps_its_structure(batch, rows):
             return batch
 
-        def is_suspect(value: object) -> bool:
+        def may_have_rows(value: object) -> bool:
             return value is not batch.inputs and _may_have_rows(value, rows)
 
         def guarded(name: str, tree: Any) -> Any:
-            leaves, build = flatten(name, tree, is_suspect)
-            suspects = [is_suspect(leaf.value) for leaf in leaves]
-            settings = _settings([e for e, s in zip(leaves, suspects, strict=True) if not s], rows)
+            leaves, build = flatten(name, tree, may_have_rows)
+            matches = [may_have_rows(leaf.value) for leaf in leaves]
+            settings = _settings([e for e, s in zip(leaves, matches, strict=True) if not s], rows)
             return build(
-                UndividedList(path, value) if suspect and holder not in settings else value
-                for (path, value, holder), suspect in zip(leaves, suspects, strict=True)
+                UndividedList(path, value) if matched and holder not in settings else value
+                for (path, value, holder), matched in zip(leaves, matches, strict=True)
             )
 
         keywords = {name: guarded(name, value) for name, value in batch.keywords.items()}
         return Batch(guarded(INPUTS, batch.inputs), guarded(TARGET, batch.target), keywords)
 
     def _keeps_its_structure(self, batch: Batch, rows: int) -> bool:
-        """Whether its lists were just as long in a batch with another number of rows."""
-        if len(self._rows_by_structure) == _REMEMBERED_STRUCTURES:
+        """Whether the batch's lists had these lengths in a batch with another number of rows."""
+        if len(self._rows_by_structure) == _MAX_CACHED_STRUCTURES:
             self._rows_by_structure.clear()
         structure = hash(tuple(leaf.name for leaf in batch.leaves))
         seen = self._rows_by_structure.setdefault(structure, set())
@@ -98,7 +98,7 @@ def _may_have_rows(value: object, rows: int) -> bool:
     leaves, _ = flatten("", value)
     if any(isinstance(each.value, Tensor) and each.value.requires_grad for each in leaves):
         return False
-    return {each.rows for each in leaves} - {None, 1} != {rows}  # or else its items are divided
+    return {each.rows for each in leaves} - {None, 1} != {rows}  # otherwise each item is split
 
 
 def _settings(others: list[Leaf], rows: int) -> set[str]:

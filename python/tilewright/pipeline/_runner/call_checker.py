@@ -1,4 +1,4 @@
-"""Before a step sends anything, the ranks make sure that their calls fit together."""
+"""Checks, before a step sends anything, that the calls on all ranks are consistent."""
 
 import dataclasses
 import hashlib
@@ -8,33 +8,41 @@ from typing import NamedTuple
 import torch
 
 from tilewright._errors import ArgumentError
-from tilewright.pipeline._runner.batch import TARGET, Batch, Rows, common_rows, microbatch_sizes
+from tilewright.pipeline._runner.batch import (
+    TARGET,
+    Batch,
+    RowCounts,
+    common_rows,
+    microbatch_sizes,
+)
 from tilewright.pipeline._runner.boundary import Boundary
-from tilewright.pipeline._runner.division import divide
-from tilewright.pipeline._runner.lists import Lists
-from tilewright.pipeline._runner.stage import Stage
-from tilewright.pipeline._runner.team import Team
-from tilewright.pipeline._runner.ties import check_ties
+from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.list_guard import ListGuard
+from tilewright.pipeline._runner.microbatches import split_batch
+from tilewright.pipeline._runner.stage import StageModule
+from tilewright.pipeline._runner.tied_weights import check_ties
 
-_REMEMBERED_LAYOUTS = 1024
+_MAX_CACHED_LAYOUTS = 1024
 
 Boundaries = dict[tuple[int, int], Boundary]  # by the stage that follows and the microbatch's rows
 
 
-class Call(NamedTuple):
-    """What one rank says about its call."""
+class CallDescription(NamedTuple):
+    """One rank's description of its call to the Runner, which the other ranks receive."""
 
     method: str
-    rows: Rows
+    rows: RowCounts
     keywords: list[str]
-    variables: dict[str, str]
+    # see `Batch.differentiable`
+    differentiable: dict[str, str]
+    # see `GradientSync.tie_signatures`
     ties: dict[str, list[str]]
-    signature: str  # all else that the layout depends on
+    signature: str  # everything else that the batch's layout depends on
 
     @staticmethod
     def of(
-        method: str, batch: Batch, stages: Mapping[int, Stage], ties: dict[str, list[str]]
-    ) -> "Call":
+        method: str, batch: Batch, stages: Mapping[int, StageModule], ties: dict[str, list[str]]
+    ) -> "CallDescription":
         if 0 in stages and not batch.inputs and not batch.keywords:
             raise ArgumentError(f"{method} needs the inputs on the rank of the first stage")
         autocast = [
@@ -43,54 +51,61 @@ class Call(NamedTuple):
         ]
         modules = [list(stage.signature()) for stage in stages.values()]
         signature = repr((list(batch.signature()), modules, autocast))
-        variables = batch.variables() if torch.is_grad_enabled() else {}
-        return Call(method, batch.rows(), list(batch.keywords), variables, ties, signature)
+        differentiable = batch.differentiable() if torch.is_grad_enabled() else {}
+        return CallDescription(
+            method, batch.rows(), list(batch.keywords), differentiable, ties, signature
+        )
 
 
 @dataclasses.dataclass
-class Layout:
-    """What calls with the same shapes have in common."""
+class BatchLayout:
+    """How a batch is split and routed. Calls with the same shapes share one layout."""
 
     sizes: list[int]  # the rows of each microbatch
     holders: dict[str, list[int]]  # the ranks that were given each tensor that needs a gradient
-    read_elsewhere: dict[int, list[str]]  # for each stage, what later ones on other ranks take
+    read_elsewhere: dict[int, list[str]]  # by stage, the arguments read later on other ranks
     boundaries: Boundaries | None = None  # known once such a call has succeeded
 
 
-class Agreement:
+class CallChecker:
     def __init__(
-        self, team: Team, placement: Sequence[int], stages: Mapping[int, Stage], microbatches: int
+        self,
+        comm: Communicator,
+        placement: Sequence[int],
+        stages: Mapping[int, StageModule],
+        microbatches: int,
     ) -> None:
-        self._team, self._placement, self._stages = team, placement, stages
+        self._comm, self._placement, self._stages = comm, placement, stages
         self._microbatches = microbatches
-        self._layouts: dict[tuple[float, ...], Layout] = {}
-        self.lists = Lists()
+        self._layouts: dict[tuple[float, ...], BatchLayout] = {}
+        self.lists = ListGuard()
 
-    def reach(
-        self, describe: Callable[[], Call], batch: Batch, loss_scale: float
-    ) -> tuple[Layout, float]:
-        """Raises on every rank or on none. Calls like earlier ones exchange two numbers a rank.
+    def check(
+        self, describe: Callable[[], CallDescription], batch: Batch, loss_scale: float
+    ) -> tuple[BatchLayout, float]:
+        """Returns the batch's layout, and the loss scale of the rank that computes the loss.
 
-        Also returns the loss scale of the rank that computes the loss.
+        A mistake raises on every rank. For a known layout, the ranks exchange only two numbers
+        each.
         """
         try:
             digest = hashlib.blake2b(repr(describe()).encode(), digest_size=6).digest()
             own = int.from_bytes(digest, "little"), float(loss_scale)
         except Exception:
-            own = -1, 1.0  # is never remembered, so `together` will meet the error and report it
-        key, scales = self._team.compare(*own)
+            own = -1, 1.0  # -1 is never cached, so `run_on_all` below raises the error on all ranks
+        key, scales = self._comm.gather_numbers(*own)
         if key not in self._layouts:
-            layout = self._lay_out(self._team.together(describe), batch)
-            if len(self._layouts) == _REMEMBERED_LAYOUTS:
+            layout = self._make_layout(self._comm.run_on_all(describe), batch)
+            if len(self._layouts) == _MAX_CACHED_LAYOUTS:
                 self._layouts.clear()
             self._layouts[key] = layout
         scale = scales[self._placement[-1]]
-        # The other ranks may leave it out.
+        # Ranks other than the last may leave loss_scale at its default.
         check_scales([scale, *(each for each in scales if each != 1)])
         return self._layouts[key], scale
 
-    def _lay_out(self, calls: list[Call], batch: Batch) -> Layout:
-        team, placement = self._team, self._placement
+    def _make_layout(self, calls: list[CallDescription], batch: Batch) -> BatchLayout:
+        comm, placement = self._comm, self._placement
         if len({call.method for call in calls}) > 1:
             methods = ", ".join(f"{call.method} on rank {rank}" for rank, call in enumerate(calls))
             raise ArgumentError(f"all ranks must make the same call, not {methods}")
@@ -100,18 +115,21 @@ class Agreement:
         keywords = sorted({name for call in calls for name in call.keywords})
 
         def taken() -> dict[int, list[str]]:
-            divide(self.lists.withhold(batch, sizes), sizes)  # raises if it cannot be rebuilt
+            split_batch(self.lists.guard(batch, sizes), sizes)  # raises if it cannot be rebuilt
             return {i: list(filter(stage.takes, keywords)) for i, stage in self._stages.items()}
 
-        takers = {index: names for each in team.together(taken) for index, names in each.items()}
+        takers = {index: names for each in comm.run_on_all(taken) for index, names in each.items()}
         for name in keywords:
             _check_keyword(name, calls, {placement[i] for i, own in takers.items() if name in own})
         takers[len(placement) - 1].append(TARGET)
-        elsewhere = [(i, name) for i in takers if placement[i] != team.rank for name in takers[i]]
-        variables = sorted({name for call in calls for name in call.variables})
-        return Layout(
+        elsewhere = [(i, name) for i in takers if placement[i] != comm.rank for name in takers[i]]
+        differentiable = sorted({name for call in calls for name in call.differentiable})
+        return BatchLayout(
             sizes,
-            {name: [r for r, c in enumerate(calls) if name in c.variables] for name in variables},
+            {
+                name: [r for r, c in enumerate(calls) if name in c.differentiable]
+                for name in differentiable
+            },
             {own: sorted({name for i, name in elsewhere if i > own}) for own in self._stages},
         )
 
@@ -124,17 +142,19 @@ def check_scales(scales: Sequence[float]) -> None:
         )
 
 
-def _check_keyword(name: str, calls: list[Call], takers: set[int]) -> None:
+def _check_keyword(name: str, calls: list[CallDescription], takers: set[int]) -> None:
     if not takers:
         raise ArgumentError(f"the forward method of no stage takes the keyword {name!r}")
-    variables = {v for call in calls for v, argument in call.variables.items() if argument == name}
+    differentiable = {
+        v for call in calls for v, argument in call.differentiable.items() if argument == name
+    }
     for rank in sorted(takers):
         if name not in calls[rank].keywords:
             raise ArgumentError(
                 f"rank {rank} was not given the keyword {name!r}, which its stage takes; "
                 "pass it on every rank"
             )
-        if missing := variables - calls[rank].variables.keys():
+        if missing := differentiable - calls[rank].differentiable.keys():
             raise ArgumentError(
                 f"{min(missing)} requires a gradient on another rank, but not on rank {rank}, "
                 "whose stage takes it; call requires_grad_() on it there too"
