@@ -1,7 +1,9 @@
 """A loss's own weights and means are those of the unsplit model, or the step is refused."""
 
+import contextlib
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -186,6 +188,125 @@ def test_a_sum_is_not_taken_for_a_mean():
         with pytest.raises(tw.ArgumentError, match=f'give reduction="{inside}"'):
             runner.step(x, target=y)
         assert all(weight.grad is None for weight in runner.parameters())
+
+
+class RootMeanSquare(nn.MSELoss):
+    def forward(self, output, y):
+        return super().forward(output, y).sqrt()
+
+
+NOT_ADDITIVE = {
+    "root of a mean": (lambda o, y: F.mse_loss(o, y).sqrt(), {}),
+    "root of a mean, as a module": (RootMeanSquare(), {}),
+    "root of a mean, counted": (lambda o, y: F.mse_loss(o, y).sqrt(), {"count": len}),
+    "sum over a fixed number": (lambda o, y: (o - y).square().sum() / 7, {}),
+    "contrastive": (lambda o, y: F.cross_entropy(o @ y.T, torch.arange(len(o))), {}),
+    "largest": (lambda o, y: (o - y).abs().max(), {}),
+    "centred": (lambda o, y: F.mse_loss(o - o.mean(0).detach(), y), {}),
+    "mean over a fixed number": (lambda o, y: (o - y).square().mean() / 2, {"reduction": "sum"}),
+    "sum and a penalty": (lambda o, y: o.square().sum() + 1, {"reduction": "sum"}),
+}
+
+
+@on_ranks(2)
+def test_a_loss_that_does_not_add_up_over_microbatches_is_refused():
+    for name, (loss, options) in NOT_ADDITIVE.items():
+        modules, (x, y) = perceptron(2), samples(7)
+        runner = pipeline.Runner(plan_for("zb-h1"), modules, loss, **options)
+        for call in [runner.evaluate, *[runner.step] * 5]:
+            with pytest.raises(tw.ArgumentError, match="check_loss=False"):
+                call(x, target=y)
+                pytest.fail(name)
+        assert all(weight.grad is None for weight in runner.parameters())
+
+
+@on_ranks(2)
+def test_a_loss_may_be_taken_for_each_microbatch_on_request():
+    modules, loss, (x, y) = perceptron(2), RootMeanSquare(), samples(6)
+    runner = pipeline.Runner(plan_for("1f1b"), modules, loss, check_loss=False)
+    Unsplit(modules, lambda o, y: sum(map(loss, o.split(2), y.split(2))) / 3).check_step(
+        runner, x, target=y
+    )
+
+
+@on_ranks(1)
+def test_the_loss_check_accepts_rounding_random_draws_and_shared_values():
+    def cancelling(o, y):
+        return ((o - o.detach()).exp() * (y - y.mean(1, keepdim=True))).mean()
+
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for loss in (
+            F.mse_loss,
+            cancelling,
+            lambda o, y: F.cross_entropy(o, y.argmax(1)),
+            lambda o, y: F.mse_loss(o.bfloat16(), y.bfloat16()).float(),
+            lambda o, y: F.mse_loss(o.mul_(2), y.add_(1)),
+            lambda o, y: F.mse_loss(F.dropout(o), y),
+        ):
+            modules, (x, y) = [each.to(dtype) for each in perceptron(2)], samples(1000)
+            pipeline.Runner(plan_for("zb-v"), modules, loss).step(x.to(dtype), target=y.to(dtype))
+
+    # With one row in each microbatch, a shared total looks like a row.
+    modules, (x, y) = perceptron(2), samples(3)
+    runner, unsplit = with_unsplit(
+        plan_for("zb-v"),
+        modules,
+        lambda o, t: (o - t[0]).square().sum() / t[1].sum(),
+        reduction="sum",
+    )
+    unsplit.check_step(runner, x, target=(y, torch.tensor([3.0])))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, output, y):
+        self.calls.data.add_(1)
+        return F.mse_loss(output, y)
+
+
+@on_ranks(1)
+def test_the_loss_check_leaves_no_trace():
+    log, meter, calls, module, hooked = [], {"calls": 0}, 0, Counting(), nn.MSELoss()
+    hooks = []
+    hooked.register_forward_hook(lambda *_: hooks.append(1))
+
+    def logging(o, y):
+        log.append(1)
+        return F.mse_loss(o, y)
+
+    def metering(o, y):
+        meter["calls"] += 1
+        return F.mse_loss(o, y)
+
+    def rebinding(o, y):
+        nonlocal calls
+        calls += 1
+        return F.mse_loss(o, y)
+
+    def printing(o, y):
+        print(end="x")
+        return F.mse_loss(o, y)
+
+    def noisy(o, y):
+        return F.mse_loss(o + torch.randn(()), y)
+
+    (x, y), printed = samples(6), io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        for loss in (logging, metering, rebinding, printing, module, hooked):
+            pipeline.Runner(plan_for("zb-v"), perceptron(2), loss).step(x, target=y)
+    counts = len(log), meter["calls"], calls, len(printed.getvalue()), module.calls, len(hooks)
+    assert counts == (3,) * 6
+
+    draws = []
+    for check_loss in (True, False):
+        torch.manual_seed(0)
+        runner = pipeline.Runner(plan_for("zb-v"), perceptron(2), noisy, check_loss=check_loss)
+        runner.step(x, target=y)
+        draws.append(torch.rand(()))
+    assert draws[0] == draws[1]
 
 
 @pytest.mark.slow

@@ -5,13 +5,21 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tilewright"}
 _NOTHING = object()
+
+_CONSTANT_TYPES = int | float | str | tuple | None | torch.dtype | torch.device
+_PURE_MODULES = ("torch.", "math.", "tilewright.")
+_IMPURE_MODULES = ("torch.distributed.", "torch.serialization.", "torch.utils.")
+_IMPURE_OPCODES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"}
+_IMPURE_BUILTINS = {"print", "open", "input", "breakpoint", "setattr", "exec", "eval", "globals"}
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 Named = Iterator[tuple[str, Any]]
 
@@ -23,20 +31,69 @@ def is_library(thing: object) -> bool:
 
 def captured_weights(loss: object) -> dict[str, Tensor]:
     """The loss's weights, by the expression that names each, or as in `named_parameters`."""
-    weights: dict[str, Tensor] = {}
+    return {
+        name: thing
+        for name, thing in _reachable(loss, _parts)
+        if isinstance(thing, Tensor) and not thing.is_meta
+        if isinstance(thing, nn.Parameter) or (thing.is_leaf and thing.requires_grad)
+    }
+
+
+def tensors_if_pure(loss: object) -> list[Tensor] | None:
+    """The tensors that `loss` refers to, or None if calling it could change anything else."""
+    tensors = []
+    for _, thing in _reachable(loss, _parts_and_attributes):
+        if isinstance(thing, Tensor):
+            tensors.append(thing)
+        elif not _is_pure(thing):
+            return None
+    return tensors
+
+
+def _is_pure(thing: Any) -> bool:
+    """Judges `thing` without its parts. Any mutable object but a module may be a log or a meter."""
+    thing = thing.__func__ if inspect.ismethod(thing) else thing
+    if isinstance(thing, _CONSTANT_TYPES | nn.Module | functools.partial):
+        return True
+    if isinstance(thing, type) and issubclass(thing, nn.Module):  # as `super()` names
+        return True
+    if is_library(thing) and (inspect.isroutine(thing) or isinstance(thing, type)):
+        module = f"{thing.__module__}."
+        return module.startswith(_PURE_MODULES) and not module.startswith(_IMPURE_MODULES)
+    return inspect.isfunction(thing) and not any(
+        step.opname in _IMPURE_OPCODES
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        or (step.opname == "LOAD_GLOBAL" and step.argval in _IMPURE_BUILTINS)
+        for code in _code_objects(thing)
+        for step in dis.get_instructions(code)
+    )
+
+
+def _reachable(root: object, parts_of: Callable[[Any], Named]) -> Named:
     seen: dict[object, object] = {}  # keeps the objects alive, so that no id is reused
-    pending = [("", loss)]
+    pending = [("", root)]
     for name, thing in pending:
         # Each lookup of a method makes a new object.
         key = (id(thing.__self__), thing.__func__) if inspect.ismethod(thing) else id(thing)
-        if key in seen:
-            continue
-        seen[key] = thing
-        if not isinstance(thing, Tensor):
-            pending += [(f"{name}.{n}".lstrip("."), part) for n, part in _parts(thing)]
-        elif isinstance(thing, nn.Parameter) or (thing.is_leaf and thing.requires_grad):
-            weights[name] = thing
-    return {name: weight for name, weight in weights.items() if not weight.is_meta}
+        if key not in seen:
+            seen[key] = thing
+            yield name, thing
+            if not isinstance(thing, Tensor):
+                pending += [(f"{name}.{n}".lstrip("."), part) for n, part in parts_of(thing)]
+
+
+def _parts_and_attributes(thing: Any) -> Named:
+    """Adds a module's attributes, buffers, children and hooks, and its bases' forward methods."""
+    yield from _parts(thing)
+    if isinstance(thing, nn.Module):
+        for name, value in vars(thing).items():
+            if name not in _MODULE_ATTRIBUTES:
+                yield name, value
+            elif isinstance(value, dict):
+                yield from value.items()
+        for base in type(thing).__mro__:
+            if inspect.isfunction(forward := vars(base).get("forward")):
+                yield "forward", types.MethodType(forward, thing)
 
 
 def _parts(thing: Any) -> Named:
@@ -71,10 +128,16 @@ def _references(function: types.FunctionType, bound: dict[str, Any]) -> Named:
     scope |= (function.__kwdefaults__ or {}) | bound
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         scope[name] = _attribute(cell, "cell_contents")
-    codes = [code]
+    for each in _code_objects(function):
+        yield from _expressions(each, scope, function.__globals__)
+
+
+def _code_objects(function: types.FunctionType) -> list[types.CodeType]:
+    """The code of a function, and of the functions and comprehensions inside it."""
+    codes = [function.__code__]
     for each in codes:
         codes += [constant for constant in each.co_consts if isinstance(constant, types.CodeType)]
-        yield from _expressions(each, scope, function.__globals__)
+    return codes
 
 
 def _expressions(code: types.CodeType, scope: dict[str, Any], module: dict[str, Any]) -> Named:

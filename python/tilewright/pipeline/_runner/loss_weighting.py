@@ -13,6 +13,7 @@ from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import TARGET, Batch
 from tilewright.pipeline._runner.boundary import Values
 from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.loss_check import LossCheck
 from tilewright.pipeline._runner.means import Mean, MeanTracer
 from tilewright.pipeline._runner.stage import StageModule, one_number
 from tilewright.pipeline._runner.tracing_mode import TracingMode
@@ -55,10 +56,11 @@ class LossWeighting:
         counts: Sequence[float] | None,
         reduction: str,
         replicas: Communicator | None,
+        check: LossCheck | None = None,
     ) -> None:
         assert stage.loss is not None
         self._stage, self._loss, self._parts, self._sizes = stage, stage.loss, parts, sizes
-        self._reduction, self._replicas = reduction, replicas
+        self._reduction, self._replicas, self._check = reduction, replicas, check
         self._has_counts = counts is not None
         self._counts = list(sizes if counts is None else counts)
         self._is_split = len(parts) > 1 or (replicas is not None and replicas.size > 1)
@@ -73,6 +75,7 @@ class LossWeighting:
             output = self._stage(arguments, part)
             if not self._counts[microbatch]:
                 return torch.zeros(())
+            self._sample(microbatch, output)
             loss = one_number(self._loss(output, part.target))
         else:
             loss = self._traced_loss(microbatch, arguments)
@@ -102,6 +105,8 @@ class LossWeighting:
         if self._reduction_error:
             raise ArgumentError(self._reduction_error)
         _check_divisors(records)
+        if self._check and self._fractions:
+            self._check.run(self._fractions, self._reduction)
         return sum(fraction * loss for fraction, loss, _ in records if fraction)
 
     def _traced_loss(self, microbatch: int, arguments: Values) -> Tensor:
@@ -112,6 +117,7 @@ class LossWeighting:
         mode = TracingMode(means)
         with mode if has_target else contextlib.nullcontext():
             output = self._stage(arguments, part)
+        self._sample(microbatch, output)
         with mode:
             loss = self._loss(output, part.target)
         compiled, number = mode.finish(), one_number(loss)
@@ -122,6 +128,10 @@ class LossWeighting:
             if means.is_opaque(loss) and not compiled:
                 self._means[microbatch] += self._assumed_means(microbatch)
         return number
+
+    def _sample(self, microbatch: int, output: object) -> None:
+        if self._check and self._counts[microbatch]:
+            self._check.sample(microbatch, output, self._parts[microbatch].target)
 
     def _keywords(self, part: Batch) -> list[Tensor]:
         names = filter(self._stage.takes, part.keywords)
@@ -140,9 +150,7 @@ class LossWeighting:
     def _infer_counts(self, means: MeanTracer, loss: Tensor, first: int) -> None:
         mean = means.mean_that_is(loss)
         if self._reduction == "mean" and means.is_plain_sum(loss):
-            self._reduction_error = (
-                'the loss returns a sum, so give reduction="sum", or else count='
-            )
+            self._reduction_error = 'the loss returns a sum, so give reduction="sum"'
         if mean is None or (count := mean.over) is None:
             return
         if self._reduction == "sum":

@@ -21,6 +21,7 @@ from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.first_step import FirstStepExecutor
 from tilewright.pipeline._runner.gradients import GradientSync
 from tilewright.pipeline._runner.links import Links
+from tilewright.pipeline._runner.loss_check import LossCheck
 from tilewright.pipeline._runner.loss_weighting import LossWeighting
 from tilewright.pipeline._runner.microbatches import Microbatches, split_batch
 from tilewright.pipeline._runner.outputs import join
@@ -32,6 +33,9 @@ from tilewright.pipeline._runner.stage import (
     modules_by_stage,
 )
 from tilewright.pipeline._runner.step import Program, RankContext, StepData, StepExecutor
+
+# One batch can hide a wrong loss, as when a model's first outputs are all zero.
+_CHECKED_CALLS = 3
 
 
 class Runner:
@@ -48,6 +52,8 @@ class Runner:
         reduction: Whether `loss` returns a "mean" or a "sum".
         count: `count(target)` is the number of things, such as tokens, that a microbatch's loss is
             the mean of. By default it is found from the loss, or else taken to be the rows.
+        check_loss: Whether to refuse a loss that is found not to add up over microbatches, such as
+            the root of a mean or a contrastive loss.
         tied: Tied weights, each as a dict from stages, or "loss", to the weight's name there.
             Weights that the modules in `stages` and the loss visibly share need no entry.
         group: The ranks of this pipeline; all ranks by default.
@@ -67,6 +73,7 @@ class Runner:
         *,
         reduction: Literal["mean", "sum"] = "mean",
         count: Callable[[Any], SupportsFloat] | None = None,
+        check_loss: bool = True,
         tied: tied_weights.Tied = (),
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
@@ -85,6 +92,7 @@ class Runner:
         )
         self._schedule, self._offloader = schedule, offloader
         self._reduction, self._count = reduction, count
+        self._checks_left = dict.fromkeys(("step", "evaluate"), _CHECKED_CALLS if check_loss else 0)
         self._is_broken = False
 
         def make_stages() -> tuple[bytes, tied_weights.LocalTies]:
@@ -250,6 +258,7 @@ class Runner:
         with self._aborting_on_failure(unless=Error):
             loss = self._finish(work, training=training)
         if method != "predict":
+            self._checks_left[method] -= len(layout.sizes) > 1
             return loss
         outputs = [output for _, output in sorted(step.outputs.items())]
         return join(outputs, layout.sizes) if outputs else None
@@ -281,9 +290,11 @@ class Runner:
             if any(are_new):  # a first step may be refused, and then all replicas must stop
                 layout.boundaries = None
 
-        microbatches = Microbatches(self._calls.lists.guard(batch, layout.sizes), layout.sizes)
-        weighting = None
-        if last:
+        guarded = self._calls.lists.guard(batch, layout.sizes)
+        microbatches, weighting, check = Microbatches(guarded, layout.sizes), None, None
+        if last and last.loss is not None:
+            if self._checks_left[method] > 0 and len(layout.sizes) > 1:
+                check = LossCheck(last.loss, guarded.target, layout.sizes, self._comm.device)
             weighting = LossWeighting(
                 last,
                 microbatches.parts,
@@ -291,6 +302,7 @@ class Runner:
                 counts=counts,
                 reduction=self._reduction,
                 replicas=self._replicas,
+                check=check,
             )
         return StepData(layout, microbatches, weighting, scale)
 
