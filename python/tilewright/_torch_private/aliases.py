@@ -38,9 +38,11 @@ def is_only_holder(holder: Any) -> bool:
     return sys.getrefcount(holder.tensor) == 2 and holder.tensor._use_count() == 1
 
 
-def stored_elements(sparse: Tensor) -> int:
+def estimated_bytes(tensor: Tensor) -> int:
+    """The size of the stored elements of a tensor that is not plain."""
     _special_tensors_are_detected()
-    return sparse._nnz()
+    is_sparse = type(tensor) is Tensor and "sparse" in str(tensor.layout)
+    return (tensor._nnz() if is_sparse else tensor.numel()) * tensor.element_size()
 
 
 def root(tensor: Tensor) -> Tensor:

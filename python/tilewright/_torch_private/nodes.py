@@ -29,8 +29,7 @@ def _safe_to_free(node: Node) -> Node:
 
 def producer(tensor: Tensor) -> Node | None:
     """`tensor.grad_fn`, for code that reads the node of every tensor in a graph."""
-    node = tensor.grad_fn
-    return None if node is None else _safe_to_free(node)
+    return _safe_to_free(tensor.grad_fn)
 
 
 def name(node: Node) -> str:

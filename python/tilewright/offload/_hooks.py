@@ -16,8 +16,9 @@ from tilewright._torch_private import (
     saved_tensors,
     storages,
 )
-from tilewright.offload import _saved, _tensors
+from tilewright.offload import _saved
 from tilewright.offload._keep_alive import kept_alive
+from tilewright.offload._names import Description
 from tilewright.offload._saved import CPU, ManagedTensor, PackedTensor, UnmanagedTensor
 from tilewright.offload._stale import ChangeDetector, optimizer_steps
 
@@ -101,7 +102,7 @@ class Hooks:
         root = aliases.root(tensor)
         node = nodes.producer(root)
         inputs = compiled_code.inputs_by_storage(sys._getframe().f_back)
-        name = _tensors.Description(tensor, None if node is None else nodes.name(node))
+        name = Description(tensor, None if node is None else nodes.name(node))
         detector = ChangeDetector(name, self._steps, inputs is not None)
         is_plain = aliases.is_plain(tensor)
         # A save during CUDA graph capture is not reported, since an engine would wait for events.
@@ -111,7 +112,7 @@ class Hooks:
             is_parameter = isinstance(root, torch.nn.Parameter)
             kind = "parameters" if is_parameter else "sparse, nested and other special tensors"
             engine = self.engines.get(tensor.device, self.engines[CPU])
-            engine.note_unmanaged(kind, 0, _tensors.rough_bytes(tensor))
+            engine.note_unmanaged(kind, 0, aliases.estimated_bytes(tensor))
             return UnmanagedTensor(tensor, detector, is_plain)
 
         engine, storage = self._engine_for(tensor), storages.identity(tensor)

@@ -10,7 +10,7 @@ from tilewright._torch import Tensor, torch
 from tilewright._torch_private import nodes
 from tilewright._torch_private.aliases import counter_of, is_plain, version
 from tilewright._torch_private.storages import identity
-from tilewright.offload._tensors import Description, name_in_a_module
+from tilewright.offload._names import Description, name_in_a_module
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

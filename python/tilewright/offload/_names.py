@@ -1,16 +1,10 @@
-"""Sizes and names of saved tensors, for reports and errors."""
+"""Names of saved tensors, for reports and errors."""
 
 import gc
 
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private.aliases import is_plain, stored_elements
+from tilewright._torch_private.aliases import is_plain
 from tilewright._torch_private.storages import identity
-
-
-def rough_bytes(tensor: Tensor) -> int:
-    """Estimates the size of a tensor that is not plain."""
-    is_sparse = type(tensor) is Tensor and "sparse" in str(tensor.layout)
-    return (stored_elements(tensor) if is_sparse else tensor.numel()) * tensor.element_size()
 
 
 class Description:
