@@ -17,7 +17,7 @@
 namespace tilewright {
 
 namespace runtime {
-class Dispatcher;
+class SpecialisationCache;
 }
 
 namespace detail {
@@ -109,7 +109,7 @@ class Kernel {
               const TuneOptions& options = {}) const;
 
  private:
-  friend class runtime::Dispatcher;
+  friend class runtime::SpecialisationCache;
 
   struct Definition {
     std::function<void()> record;
@@ -128,7 +128,7 @@ class Kernel {
   Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition);
 
   std::function<void()> record_;
-  std::shared_ptr<runtime::Dispatcher> dispatcher_;
+  std::shared_ptr<runtime::SpecialisationCache> specialisations_;
 };
 
 /// Waits for every GPU that has run a kernel, and shows what kernels printed there. Throws an

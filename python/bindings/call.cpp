@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "conversions.h"
 #include "dlpack.h"
@@ -11,8 +12,10 @@ namespace tilewright::python {
 namespace {
 
 using namespace nb::literals;
+using dlpack::dltensor;
+using dlpack::dtype_code;
 
-/// What is wrong with an argument, to be put after its name.
+/// Thrown for a bad argument. Whoever knows the argument's name catches it, and adds the name.
 struct Refusal {
   std::string reason;
 };
@@ -22,7 +25,7 @@ constexpr const char* kSupportedTypes =
 constexpr const char* kSupportedDevices = "kernels run only on the CPU and on NVIDIA GPUs";
 constexpr const char* kUseOperator = "launch the kernel from a tw.operator";
 
-/// None unless someone else has imported it.
+/// The module if the program has imported it, and otherwise None.
 nb::object loaded_module(const char* name) {
   PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
   return module ? nb::borrow(module) : nb::none();
@@ -42,7 +45,8 @@ void adopt_torch_thread_count() {
 class TorchHooks {
  public:
   static TorchHooks get() {
-    // Not an initialiser: importing releases the GIL, and a thread that took it would wait here.
+    // A static initialiser could deadlock: the import releases the GIL, and another thread could
+    // take the GIL and then wait for the initialiser.
     static PyObject* hooks = nullptr;
     if (!hooks) {
       hooks = nb::module_::import_("tilewright._torch_private.launches")
@@ -55,7 +59,7 @@ class TorchHooks {
 
   void increment_versions(nb::handle tensors) const { at(kIncrementVersions)(tensors); }
 
-  /// False only if no tracer or transform is at work.
+  /// False only if no tracer or transform is active.
   bool may_be_traced() const {
     for (Py_ssize_t i = kFirstProbe; i < PyTuple_GET_SIZE(hooks_); ++i) {
       if (nb::bool_(at(i)())) return true;
@@ -64,13 +68,13 @@ class TorchHooks {
   }
 
   void refuse_if_traced(nb::handle tensor) const {
-    const nb::object reason = at(kWhyUnseen)(tensor);
+    const nb::object reason = at(kDescribeTracer)(tensor);
     if (reason.is_none()) return;
     throw Refusal{cat(nb::str(reason).c_str(), ", which cannot see a bare launch; ", kUseOperator)};
   }
 
  private:
-  enum Position { kIncrementVersions, kWhyUnseen, kFirstProbe };
+  enum Position { kIncrementVersions, kDescribeTracer, kFirstProbe };
 
   explicit TorchHooks(PyObject* hooks) : hooks_(hooks) {}
   nb::handle at(Py_ssize_t i) const { return PyTuple_GET_ITEM(hooks_, i); }
@@ -78,10 +82,10 @@ class TorchHooks {
   PyObject* hooks_;
 };
 
-/// How to read the instances of one Python type.
+/// How to read tensors of one Python type. DLPack calls the library that owns them a producer.
 struct Producer {
   enum Kind { kNone, kTorch, kNumPy, kOther } kind = kNone;
-  const dlpack::Exchange* exchange = nullptr;
+  const dlpack::ExchangeApi* exchange = nullptr;
 
   explicit Producer(nb::handle type) {
     const auto derives_from = [&](const char* module, const char* name) {
@@ -103,20 +107,21 @@ struct Producer {
     }
     const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-      exchange = static_cast<dlpack::Exchange*>(
+      exchange = static_cast<dlpack::ExchangeApi*>(
           PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-      if (exchange->version.major != 1) exchange = nullptr;
+      if (exchange->major_version != 1) exchange = nullptr;
     }
   }
 
-  /// Other types keep to __dlpack__, since the exchange cannot say that a tensor is read-only.
-  bool has_quick_view() const { return kind == kTorch && exchange && exchange->view; }
+  /// Other libraries go through __dlpack__, since the exchange API cannot mark a tensor read-only.
+  bool uses_exchange_api() const { return kind == kTorch && exchange && exchange->view; }
 
-  /// The stream on which its library now queues work for a GPU, if it can say.
+  /// The library's current stream for a GPU, if the library can report one.
   std::optional<void*> current_stream(int gpu) const {
     void* stream = nullptr;
     if (exchange) {
-      if (exchange->current_stream(dlpack::kCuda, gpu, &stream) != 0) throw nb::python_error();
+      if (exchange->current_stream(nb::device::cuda::value, gpu, &stream) != 0)
+        throw nb::python_error();
       return stream;
     }
     if (kind != kTorch) return std::nullopt;
@@ -133,16 +138,16 @@ struct Producer {
   }
 };
 
-DType dtype_of(uint8_t code, int bits) {
+DType dtype_of(dtype_code code, int bits) {
   for (const detail::TypeInfo& type : detail::kTypes) {
-    if (type.dlpack_code == code && type.bytes * 8 == bits) return type.dtype;
+    if (dtype_code(type.dlpack_code) == code && type.bytes * 8 == bits) return type.dtype;
   }
-  const std::string type = code == dlpack::kComplex    ? cat("complex", bits)
-                           : code == dlpack::kUnsigned ? cat("uint", bits)
-                           : code == dlpack::kInt      ? cat("int", bits)
-                           : code == dlpack::kFloat || bits <= 8
+  const std::string type = code == dtype_code::Complex ? cat("complex", bits)
+                           : code == dtype_code::UInt  ? cat("uint", bits)
+                           : code == dtype_code::Int   ? cat("int", bits)
+                           : code == dtype_code::Float || bits <= 8
                                ? cat("float", bits)
-                               : cat("of DLPack code ", int{code});
+                               : cat("of DLPack code ", static_cast<int>(code));
   throw Refusal{cat("has the type ", type, ", but ", kSupportedTypes)};
 }
 
@@ -151,65 +156,43 @@ void check_rank(int rank) {
     throw Refusal{cat("has ", rank, " axes, but at most ", kMaxRank, " are supported")};
 }
 
-/// A device as a TensorView numbers it.
+/// Converts a DLPack device to the value of `TensorView::device`.
 int16_t device_of(int type, int number) {
-  if (type == dlpack::kCpu || type == dlpack::kPinnedHost) return kCpu;
-  if (type != dlpack::kCuda && type != dlpack::kCudaManaged)
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return kCpu;
+  if (type != nb::device::cuda::value && type != nb::device::cuda_managed::value)
     throw Refusal{cat("is on a device of DLPack type ", type, ", but ", kSupportedDevices)};
   if (number < 0 || number > INT16_MAX)
     throw Refusal{cat("is on cuda:", number, ", which is no GPU")};
   return static_cast<int16_t>(number);
 }
 
-void read(const dlpack::Tensor& tensor, TensorView& out) {
-  out.device = device_of(tensor.device, tensor.device_number);
-  check_rank(tensor.rank);
-  if (tensor.lanes != 1)
-    throw Refusal{cat("packs ", tensor.lanes, " numbers in an element, but ", kSupportedTypes)};
-  out.dtype = dtype_of(tensor.code, tensor.bits);
-  out.data = tensor.data ? tensor.data + tensor.byte_offset : nullptr;
-  out.rank = tensor.rank;
+void read(const dltensor& tensor, TensorView& out) {
+  out.device = device_of(tensor.device.device_type, tensor.device.device_id);
+  check_rank(tensor.ndim);
+  const auto [code, bits, lanes] = tensor.dtype;
+  if (lanes != 1)
+    throw Refusal{cat("packs ", lanes, " numbers in an element, but ", kSupportedTypes)};
+  out.dtype = dtype_of(dtype_code{code}, bits);
+  out.data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+  out.rank = tensor.ndim;
   int64_t dense = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
     out.shape[axis] = tensor.shape[axis];
     out.strides[axis] =
         tensor.strides ? tensor.strides[axis] : std::exchange(dense, dense * tensor.shape[axis]);
   }
 }
 
-/// Calls a method with no arguments. It is looked up only when the object's type changes.
-class Method {
- public:
-  explicit Method(const char* name) : name_(name) {}
-
-  nb::object operator()(nb::handle self) {
-    if (!self.type().is(type_)) {
-      const nb::object found = self.type().attr(name_);
-      std::exchange(function_, found.inc_ref()).dec_ref();
-      std::exchange(type_, self.type().inc_ref()).dec_ref();
-    }
-    PyObject* result = PyObject_CallOneArg(nb::borrow(function_).ptr(), self.ptr());
-    if (!result) throw nb::python_error();
-    return nb::steal(result);
-  }
-
- private:
-  const char* name_;
-  nb::handle type_;  // owned, but never released: Python may be gone by then
-  nb::handle function_;
-};
-
-/// Returns the tensor's storage. DLPack describes its memory, which is not always its value.
+/// Refuses a PyTorch tensor whose memory, which is all that DLPack describes, does not hold its
+/// values. Returns the tensor's storage.
 nb::object check_torch_tensor(nb::handle tensor, const TensorView& view) {
-  static Method is_neg("is_neg"), storage_of("untyped_storage"), nbytes("nbytes"),
-      offset("storage_offset");
-  if (is_neg(tensor).ptr() == Py_True)
+  if (tensor.attr("is_neg")().ptr() == Py_True)
     throw Refusal{"is a lazily negated view; pass its .resolve_neg()"};
-  nb::object storage = storage_of(tensor);
+  nb::object storage = tensor.attr("untyped_storage")();
   if (view.size() == 0) return storage;
-  const int64_t needed =
-      nb::cast<int64_t>(offset(tensor)) * size_of(view.dtype) + runtime::ByteRange(view).size();
-  const auto held = nb::cast<int64_t>(nbytes(storage));
+  const int64_t needed = nb::cast<int64_t>(tensor.attr("storage_offset")()) * size_of(view.dtype) +
+                         runtime::ByteRange(view).size();
+  const auto held = nb::cast<int64_t>(storage.attr("nbytes")());
   if (held < needed)
     throw Refusal{cat("needs ", needed, " bytes, but its storage was freed or shrunk to ", held)};
   return storage;
@@ -253,7 +236,7 @@ void* Call::stream() {
 }
 
 nb::object Call::export_capsule(nb::handle object, bool on_gpu) {
-  constexpr uintptr_t kDefaultStream = 1;  // DLPack's name for it
+  constexpr uintptr_t kDefaultStream = 1;  // DLPack reserves 0.
   const nb::dict options;
   if (on_gpu) {
     const auto stream = reinterpret_cast<uintptr_t>(stream_.value_or(nullptr));
@@ -278,22 +261,22 @@ void Call::view_through_capsule(nb::handle object, TensorView& out) {
   // The capsule is left unconsumed, so that it frees the tensor itself.
   owners_.push_back(capsule);
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
-    return read(*static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")),
-                out);
+    return read(*static_cast<dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")), out);
   }
-  const auto* managed =
-      static_cast<dlpack::Versioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  const auto* managed = static_cast<dlpack::VersionedTensor*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (!managed) throw nb::python_error();
-  if (managed->version.major != 1)
-    throw Refusal{cat("uses DLPack ", managed->version.major, ", but only 1 is supported")};
+  if (managed->major_version != 1)
+    throw Refusal{cat("uses DLPack ", managed->major_version, ", but only 1 is supported")};
   read(managed->tensor, out);
   out.writable = (managed->flags & (dlpack::kReadOnly | dlpack::kCopied)) == 0;
 }
 
 // Before NumPy 2.1, only the buffer protocol shares a read-only array.
 void Call::view_array(nb::handle array, TensorView& out) {
+  constexpr std::string_view kNumPyKinds = "iuf___b";  // The letter at index i has DLPack's code i.
   const nb::object type = array.attr("dtype");
-  const size_t kind = std::string_view("iuf__b").find(nb::cast<std::string>(type.attr("kind")));
+  const size_t kind = kNumPyKinds.find(nb::cast<std::string>(type.attr("kind")));
   if (kind == std::string_view::npos || !nb::cast<bool>(type.attr("isnative"))) {
     throw Refusal{cat("has the type ", nb::str(type).c_str(), ", but ", kSupportedTypes,
                       ", in the machine's byte order")};
@@ -305,8 +288,7 @@ void Call::view_array(nb::handle array, TensorView& out) {
   check_rank(buffer.ndim);
   out.data = buffer.buf;
   out.rank = buffer.ndim;
-  out.dtype =
-      dtype_of(kind < 3 ? kind : size_t{dlpack::kBool}, static_cast<int>(buffer.itemsize) * 8);
+  out.dtype = dtype_of(static_cast<dtype_code>(kind), static_cast<int>(buffer.itemsize) * 8);
   out.writable = !buffer.readonly;
   for (int axis = 0; axis < out.rank; ++axis) {
     out.shape[axis] = buffer.shape[axis];
@@ -329,8 +311,8 @@ bool Call::view(nb::handle object, TensorView& out) {
   try {
     if (producer.kind == Producer::kNumPy) {
       view_array(object, out);
-    } else if (producer.has_quick_view()) {
-      dlpack::Tensor tensor = {};
+    } else if (producer.uses_exchange_api()) {
+      dltensor tensor = {};
       if (producer.exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
       read(tensor, out);
       if (out.device != kCpu && !stream_) stream_ = producer.current_stream(out.device);

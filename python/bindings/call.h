@@ -9,7 +9,8 @@
 
 namespace tilewright::python {
 
-/// The arguments of one call, seen without copies and kept alive until it ends.
+/// The arguments of one call, converted without copying any tensor. The tensors are kept alive for
+/// as long as this object.
 class Call {
  public:
   explicit Call(size_t count);
@@ -17,7 +18,7 @@ class Call {
   /// Throws an ArgumentError that names `name` if `object` is not something that a kernel takes.
   void add(nb::handle object, const std::string& name);
 
-  /// Tells autograd about the PyTorch tensors that `written` picks by position.
+  /// Increments the version of each PyTorch tensor at a position for which `written` is true.
   template <class Written>
   void bump_versions(Written written) const {
     nb::list changed;
@@ -27,7 +28,7 @@ class Call {
     if (!changed.empty()) increment_versions(changed);
   }
 
-  /// The current stream of the first tensor whose library has such a thing, or else the default
+  /// The current stream of the first tensor whose library can report one, or else the default
   /// one. Other libraries are told to make their tensors ready on it.
   void* stream();
 

@@ -1,53 +1,37 @@
 #pragma once
 
-// The parts of the DLPack 1.x ABI that Tilewright reads (https://dmlc.github.io/dlpack).
+// The two DLPack 1.x structures (https://dmlc.github.io/dlpack) that nanobind's header lacks.
+// DLPack's own header is no help: its makers publish no current copy on PyPI, and Debian 12 has
+// version 0.6, which predates both structures.
 
-#include <cstdint>
+#include <nanobind/ndarray.h>
 
 namespace tilewright::dlpack {
 
-enum Device : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3, kCudaManaged = 13 };
-enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
+using nanobind::dlpack::dltensor;
+using nanobind::dlpack::dtype_code;
 
 inline constexpr uint64_t kReadOnly = 1;
 inline constexpr uint64_t kCopied = 2;
 
-struct Tensor {
-  char* data;
-  int32_t device;
-  int32_t device_number;
-  int32_t rank;
-  uint8_t code;
-  uint8_t bits;
-  uint16_t lanes;
-  const int64_t* shape;
-  const int64_t* strides;  ///< Null means row-major.
-  uint64_t byte_offset;
-};
-
-struct Version {
-  uint32_t major;
-  uint32_t minor;
-};
-
-/// In a capsule named "dltensor_versioned". One named "dltensor" starts with a Tensor.
-struct Versioned {
-  Version version;
+/// DLManagedTensorVersioned, in a capsule named "dltensor_versioned".
+struct VersionedTensor {
+  uint32_t major_version;
+  uint32_t minor_version;
   void* context;
   void* deleter;
   uint64_t flags;
-  Tensor tensor;
+  dltensor tensor;
 };
 
-/// In the capsule `type.__dlpack_c_exchange_api__`.
-struct Exchange {
-  Version version;
-  const Exchange* older;
-  void* allocate;
-  void* export_owned;
-  void* import_owned;
-  int (*view)(void* object, Tensor* out);  ///< May be null. Sets a Python error unless it gives 0.
-  int (*current_stream)(int32_t device, int32_t number, void** out);  ///< Fails as `view` does.
+/// DLPackExchangeAPI, in the capsule `type.__dlpack_c_exchange_api__`. Its functions return 0, or
+/// set a Python error.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* unused[4];
+  int (*view)(void* object, dltensor* out);  ///< May be null.
+  int (*current_stream)(int32_t device_type, int32_t device_id, void** out);
 };
 
 }  // namespace tilewright::dlpack

@@ -4,8 +4,8 @@
 
 #include "call.h"
 #include "conversions.h"
-#include "runtime/cuda/session.h"
-#include "runtime/dispatcher.h"
+#include "runtime/cuda/device_state.h"
+#include "runtime/specialisation_cache.h"
 #include "runtime/tuner.h"
 #include "signals.h"
 #include "tilewright/ops.h"
@@ -15,10 +15,10 @@ namespace tilewright::python {
 namespace {
 
 using Kind = ir::Parameter::Kind;
-using runtime::Dispatcher;
+using runtime::SpecialisationCache;
 
 void resume(PyThreadState* thread) {
-  outlasting_python([&] { PyEval_RestoreThread(thread); });
+  hang_on_python_exit([&] { PyEval_RestoreThread(thread); });
 }
 
 /// Runs a launch without the GIL. It lets signal handlers run, and sends prints to sys.stdout.
@@ -57,7 +57,7 @@ class PythonHost : public runtime::Host {
           nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
       int status = -1;
       if (lines.is_valid())
-        outlasting_python(
+        hang_on_python_exit(
             [&] { status = PyFile_WriteObject(lines.ptr(), stream.ptr(), Py_PRINT_RAW); });
       return status;
     });
@@ -66,7 +66,7 @@ class PythonHost : public runtime::Host {
   std::optional<nb::python_error> error;
 
  private:
-  /// `function` gives 0, or sets a Python error.
+  /// Calls `function` with the GIL. It must return 0, or set a Python error.
   template <class Function>
   void call_python(Function function) {
     if (error) return;
@@ -78,21 +78,19 @@ class PythonHost : public runtime::Host {
   PyThreadState* thread_ = nullptr;
 };
 
-/// Calls a kernel. One written in C++ has its definition here. For one written in Python, this is
-/// the base of a class that has `_bind`, and what `find_or_trace` needs.
+/// Calls a kernel. For a kernel written in C++, `record_` is its definition. For a kernel written
+/// in Python, this is the base of a Python class that has `_bind` and the members that
+/// `find_or_trace` uses.
 class Launcher {
  public:
   explicit Launcher(const Kernel& kernel)
-      : dispatcher_(Dispatcher::of(kernel)), record_(Dispatcher::definition_of(kernel)) {}
+      : specialisations_(SpecialisationCache::of(kernel)),
+        record_(SpecialisationCache::definition_of(kernel)) {}
 
   Launcher(const std::string& name, const std::vector<std::string>& names,
            const std::vector<bool>& constants, int positional)
-      : positional_(positional) {
-    std::vector<ir::Parameter> parameters;
-    for (size_t i = 0; i < names.size(); ++i)
-      parameters.push_back({names[i], constants.at(i) ? Kind::Constant : Kind::None});
-    dispatcher_ = std::make_shared<Dispatcher>(name, std::move(parameters));
-  }
+      : specialisations_(std::make_shared<SpecialisationCache>(name, names, constants)),
+        positional_(positional) {}
 
   /// Finds or defines the specialisation for a call, and passes both to `use`.
   template <class Use>
@@ -100,17 +98,14 @@ class Launcher {
     if (!record_) {
       const bool has_keywords = keywords.is_valid() && nb::len(keywords) > 0;
       if (has_keywords || objects.size() != positional_ ||
-          positional_ != dispatcher_->parameters.size()) {
+          positional_ != specialisations_->parameters.size()) {
         objects = nb::tuple(self.attr("_bind")(objects, has_keywords ? keywords : nb::dict()));
       }
     } else if (keywords.is_valid() && nb::len(keywords) > 0) {
-      throw ArgumentError(dispatcher_->name + " takes no keywords");
+      throw ArgumentError(specialisations_->name + " takes no keywords");
     }
-    const auto& parameters = dispatcher_->parameters;
-    if (objects.size() != parameters.size()) {
-      throw ArgumentError(
-          cat(dispatcher_->name, " takes ", parameters.size(), " arguments, not ", objects.size()));
-    }
+    const auto& parameters = specialisations_->parameters;
+    specialisations_->check_count(objects.size());
     Call call(objects.size());
     for (size_t i = 0; i < objects.size(); ++i) {
       if (!record_ && parameters[i].kind == Kind::Constant) {
@@ -120,18 +115,18 @@ class Launcher {
       }
     }
     const HandlingSignals handling_signals;
-    if (record_) return use(dispatcher_->specialise(call.arguments, record_), call);
-    const auto traced = find_or_trace(self, *dispatcher_, objects, call.arguments);
+    if (record_) return use(specialisations_->specialise(call.arguments, record_), call);
+    const auto traced = find_or_trace(self, *specialisations_, objects, call.arguments);
     return use(traced->tuned_for(call.arguments), call);
   }
 
  private:
-  std::shared_ptr<Dispatcher> dispatcher_;
+  std::shared_ptr<SpecialisationCache> specialisations_;
   std::function<void()> record_;
   size_t positional_ = 0;
 };
 
-/// Launches or checks a kernel, by `work`.
+/// Calls `work`, which launches or checks a kernel, without the GIL.
 template <class Work>
 void run(const runtime::Specialisation& kernel, const Call& call, Work work) {
   PythonHost host;
@@ -148,10 +143,10 @@ void launch(runtime::Specialisation& kernel, Call& call) {
 
 void synchronize() {
   PythonHost host;
-  host.raise(host.run(cuda::Session::synchronize_all));
+  host.raise(host.run(cuda::DeviceState::synchronize_all));
 }
 
-// A slot rather than a bound method, which would repack the arguments of every launch.
+// This is a type slot, since a bound method would repack the arguments of every launch.
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
   std::exception_ptr failure;
   try {
@@ -161,7 +156,7 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
   } catch (...) {
     failure = std::current_exception();
   }
-  // Only a bound function turns an exception into Python's.
+  // nanobind translates a C++ exception only when a bound function throws it.
   return PyObject_CallNoArgs(
       nb::cpp_function([failure] { std::rethrow_exception(failure); }).ptr());
 }
@@ -204,10 +199,8 @@ nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, siz
     host.raise(host.run(work));
   };
   const HandlingSignals handling_signals;
-  const Tuning best =
-      runtime::tune({choices, candidate, identity, with_host, {seconds, again, [&](double done) {
-                                                                 progress(done);
-                                                               }}});
+  const TuneOptions options = {seconds, again, [&](double done) { progress(done); }};
+  const Tuning best = runtime::tune({choices, candidate, identity, with_host, options});
   return nb::make_tuple(best.choice, best.tile_sizes, best.seconds, best.untuned_seconds,
                         best.trials);
 }
@@ -228,7 +221,6 @@ void bind_launcher(nb::module_& module) {
   nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots))
       .def(nb::init<const std::string&, const std::vector<std::string>&, const std::vector<bool>&,
                     int>())
-
       .def(
           "_check",
           [](Self self, const nb::tuple& args, const nb::dict& keywords, const nb::dict& expect,
@@ -260,7 +252,7 @@ void bind_launcher(nb::module_& module) {
 
   module.def("size_class", size_class);
   module.def("synchronize_gpus", synchronize);
-  module.def("has_unheard_kernels", cuda::Session::any_unheard);
+  module.def("has_unheard_kernels", cuda::DeviceState::any_kernel_can_report);
 
   module.attr("gelu") = Launcher(ops::gelu());
   module.attr("gelu_backward") = Launcher(ops::gelu_backward());

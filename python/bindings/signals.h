@@ -11,10 +11,11 @@
 
 namespace tilewright::python {
 
-/// Calls a function that may wait for the GIL. While Python shuts down, that ends a daemon thread
-/// by unwinding its stack, which would abort the process. It sleeps instead, as from Python 3.14.
+/// Calls a function that may wait for the GIL. During shutdown, Python ends a waiting daemon thread
+/// by unwinding its stack, which would abort the process. Here the thread sleeps for ever instead,
+/// as it does from Python 3.14 on.
 template <class Function>
-[[gnu::noinline]] void outlasting_python(Function function) {
+[[gnu::noinline]] void hang_on_python_exit(Function function) {
   struct SleepIfUnwound {
     bool unwound = true;
     ~SleepIfUnwound() {
@@ -25,7 +26,8 @@ template <class Function>
   guard.unwound = false;
 }
 
-/// Work that ends with the exception of a signal handler. It need not hold the GIL.
+/// While this object lives, `poll_interrupt` runs Python's signal handlers and throws what they
+/// raise. The thread need not hold the GIL.
 class HandlingSignals : Interruptible {
  public:
   HandlingSignals() : Interruptible(run_handlers) {}
@@ -33,7 +35,7 @@ class HandlingSignals : Interruptible {
  private:
   static void run_handlers() {
     std::optional<nb::gil_scoped_acquire> locked;
-    outlasting_python([&] { locked.emplace(); });
+    hang_on_python_exit([&] { locked.emplace(); });
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }
 };

@@ -46,7 +46,7 @@ nb::object what_changed(const nb::list& entries, const nb::tuple& objects,
 
 }  // namespace
 
-Shared find_or_trace(nb::handle kernel, const runtime::Dispatcher& signature,
+Shared find_or_trace(nb::handle kernel, const runtime::SpecialisationCache& signature,
                      const nb::tuple& objects, runtime::Arguments arguments) {
   static const nb::handle name = PyUnicode_InternFromString("_specialisations");
   signature.check_arguments(arguments);

@@ -6,14 +6,13 @@
 // It is a Python list, so that the garbage collector sees reference cycles through the guards.
 
 #include "bindings.h"
-#include "runtime/dispatcher.h"
+#include "runtime/specialisation_cache.h"
 
 namespace tilewright::python {
 
 /// `objects` are the call's arguments in Python, and `signature` names the kernel's parameters.
-std::shared_ptr<runtime::Specialisation> find_or_trace(nb::handle kernel,
-                                                       const runtime::Dispatcher& signature,
-                                                       const nb::tuple& objects,
-                                                       runtime::Arguments arguments);
+std::shared_ptr<runtime::Specialisation> find_or_trace(
+    nb::handle kernel, const runtime::SpecialisationCache& signature, const nb::tuple& objects,
+    runtime::Arguments arguments);
 
 }  // namespace tilewright::python

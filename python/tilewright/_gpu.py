@@ -15,7 +15,7 @@ def synchronize() -> None:
 
 
 @atexit.register
-def _hear_last_kernels() -> None:
+def _report_at_exit() -> None:
     """A program that never synchronises still sees what its kernels reported."""
     if _core.has_unheard_kernels():
         synchronize()

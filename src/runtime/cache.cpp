@@ -3,8 +3,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <iomanip>
 #include <random>
 #include <vector>
+
+#include "support/text.h"
 
 namespace tilewright::runtime {
 namespace {
@@ -12,13 +15,10 @@ namespace {
 constexpr size_t kDigestSize = 16;
 constexpr const char* kExtension = ".kernel";
 
-/// 64-bit FNV-1a in hexadecimal. It need not resist collisions: the key itself is compared.
+/// A hash in hexadecimal. It need not resist collisions, since the whole key is compared.
 std::string digest(std::string_view bytes) {
-  uint64_t hash = 0xCBF29CE484222325U;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001B3U;
-  std::string text;
-  for (; text.size() < kDigestSize; hash >>= 4) text += "0123456789abcdef"[hash & 15];
-  return text;
+  return cat(std::hex, std::setfill('0'), std::setw(kDigestSize),
+             std::hash<std::string_view>()(bytes));
 }
 
 std::string header_for(std::string_view key) {
@@ -48,8 +48,6 @@ fs::path Cache::default_folder() {
 #endif
 }
 
-Cache::Cache(const fs::path& folder, uintmax_t capacity) : folder_(folder), capacity_(capacity) {}
-
 fs::path Cache::path_of(std::string_view key) const { return folder_ / (digest(key) + kExtension); }
 
 std::optional<std::string> Cache::find(std::string_view key) const {
@@ -69,7 +67,7 @@ std::optional<std::string> Cache::find(std::string_view key) const {
 void Cache::insert(std::string_view key, std::string_view value) const {
   if (folder_.empty()) return;
   create_private_folders(folder_);
-  // Named like an entry, so that the draft of a process that was killed is evicted in its turn.
+  // The draft is named like an entry, so that it is evicted if a killed process leaves it behind.
   const fs::path draft = path_of(std::to_string(std::random_device()()) + std::string(key));
   if (!write_private_file(draft, header_for(key) + digest(value) + std::string(value))) return;
   std::error_code error;
@@ -80,12 +78,12 @@ void Cache::insert(std::string_view key, std::string_view value) const {
 
 // The folder may be the user's own, so only names that this class makes are ever removed.
 void Cache::evict() const {
-  struct Entry {
+  struct CachedFile {
     fs::file_time_type used;
     uintmax_t bytes;
     fs::path path;
   };
-  std::vector<Entry> entries;
+  std::vector<CachedFile> entries;
   uintmax_t total = 0;
   std::error_code error;
   for (fs::directory_iterator file(folder_, error), end; !error && file != end;
@@ -100,7 +98,7 @@ void Cache::evict() const {
   }
   if (total <= capacity_) return;
   std::sort(entries.begin(), entries.end(),
-            [](const Entry& a, const Entry& b) { return a.used < b.used; });
+            [](const CachedFile& a, const CachedFile& b) { return a.used < b.used; });
   for (auto oldest = entries.begin(); total > capacity_; total -= oldest++->bytes)
     fs::remove(oldest->path, error);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "runtime/files.h"
 
 namespace tilewright::runtime {
@@ -14,7 +16,8 @@ class Cache {
   /// TILEWRIGHT_CACHE_DIR, or else a folder in the user's cache folder.
   static fs::path default_folder();
 
-  explicit Cache(const fs::path& folder = default_folder(), uintmax_t capacity = kDefaultCapacity);
+  explicit Cache(const fs::path& folder = default_folder(), uintmax_t capacity = kDefaultCapacity)
+      : folder_(folder), capacity_(capacity) {}
 
   std::optional<std::string> find(std::string_view key) const;
 

@@ -25,18 +25,23 @@ constexpr const char* kAdvice =
     "Tilewright compiles kernels with GCC 11 or Clang 14, or later. Install one "
     "(apt install g++, or xcode-select --install), or set CXX to its path";
 
-bool is_program(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
-}
-
+/// Empty if there is no such program. The working folder is never searched.
 fs::path find_program(const std::string& name) {
+  const auto is_program = [](const fs::path& path) {
+    std::error_code ignored;
+    return fs::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
+  };
   if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
   std::istringstream folders(environment("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     if (!folder.empty() && is_program(fs::path(folder) / name)) return fs::path(folder) / name;
   }
   return {};
+}
+
+std::vector<std::string> words_of(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
 }
 
 std::vector<char*> pointers_to(std::vector<std::string>& texts) {
@@ -64,11 +69,6 @@ int wait_for(pid_t child) {
 
 }  // namespace
 
-std::vector<std::string> words_of(std::string_view text) {
-  std::istringstream stream{std::string(text)};
-  return {std::istream_iterator<std::string>(stream), {}};
-}
-
 Compiler::Compiler() {
   const std::string chosen = environment("CXX");
   // CXX may be a path with spaces in it, or a command with arguments, such as "ccache g++".
@@ -93,10 +93,16 @@ std::string Compiler::identity() const {
               [](const std::string& word) { return word + " " + identity_of(find_program(word)); });
 }
 
-Compiler::Result Compiler::run(const std::vector<std::string>& arguments,
-                               const fs::path& folder) const {
+std::string Compiler::compile(const fs::path& source, const std::string& flags) const {
+  const auto failure = [&](const auto&... details) {
+    return Error(cat("the C++ compiler '", command(),
+                     "' failed to build a kernel (CXX chooses it):\n", details..., ". ", kAdvice));
+  };
+  const fs::path folder = source.parent_path();
+  const fs::path output = folder / "output";
   std::vector<std::string> words = command_;
-  words.insert(words.end(), arguments.begin(), arguments.end());
+  words.insert(words.end(), {source, "-o", output});
+  for (const std::string& flag : words_of(flags)) words.push_back(flag);
   std::vector<std::string> settings = {"TMPDIR=" + folder.string(), "LC_ALL=C"};
   for (char** entry = environ; *entry; ++entry) {
     const std::string_view setting = *entry;
@@ -121,17 +127,16 @@ Compiler::Result Compiler::run(const std::vector<std::string>& arguments,
                                 pointers_to(words).data(), pointers_to(settings).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
-  if (error != 0)
-    return {false, cat("it could not be started: ", std::strerror(error), "\n", kAdvice)};
+  if (error != 0) throw failure("it could not be started: ", std::strerror(error));
 
   const int status = wait_for(child);
-  std::ifstream stream(log);
-  const std::string output(std::istreambuf_iterator<char>(stream), {});
-  if (status == 0) return {true, output};
+  if (std::ifstream stream(output, std::ios::binary); status == 0 && stream)
+    return {std::istreambuf_iterator<char>(stream), {}};
   constexpr size_t kMostShown = 3000;
-  const std::string ending = WIFSIGNALED(status) ? cat("it was killed by signal ", WTERMSIG(status))
-                                                 : cat("it exited with ", WEXITSTATUS(status));
-  return {false, cat(output.substr(0, kMostShown), "\n", ending, ". ", kAdvice)};
+  std::ifstream stream(log);
+  throw failure(std::string(std::istreambuf_iterator<char>(stream), {}).substr(0, kMostShown),
+                WIFSIGNALED(status) ? cat("\nit was killed by signal ", WTERMSIG(status))
+                                    : cat("\nit exited with ", WEXITSTATUS(status)));
 }
 
 }  // namespace tilewright::runtime

@@ -13,24 +13,17 @@ class Compiler {
   /// Throws an Error that says what to install if there is none.
   Compiler();
 
-  struct Result {
-    bool succeeded;
-    std::string output;
-  };
-
-  /// Runs it, without a shell, with its temporary files in `folder`. An interrupt kills it.
-  Result run(const std::vector<std::string>& arguments, const fs::path& folder) const;
+  /// Compiles the file `source` and returns the bytes of the output. All temporary files go to the
+  /// folder of `source`. No shell is involved, and an interrupt kills the compiler.
+  std::string compile(const fs::path& source, const std::string& flags) const;
 
   std::string command() const;
 
-  /// Changes when the compiler does, and is had without starting it.
+  /// Text for a cache key, which changes when the compiler does. The compiler is not started.
   std::string identity() const;
 
  private:
   std::vector<std::string> command_;
 };
-
-/// `text`, split at white space.
-std::vector<std::string> words_of(std::string_view text);
 
 }  // namespace tilewright::runtime

@@ -4,26 +4,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdlib>
 
 #include "support/text.h"
 
 namespace tilewright::runtime {
-namespace {
-
-template <class Byte, class Move>
-bool move_all(int file, Byte* data, size_t size, Move move) {
-  for (size_t done = 0; done < size;) {
-    const ssize_t count = move(file, data + done, size - done);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return false;
-    done += count;
-  }
-  return true;
-}
-
-}  // namespace
 
 std::optional<std::string> read_private_file(const fs::path& path) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
@@ -33,7 +18,7 @@ std::optional<std::string> read_private_file(const fs::path& path) {
   if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_uid == geteuid() &&
       (status.st_mode & (S_IWGRP | S_IWOTH)) == 0) {
     contents.emplace(status.st_size, '\0');
-    if (!move_all(file, contents->data(), contents->size(), read)) contents.reset();
+    if (read(file, contents->data(), contents->size()) != status.st_size) contents.reset();
   }
   close(file);
   return contents;
@@ -42,7 +27,7 @@ std::optional<std::string> read_private_file(const fs::path& path) {
 bool write_private_file(const fs::path& path, std::string_view contents) {
   const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
   if (file < 0) return false;
-  const bool written = move_all(file, contents.data(), contents.size(), write);
+  const bool written = write(file, contents.data(), contents.size()) == std::ssize(contents);
   if (close(file) == 0 && written) return true;
   unlink(path.c_str());
   return false;

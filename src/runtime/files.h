@@ -15,7 +15,7 @@ std::optional<std::string> read_private_file(const fs::path& path);
 /// Creates a file that only this user can open. Returns false, and leaves none, on any failure.
 bool write_private_file(const fs::path& path, std::string_view contents);
 
-/// A new private folder, removed with all that it holds.
+/// A new folder that only this user can open. The destructor removes it with its contents.
 class TemporaryFolder {
  public:
   explicit TemporaryFolder(const fs::path& parent);
@@ -23,14 +23,14 @@ class TemporaryFolder {
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
 
-  /// Empty if it could not be made.
+  /// Empty if the folder could not be made.
   const fs::path& path() const { return path_; }
 
  private:
   fs::path path_;
 };
 
-/// Changes when the file at `path` does, and is had without reading it.
+/// A file's real path, size and modification time, for a cache key. Empty if there is no such file.
 std::string identity_of(const fs::path& path);
 
 /// The value of an environment variable, or "" when it is not set.

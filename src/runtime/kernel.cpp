@@ -1,8 +1,8 @@
 #include "tilewright/kernel.h"
 
 #include "ir/builder/builder.h"
-#include "runtime/cuda/session.h"
-#include "runtime/dispatcher.h"
+#include "runtime/cuda/device_state.h"
+#include "runtime/specialisation_cache.h"
 #include "runtime/tuner.h"
 
 namespace tilewright {
@@ -70,36 +70,28 @@ std::optional<TensorList> detail::parameter(int position) {
 }
 
 Kernel::Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition)
-    : record_(std::move(definition.record)) {
-  if (parameters.size() != definition.constants.size()) {
-    throw KernelError({}, cat(name, " has ", definition.constants.size(), " parameters, but ",
-                              parameters.size(), " names"));
-  }
-  std::vector<ir::Parameter> declared;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    declared.push_back({parameters[i], definition.constants[i] ? Kind::Constant : Kind::None});
-  }
-  dispatcher_ = std::make_shared<runtime::Dispatcher>(std::move(name), std::move(declared));
-}
+    : record_(std::move(definition.record)),
+      specialisations_(std::make_shared<runtime::SpecialisationCache>(std::move(name), parameters,
+                                                                      definition.constants)) {}
 
 void Kernel::launch(std::span<const Argument> arguments, void* stream) const {
   runtime::Host host;
-  dispatcher_->specialise(arguments, record_).launch(arguments, host, stream);
+  specialisations_->specialise(arguments, record_).launch(arguments, host, stream);
 }
 
 CheckReport Kernel::check(const std::vector<Argument>& arguments,
                           const CheckOptions& options) const {
   runtime::Host host;
-  return dispatcher_->specialise(arguments, record_).check(arguments, options, host);
+  return specialisations_->specialise(arguments, record_).check(arguments, options, host);
 }
 
 std::string Kernel::source(const std::vector<Argument>& arguments, std::string_view target) const {
-  return dispatcher_->specialise(arguments, record_).source(arguments, target);
+  return specialisations_->specialise(arguments, record_).source(arguments, target);
 }
 
 void Kernel::export_to(const std::string& path, const std::vector<Argument>& arguments,
                        std::string_view target) const {
-  dispatcher_->specialise(arguments, record_).export_to(path, arguments, target);
+  specialisations_->specialise(arguments, record_).export_to(path, arguments, target);
 }
 
 Tuning Kernel::tune(const std::vector<std::vector<Argument>>& calls,
@@ -113,7 +105,7 @@ Tuning Kernel::tune(const std::vector<std::vector<Argument>>& calls,
       {.choices = calls.size(),
        .candidate =
            [&](size_t i) {
-             return runtime::Candidate{&dispatcher_->specialise(calls[i], record_), calls[i]};
+             return runtime::Candidate{&specialisations_->specialise(calls[i], record_), calls[i]};
            },
        .identity = join(calls, "\n", scalars_of),
        .with_host = [&](const auto& work) { work(host); },
@@ -122,7 +114,7 @@ Tuning Kernel::tune(const std::vector<std::vector<Argument>>& calls,
 
 void synchronize() {
   runtime::Host host;
-  cuda::Session::synchronize_all(host);
+  cuda::DeviceState::synchronize_all(host);
 }
 
 }  // namespace tilewright

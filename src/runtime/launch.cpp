@@ -27,23 +27,24 @@ static_assert(sizeof(abi::View) == sizeof(TensorView) &&
 
 constexpr double kWorkPerChunk = 4 * abi::kWorthSharing;
 
-// Bytes. A fixed size, since virtual machines misreport their share of the last cache.
-constexpr double kBeyondTheCache = 48 << 20;
+// A launch that moves this many bytes uses streaming stores. The size is fixed, since virtual
+// machines misreport their share of the last-level cache.
+constexpr double kStreamingBytes = 48 << 20;
 
-/// What the threads of one launch share.
-class Run {
+/// The state that the threads of one launch share.
+class LaunchState {
  public:
-  Run(const cpu::Code& code, bool streams, Host& host)
+  LaunchState(const cpu::Code& code, bool streams, Host& host)
       : code(code), streams(streams), host_(host) {}
 
-  bool going() const { return !stopped_.load(std::memory_order_relaxed); }
+  bool is_running() const { return !stopped_.load(std::memory_order_relaxed); }
 
-  /// On the launching thread only.
-  void attend_to_host() {
+  /// Passes on prints and looks for an interrupt, if that is due. For the launching thread only.
+  void poll_host() {
     const Clock::time_point now = Clock::now();
-    if (!attended_) attended_ = now;
-    if (now - *attended_ < Host::kPatience || !going()) return;
-    attended_ = now;
+    if (!last_poll_) last_poll_ = now;
+    if (now - *last_poll_ < Host::kPollInterval || !is_running()) return;
+    last_poll_ = now;
     flush();
     if (host_.interrupted()) stopped_ = true;
   }
@@ -73,27 +74,28 @@ class Run {
   Host& host_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> failed_ = false;
-  std::optional<Clock::time_point> attended_;
+  std::optional<Clock::time_point> last_poll_;
   std::mutex mutex_;
   std::string printed_;
 };
 
-class Worker : public abi::Worker {
+/// The callbacks through which one thread of the kernel reaches memory, threads and the host.
+class LaunchThread : public abi::Worker {
  public:
-  Worker(Run& run, bool launching)
-      : abi::Worker{nullptr, on_grow, on_poll, on_parallel, on_report, on_print, run.streams},
-        run_(run),
-        memory_(run.code.scratch_slots),
+  LaunchThread(LaunchState& state, bool launching)
+      : abi::Worker{nullptr, on_grow, on_poll, on_parallel, on_report, on_print, state.streams},
+        state_(state),
+        memory_(state.code.scratch_slots),
         launching_(launching) {
     scratch = memory_.slots();
   }
 
  private:
-  static Worker& self(abi::Worker* worker) { return *static_cast<Worker*>(worker); }
+  static LaunchThread& self(abi::Worker* worker) { return *static_cast<LaunchThread*>(worker); }
 
   static bool on_grow(abi::Worker* worker, int slot, int64_t bytes) {
     if (self(worker).memory_.grow(slot, bytes)) return true;
-    self(worker).run_.fail(
+    self(worker).state_.fail(
         [&] {
           return cat("there is not enough memory for a tile of ", bytes,
                      " bytes; work through it with tw.steps");
@@ -103,23 +105,23 @@ class Worker : public abi::Worker {
   }
 
   static bool on_poll(abi::Worker* worker) {
-    if (self(worker).launching_) self(worker).run_.attend_to_host();
-    return self(worker).run_.going();
+    if (self(worker).launching_) self(worker).state_.poll_host();
+    return self(worker).state_.is_running();
   }
 
   static void on_report(abi::Worker* worker, int site, const int64_t* values) {
-    const ir::Node* check = self(worker).run_.code.sites[site];
+    const ir::Node* check = self(worker).state_.code.sites[site];
     const auto explain = [&] {
       std::vector<std::string> shown;
       for (const ir::Node* value : check->values())
         shown.push_back(ir::to_text({values[shown.size()]}, value->dtype));
       return check->where.annotate(ir::fill_in(check, shown));
     };
-    self(worker).run_.fail(explain, check->is_fatal());
+    self(worker).state_.fail(explain, check->is_fatal());
   }
 
   static void on_print(abi::Worker* worker, int site, const abi::View* values) {
-    const ir::Node* print = self(worker).run_.code.sites[site];
+    const ir::Node* print = self(worker).state_.code.sites[site];
     std::vector<std::string> shown;
     for (const ir::Node* buffer : print->values()) {
       const auto shape = std::span(values->shape).first(buffer->rank());
@@ -128,23 +130,24 @@ class Worker : public abi::Worker {
         return ir::read_element(data + i * size_of(buffer->dtype), buffer->dtype);
       }));
     }
-    self(worker).run_.print(ir::fill_in(print, shown));
+    self(worker).state_.print(ir::fill_in(print, shown));
   }
 
   static bool on_parallel(abi::Worker* worker, int64_t count, double work, abi::LoopBody body,
                           const void* closure) {
     const int threads = work < abi::kWorthSharing || count < 2 ? 1 : thread_count();
     if (threads > 1) {
-      self(worker).share(count, work, threads, body, closure);
+      self(worker).run_on_threads(count, work, threads, body, closure);
     } else if (count > 0) {
       body(closure, worker, 0, count);
     }
-    return self(worker).run_.going();
+    return self(worker).state_.is_running();
   }
 
-  // Each thread starts on the share that PyTorch would give it, which its cache may still hold, and
-  // then helps the others.
-  void share(int64_t count, double work, int threads, abi::LoopBody body, const void* closure) {
+  // Each thread starts on the iterations that PyTorch would give it, whose data its cache may still
+  // hold, and then steals chunks from the other threads.
+  void run_on_threads(int64_t count, double work, int threads, abi::LoopBody body,
+                      const void* closure) {
     struct alignas(64) Share {
       std::atomic<int64_t> next;
       int64_t end;
@@ -158,9 +161,9 @@ class Worker : public abi::Worker {
     const auto chunks =
         static_cast<int64_t>(std::clamp(work / threads / kWorkPerChunk, 2.0, 256.0));
     const int64_t chunk = (each + chunks - 1) / chunks;
-    std::atomic<int> helping = 0;
+    std::atomic<int> busy_threads = 0;
 
-    const auto drain = [&](Worker& worker, int first) {
+    const auto drain = [&](LaunchThread& worker, int first) {
       for (int i = 0; i < threads; ++i) {
         Share& from = shares[(first + i) % threads];
         while (from.next < from.end && on_poll(&worker)) {
@@ -172,19 +175,19 @@ class Worker : public abi::Worker {
     on_each_thread([&](int thread) {
       if (thread == 0) {
         drain(*this, 0);
-        return wait_for(helping);
+        return wait_for(busy_threads);
       }
-      ++helping;
-      Worker helper(run_, false);
+      ++busy_threads;
+      LaunchThread helper(state_, false);
       drain(helper, thread);
-      --helping;
+      --busy_threads;
     });
   }
 
-  // Waiting at OpenMP's barrier instead would leave nobody to hear Ctrl-C.
-  void wait_for(const std::atomic<int>& helping) {
-    for (const Clock::time_point start = Clock::now(); helping > 0;) {
-      run_.attend_to_host();
+  // The launching thread must keep polling for Ctrl-C, which it could not do at OpenMP's barrier.
+  void wait_for(const std::atomic<int>& busy_threads) {
+    for (const Clock::time_point start = Clock::now(); busy_threads > 0;) {
+      state_.poll_host();
       const Clock::duration waited = Clock::now() - start;
       if (waited > 10ms) {
         std::this_thread::sleep_for(200us);
@@ -194,8 +197,8 @@ class Worker : public abi::Worker {
     }
   }
 
-  Run& run_;
-  Scratch memory_;
+  LaunchState& state_;
+  ScratchMemory memory_;
   bool launching_;
 };
 
@@ -217,12 +220,12 @@ std::optional<std::string> launch(abi::Entry entry, const cpu::Code& code, Argum
     packed[i] = {reinterpret_cast<const abi::View*>(tensors.data()),
                  tensors.empty() ? ir::scalar_of(arguments[i]).integer : std::ssize(tensors)};
   }
-  Run run(code, bytes >= kBeyondTheCache, host);
-  Worker worker(run, true);
+  LaunchState state(code, bytes >= kStreamingBytes, host);
+  LaunchThread worker(state, true);
   host.started = true;
   entry(&worker, packed.data());
-  run.flush();
-  return std::move(run.failure);
+  state.flush();
+  return std::move(state.failure);
 }
 
 }  // namespace tilewright::runtime

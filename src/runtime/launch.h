@@ -9,20 +9,20 @@
 
 namespace tilewright::runtime {
 
-/// The program that launches a kernel. It is called only on the launching thread.
+/// The hooks of the program that launches a kernel. They are called only on the launching thread.
 class Host {
  public:
   virtual ~Host() = default;
 
-  static constexpr std::chrono::milliseconds kPatience{20};
+  static constexpr std::chrono::milliseconds kPollInterval{20};
 
-  /// Asked about once in `kPatience`. True ends the launch early, and without an error of its own.
+  /// Called about once every `kPollInterval`. True ends the launch early, without an error.
   virtual bool interrupted() noexcept { return false; }
 
-  /// Takes whole lines. By default they go to standard output.
+  /// Receives what the kernel prints, in whole lines. By default they go to standard output.
   virtual void print(const std::string& text) noexcept;
 
-  /// Set once every check has passed, and outputs may change.
+  /// The launch sets this when every check has passed. From then on, outputs may have changed.
   bool started = false;
 };
 

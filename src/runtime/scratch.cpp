@@ -10,42 +10,44 @@ constexpr int64_t kMostKept = int64_t{16} << 20;  // in one slot, between launch
 
 }  // namespace
 
-Scratch::Pool& Scratch::idle_pool() {
-  thread_local Pool pool;
-  return pool;
+ScratchMemory::Buffers& ScratchMemory::idle_buffers() {
+  thread_local Buffers buffers;
+  return buffers;
 }
 
-// Taking the pool, rather than pointing at it, lets a signal handler launch a kernel too.
-Scratch::Scratch(int slots) {
+// The buffers are moved out of the thread's store, so that a launch from a signal handler, which
+// runs inside this launch, gets buffers of its own.
+ScratchMemory::ScratchMemory(int slots) {
   if (slots == 0) return;
-  std::swap(pool_, idle_pool());
-  if (std::ssize(pool_.slots) < slots) {
-    pool_.slots.resize(slots);
-    pool_.owners.resize(slots);
+  std::swap(buffers_, idle_buffers());
+  if (std::ssize(buffers_.slots) < slots) {
+    buffers_.slots.resize(slots);
+    buffers_.owners.resize(slots);
   }
 }
 
-Scratch::~Scratch() {
-  if (pool_.slots.empty()) return;
-  for (size_t slot = 0; slot < pool_.slots.size(); ++slot) {
-    if (pool_.slots[slot].bytes <= kMostKept) continue;
-    pool_.slots[slot] = {};
-    pool_.owners[slot].reset();
+ScratchMemory::~ScratchMemory() {
+  if (buffers_.slots.empty()) return;
+  for (size_t slot = 0; slot < buffers_.slots.size(); ++slot) {
+    if (buffers_.slots[slot].bytes <= kMostKept) continue;
+    buffers_.slots[slot] = {};
+    buffers_.owners[slot].reset();
   }
-  std::swap(pool_, idle_pool());
+  std::swap(buffers_, idle_buffers());
 }
 
-bool Scratch::grow(int slot, int64_t bytes) {
-  pool_.slots[slot] = {};
-  pool_.owners[slot].reset();
+bool ScratchMemory::grow(int slot, int64_t bytes) {
+  buffers_.slots[slot] = {};
+  buffers_.owners[slot].reset();
   if (bytes > ir::kMaxExtent) return false;
   const int64_t capacity = bytes + std::min(bytes / 2, kMostKept) + kPage;
-  pool_.owners[slot].reset(new (std::nothrow) char[capacity + kPage]);
-  char* start = pool_.owners[slot].get();
+  buffers_.owners[slot].reset(new (std::nothrow) char[capacity + kPage]);
+  char* start = buffers_.owners[slot].get();
   if (!start) return false;
-  // Slots start on different cache lines of a page, or equal offsets in them would collide.
+  // Slots start on different cache lines of a page, so that equal offsets in two slots do not
+  // compete for one cache set.
   const uintptr_t wanted = static_cast<uintptr_t>(slot) * 11 * 64;
-  pool_.slots[slot] = {start + (wanted - reinterpret_cast<uintptr_t>(start)) % kPage, capacity};
+  buffers_.slots[slot] = {start + (wanted - reinterpret_cast<uintptr_t>(start)) % kPage, capacity};
   return true;
 }
 

@@ -1,33 +1,34 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "backends/cpu/codegen.h"
 
 namespace tilewright::runtime {
 
-/// A thread's memory for a kernel's buffers, one slot each. It is borrowed from the thread and
-/// given back, so that a launch allocates only when it needs more than the last one did.
-class Scratch {
+/// A thread's memory for a kernel's buffers, one slot each. The memory stays with the thread
+/// between launches, so a launch allocates only when it needs more than the last one did.
+class ScratchMemory {
  public:
-  explicit Scratch(int slots);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
+  explicit ScratchMemory(int slots);
+  ~ScratchMemory();
+  ScratchMemory(const ScratchMemory&) = delete;
+  ScratchMemory& operator=(const ScratchMemory&) = delete;
 
-  cpu::abi::Scratch* slots() { return pool_.slots.data(); }
+  cpu::abi::Scratch* slots() { return buffers_.slots.data(); }
 
-  /// Makes a slot larger than `bytes`, losing what it held. False if there is not that much memory.
+  /// Makes a slot larger than `bytes`, and discards its contents. False if memory has run out.
   bool grow(int slot, int64_t bytes);
 
  private:
-  struct Pool {
+  struct Buffers {
     std::vector<cpu::abi::Scratch> slots;
     std::vector<std::unique_ptr<char[]>> owners;
   };
-  static Pool& idle_pool();
+  static Buffers& idle_buffers();
 
-  Pool pool_;
+  Buffers buffers_;
 };
 
 }  // namespace tilewright::runtime

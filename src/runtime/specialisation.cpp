@@ -8,7 +8,7 @@
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
-#include "runtime/cuda/mirror.h"
+#include "runtime/cuda/host_copies.h"
 #include "runtime/overlap.h"
 #include "support/replace_files.h"
 
@@ -64,8 +64,8 @@ void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
 
 }  // namespace
 
-Specialisation::Variant::Variant(const ir::Graph& safe, const passes::Layout& layout,
-                                 const cpu::Target& target)
+Specialisation::CpuVariant::CpuVariant(const ir::Graph& safe, const passes::Layout& layout,
+                                       const cpu::Target& target)
     : layout(layout),
       lowered(lowered_copy(safe, layout)),
       code(cpu::generate(*lowered, target)),
@@ -73,7 +73,7 @@ Specialisation::Variant::Variant(const ir::Graph& safe, const passes::Layout& la
   code.source = {};
 }
 
-int Specialisation::Expectations::first_unmet(Arguments arguments, int64_t position) const {
+int Specialisation::ExpectedValues::first_unmet(Arguments arguments, int64_t position) const {
   if (expected.empty()) return -1;
   std::vector<ir::Scalar> results(values.size());
   values.evaluate(arguments, results.data(), position);
@@ -171,7 +171,7 @@ void Specialisation::check_preconditions(Arguments arguments) const {
   }
 }
 
-Specialisation::Placement Specialisation::check_call(Arguments arguments) const {
+Specialisation::CheckedCall Specialisation::check_call(Arguments arguments) const {
   const int device = device_of(*safe_, arguments);
   check_preconditions(arguments);
   return {device, layout_of(*safe_, written_, arguments)};
@@ -193,11 +193,11 @@ const cuda::Executable& Specialisation::executable_for(const passes::Layout& lay
 }
 
 void Specialisation::launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host) {
-  const Variant* variant =
-      variants_.find([&](const Variant& v) { return v.layout.parameters == layout.parameters; });
+  const CpuVariant* variant = cpu_variants_.find(
+      [&](const CpuVariant& v) { return v.layout.parameters == layout.parameters; });
   if (!variant) {
     check_sharing(*safe_, layout);
-    variant = &variants_.emplace(*safe_, layout, cpu::chosen_target());
+    variant = &cpu_variants_.emplace(*safe_, layout, cpu::chosen_target());
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!written_[i] || read_[i]) continue;
@@ -219,11 +219,11 @@ CheckReport Specialisation::check(Arguments arguments, const CheckOptions& optio
 
   std::vector<Argument> copies(arguments.begin(), arguments.end());
   CheckOptions copied_options = options;
-  cuda::Mirror mirror;
-  for (size_t i = 0; i < copies.size(); ++i) mirror.add(copies[i], written_[i]);
-  for (auto& golden : copied_options.expect) mirror.add(golden.second, false);
+  cuda::HostCopies host_copies;
+  for (size_t i = 0; i < copies.size(); ++i) host_copies.add(copies[i], written_[i]);
+  for (auto& golden : copied_options.expect) host_copies.add(golden.second, false);
   std::optional<CheckReport> report;
-  mirror.on_host(host, [&] {
+  host_copies.on_host(host, [&] {
     host.started = true;
     report = check::interpret({*written_as_, copies, written_, layout, copied_options,
                                chosen_tile_sizes(*safe_, copies),

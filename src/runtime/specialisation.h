@@ -14,7 +14,7 @@
 namespace tilewright::runtime {
 
 /// A kernel for one set of argument types, constants and static sizes. It is compiled once for each
-/// layout and device that it meets.
+/// layout and device that it is called with.
 class Specialisation {
  public:
   /// Calls `record` to define the kernel for `example`.
@@ -26,19 +26,19 @@ class Specialisation {
   /// As `accepts`, but whatever the static sizes.
   bool accepts_types(Arguments arguments) const;
 
-  /// Describes the first static size that is another for these arguments, whose types it accepts.
+  /// Names the first static size that differs in these arguments. Needs `accepts_types(arguments)`.
   std::optional<std::string> changed_size(Arguments arguments) const;
 
   bool reads(size_t parameter) const { return read_[parameter]; }
   bool writes(size_t parameter) const { return written_[parameter]; }
 
-  struct Placement {
+  struct CheckedCall {
     int device;
     passes::Layout layout;
   };
 
   /// Makes every check that precedes a launch.
-  Placement check_call(Arguments arguments) const;
+  CheckedCall check_call(Arguments arguments) const;
 
   /// `stream` matters only if the tensors are on a GPU.
   void launch(Arguments arguments, Host& host, void* stream = nullptr);
@@ -53,6 +53,7 @@ class Specialisation {
 
   // Tuning.
 
+  /// The tile sizes that the author left to the compiler, as chosen for these arguments.
   std::vector<int64_t> open_tile_sizes(Arguments arguments) const;
 
   /// The same kernel with other tile sizes.
@@ -71,8 +72,8 @@ class Specialisation {
   Specialisation(const Specialisation& untuned, const passes::TileScales& scales);
   void make_safe(const passes::TileScales& scales);
 
-  struct Variant {
-    Variant(const ir::Graph& safe, const passes::Layout& layout, const cpu::Target& target);
+  struct CpuVariant {
+    CpuVariant(const ir::Graph& safe, const passes::Layout& layout, const cpu::Target& target);
 
     passes::Layout layout;
     std::shared_ptr<ir::Graph> lowered;
@@ -89,29 +90,30 @@ class Specialisation {
     cuda::Executable executable;
   };
 
-  /// Launch values, each with what it must be.
-  struct Expectations {
+  /// Values that follow from a call's arguments, each with the result that it must have.
+  struct ExpectedValues {
     ir::LaunchValues values;
     std::vector<std::pair<int, int64_t>> expected;
 
-    /// The first that does not hold, or -1.
+    /// The index in `expected` of the first value that differs, or -1. `position` is that in a
+    /// list.
     int first_unmet(Arguments arguments, int64_t position = 0) const;
   };
 
   void check_preconditions(Arguments arguments) const;
   void launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host);
   const cuda::Executable& executable_for(const passes::Layout& layout, int device);
-  std::shared_ptr<ir::Graph> written_as_;  ///< As its author wrote it.
+  std::shared_ptr<ir::Graph> written_as_;  ///< The kernel before any pass.
   passes::TileScales scales_;
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;
   std::vector<std::pair<const ir::Node*, int64_t>> assumptions_;
-  Expectations static_sizes_;  ///< The same, ready to evaluate.
+  ExpectedValues static_sizes_;  ///< `assumptions_`, ready to evaluate.
   std::vector<passes::Precondition> preconditions_;
-  Expectations launch_checks_;
+  ExpectedValues launch_checks_;  ///< `preconditions_`, ready to evaluate.
   std::vector<bool> read_;
   std::vector<bool> written_;
-  AppendOnlyList<Variant> variants_;
+  AppendOnlyList<CpuVariant> cpu_variants_;
   AppendOnlyList<GpuVariant> gpu_variants_;
   Specialisation* untuned_ = this;
   AppendOnlyList<Preference> preferences_;

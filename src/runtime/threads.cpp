@@ -26,7 +26,7 @@ bool forked = false;
 
 int thread_count() { return forked || omp_in_parallel() ? 1 : omp_get_max_threads(); }
 
-// Always the whole team: OpenMP would end and start threads to change its size.
+// This always uses the whole team, since OpenMP ends and starts threads to change a team's size.
 void on_each_thread(const std::function<void(int)>& work) {
   using Work = std::function<void(int)>;
   GOMP_parallel([](void* data) { (*static_cast<Work*>(data))(omp_get_thread_num()); },

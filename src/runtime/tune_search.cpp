@@ -5,15 +5,15 @@
 namespace tilewright::runtime {
 namespace {
 
-constexpr double kClearGain = 0.97;  // anything less is noise, and the earlier setting stays
+constexpr double kClearGain = 0.97;  // A smaller gain is noise, so the earlier setting stays.
 constexpr double kShareForChoices = 0.7;
 constexpr int kFurthestScale = 6;
 constexpr int kPatience = 2;  // steps without a gain, since neighbouring sizes often tie
 
 }  // namespace
 
-std::optional<Winner> search(const SearchSpace& space) {
-  std::optional<Winner> best;
+std::optional<BestSetting> search(const SearchSpace& space) {
+  std::optional<BestSetting> best;
   const auto wins = [&](const Setting& setting, double done) {
     const std::optional<double> time = space.measure(setting);
     space.progress(std::min(std::max(done, space.spent()), 1.0));

@@ -7,8 +7,8 @@
 
 #include "runtime/cache.h"
 #include "runtime/cuda/gpu.h"
-#include "runtime/rehearsal.h"
 #include "runtime/threads.h"
+#include "runtime/timed_call.h"
 #include "runtime/tune_search.h"
 #include "support/text.h"
 
@@ -23,7 +23,7 @@ class Tuner {
 
   Tuning run() {
     const std::string key = cache_key();
-    std::optional<Winner> winner;
+    std::optional<BestSetting> winner;
     if (const auto text = job_.options.again ? std::nullopt : cache_.find(key))
       winner = parse(*text);
     if (!winner) {
@@ -66,41 +66,39 @@ class Tuner {
     return kernel->open_tile_sizes(candidate(choice).arguments);
   }
 
-  /// Calls `attempt`, and gives false if it finds that a choice does not suit the arguments.
-  bool suits(const std::function<void()>& attempt) {
+  /// Calls `attempt`. An ArgumentError only means that a choice does not suit the arguments.
+  void try_choice(const std::function<void()>& attempt) {
     try {
       attempt();
-      return true;
     } catch (const ArgumentError&) {
       if (!first_refusal_) first_refusal_ = std::current_exception();
-      return false;
     }
   }
 
   std::optional<double> measure(const Setting& setting) {
     std::optional<double> seconds;
-    suits([&] {
+    try_choice([&] {
       const Candidate& call = candidate(setting.choice);
       const std::shared_ptr<Specialisation> kernel = kernel_for(setting);
       if (!tried_.emplace(setting.choice, sizes_of(kernel, setting.choice)).second) return;
       job_.with_host([&](Host& host) {
-        seconds = Rehearsal(*kernel, call.arguments, call.stream).time(*kernel, host);
+        seconds = TimedCall(*kernel, call.arguments, call.stream).time(*kernel, host);
       });
       ++trials_;
     });
     return seconds;
   }
 
-  /// The kernel, the sizes and the machine.
+  /// Identifies the kernel, the sizes of its arguments and the machine.
   std::string cache_key() {
     std::string key;
     for (size_t choice = 0; choice < job_.choices && key.empty(); ++choice) {
-      suits([&] {
+      try_choice([&] {
         const Candidate& call = candidate(choice);
         const int device = call.kernel->check_call(call.arguments).device;
         key = cat("tuning\n", job_.identity, "\n", join(size_class(call.arguments), " "), "\n",
                   device == kCpu ? cat(cpu::chosen_target().name, " ", thread_count())
-                                 : cuda::Card(device).name,
+                                 : cuda::GpuInfo(device).name,
                   "\n", call.kernel->source(call.arguments, "ir"));
       });
     }
@@ -108,10 +106,10 @@ class Tuner {
     return key;
   }
 
-  std::optional<Winner> parse(const std::string& text) const {
+  std::optional<BestSetting> parse(const std::string& text) const {
     std::istringstream fields(text);
     fields.imbue(std::locale::classic());
-    Winner winner;
+    BestSetting winner;
     if (!(fields >> winner.setting.choice >> winner.seconds >> winner.untuned_seconds) ||
         winner.setting.choice >= job_.choices)
       return {};

@@ -14,17 +14,17 @@ struct Candidate {
 
 struct TuneJob {
   size_t choices = 0;
-  /// Defines the kernel for a choice if need be. What it gives stays valid until tuning ends.
+  /// Defines the kernel for a choice if need be. The result must stay valid until tuning ends.
   std::function<Candidate(size_t)> candidate;
   /// The choices as text, the same in every process.
   std::string identity;
-  /// Runs some launches, and throws if they were interrupted.
+  /// Calls its argument with a Host, and throws if the launches in it were interrupted.
   std::function<void(const std::function<void(Host&)>&)> with_host;
   TuneOptions options;
 };
 
-/// Finds or recalls the fastest setting. Its kernel then uses its tile sizes for arguments of about
-/// these sizes.
+/// Measures the fastest setting, or reads it from the cache. The kernel of the best choice then
+/// uses the best tile sizes for arguments of about these sizes.
 Tuning tune(const TuneJob& job);
 
 }  // namespace tilewright::runtime

@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "runtime/cache.h"
-#include "runtime/dispatcher.h"
 #include "runtime/overlap.h"
 #include "runtime/scratch.h"
+#include "runtime/specialisation_cache.h"
 #include "runtime/threads.h"
 #include "support.h"
 
@@ -143,19 +143,19 @@ TEST_F(CacheTest, AReaderNeverSeesHalfAnEntry) {
   EXPECT_EQ(files().size(), 1U);
 }
 
-TEST(Scratch, IsAlignedKeptBetweenLaunchesAndNotSharedWithANestedOne) {
+TEST(ScratchMemory, IsAlignedKeptBetweenLaunchesAndNotSharedWithANestedOne) {
   void* kept = nullptr;
   {
-    Scratch outer(2);
+    ScratchMemory outer(2);
     ASSERT_TRUE(outer.grow(1, 5000));
     kept = outer.slots()[1].data;
     EXPECT_EQ(reinterpret_cast<uintptr_t>(kept) % 64, 0U);
     EXPECT_GT(outer.slots()[1].bytes, 5000);
     std::fill_n(static_cast<char*>(kept), outer.slots()[1].bytes, 0);
-    EXPECT_NE(Scratch(2).slots()[1].data, kept);
+    EXPECT_NE(ScratchMemory(2).slots()[1].data, kept);
     EXPECT_FALSE(outer.grow(0, INT64_MAX));
   }
-  EXPECT_EQ(Scratch(2).slots()[1].data, kept);
+  EXPECT_EQ(ScratchMemory(2).slots()[1].data, kept);
 }
 
 TEST(Threads, EachRunsOnceTheCallerFirstAndNoneNests) {
@@ -186,8 +186,8 @@ TEST(Threads, ManyCallersShareOneKernelAndEachIterationRunsOnce) {
   for (std::thread& caller : callers) caller.join();
 }
 
-TEST(Threads, TheHostHearsPrintsAndStopsALaunchFromTheCallingThread) {
-  struct Impatient : Host {
+TEST(Threads, TheHostGetsPrintsAndStopsALaunchFromTheCallingThread) {
+  struct StopsAfterPrint : Host {
     bool interrupted() noexcept override {
       EXPECT_EQ(std::this_thread::get_id(), caller);
       return !printed.empty();
@@ -209,8 +209,8 @@ TEST(Threads, TheHostHearsPrintsAndStopsALaunchFromTheCallingThread) {
   });
   std::vector<float> y(1000);
   const Argument arguments[] = {view_of(y)};
-  Dispatcher::of(endless)
-      ->specialise(arguments, Dispatcher::definition_of(endless))
+  SpecialisationCache::of(endless)
+      ->specialise(arguments, SpecialisationCache::definition_of(endless))
       .launch(arguments, host);
   EXPECT_EQ(host.printed, "stuck at 999\n");
 }

@@ -16,7 +16,7 @@ struct Bowl {
   int trials = 0;
   std::vector<double> shown = {};
 
-  std::optional<runtime::Winner> search() {
+  std::optional<runtime::BestSetting> search() {
     return runtime::search({.choices = 4,
                             .open_sizes = [](size_t) { return 2; },
                             .measure = [&](Setting setting) -> std::optional<double> {
@@ -34,7 +34,7 @@ struct Bowl {
 
 TEST(Tune, FindsTheBottomOfABowl) {
   Bowl bowl;
-  const runtime::Winner best = bowl.search().value();
+  const runtime::BestSetting best = bowl.search().value();
   EXPECT_EQ(best.setting.choice, 2);
   EXPECT_EQ(best.setting.scales, (std::vector{3, -2}));
   EXPECT_EQ(best.seconds, 1);

@@ -15,8 +15,9 @@ struct Target {
   bool (*is_available)();
 };
 
-/// What generated code needs of the compiler on every target. -fno-trapping-math is no option: with
-/// it GCC 12 turns float(int(-0.5)) into -0.0.
+/// What generated code needs of the compiler on every target. The language's integers wrap, its
+/// tensors may alias, its products are rounded before they are added, and the code is vectorised
+/// already. -fno-trapping-math is no option: with it GCC 12 turns float(int(-0.5)) into -0.0.
 inline constexpr std::string_view kLanguageFlags =
     "-std=c++20 -O2 -w -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno "
     "-fno-exceptions -fno-rtti -fno-tree-vectorize";

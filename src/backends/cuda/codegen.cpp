@@ -282,7 +282,7 @@ Code generate(const ir::Graph& safe, const passes::Layout& layout) {
     bodies.insert(bodies.begin(), StageWriter(out, stages[i], layout).run(prerequisites[i], *spec));
   }
 
-  Code code = {prelude(*spec->graph), {}, out.sites, spec};
+  Code code = {prelude(*spec->graph), {}, out.sites, spec, out.may_lock || !out.sites.empty()};
   const auto define = [&](const std::string& name, int words, std::string_view body) {
     code.entries.push_back(name);
     code.source += cat("STAGE(", abi::kThreads, ") ", name, "(const Words<",

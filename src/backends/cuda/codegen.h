@@ -25,6 +25,8 @@ struct Code {
   std::vector<const ir::Node*> sites;
   /// It owns the graph, and so keeps `sites` valid.
   std::shared_ptr<const LaunchSpec> spec;
+  /// Whether the code sends messages, or has an atomic that may take the mailbox's lock.
+  bool uses_mailbox = false;
 };
 
 /// Takes a kernel that has been made safe, and lowers a copy of it.

@@ -51,6 +51,7 @@ std::string write_of(Writer& out, const Node* sink) {
     for (const Op extreme : {Op::Min, Op::Max})
       operands += ", " + end_of(out, sink->memory(), extreme);
     operands += ", p.mailbox()";
+    out.may_lock = true;
   }
   return guard + update_of(sink, to, operands);
 }

@@ -37,6 +37,8 @@ class Writer : public source::Writer {
   /// Whether a table must reach the device before the first stage.
   bool has_table() const;
 
+  bool may_lock = false;  ///< Set when an atomic is written that may take the mailbox's lock.
+
  private:
   bool is_given(const ir::Node* node) const override;
   std::string expression(const ir::Node* node, const std::vector<std::string>& operands) override;

@@ -18,8 +18,8 @@ constexpr int kOldestArchitecture = 80;
 
 /// Machine code needs no work from the driver, which may be older than NVRTC. Only a card that is
 /// newer than NVRTC gets PTX, which its driver then compiles.
-struct Target {
-  explicit Target(const Card& card) {
+struct NvrtcTarget {
+  explicit NvrtcTarget(const GpuInfo& card) {
     int count = 0;
     nvrtc().architecture_count(&count);
     std::vector<int> known(count);
@@ -43,8 +43,8 @@ struct Target {
   bool exact = false;
 };
 
-std::string output(Program program, const Api::Call<Program, size_t*>& measure,
-                   const Api::Call<Program, char*>& fetch) {
+std::string output(Program program, const Api::Symbol<Program, size_t*>& measure,
+                   const Api::Symbol<Program, char*>& fetch) {
   size_t size = 0;
   measure(program, &size);
   std::string bytes(size, '\0');
@@ -75,7 +75,7 @@ class Cancellation {
   std::exception_ptr interrupt_;
 };
 
-std::string compile(const std::string& source, const Target& target) {
+std::string compile(const std::string& source, const NvrtcTarget& target) {
   const Nvrtc& api = nvrtc();
   Program program = nullptr;
   api.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
@@ -101,14 +101,14 @@ std::string compile(const std::string& source, const Target& target) {
 
 }  // namespace
 
-void check_supported(const Card& card) {
+void check_supported(const GpuInfo& card) {
   if (card.architecture >= kOldestArchitecture) return;
   throw Error(cat(card.description(), " is too old: kernels need sm_", kOldestArchitecture,
                   " (Ampere) or later. Use a newer card, or move the tensors to the CPU"));
 }
 
-Module load(const std::string& source, const Card& card) {
-  const Target target(card);
+Module load(const std::string& source, const GpuInfo& card) {
+  const NvrtcTarget target(card);
   const runtime::Cache cache;
   const std::string key = cat("NVRTC ", nvrtc().version, " ", runtime::identity_of(nvrtc().path),
                               "\n", join(target.options(), " "), "\n", source);
@@ -127,7 +127,7 @@ std::string describe_gpus() {
     int count = 0;
     driver().device_count(&count);
     for (int index = 0; index < count; ++index) {
-      const Card card(index);
+      const GpuInfo card(index);
       parts.push_back(card.description() +
                       (card.architecture < kOldestArchitecture ? ", too old for kernels" : ""));
     }

@@ -30,7 +30,8 @@ void* open_driver() {
 }
 
 void* open_nvrtc(int major) {
-  // The empty folder comes first: it stands for what PyTorch has loaded, and the system's path.
+  // The empty folder comes first: with it, dlopen finds a loaded copy or searches the system's
+  // path.
   std::vector<fs::path> folders = {""};
   const fs::path packages = file_holding(&kOldestVersion).parent_path().parent_path();
   if (packages.is_absolute()) {
@@ -117,7 +118,7 @@ Nvrtc::Nvrtc(void* library)
   int minor = 0;
   get_version(&major, &minor);
   version = major * 1000 + minor * 10;
-  // NVRTC opens this by name alone, and would not find it in a Python package.
+  // NVRTC opens this library by name alone, and would not find it in a Python package.
   open_library(fs::path(path).replace_filename("libnvrtc-builtins.so." + version_text(version)));
 }
 
@@ -125,7 +126,7 @@ std::string Nvrtc::explain(Status status) const {
   return reinterpret_cast<const char* (*)(Status)>(find("nvrtcGetErrorString"))(status);
 }
 
-// Neither is ever destroyed: other threads may still launch while the process exits.
+// These two objects are never destroyed: other threads may still launch while the process exits.
 
 const Driver& driver() {
   static const Driver& loaded = *new Driver(open_driver());

@@ -48,7 +48,6 @@ inline constexpr int kEventBlockingSync = 1;   // CU_EVENT_BLOCKING_SYNC
 inline constexpr int kEventWithoutTiming = 2;  // CU_EVENT_DISABLE_TIMING
 inline constexpr int kHostPortable = 1;        // CU_MEMHOSTALLOC_PORTABLE
 inline constexpr int kHostMapped = 2;          // CU_MEMHOSTALLOC_DEVICEMAP
-inline constexpr int kNotCapturing = 0;        // CU_STREAM_CAPTURE_STATUS_NONE
 inline constexpr int kCaptureRelaxed = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
 inline constexpr int kAllocationPinned = 1;    // CU_MEM_ALLOCATION_TYPE_PINNED
 inline constexpr int kLocationDevice = 1;      // CU_MEM_LOCATION_TYPE_DEVICE
@@ -67,17 +66,17 @@ struct PoolProperties {
 inline constexpr int kOldestVersion = 12000;
 std::string version_text(int version);
 
-/// One of the two libraries, which stays loaded.
+/// The base of Driver and Nvrtc: a shared library that is never unloaded.
 class Api {
  public:
   Api(const Api&) = delete;
   Api& operator=(const Api&) = delete;
 
-  /// A function of the library. Calling it throws an Error unless it succeeds.
+  /// A function of the library. A call throws an Error if the function returns a failure.
   template <class... Parameters>
-  class Call {
+  class Symbol {
    public:
-    Call(const Api* api, const char* symbol)
+    Symbol(const Api* api, const char* symbol)
         : unchecked(reinterpret_cast<Status (*)(Parameters...)>(api->find(symbol))),
           api_(api),
           symbol_(symbol) {}
@@ -116,55 +115,55 @@ class Driver final : public Api {
 
   int version = 0;
 
-  Call<unsigned> initialise{this, "cuInit"};
-  Call<int*> get_version{this, "cuDriverGetVersion"};
-  Call<Status, const char**> error_name{this, "cuGetErrorName"};
-  Call<Status, const char**> error_text{this, "cuGetErrorString"};
+  Symbol<unsigned> initialise{this, "cuInit"};
+  Symbol<int*> get_version{this, "cuDriverGetVersion"};
+  Symbol<Status, const char**> error_name{this, "cuGetErrorName"};
+  Symbol<Status, const char**> error_text{this, "cuGetErrorString"};
 
-  Call<int*> device_count{this, "cuDeviceGetCount"};
-  Call<int*, int> device{this, "cuDeviceGet"};
-  Call<char*, int, int> device_name{this, "cuDeviceGetName"};
-  Call<int*, int, int> device_attribute{this, "cuDeviceGetAttribute"};
+  Symbol<int*> device_count{this, "cuDeviceGetCount"};
+  Symbol<int*, int> device{this, "cuDeviceGet"};
+  Symbol<char*, int, int> device_name{this, "cuDeviceGetName"};
+  Symbol<int*, int, int> device_attribute{this, "cuDeviceGetAttribute"};
 
-  Call<Context*, int> retain_primary_context{this, "cuDevicePrimaryCtxRetain"};
-  Call<Context*> current_context{this, "cuCtxGetCurrent"};
-  Call<Context> push_context{this, "cuCtxPushCurrent_v2"};
-  Call<Context*> pop_context{this, "cuCtxPopCurrent_v2"};
-  Call<> synchronize_context{this, "cuCtxSynchronize"};
+  Symbol<Context*, int> retain_primary_context{this, "cuDevicePrimaryCtxRetain"};
+  Symbol<Context*> current_context{this, "cuCtxGetCurrent"};
+  Symbol<Context> push_context{this, "cuCtxPushCurrent_v2"};
+  Symbol<Context*> pop_context{this, "cuCtxPopCurrent_v2"};
+  Symbol<> synchronize_context{this, "cuCtxSynchronize"};
 
-  Call<Module*, const void*> load_module{this, "cuModuleLoadData"};
-  Call<Function*, Module, const char*> find_function{this, "cuModuleGetFunction"};
-  Call<Function, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
-  Call<int*, Function, int, size_t> occupancy{this, "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
-  Call<Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
-       void**, void**>
+  Symbol<Module*, const void*> load_module{this, "cuModuleLoadData"};
+  Symbol<Function*, Module, const char*> find_function{this, "cuModuleGetFunction"};
+  Symbol<Function, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
+  Symbol<int*, Function, int, size_t> occupancy{this,
+                                                "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Symbol<Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
+         void**, void**>
       launch{this, "cuLaunchKernel"};
 
-  Call<Stream*, unsigned> create_stream{this, "cuStreamCreate"};
-  Call<Stream> destroy_stream{this, "cuStreamDestroy_v2"};
-  Call<Stream> synchronize_stream{this, "cuStreamSynchronize"};
-  Call<Stream, Event, unsigned> wait_for_event{this, "cuStreamWaitEvent"};
-  Call<Stream, int*> capture_status{this, "cuStreamIsCapturing"};
-  Call<int*> exchange_capture_mode{this, "cuThreadExchangeStreamCaptureMode"};
+  Symbol<Stream*, unsigned> create_stream{this, "cuStreamCreate"};
+  Symbol<Stream> destroy_stream{this, "cuStreamDestroy_v2"};
+  Symbol<Stream> synchronize_stream{this, "cuStreamSynchronize"};
+  Symbol<Stream, Event, unsigned> wait_for_event{this, "cuStreamWaitEvent"};
+  Symbol<int*> exchange_capture_mode{this, "cuThreadExchangeStreamCaptureMode"};
 
-  Call<Event*, unsigned> create_event{this, "cuEventCreate"};
-  Call<Event> destroy_event{this, "cuEventDestroy_v2"};
-  Call<Event, Stream> record_event{this, "cuEventRecord"};
-  Call<Event> query_event{this, "cuEventQuery"};
-  Call<Event> synchronize_event{this, "cuEventSynchronize"};
+  Symbol<Event*, unsigned> create_event{this, "cuEventCreate"};
+  Symbol<Event> destroy_event{this, "cuEventDestroy_v2"};
+  Symbol<Event, Stream> record_event{this, "cuEventRecord"};
+  Symbol<Event> query_event{this, "cuEventQuery"};
+  Symbol<Event> synchronize_event{this, "cuEventSynchronize"};
   // Drivers before 12.8 lack the second version, which differs only in which errors it reports.
-  Call<float*, Event, Event> elapsed_milliseconds{this, "cuEventElapsedTime"};
+  Symbol<float*, Event, Event> elapsed_milliseconds{this, "cuEventElapsedTime"};
 
-  Call<Pool*, const PoolProperties*> create_pool{this, "cuMemPoolCreate"};
-  Call<Pool, int, void*> set_pool_attribute{this, "cuMemPoolSetAttribute"};
-  Call<Address*, size_t, Pool, Stream> allocate{this, "cuMemAllocFromPoolAsync"};
-  Call<Address, Stream> free{this, "cuMemFreeAsync"};
-  Call<void**, size_t, unsigned> allocate_host{this, "cuMemHostAlloc"};
-  Call<void*> free_host{this, "cuMemFreeHost"};
-  Call<Address*, void*, unsigned> address_of_host{this, "cuMemHostGetDevicePointer_v2"};
-  Call<Address, unsigned char, size_t, Stream> fill{this, "cuMemsetD8Async"};
-  Call<void*, Address, size_t, Stream> copy_to_host{this, "cuMemcpyDtoHAsync_v2"};
-  Call<Address, const void*, size_t, Stream> copy_to_device{this, "cuMemcpyHtoDAsync_v2"};
+  Symbol<Pool*, const PoolProperties*> create_pool{this, "cuMemPoolCreate"};
+  Symbol<Pool, int, void*> set_pool_attribute{this, "cuMemPoolSetAttribute"};
+  Symbol<Address*, size_t, Pool, Stream> allocate{this, "cuMemAllocFromPoolAsync"};
+  Symbol<Address, Stream> free{this, "cuMemFreeAsync"};
+  Symbol<void**, size_t, unsigned> allocate_host{this, "cuMemHostAlloc"};
+  Symbol<void*> free_host{this, "cuMemFreeHost"};
+  Symbol<Address*, void*, unsigned> address_of_host{this, "cuMemHostGetDevicePointer_v2"};
+  Symbol<Address, unsigned char, size_t, Stream> fill{this, "cuMemsetD8Async"};
+  Symbol<void*, Address, size_t, Stream> copy_to_host{this, "cuMemcpyDtoHAsync_v2"};
+  Symbol<Address, const void*, size_t, Stream> copy_to_device{this, "cuMemcpyHtoDAsync_v2"};
 
  private:
   std::string explain(Status status) const override;
@@ -181,19 +180,19 @@ class Nvrtc final : public Api {
   /// compilation.
   Status (*set_flow_callback)(Program, int (*callback)(void*, void*), void* payload);
 
-  Call<int*, int*> get_version{this, "nvrtcVersion"};
-  Call<int*> architecture_count{this, "nvrtcGetNumSupportedArchs"};
-  Call<int*> architectures{this, "nvrtcGetSupportedArchs"};
-  Call<Program*, const char*, const char*, int, const char* const*, const char* const*> create{
+  Symbol<int*, int*> get_version{this, "nvrtcVersion"};
+  Symbol<int*> architecture_count{this, "nvrtcGetNumSupportedArchs"};
+  Symbol<int*> architectures{this, "nvrtcGetSupportedArchs"};
+  Symbol<Program*, const char*, const char*, int, const char* const*, const char* const*> create{
       this, "nvrtcCreateProgram"};
-  Call<Program*> destroy{this, "nvrtcDestroyProgram"};
-  Call<Program, int, const char* const*> compile{this, "nvrtcCompileProgram"};
-  Call<Program, size_t*> log_size{this, "nvrtcGetProgramLogSize"};
-  Call<Program, char*> log{this, "nvrtcGetProgramLog"};
-  Call<Program, size_t*> cubin_size{this, "nvrtcGetCUBINSize"};
-  Call<Program, char*> cubin{this, "nvrtcGetCUBIN"};
-  Call<Program, size_t*> ptx_size{this, "nvrtcGetPTXSize"};
-  Call<Program, char*> ptx{this, "nvrtcGetPTX"};
+  Symbol<Program*> destroy{this, "nvrtcDestroyProgram"};
+  Symbol<Program, int, const char* const*> compile{this, "nvrtcCompileProgram"};
+  Symbol<Program, size_t*> log_size{this, "nvrtcGetProgramLogSize"};
+  Symbol<Program, char*> log{this, "nvrtcGetProgramLog"};
+  Symbol<Program, size_t*> cubin_size{this, "nvrtcGetCUBINSize"};
+  Symbol<Program, char*> cubin{this, "nvrtcGetCUBIN"};
+  Symbol<Program, size_t*> ptx_size{this, "nvrtcGetPTXSize"};
+  Symbol<Program, char*> ptx{this, "nvrtcGetPTX"};
 
  private:
   std::string explain(Status status) const override;
@@ -202,7 +201,7 @@ class Nvrtc final : public Api {
 /// The driver, initialised. Throws an Error that says what to install if there is none.
 const Driver& driver();
 
-/// The newest NVRTC whose code the driver can run. Throws likewise.
+/// The newest NVRTC whose code the driver can run. Throws such an Error too.
 const Nvrtc& nvrtc();
 
 }  // namespace tilewright::cuda

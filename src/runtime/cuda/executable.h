@@ -11,8 +11,8 @@ class Executable {
  public:
   Executable(const ir::Graph& safe, const passes::Layout& layout, int device);
 
-  /// Queues the kernel on `stream`, and waits for nothing. Throws instead if an earlier kernel has
-  /// reported a fault by now.
+  /// Queues the kernel on `stream`, without waiting. Throws instead if the report of a fault in an
+  /// earlier kernel has arrived.
   void launch(runtime::Arguments arguments, runtime::Host& host, void* stream) const;
 
  private:

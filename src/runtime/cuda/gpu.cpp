@@ -6,7 +6,7 @@
 
 namespace tilewright::cuda {
 
-Card::Card(int index) : index(index) {
+GpuInfo::GpuInfo(int index) : index(index) {
   int count = 0;
   driver().device_count(&count);
   if (index < 0 || index >= count) {
@@ -27,11 +27,11 @@ Card::Card(int index) : index(index) {
   shared_bytes = attribute(kSharedOptIn);
 }
 
-std::string Card::description() const {
+std::string GpuInfo::description() const {
   return cat("cuda:", index, " (", name, ", sm_", architecture, ")");
 }
 
-Gpu::Gpu(int index) : Card(index) { driver().retain_primary_context(&context, handle); }
+Gpu::Gpu(int index) : GpuInfo(index) { driver().retain_primary_context(&context, handle); }
 
 const Gpu& Gpu::at(int index) {
   static auto& known = *new AppendOnlyList<Gpu>;

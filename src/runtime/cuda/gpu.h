@@ -6,10 +6,10 @@
 
 namespace tilewright::cuda {
 
-/// What a card is. Asking creates no context.
-struct Card {
+/// The properties of a GPU. Reading them creates no context.
+struct GpuInfo {
   /// `index` counts as in "cuda:0". Throws an Error if there is no such card.
-  explicit Card(int index);
+  explicit GpuInfo(int index);
 
   /// Such as "cuda:0 (NVIDIA H100, sm_90)".
   std::string description() const;
@@ -19,12 +19,12 @@ struct Card {
   std::string name;
   int architecture = 0;  ///< 90 for sm_90.
   int multiprocessors = 0;
-  int shared_bytes = 0;  ///< The most that a block can ask for.
+  int shared_bytes = 0;  ///< The most shared memory that a block can ask for.
 };
 
 /// A card with its primary context, which is the one that PyTorch and the CUDA runtime use.
-struct Gpu : Card {
-  /// It lasts as long as the process.
+struct Gpu : GpuInfo {
+  /// The result lasts as long as the process.
   static const Gpu& at(int index);
 
   explicit Gpu(int index);
@@ -32,7 +32,7 @@ struct Gpu : Card {
   Context context = nullptr;
 };
 
-/// Makes a GPU's context this thread's current one, and then puts back what was.
+/// Makes a GPU's context current on this thread. The destructor restores the previous context.
 class OnGpu {
  public:
   explicit OnGpu(const Gpu& gpu);
@@ -45,13 +45,13 @@ class OnGpu {
 };
 
 /// Lets this thread allocate and load while a CUDA graph is being captured, which would otherwise
-/// end the capture. What it does so must not need to be replayed.
-class OutsideCapture {
+/// end the capture. The graph does not record those calls.
+class RelaxedCaptureMode {
  public:
-  OutsideCapture() { driver().exchange_capture_mode(&mode_); }
-  ~OutsideCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  RelaxedCaptureMode() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCaptureMode() { driver().exchange_capture_mode.unchecked(&mode_); }
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
 
  private:
   int mode_ = kCaptureRelaxed;

@@ -60,7 +60,7 @@ def complaints(folder, text):
     double = SOURCES / "driver/state.h"
     checks = [CHECKS.format(double=double, headers=HEADERS)]
     calls = calls_in(text)
-    assert len(calls) == len(re.findall(r"^  Call<", text, re.MULTILINE))
+    assert len(calls) == len(re.findall(r"^  Symbol<", text, re.MULTILINE))
     for member, symbol in calls:
         owner = "Nvrtc" if symbol.startswith("nvrtc") else "Driver"
         ours, theirs = f"decltype({owner}::{member}.unchecked)", f"decltype(&{symbol})"
@@ -89,7 +89,7 @@ def test_signatures_symbols_and_constants_are_nvidias(tmp_path):
 def test_mistakes_would_be_found(tmp_path):
     text = OURS.read_text()
     for right, wrong in [
-        ("Call<void**, size_t, unsigned>", "Call<void**, int, unsigned>"),
+        ("Symbol<void**, size_t, unsigned>", "Symbol<void**, int, unsigned>"),
         ("cuStreamDestroy_v2", "cuStreamDestroy"),
         ("kNotReady = 600", "kNotReady = 601"),
     ]:

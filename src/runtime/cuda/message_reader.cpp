@@ -1,4 +1,4 @@
-#include "runtime/cuda/mailbox.h"
+#include "runtime/cuda/message_reader.h"
 
 #include <cstring>
 #include <functional>
@@ -14,7 +14,7 @@ namespace {
 int64_t read(const abi::i64& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 void write(abi::i64& word, int64_t value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 
-struct Message {
+struct RingMessage {
   int64_t sender;
   int64_t site;
   std::vector<int64_t> values;
@@ -26,7 +26,7 @@ int64_t next_length(const Ring& ring) {
 }
 
 template <class Ring>
-std::optional<Message> take(Ring& ring) {
+std::optional<RingMessage> take(Ring& ring) {
   const int64_t length = next_length(ring);
   if (length == 0) return std::nullopt;
   if (length < Ring::kHeader || length > Ring::kCapacity)
@@ -37,7 +37,7 @@ std::optional<Message> take(Ring& ring) {
     write(ring.words[i % Ring::kCapacity], 0);
   }
   write(ring.consumed, ring.consumed + length);
-  return Message{words[1], words[2], {words.begin() + Ring::kHeader, words.end()}};
+  return RingMessage{words[1], words[2], {words.begin() + Ring::kHeader, words.end()}};
 }
 
 std::string printed_line(const ir::Node* print, std::span<const int64_t> values) {
@@ -55,7 +55,7 @@ std::string printed_line(const ir::Node* print, std::span<const int64_t> values)
 
 }  // namespace
 
-int64_t Mailbox::enrol(const std::string& name, const Code& code) {
+int64_t MessageReader::register_kernel(const std::string& name, const Code& code) {
   const std::lock_guard lock(mutex_);
   if (!address_) {
     void* memory = nullptr;
@@ -69,11 +69,12 @@ int64_t Mailbox::enrol(const std::string& name, const Code& code) {
   return std::ssize(senders_) - 1;
 }
 
-std::string Mailbox::take_prints() {
+std::string MessageReader::take_prints() {
   std::string text;
-  // No more than the ring held at the start, so that a kernel that prints on cannot keep us here.
+  // Stop at what the ring held at the start, or a kernel that keeps printing would never let this
+  // end.
   for (const int64_t end = read(rings_->prints.reserved); rings_->prints.consumed < end;) {
-    const std::optional<Message> message = take(rings_->prints);
+    const std::optional<RingMessage> message = take(rings_->prints);
     if (!message) break;
     text +=
         printed_line(senders_.at(message->sender).code.sites.at(message->site), message->values);
@@ -86,8 +87,8 @@ std::string Mailbox::take_prints() {
   return text;
 }
 
-std::string Mailbox::take_fault() {
-  const std::optional<Message> message = take(rings_->faults);
+std::string MessageReader::take_fault() {
+  const std::optional<RingMessage> message = take(rings_->faults);
   if (!message) return "";
   const Sender& sender = senders_.at(message->sender);
   const ir::Node* check = sender.code.sites.at(message->site);
@@ -98,7 +99,7 @@ std::string Mailbox::take_fault() {
              sender.name, " on cuda:", device_);
 }
 
-void Mailbox::deliver(runtime::Host& host) {
+void MessageReader::deliver(runtime::Host& host) {
   if (!address_) return;
   if (!next_length(rings_->faults) && !next_length(rings_->prints) && !read(rings_->prints.lost))
     return;

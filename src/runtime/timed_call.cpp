@@ -1,11 +1,11 @@
-#include "runtime/rehearsal.h"
+#include "runtime/timed_call.h"
 
 #include <chrono>
 #include <map>
 
 #include "runtime/cuda/workspace.h"
-#include "runtime/dispatcher.h"
 #include "runtime/overlap.h"
+#include "runtime/specialisation_cache.h"
 #include "tilewright/control.h"
 
 namespace tilewright::runtime {
@@ -18,7 +18,7 @@ constexpr Seconds kShortestBatch{200e-6};
 constexpr Seconds kTimePerTrial{0.04};
 constexpr int64_t kAlignment = 256;
 
-// A kernel, so that it runs on whichever device holds the bytes.
+// The copy is a kernel, so that it runs on whichever device holds the bytes.
 const Kernel& copy_bytes() {
   static const Kernel kernel("copy_bytes", {"from", "to"}, [](Tensor from, Tensor to) {
     tiles(from.shape(0), [&](Span i) { to(i) = from(i); });
@@ -28,10 +28,10 @@ const Kernel& copy_bytes() {
 
 }  // namespace
 
-/// The bytes that a view spans, in new memory that is aligned as they are.
-class Rehearsal::Copy {
+/// New memory for the bytes that an output spans, with the same alignment.
+class TimedCall::OutputCopy {
  public:
-  Copy(const TensorView& view, void* stream) : stream_(static_cast<cuda::Stream>(stream)) {
+  OutputCopy(const TensorView& view, void* stream) : stream_(static_cast<cuda::Stream>(stream)) {
     const ByteRange bytes(view);
     original_ =
         TensorView::dense(reinterpret_cast<void*>(bytes.begin), DType::UInt8, {bytes.size()});
@@ -40,7 +40,7 @@ class Rehearsal::Copy {
     if (view.device == kCpu) {
       on_cpu_ = std::make_unique<char[]>(size);
     } else {
-      on_gpu_.emplace(size, cuda::Session::on(view.device), stream_);
+      on_gpu_.emplace(size, cuda::DeviceState::on(view.device), stream_);
     }
     const int64_t memory =
         on_cpu_ ? reinterpret_cast<int64_t>(on_cpu_.get()) : static_cast<int64_t>(on_gpu_->address);
@@ -55,8 +55,8 @@ class Rehearsal::Copy {
 
   void restore(Host& host) const {
     const Argument arguments[] = {original_, copy_};
-    Dispatcher::of(copy_bytes())
-        ->specialise(arguments, Dispatcher::definition_of(copy_bytes()))
+    SpecialisationCache::of(copy_bytes())
+        ->specialise(arguments, SpecialisationCache::definition_of(copy_bytes()))
         .launch(arguments, host, stream_);
   }
 
@@ -68,18 +68,18 @@ class Rehearsal::Copy {
   std::optional<cuda::Workspace> on_gpu_;
 };
 
-Rehearsal::Rehearsal(const Specialisation& kernel, Arguments arguments, void* stream)
+TimedCall::TimedCall(const Specialisation& kernel, Arguments arguments, void* stream)
     : arguments_(arguments.begin(), arguments.end()),
       stream_(stream),
       device_(kernel.check_call(arguments).device) {
   if (device_ != kCpu) on_gpu_.emplace(cuda::Gpu::at(device_));
-  // Whatever overlaps an output is the very same view, which the call has been checked for.
-  std::multimap<void*, std::pair<TensorView, const Copy*>> outputs;
+  // `check_call` has made sure that whatever overlaps an output is the very same view.
+  std::multimap<void*, std::pair<TensorView, const OutputCopy*>> outputs;
   for (const bool written : {true, false}) {
     for (size_t i = 0; i < arguments_.size(); ++i) {
       if (kernel.writes(i) != written) continue;
       for (const TensorView& view : ir::tensors_of(arguments_[i])) {
-        const Copy* copy = nullptr;
+        const OutputCopy* copy = nullptr;
         for (auto [at, end] = outputs.equal_range(view.data); at != end; ++at) {
           if (same_elements(at->second.first, view)) copy = at->second.second;
         }
@@ -95,20 +95,20 @@ Rehearsal::Rehearsal(const Specialisation& kernel, Arguments arguments, void* st
   }
 }
 
-Rehearsal::~Rehearsal() = default;
+TimedCall::~TimedCall() = default;
 
-void Rehearsal::wait(Host& host) const {
-  if (device_ != kCpu) cuda::Session::on(device_).synchronize(host);
+void TimedCall::wait(Host& host) const {
+  if (device_ != kCpu) cuda::DeviceState::on(device_).synchronize(host);
 }
 
-void Rehearsal::restore(Host& host) {
-  for (const Copy& copy : copies_) {
+void TimedCall::restore(Host& host) {
+  for (const OutputCopy& copy : copies_) {
     if (reads_outputs_) copy.restore(host);
   }
   wait(host);
 }
 
-double Rehearsal::time(Specialisation& kernel, Host& host) {
+double TimedCall::time(Specialisation& kernel, Host& host) {
   const auto run = [&](int calls) -> Seconds {
     restore(host);
     const Clock::time_point start = Clock::now();
@@ -119,7 +119,7 @@ double Rehearsal::time(Specialisation& kernel, Host& host) {
   run(1);
   const Clock::time_point start = Clock::now();
   Seconds best = run(1);
-  // Short calls are timed in batches, unless each needs its outputs put back first.
+  // Short calls are timed in batches, unless the outputs must be restored before each call.
   const int calls =
       reads_outputs_ ? 1 : static_cast<int>(kShortestBatch / std::max(best, Seconds(1e-6))) + 1;
   while (Clock::now() - start < kTimePerTrial && !host.interrupted())

@@ -7,17 +7,18 @@
 
 namespace tilewright::runtime {
 
-/// A call that writes to copies of its outputs, so that it can be timed and leave no trace.
-class Rehearsal {
+/// A call that writes to copies of its outputs, so that timing it changes none of the caller's
+/// tensors.
+class TimedCall {
  public:
-  Rehearsal(const Specialisation& kernel, Arguments arguments, void* stream);
-  ~Rehearsal();
+  TimedCall(const Specialisation& kernel, Arguments arguments, void* stream);
+  ~TimedCall();
 
-  /// The best time of a few calls, after one that compiles.
+  /// The best time in seconds of a few launches. The first launch compiles, and is not timed.
   double time(Specialisation& kernel, Host& host);
 
  private:
-  class Copy;
+  class OutputCopy;
 
   void restore(Host& host);
   void wait(Host& host) const;
@@ -27,7 +28,7 @@ class Rehearsal {
   int device_;
   bool reads_outputs_ = false;
   std::optional<cuda::OnGpu> on_gpu_;
-  std::list<Copy> copies_;
+  std::list<OutputCopy> copies_;
 };
 
 }  // namespace tilewright::runtime

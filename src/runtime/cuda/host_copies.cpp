@@ -1,10 +1,10 @@
-#include "runtime/cuda/mirror.h"
+#include "runtime/cuda/host_copies.h"
 
 #include <algorithm>
 #include <deque>
 
 #include "ir/launch_values.h"
-#include "runtime/cuda/session.h"
+#include "runtime/cuda/device_state.h"
 #include "runtime/overlap.h"
 
 namespace tilewright::cuda {
@@ -13,24 +13,25 @@ namespace {
 using runtime::ByteRange;
 
 /// A range of a GPU's memory, and its copy in pinned memory.
-class Region {
+class PinnedCopy {
  public:
-  Region(int device, ByteRange bytes) : gpu_(Gpu::at(device)), begin_(bytes.begin & -kAlignment) {
+  PinnedCopy(int device, ByteRange bytes)
+      : gpu_(Gpu::at(device)), begin_(bytes.begin & -kAlignment) {
     const OnGpu on_gpu(gpu_);
     void* memory = nullptr;
     driver().allocate_host(&memory, bytes.end - begin_, kHostPortable);
     copy_ = static_cast<char*>(memory);
   }
 
-  ~Region() {
+  ~PinnedCopy() {
     Context popped = nullptr;
     if (driver().push_context.unchecked(gpu_.context) != kSuccess) return;
     driver().free_host.unchecked(copy_);
     driver().pop_context.unchecked(&popped);
   }
 
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
+  PinnedCopy(const PinnedCopy&) = delete;
+  PinnedCopy& operator=(const PinnedCopy&) = delete;
 
   char* copy_of(intptr_t address) const { return copy_ + (address - begin_); }
 
@@ -56,30 +57,31 @@ class Region {
 
 }  // namespace
 
-void Mirror::add(Argument& argument, bool written) {
+void HostCopies::add(Argument& argument, bool written) {
   for (const TensorView& view : ir::tensors_of(argument)) {
     if (view.device != kCpu && view.size() > 0)
-      entries_.push_back({const_cast<TensorView*>(&view), written});
+      tensors_.push_back({const_cast<TensorView*>(&view), written});
   }
 }
 
-void Mirror::on_host(runtime::Host& host, const std::function<void()>& work) {
-  // All GPUs and the host share one address space, so what overlaps is on one device.
-  std::sort(entries_.begin(), entries_.end(),
-            [](Entry a, Entry b) { return ByteRange(*a.view).begin < ByteRange(*b.view).begin; });
-  std::deque<Region> regions;
-  std::vector<std::pair<const Region*, ByteRange>> outputs;
-  for (auto first = entries_.begin(); first != entries_.end();) {
+void HostCopies::on_host(runtime::Host& host, const std::function<void()>& work) {
+  // All GPUs and the host share one address space, so overlapping views are on one device.
+  std::sort(tensors_.begin(), tensors_.end(), [](GpuTensor a, GpuTensor b) {
+    return ByteRange(*a.view).begin < ByteRange(*b.view).begin;
+  });
+  std::deque<PinnedCopy> buffers;
+  std::vector<std::pair<const PinnedCopy*, ByteRange>> outputs;
+  for (auto first = tensors_.begin(); first != tensors_.end();) {
     ByteRange bytes(*first->view);
     auto last = first + 1;
-    for (; last != entries_.end() && ByteRange(*last->view).begin < bytes.end; ++last)
+    for (; last != tensors_.end() && ByteRange(*last->view).begin < bytes.end; ++last)
       bytes.end = std::max(bytes.end, ByteRange(*last->view).end);
-    Session::on(first->view->device).synchronize(host);
-    const Region& region = regions.emplace_back(first->view->device, bytes);
+    DeviceState::on(first->view->device).synchronize(host);
+    const PinnedCopy& buffer = buffers.emplace_back(first->view->device, bytes);
     for (; first != last; ++first) {
-      region.fetch(ByteRange(*first->view));
-      if (first->written) outputs.emplace_back(&region, ByteRange(*first->view));
-      first->view->data = region.copy_of(reinterpret_cast<intptr_t>(first->view->data));
+      buffer.fetch(ByteRange(*first->view));
+      if (first->written) outputs.emplace_back(&buffer, ByteRange(*first->view));
+      first->view->data = buffer.copy_of(reinterpret_cast<intptr_t>(first->view->data));
       first->view->device = kCpu;
     }
   }
@@ -90,7 +92,7 @@ void Mirror::on_host(runtime::Host& host, const std::function<void()>& work) {
   } catch (...) {
     failure = std::current_exception();
   }
-  for (const auto& [region, part] : outputs) region->write_back(part);
+  for (const auto& [buffer, part] : outputs) buffer->write_back(part);
   if (failure) std::rethrow_exception(failure);
 }
 
