@@ -1,4 +1,4 @@
-"""The cache of compiled kernels. A new Kernel object knows as little as a new process does."""
+"""The cache of compiled kernels. A new Kernel object has nothing in memory, like a new process."""
 
 import os
 import shutil

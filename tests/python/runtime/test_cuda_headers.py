@@ -1,4 +1,4 @@
-"""driver.h declares by hand what it needs of CUDA. Here NVIDIA's headers judge it."""
+"""driver.h declares by hand what it needs of CUDA. These tests compare it with NVIDIA's headers."""
 
 import re
 import subprocess
@@ -53,8 +53,8 @@ def calls_in(text):
     return re.findall(r'(\w+)\{\s*this,\s*"(\w+)"\}', text)
 
 
-def complaints(folder, text):
-    """What the compiler says of a driver.h with this text."""
+def compile_errors(folder, text):
+    """The compiler's errors for a driver.h with this text."""
     (folder / "runtime/cuda").mkdir(parents=True)
     (folder / "runtime/cuda/driver.h").write_text(text)
     double = SOURCES / "driver/state.h"
@@ -83,7 +83,7 @@ def complaints(folder, text):
 
 
 def test_signatures_symbols_and_constants_are_nvidias(tmp_path):
-    assert complaints(tmp_path, OURS.read_text()) == ""
+    assert compile_errors(tmp_path, OURS.read_text()) == ""
 
 
 def test_mistakes_would_be_found(tmp_path):
@@ -95,7 +95,7 @@ def test_mistakes_would_be_found(tmp_path):
     ]:
         text = text.replace(right, wrong)
     failed = re.findall(
-        r"error: static.assert.*failed.*?(\w+)\"?$", complaints(tmp_path, text), re.M
+        r"error: static.assert.*failed.*?(\w+)\"?$", compile_errors(tmp_path, text), re.M
     )
     assert sorted(failed) == ["cuMemHostAlloc", "cuStreamDestroy", "kNotReady"]
 

@@ -1,4 +1,4 @@
-"""Finding the driver and NVRTC, and what is said without them. A process does that only once."""
+"""Finding the driver and NVRTC, and the errors without them. A process searches only once."""
 
 import subprocess
 
@@ -57,7 +57,7 @@ print("nvrtc" in open("/proc/self/maps").read())
     assert (info, generated, loaded) == ("none: " + error, "True", "False")
 
 
-def test_a_driver_that_will_not_do_is_asked_again(tmp_path, double):
+def test_an_unusable_driver_is_tried_again(tmp_path, double):
     source = """
 double = emulation.double()
 for name, value in [("cuInit", 100), ("cuInit", 34), ("cuInit", 3), ("version", 11080)]:
@@ -123,7 +123,7 @@ print(double.count("cuLaunchKernel"))
     assert (b"\x7fELF" in entry.read_bytes()) == (architecture == 86)
 
 
-def test_a_program_that_never_waits_hears_of_a_fault_at_its_end(tmp_path, double):
+def test_a_program_that_never_synchronises_reports_a_fault_at_exit(tmp_path, double):
     source = """
 @tw.kernel
 def positive(x):

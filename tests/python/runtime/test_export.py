@@ -34,7 +34,7 @@ class View(ctypes.Structure):
 
 
 def flags_for(path):
-    """Those that the header itself asks for."""
+    """The compiler flags that the exported header asks for."""
     return re.search(r"c\+\+ (.*) -c", path.with_suffix(".h").read_text())[1].split()
 
 
@@ -157,14 +157,14 @@ def test_lists_scalars_constants_and_any_strides(exported):
 def test_bad_arguments_are_refused_before_anything_is_written(exported):
     x, index, memory = normal(7, 5), np.arange(6), np.full((7, 5), 9, np.float32)
     out = memory[:6]
-    crooked = np.frombuffer(bytearray(141), np.float32, 35, 1).reshape(7, 5)
+    misaligned = np.frombuffer(bytearray(141), np.float32, 35, 1).reshape(7, 5)
     expanded = np.lib.stride_tricks.as_strided(out, (6, 5), (0, 4))
     for arguments, message in [
         (([x.astype(np.float64)], index, out), r"xs\[0\] is float64 with 2 axes, but .* float32"),
         (([x], index[None], out), "índex is int64 with 2 axes"),
         (([], index, out), "xs is null or an empty list"),
         (([x, x[:3]], index, out), r"xs\[1\] differs in shape"),
-        (([crooked], index, out), "not aligned"),
+        (([misaligned], index, out), "not aligned"),
         (([x], index, expanded), "out is written, but overlaps itself"),
         (([memory[1:]], index, out), r"out is written, and overlaps xs\[0\] without being"),
         (([out], index, out), "to work in place, export"),

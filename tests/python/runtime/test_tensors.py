@@ -99,7 +99,7 @@ LIBRARIES = {
 
 @pytest.mark.parametrize("source", LIBRARIES)
 @pytest.mark.parametrize("target", LIBRARIES)
-def test_any_two_libraries_meet_in_one_call(run, source, target):
+def test_any_two_libraries_can_share_a_call(run, source, target):
     x = np.arange(60, dtype=np.float32).reshape(6, 10)[1::2, 2:9]
     buffer = np.zeros((9, 5), np.float32)
     expected = buffer.copy()

@@ -13,7 +13,7 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
 
 
-def telltale():
+def kernel_that_records_its_setting():
     """A new kernel, as another process would make it. It writes down its own setting."""
 
     @tw.kernel
@@ -32,7 +32,7 @@ def setting_used(call, length, **constants):
 
 
 def test_the_winner_is_used_for_similar_sizes_and_remembered():
-    kernel, out = telltale(), np.zeros(1 << 18, np.int64)
+    kernel, out = kernel_that_records_its_setting(), np.zeros(1 << 18, np.int64)
     untuned = setting_used(kernel, 1 << 19, block=5)
     choices = {"block": [13, 2, 3]}
     best = kernel.tune(out, choices=choices, seconds=600)
@@ -48,7 +48,7 @@ def test_the_winner_is_used_for_similar_sizes_and_remembered():
     )
     assert setting_used(kernel, 1 << 19)[1] == 99  # the default
 
-    later = telltale()
+    later = kernel_that_records_its_setting()
     recalled = later.tune(out, choices=choices)
     assert (recalled.trials, recalled.choices) == (0, best.choices)
     assert setting_used(later, 1 << 18) == winner
@@ -105,4 +105,4 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
 )
 def test_bad_input(options, message):
     with pytest.raises(tw.ArgumentError, match=message):
-        telltale().tune(np.zeros(4, np.int64), **options)
+        kernel_that_records_its_setting().tune(np.zeros(4, np.int64), **options)
