@@ -13,22 +13,26 @@ JOBS := $(shell getconf _NPROCESSORS_ONLN)
 export PATH := $(BIN):$(PATH)
 
 # Test processes share the cores, so their idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+WORKERS ?= auto
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 OTHER_TARGETS := $(BIN)/python -c 'from tilewright import _core; print(*_core.cpu_targets()[1:])'
 CPP_FILES = $(shell find include src python tests benchmarks examples -name '*.h' -o -name '*.cpp')
 COMPILED_FILES := sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' $(BUILD)/release/compile_commands.json | grep -v /nanobind/
 TIDY := $(CLANG_TIDY) --quiet --config-file=.clang-tidy --extra-arg=-Wno-unknown-warning-option \
   --extra-arg=-fno-caret-diagnostics
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+BINDINGS_INCLUDES = -I$$($(BIN)/python -m nanobind --include_dir) \
+  -I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMMA := ,
 
-# Builds the C++ tests in the folder $1, with the options $2, and runs them.
-gtest = sh -ec '$(BIN)/cmake -S . -B $(BUILD)/$1 -G Ninja -DTILEWRIGHT_TESTS=ON $2; \
-  $(BIN)/cmake --build $(BUILD)/$1 -j $(JOBS) --target tilewright_tests; \
-  $(BIN)/ctest --test-dir $(BUILD)/$1 --output-on-failure'
+# Builds the GoogleTest program $2 in the folder $1, with the options $3, and runs it.
+gtest = sh -ec '$(BIN)/cmake -S . -B $(BUILD)/$1 -G Ninja -DTILEWRIGHT_TESTS=ON $3; \
+  $(BIN)/cmake --build $(BUILD)/$1 -j $(JOBS) --target $2; \
+  $(BUILD)/$1/tests/cpp/$2 --gtest_brief=1'
 
-.PHONY: demo test test-targets test-package test-portable test-sanitized test-threads \
-  test-oldest-torch test-all gpu-check bench lint format install cpp clean
+.PHONY: demo test test-targets test-package test-portable test-clang-build test-clang-kernels \
+  test-aarch64 test-sanitized test-threads test-oldest-torch test-all gpu-check bench lint format \
+  install cpp build-tools dependencies clean
 
 demo: install
 	$(BIN)/tilewright demo
@@ -44,7 +48,7 @@ test-targets: install $(BIN)/.test
 	  echo "== $$target"; TILEWRIGHT_CPU=$$target $(PYTEST) --sample=$(SAMPLE) || exit; \
 	done
 
-# A project of its own, built against the installed library.
+# Builds examples/cpp as a separate project, against the installed library.
 test-package: cpp
 	rm -rf $(BUILD)/package
 	$(BIN)/cmake --install $(BUILD)/release --prefix $(BUILD)/package >/dev/null
@@ -52,19 +56,29 @@ test-package: cpp
 	$(BIN)/cmake --build $(BUILD)/package/tour
 	$(BUILD)/package/tour/tour
 
-# The library with Clang and no OpenMP, as on macOS; and kernels with Clang, and on AArch64.
+test-portable: test-clang-build test-clang-kernels test-aarch64
+
+# With Clang and no OpenMP, as on macOS. Each file is compiled by itself, so that a missing include
+# fails, and so does the use of a name that only the unity build makes visible.
 CLANG ?= clang++
-test-portable: install $(BIN)/.test
-	CXX=$(CLANG) $(call gtest,portable,-DCMAKE_BUILD_TYPE=None -DTILEWRIGHT_OPENMP=OFF)
+test-clang-build: build-tools
+	CXX=$(CLANG) $(call gtest,portable,tilewright_tests,-DCMAKE_BUILD_TYPE=None \
+	  -DTILEWRIGHT_OPENMP=OFF -DTILEWRIGHT_UNITY=OFF)
+	printf '%s\n' python/bindings/*.cpp | xargs -P $(JOBS) -n 1 \
+	  $(CLANG) -std=c++20 -fsyntax-only -Iinclude -Isrc $(BINDINGS_INCLUDES)
+
+test-clang-kernels: install $(BIN)/.test
 	CXX=$(CLANG) $(PYTEST) --sample=$(SAMPLE)
+
+test-aarch64: install $(BIN)/.test
 	$(PYTEST) --sample=$(SAMPLE) --back-end=aarch64
 
-test-sanitized: $(BIN)/.build
-	$(call gtest,sanitized,-DTILEWRIGHT_SANITIZE=address$(COMMA)undefined)
+test-sanitized: build-tools
+	$(call gtest,sanitized,tilewright_tests,-DTILEWRIGHT_SANITIZE=address$(COMMA)undefined)
 
-# Offload alone has threads of its own. ThreadSanitizer cannot see into OpenMP's runtime.
-test-threads: $(BIN)/.build
-	GTEST_FILTER='*Offload*' $(call gtest,threads,-DTILEWRIGHT_SANITIZE=thread -DTILEWRIGHT_OPENMP=OFF)
+# Only offload has threads of its own. ThreadSanitizer cannot see into OpenMP's runtime.
+test-threads: build-tools
+	$(call gtest,threads,offload_tests,-DTILEWRIGHT_SANITIZE=thread)
 
 # What we assume of PyTorch's private API, on the oldest release that we support.
 test-oldest-torch: install $(OLDEST)/.torch
@@ -106,6 +120,9 @@ cpp: install
 	$(BIN)/cmake -S . -B $(BUILD)/release -DTILEWRIGHT_TESTS=ON
 	$(BIN)/cmake --build $(BUILD)/release -j $(JOBS)
 
+build-tools: $(BIN)/.build
+dependencies: $(BIN)/.build $(BIN)/.run $(BIN)/.test $(OLDEST)/.torch
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -115,7 +132,7 @@ $(BIN)/.build $(BIN)/.run $(BIN)/.test: $(BIN)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --group $*
 	touch $@
 
-# It holds only that PyTorch, and takes all else from $(VENV), the built extension too.
+# This environment holds only the oldest PyTorch. All else comes from $(VENV), the built extension too.
 $(OLDEST)/.torch: | $(BIN)/.run $(BIN)/.test
 	$(BIN)/python -m venv --without-pip $(OLDEST)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \

@@ -2,9 +2,6 @@
 # standard headers, so this builds and lints several times faster. Its price is that a name in an
 # anonymous namespace must be unique in its folder.
 function(compile_by_folder target)
-  if(NOT TILEWRIGHT_UNITY)
-    return()
-  endif()
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
     cmake_path(GET source PARENT_PATH folder)
