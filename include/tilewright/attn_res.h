@@ -11,7 +11,7 @@
 // and s for that of queries. Activations may have any float type; the rest must have the type of
 // the arithmetic, float32 or float64. Where a `gain` (d) is given, the result goes through an RMS
 // norm with that weight. A kernel is compiled for each width, but not for each count of tokens or
-// of sources. Gradients of queries and gains are added to what is there, in a fixed order.
+// of sources. Gradients of queries and gains are added to their outputs, in a fixed order.
 
 #include "tilewright/kernel.h"
 
@@ -19,7 +19,7 @@ namespace tilewright::ops {
 
 /// (queries, gain, eps, sources, others, mixes, log_sums, weights, scores, scales)
 ///
-/// `sources` is a list of (..., d). `others`, if given, continues it in another element type.
+/// `sources` is a list of (..., d). `others`, if given, holds more sources of another element type.
 /// `queries` is (s, d), and `mixes` a list of s (..., d). A gain needs s = 1.
 /// `log_sums` is (..., s), `weights` and `scores` are (..., s, n), and `scales` is (..., n).
 const Kernel& attn_res();
@@ -30,14 +30,14 @@ const Kernel& attn_res_backward();
 
 /// (query, gain, eps, mix, log_sum, source, addend, merged, total)
 ///
-/// `merged` is what `mix` (..., d), whose scores gave `log_sum` (...), would have been with one
-/// more source. That is `source`, or with an `addend` their sum, which is written to `total`.
+/// Adds one more source to `mix` (..., d), whose scores gave `log_sum` (...), and writes `merged`.
+/// The new source is `source` or, given an `addend`, their sum, which is written to `total`.
 const Kernel& attn_res_merge();
 
 /// (query, gain, eps, mix, log_sum, source, dmerged, dtotal, dmix, dlog_sum, dsource, dquery,
 /// dgain)
 ///
-/// `source` is the one that was merged. `dtotal`, if given, is added to its gradient.
+/// `source` is the merged source, addend included. `dtotal`, if given, is added to its gradient.
 const Kernel& attn_res_merge_backward();
 
 }  // namespace tilewright::ops

@@ -1,6 +1,6 @@
 #pragma once
 
-// The operators. Each is a kernel in the public language, with outputs passed in.
+// GELU and its derivatives, as kernels. The caller passes the outputs in.
 
 #include "tilewright/kernel.h"
 
@@ -11,8 +11,7 @@ enum class GeluForm {
   Tanh,  ///< 0.5 x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3)))
 };
 
-// The tensors of these three kernels have one shape. They run fastest when the last axis is long
-// and dense.
+// All tensors of a call have one shape. The kernels run fastest if the last axis is long and dense.
 
 /// (x, y, form): y = gelu(x)
 const Kernel& gelu();

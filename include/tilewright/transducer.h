@@ -1,8 +1,10 @@
 #pragma once
 
-// Transducer losses and forced alignment, on tensors in the CPU's memory. See docs/transducer.md.
+// Transducer losses, forced alignment and the fused joint, on tensors in the CPU's memory. See
+// docs/transducer.md.
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -21,10 +23,10 @@ struct TransducerBatch {
 /// The defaults give RNN-T. `durations` make it TDT, and `big_blank_durations` multi-blank.
 struct TransducerOptions {
   int64_t blank = -1;                        ///< If negative, counts from the last token class.
-  std::vector<int64_t> durations;            ///< The frames that each of the last classes means.
-  std::vector<int64_t> big_blank_durations;  ///< The frames of classes blank - 1, blank - 2, ...
+  std::vector<int64_t> durations;            ///< The frames that each duration class advances.
+  std::vector<int64_t> big_blank_durations;  ///< The frames that class blank - 1 - i advances.
   double sigma = 0;                          ///< Subtracted from each step's log-probability.
-  double fastemit_lambda = 0;     ///< The cost and the labels' gradient grow by this share.
+  double fastemit_lambda = 0;     ///< Scales the cost and the labels' gradient by 1 + lambda.
   double clamp = -1;              ///< If positive, the bound on each token logit's gradient.
   bool fused_log_softmax = true;  ///< If not, the logits are log-probabilities already.
 };
@@ -39,5 +41,45 @@ void transducer_loss(const TransducerBatch& batch, const TensorView& costs,
 /// the targets and padded with -1, and that path's log-probability to `scores` (B).
 void transducer_align(const TransducerBatch& batch, const TensorView& frames,
                       const TensorView& scores, const TransducerOptions& options = {});
+
+/// The inputs of a joint network, or their gradients: all float32, or all float64. Its logits are
+/// linear(dropout(activation(encoder[b, t] + predictor[b, u])), weight, bias).
+struct JointTensors {
+  TensorView encoder;    ///< (B, T, H)
+  TensorView predictor;  ///< (B, U + 1, H)
+  TensorView weight;     ///< (classes, H)
+  TensorView bias;       ///< (classes)
+};
+
+/// As TransducerBatch, with a joint network in place of the logits.
+struct JointBatch {
+  JointTensors network;
+  TensorView targets;
+  TensorView logit_lengths;
+  TensorView target_lengths;
+};
+
+enum class JointActivation { Relu, Tanh, Sigmoid };
+
+struct JointOptions {
+  TransducerOptions loss;  ///< RNN-T or TDT, with `fused_log_softmax`.
+  JointActivation activation = JointActivation::Relu;
+  double dropout = 0;
+  int64_t seed = 0;                  ///< Chooses the dropout mask.
+  double skip_below = 1e-8;          ///< Gradients may skip cells that are less probable than this.
+  std::optional<int64_t> workspace;  ///< Bytes for a block's hidden values and logits.
+};
+
+/// The caller's BLAS: sets the matrix `c` to `a b`, or with `accumulate` adds `a b` to it. `a` and
+/// `b` may be transposed views, so go by the strides.
+using MatrixProduct = std::function<void(const TensorView& a, const TensorView& b,
+                                         const TensorView& c, bool accumulate)>;
+
+/// As `transducer_loss`, but the logits are computed a block of cells at a time and never stored.
+/// Writes each sample's cost to `costs` (B), and adds the gradient of their sum to `gradients`.
+void transducer_joint_loss(const JointBatch& batch, const MatrixProduct& multiply,
+                           const TensorView& costs,
+                           const std::optional<JointTensors>& gradients = {},
+                           const JointOptions& options = {});
 
 }  // namespace tilewright::ops

@@ -29,7 +29,7 @@ Gelu tanh_form(const Tile& x) {
   const Tile tail = sigmoid(-abs(minus_u));
   const Tile gate = where(x < 0, tail, 1 - tail);
   const Tile spread = tail * (1 - tail);
-  // The gate is flat long before this, and a finite rate keeps its product with zero at zero.
+  // The gate is flat long before |x| = 1000. Clamping there avoids infinity times zero below.
   const Tile near = clamp(x, -1e3, 1e3);
   const Tile rate = kLinear + 3 * kCubic * (near * near);
   const Tile bend = spread * ((1 - 2 * gate) * rate * rate + 6 * kCubic * near);
@@ -53,7 +53,7 @@ void tile_axes(const Tensor& tensor, const Indices& outer, const Body& body) {
   });
 }
 
-/// Calls `body` with the index of each tile of `x`, whose shape `others` must have too.
+/// Calls `body` with the index of each tile of `x`, and checks that `others` have its shape.
 void for_each_tile(const Tensor& x, std::initializer_list<Tensor> others, const Body& body) {
   for (const Tensor& other : others) {
     if (other.rank() != x.rank())

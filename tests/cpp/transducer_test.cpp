@@ -1,10 +1,12 @@
 #include "tilewright/transducer.h"
 
-#include <gtest/gtest.h>
-
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
+#include <random>
 
-#include "tilewright/error.h"
+#include "support.h"
 
 namespace tilewright::ops {
 namespace {
@@ -56,6 +58,119 @@ TEST_F(Transducer, RefusesBadInput) {
                ArgumentError);
   batch.targets.shape[0] = 2;
   EXPECT_THROW(transducer_loss(batch, costs), ArgumentError);
+}
+
+TEST_F(Transducer, ASamplesErrorNamesTheFunction) {
+  frames = 4;
+  EXPECT_EQ(message_of<ArgumentError>([&] { transducer_loss(batch, costs); }),
+            "sample 0: logit_lengths is 4, but logits has only 3 frames\n"
+            "in a call of transducer_loss");
+}
+
+// The fused joint, against the textbook recursion in float64 and its finite differences.
+struct FusedJoint : testing::Test {
+  static constexpr int kSamples = 2, kFrames = 4, kColumns = 3, kUnits = 5, kClasses = 6;
+  static constexpr int kCellBytes = (kUnits + kClasses) * sizeof(double);
+  using Network = std::array<std::vector<double>, 4>;  // encoder, predictor, weight and bias
+
+  Network network = filled([random = std::mt19937(1)]() mutable { return random() / 0x1p31 - 1; });
+  Network gradients = filled([] { return 1.0; });  // not zeros, since they are added to
+  std::vector<int64_t> targets = {1, 4, 2, -1}, frames = {4, 3}, labels = {2, 1};
+  std::vector<double> costs = {0, 0};
+  JointBatch batch = {views_of(network), view_of(targets, {2, 2}), view_of(frames),
+                      view_of(labels)};
+  int64_t most_rows = 0;
+
+  static Network filled(auto next) {
+    Network values = {std::vector<double>(kSamples * kFrames * kUnits),
+                      std::vector<double>(kSamples * kColumns * kUnits),
+                      std::vector<double>(kClasses * kUnits), std::vector<double>(kClasses)};
+    for (auto& tensor : values) std::generate(tensor.begin(), tensor.end(), std::ref(next));
+    return values;
+  }
+
+  static JointTensors views_of(Network& values) {
+    return {view_of(values[0], {kSamples, kFrames, kUnits}),
+            view_of(values[1], {kSamples, kColumns, kUnits}),
+            view_of(values[2], {kClasses, kUnits}), view_of(values[3])};
+  }
+
+  void run(const JointOptions& options) {
+    const auto at = [](const TensorView& matrix, int64_t i, int64_t j) -> double& {
+      return static_cast<double*>(matrix.data)[i * matrix.strides[0] + j * matrix.strides[1]];
+    };
+    const auto multiply = [&](const TensorView& a, const TensorView& b, const TensorView& c,
+                              bool accumulate) {
+      if (!accumulate) most_rows = std::max(most_rows, c.shape[0]);
+      for (int64_t i = 0; i < c.shape[0]; ++i) {
+        for (int64_t j = 0; j < c.shape[1]; ++j) {
+          if (!accumulate) at(c, i, j) = 0;
+          for (int64_t k = 0; k < a.shape[1]; ++k) at(c, i, j) += at(a, i, k) * at(b, k, j);
+        }
+      }
+    };
+    transducer_joint_loss(batch, multiply, view_of(costs), views_of(gradients), options);
+  }
+
+  double probability(int sample, int t, int u, int64_t token) const {
+    const auto& [encoder, predictor, weight, bias] = network;
+    std::vector<double> odds = bias;
+    for (int k = 0; k < kClasses; ++k) {
+      for (int h = 0; h < kUnits; ++h) {
+        odds[k] +=
+            weight[k * kUnits + h] * std::tanh(encoder[(sample * kFrames + t) * kUnits + h] +
+                                               predictor[(sample * kColumns + u) * kUnits + h]);
+      }
+      odds[k] = std::exp(odds[k]);
+    }
+    return odds[token] / std::accumulate(odds.begin(), odds.end(), 0.0);
+  }
+
+  double expected_cost(int sample) const {
+    double alpha[kFrames + 1][kColumns + 1] = {{1}};
+    for (int t = 0; t < frames[sample]; ++t) {
+      for (int u = 0; u <= labels[sample]; ++u) {
+        alpha[t + 1][u] += alpha[t][u] * probability(sample, t, u, kClasses - 1);
+        if (u < labels[sample])
+          alpha[t][u + 1] += alpha[t][u] * probability(sample, t, u, targets[2 * sample + u]);
+      }
+    }
+    return -std::log(alpha[frames[sample]][labels[sample]]);
+  }
+};
+
+TEST_F(FusedJoint, GivesTheCostsAndAddsTheirGradients) {
+  run({.activation = JointActivation::Tanh, .workspace = 5 * kCellBytes});
+  EXPECT_EQ(most_rows, 5);  // so blocks end in the middle of frames, and of the second sample
+  for (int sample = 0; sample < kSamples; ++sample)
+    EXPECT_NEAR(costs[sample], expected_cost(sample), 1e-13);
+  constexpr double kStep = 1e-5;
+  for (size_t tensor = 0; tensor < network.size(); ++tensor) {
+    for (size_t i = 0; i < network[tensor].size(); ++i) {
+      const double value = network[tensor][i];
+      const auto total_at = [&](double x) {
+        network[tensor][i] = x;
+        return expected_cost(0) + expected_cost(1);
+      };
+      const double slope = (total_at(value + kStep) - total_at(value - kStep)) / (2 * kStep);
+      network[tensor][i] = value;
+      EXPECT_NEAR(gradients[tensor][i], 1 + slope, 1e-8) << "tensor " << tensor << ", index " << i;
+    }
+  }
+}
+
+TEST_F(FusedJoint, RefusesBadInputBeforeWritingAnything) {
+  const auto error = [&](const JointOptions& options) {
+    return message_of<ArgumentError>([&] { run(options); });
+  };
+  EXPECT_CONTAINS(error({.workspace = kCellBytes - 1}), "but one cell needs 88");
+  EXPECT_CONTAINS(error({.dropout = 2}), "dropout is 2");
+  EXPECT_CONTAINS(error({.loss = {.big_blank_durations = {2}}}), "no big_blank_durations");
+  EXPECT_CONTAINS(error({.loss = {.blank = 2}}), "the blank\nin a call of transducer_joint_loss");
+  batch.network.weight.dtype = DType::Float32;
+  EXPECT_CONTAINS(error({}), "weight is float32 (6, 5), but must be float64");
+  EXPECT_EQ(costs, (std::vector<double>{0, 0}));
+  EXPECT_EQ(gradients, filled([] { return 1.0; }));
 }
 
 }  // namespace

@@ -1,20 +1,65 @@
-"""The steps of a transducer loss. src/ops/transducer/kernels.h describes them."""
+"""The transducer's drivers and kernels. The headers in src/ops/transducer describe them."""
 
 from collections.abc import Callable, Sequence
 
-def arc_count(durations: int, big_blanks: int, /) -> int: ...
-def checked_blank(
-    classes: int,
-    blank: int,
-    durations: Sequence[int],
-    big_blanks: Sequence[int],
-    sigma: float,
-    fastemit_lambda: float,
-    clamp: float,
-    /,
-) -> int: ...
+from torch import Tensor, dtype
 
-screen: Callable[..., None]
+from tilewright.ops._executor import Executor
+from tilewright.ops._transducer.lattice import LossOptions
+
+_Pair = tuple[Tensor, Tensor]
+_Interval = tuple[int, int]
+
+def checked_blank(options: LossOptions, classes: int, /) -> int: ...
+def allocate_lattice(
+    executor: Executor, cells: Sequence[int], real: dtype, options: LossOptions, /
+) -> list[Tensor]: ...
+def rows_per_block(executor: Executor, row_bytes: int, workspace: int | None, /) -> int: ...
+def rectangular_blocks(
+    logit_lengths: list[int], target_lengths: list[int], frames: int, columns: int, rows: int, /
+) -> list[tuple[int, _Interval, _Interval]]: ...
+
+class BlockPosition:
+    def __init__(
+        self, firsts: Tensor, offsets: Tensor, row: int, first: int, stop: int, /
+    ) -> None: ...
+
+class LatticeDriver:
+    classes: int
+    def __init__(
+        self, executor: Executor, options: LossOptions, classes: int, saved: Sequence[Tensor], /
+    ) -> None: ...
+    def forward(
+        self, logits: Tensor, transcripts: list[Tensor], scores: Tensor, frames: Tensor | None, /
+    ) -> None: ...
+    def backward(self, logits: Tensor, grad_costs: Tensor, gradient: Tensor, /) -> None: ...
+    def begin_blocks(self, transcripts: list[Tensor], /) -> _Pair: ...
+    def forward_block(self, position: BlockPosition, logits: Tensor, bias: Tensor, /) -> None: ...
+    def finish(self, scores: Tensor, frames: Tensor | None, /) -> None: ...
+    def begin_backward(self, grad_costs: Tensor, /) -> _Pair: ...
+    def backward_block(
+        self, position: BlockPosition, logits: Tensor, bias: Tensor, backward: _Pair, /
+    ) -> None: ...
+
+class JointDriver:
+    def __init__(
+        self,
+        lattice: LatticeDriver,
+        network: Sequence[Tensor],
+        activation: int,
+        dropout: float,
+        seed: int,
+        workspace: int | None,
+        /,
+    ) -> None: ...
+    def forward(
+        self, transcripts: list[Tensor], scores: Tensor, frames: Tensor | None, /
+    ) -> None: ...
+    def backward(
+        self, grad_costs: Tensor, skip_below: float, /, *gradients: Tensor | None
+    ) -> None: ...
+
+load_samples: Callable[..., None]
 refuse_bad_samples: Callable[..., None]
 score: Callable[..., None]
 sweep_forward: Callable[..., None]

@@ -75,7 +75,7 @@ class AttnRes(torch.nn.Module):
         return f"{self.width}, eps={self.eps}, output_norm={self.output_weight is not None}"
 
 
-_MIX_FORWARD = AttnRes.forward  # before anything can patch it
+_MIX_FORWARD = AttnRes.forward  # read at import, before anything can patch it
 
 
 class BlockAttnRes(torch.nn.Module):
@@ -113,7 +113,7 @@ class BlockAttnRes(torch.nn.Module):
 
     @property
     def eps(self) -> float:
-        """That of the mixes."""
+        """The `eps` of the mixes. Setting it changes them all."""
         return cast(AttnRes, self.mixes[0]).eps
 
     @eps.setter
@@ -130,9 +130,9 @@ class BlockAttnRes(torch.nn.Module):
             )
         mixes = tuple(self.mixes)
         if not all(modules.calls_only(mix, _MIX_FORWARD) and mix.eps == self.eps for mix in mixes):
-            return _call_mix(_Plan(mixes, self.block_size), 0, (embedding,), None)
+            return _call_mix(_Stack(mixes, self.block_size), 0, (embedding,), None)
 
-        # Parameters are read here alone, since sharding gathers them only around this call.
+        # Parameters are read only here, since FSDP gathers them only during this call.
         def gathered(rows: Sequence[Tensor]) -> Tensor:
             stacked = torch.stack(list(rows))
             return stacked.to(arithmetic_type(result_type([embedding, stacked])))
@@ -147,16 +147,16 @@ class BlockAttnRes(torch.nn.Module):
         eps = self.eps
         if torch.compiler.is_dynamo_compiling():  # a symbolic float cannot leave a checkpoint
             eps = torch.fx.experimental.symbolic_shapes.guard_scalar(eps)
-        plan = _Plan(mixes, self.block_size, queries.unbind(), gains, eps)
-        return _open_block(plan, 0, (embedding,))
+        stack = _Stack(mixes, self.block_size, queries.unbind(), gains, eps)
+        return _open_block(stack, 0, (embedding,))
 
     def extra_repr(self) -> str:
         return f"layers={self.layers}, block_size={self.block_size}"
 
 
 @dataclass(frozen=True, eq=False)
-class _Plan:
-    """What stays the same all the way up the stack."""
+class _Stack:
+    """The settings and parameters that all streams of one forward pass share."""
 
     mixes: tuple[torch.nn.Module, ...]
     block_size: int
@@ -168,55 +168,55 @@ class _Plan:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttnResStream:
-    """What takes the place of the residual stream. `BlockAttnRes` makes the first.
+    """Replaces the residual stream between two layers. `BlockAttnRes` makes the first one.
 
-    A stream never changes, so checkpointing can run a layer again from the one that it was given.
+    A stream never changes, so checkpointing can run a layer again from the same stream.
     """
 
     #: The next layer's input or, after the last layer, the stack's output.
     hidden: Tensor
 
-    _plan: _Plan
+    _stack: _Stack
     _layer: int
     _blocks: tuple[Tensor, ...]  # the embedding, and the sum of each finished block
     _running_sum: Tensor | None
-    _ahead: tuple[tuple[Tensor, Tensor], ...]  # phase one's results for the block's later layers
+    _pending: tuple[tuple[Tensor, Tensor], ...]  # phase one's results for the block's later layers
 
     # Not __add__: torch.compile takes any sum with a tensor for an operation of its graph.
     def add(self, output: Tensor) -> AttnResStream:
         """The stream after one more layer, whose result was `output`."""
         self._check(output)
-        plan, layer, total = self._plan, self._layer + 1, self._running_sum
-        if not plan.queries:
+        stack, layer, total = self._stack, self._layer + 1, self._running_sum
+        if not stack.queries:
             total = output if total is None else total + output
-            if layer % plan.block_size:
-                return _call_mix(plan, layer, self._blocks, total)
-            return _call_mix(plan, layer, (*self._blocks, total), None)
-        if not self._ahead:
+            if layer % stack.block_size:
+                return _call_mix(stack, layer, self._blocks, total)
+            return _call_mix(stack, layer, (*self._blocks, total), None)
+        if not self._pending:
             block = output if total is None else total + output
-            return _open_block(plan, layer, (*self._blocks, block))
+            return _open_block(stack, layer, (*self._blocks, block))
 
-        mix, log_sum = self._ahead[0]
-        query, gain = plan.queries[layer], plan.gains[layer]
+        mix, log_sum = self._pending[0]
+        query, gain = stack.queries[layer], stack.gains[layer]
         if total is None:
             total = output
             hidden = ops.attn_res_merge(
-                mix, log_sum, total, query, None, plan.eps, output_weight=gain
+                mix, log_sum, total, query, None, stack.eps, output_weight=gain
             )
         else:
             hidden, total = ops.attn_res_merge(
-                mix, log_sum, total, query, None, plan.eps, output_weight=gain, addend=output
+                mix, log_sum, total, query, None, stack.eps, output_weight=gain, addend=output
             )
-        return AttnResStream(hidden, plan, layer, self._blocks, total, self._ahead[1:])
+        return AttnResStream(hidden, stack, layer, self._blocks, total, self._pending[1:])
 
     def __repr__(self) -> str:
-        layers = len(self._plan.mixes) - 1
+        layers = len(self._stack.mixes) - 1
         return (
             f"<AttnResStream of {tuple(self.hidden.shape)} after {self._layer} of {layers} layers>"
         )
 
     def _check(self, output: Tensor) -> None:
-        if self._layer + 1 == len(self._plan.mixes):
+        if self._layer + 1 == len(self._stack.mixes):
             raise ArgumentError(
                 f"BlockAttnRes was made for {self._layer} layers, but this is the output of one "
                 "more; attention and MLP each count as a layer"
@@ -231,21 +231,21 @@ class AttnResStream:
 
 
 def _call_mix(
-    plan: _Plan, layer: int, blocks: tuple[Tensor, ...], total: Tensor | None
+    stack: _Stack, layer: int, blocks: tuple[Tensor, ...], total: Tensor | None
 ) -> AttnResStream:
-    hidden = plan.mixes[layer]([*blocks] if total is None else [*blocks, total])
-    return AttnResStream(hidden, plan, layer, blocks, total, ())
+    hidden = stack.mixes[layer]([*blocks] if total is None else [*blocks, total])
+    return AttnResStream(hidden, stack, layer, blocks, total, ())
 
 
-def _open_block(plan: _Plan, layer: int, blocks: tuple[Tensor, ...]) -> AttnResStream:
+def _open_block(stack: _Stack, layer: int, blocks: tuple[Tensor, ...]) -> AttnResStream:
     """Phase one, for the block that starts at `layer`. The output's mix counts as a layer."""
-    queries, gain = plan.queries[layer : layer + plan.block_size], plan.gains[layer]
+    queries, gain = stack.queries[layer : layer + stack.block_size], stack.gains[layer]
     if len(queries) == 1:
-        hidden = ops.attn_res(blocks, queries[0], None, plan.eps, output_weight=gain)
-        return AttnResStream(hidden, plan, layer, blocks, None, ())
-    mixes, log_sums = ops.attn_res_batched(blocks, torch.stack(queries), None, plan.eps)
+        hidden = ops.attn_res(blocks, queries[0], None, stack.eps, output_weight=gain)
+        return AttnResStream(hidden, stack, layer, blocks, None, ())
+    mixes, log_sums = ops.attn_res_batched(blocks, torch.stack(queries), None, stack.eps)
     hidden = mixes[0]
     if gain is not None:  # a single source is its own mix, which leaves only the norm
-        hidden = ops.attn_res([hidden], queries[0], None, plan.eps, output_weight=gain)
-    ahead = tuple(zip(mixes[1:], log_sums[1:], strict=True))
-    return AttnResStream(hidden, plan, layer, blocks, None, ahead)
+        hidden = ops.attn_res([hidden], queries[0], None, stack.eps, output_weight=gain)
+    pending = tuple(zip(mixes[1:], log_sums[1:], strict=True))
+    return AttnResStream(hidden, stack, layer, blocks, None, pending)

@@ -7,8 +7,8 @@ from tilewright import ops
 from tilewright._torch import Tensor, torch
 from tilewright.ops._output_layer import linear_parameters
 from tilewright.ops._transducer import arguments, called_layer
-from tilewright.ops._transducer.joint import check_options
-from tilewright.ops._transducer.lattice import Variant
+from tilewright.ops._transducer.joint import check_options, workspace_bytes, workspace_text
+from tilewright.ops._transducer.lattice import LossOptions, Transcripts
 
 
 class _WithOptions(torch.nn.Module):
@@ -22,7 +22,7 @@ class _WithOptions(torch.nn.Module):
             setattr(self, name, value)
 
     def _options(self) -> dict[str, Any]:
-        """Those that are random are off in evaluation."""
+        """The keyword arguments for this call. Evaluation turns dropout and omega off."""
         off = () if self.training else ("dropout", "omega")
         return {name: getattr(self, name) for name in self._names if name not in off}
 
@@ -128,7 +128,7 @@ class TransducerJoint(_WithOptions):
 
     activation: str
     dropout: float
-    _outputs = 1  # for a module that was pickled without its own
+    _outputs = 1  # the default for modules that an earlier release pickled
 
     def __init__(
         self,
@@ -146,14 +146,17 @@ class TransducerJoint(_WithOptions):
         sigma: float = 0.0,
         omega: float = 0.0,
         skip_below: float = 1e-8,
-        workspace: int | None = None,
+        workspace: int | str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         check_options(activation, dropout, omega, skip_below, durations)
-        frames = [] if durations is None else arguments.tdt_durations(durations)
+        frames = arguments.optional_durations(durations)
         outputs = num_classes + len(frames)
-        Variant.checked(outputs, blank, frames, [], sigma, fastemit_lambda, clamp)
+        LossOptions("TransducerJoint", blank, frames, [], sigma, fastemit_lambda, clamp).checked(
+            outputs
+        )
+        workspace_bytes(workspace_text(workspace))
         super().__init__(
             activation=activation,
             dropout=dropout,
@@ -178,10 +181,10 @@ class TransducerJoint(_WithOptions):
         logit_lengths: Tensor,
         target_lengths: Tensor,
     ) -> Tensor:
-        integers, options = (targets, logit_lengths, target_lengths), self._options()
+        transcripts, options = Transcripts(targets, logit_lengths, target_lengths), self._options()
         if parameters := linear_parameters(self.output):
-            return ops.joint_rnnt_loss(encoder, predictor, *parameters, *integers, **options)
-        return called_layer.loss(self._network(encoder, predictor), integers, **options)
+            return ops.joint_rnnt_loss(encoder, predictor, *parameters, *transcripts, **options)
+        return called_layer.loss(self._network(encoder, predictor), transcripts, **options)
 
     def align(
         self,
@@ -192,12 +195,12 @@ class TransducerJoint(_WithOptions):
         target_lengths: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each label's frame on the best path, and that path's score: `ops.joint_rnnt_align`."""
-        integers = (targets, logit_lengths, target_lengths)
+        transcripts = Transcripts(targets, logit_lengths, target_lengths)
         names = ("activation", "blank", "durations", "sigma", "workspace")
         options = {name: getattr(self, name) for name in names}
         if parameters := linear_parameters(self.output):
-            return ops.joint_rnnt_align(encoder, predictor, *parameters, *integers, **options)
-        return called_layer.align(self._network(encoder, predictor), integers, **options)
+            return ops.joint_rnnt_align(encoder, predictor, *parameters, *transcripts, **options)
+        return called_layer.align(self._network(encoder, predictor), transcripts, **options)
 
     def logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
         """The logits of states that broadcast together, in plain PyTorch, for decoding."""
@@ -205,6 +208,6 @@ class TransducerJoint(_WithOptions):
         logits: Tensor = self.output(torch.dropout(hidden, self.dropout, self.training))
         return logits
 
-    def _network(self, encoder: Tensor, predictor: Tensor) -> called_layer.Network:
+    def _network(self, encoder: Tensor, predictor: Tensor) -> called_layer.CalledNetwork:
         classes = getattr(self.output, "out_features", 0) or self._outputs
-        return called_layer.Network(encoder, predictor, self.output, classes)
+        return called_layer.CalledNetwork(encoder, predictor, self.output, classes)

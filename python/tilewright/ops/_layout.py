@@ -1,4 +1,4 @@
-"""Views that suit an element-wise kernel."""
+"""Views of tensors that an element-wise kernel can walk in memory order."""
 
 from tilewright._torch import Tensor
 
@@ -6,9 +6,10 @@ _MAX_RANK = 8  # of a kernel's argument
 
 
 def in_memory_order(*tensors: Tensor) -> list[Tensor]:
-    """Tensors of one shape, in as few axes as their strides allow, ordered as the last one is.
+    """Views of tensors of one shape, with as few axes as their strides allow.
 
-    The last is dense. Only one that would still have too many axes for a kernel is copied.
+    The last tensor must be dense, and sets the order of the axes. A tensor is copied only if it
+    would still have too many axes for a kernel.
     """
     for tensor in tensors:
         if not tensor.is_contiguous():

@@ -21,17 +21,20 @@ from tilewright._torch_private.modules import Module, Slot
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: How far logits may move with the range of the other rows. Dynamic 8-bit quantisation gives 0.01.
+#: How much logits may depend on the range of the other rows. Dynamic 8-bit quantisation gives 0.01.
 _MOST_QUANTISATION_ERROR = 0.05
+#: How much logits may depend on the number of rows, by which a BLAS chooses TF32 or bfloat16 code.
+_MOST_PRODUCT_ERROR = 0.01
+_MOST_TRIAL_ROWS = 256
 
-_ALL_AT_ONCE = "compute the logits all at once, and give them to the unfused loss"
+_USE_UNFUSED = "compute the logits all at once, and give them to the unfused loss"
 
 
 def linear_parameters(layer: Module) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and the bias, if a call of `layer` would now be their linear map and no more.
+    """The weight and the bias, if calling `layer` now would only apply their linear map.
 
-    Each is read once, as a call would read it, so a parametrization counts. torch.compile traces
-    this.
+    Each is read once, as a call would read it, so parametrizations apply. torch.compile traces
+    this function.
     """
     if not (modules.calls_only(layer, modules.LINEAR_FORWARD) and modules.is_stock_linear()):
         return None
@@ -43,7 +46,7 @@ def linear_parameters(layer: Module) -> tuple[Tensor, Tensor | None] | None:
 
 
 def between_graphs(name: str) -> Callable[[Function], Function]:
-    """For a function that uses `BlockCalls`. torch.compile calls it, and does not trace it."""
+    """Decorates a function that uses `BlockCalls`, so that torch.compile runs it untraced."""
     reason = f"{_untraceable(name)}, or compile without fullgraph=True"
     return lambda function: dynamo.untraced(function, reason)
 
@@ -51,7 +54,7 @@ def between_graphs(name: str) -> Callable[[Function], Function]:
 def _untraceable(name: str) -> str:
     return (
         f"{name} is not a plain torch.nn.Linear, so it is called on blocks that depend on the "
-        f"data, which cannot be traced; merge its adapters and remove its hooks, or {_ALL_AT_ONCE}"
+        f"data, which cannot be traced; merge its adapters and remove its hooks, or {_USE_UNFUSED}"
     )
 
 
@@ -59,8 +62,8 @@ class BlockCalls:
     """One call of a layer on many rows, made a block of rows at a time.
 
     Each block is checkpointed, so autograd itself finds whatever the layer uses, and gives each
-    tensor its gradient once. Every block, in forward and in backward, meets the buffers that the
-    first one met, and the layer is left with those that the first one left.
+    tensor its gradient once. Every block, in forward and in backward, starts from the buffers that
+    the first block started from. The layer keeps the buffers as the first block left them.
     """
 
     def __init__(self, layer: Module, name: str) -> None:
@@ -75,7 +78,7 @@ class BlockCalls:
         self._widened: dict[Slot, Tensor] = {}
 
     def input_type(self, given: torch.dtype, device: torch.device) -> torch.dtype:
-        """The parameters' type if they have only one, since a fused loss takes any mixture."""
+        """The type to cast rows to: the parameters' if they have only one, and else `given`."""
         types = {parameter.dtype for parameter in self._layer.parameters()}
         if len(types) != 1 or torch.is_autocast_enabled(device.type):
             return given
@@ -87,21 +90,21 @@ class BlockCalls:
         consume: Callable[[Tensor, bool], Result],
         *tensors: Tensor,
     ) -> Result:
-        """`consume(layer(make_rows(*tensors)), again)`, which keeps no rows and no logits.
+        """Returns `consume(layer(make_rows(*tensors)), is_repeat)`, and saves no rows or logits.
 
-        The rows are a matrix. Backward repeats all this, with `again` true.
+        The rows are a matrix. Backward repeats the three calls, with `is_repeat` true.
         """
         norms: list[Tensor] = []
 
         def block(*tensors: Tensor) -> Result:
             rows = make_rows(*tensors)
-            if again := bool(norms):
+            if is_repeat := bool(norms):
                 logits = self._repeat(rows, norms[0])
             else:
                 logits = self._first(rows) if self._state is None else self._later(rows)
                 if torch.is_grad_enabled():
                     norms.append(_norms_of(logits))
-            return consume(logits, again)
+            return consume(logits, is_repeat)
 
         if self._state is None and _is_lazy(self._layer):
             with torch.no_grad():
@@ -120,7 +123,7 @@ class BlockCalls:
                     self._widened[module, name] = value.float()
 
     def _first(self, rows: Tensor) -> Tensor:
-        # By value, since some of PyTorch's operators write a buffer and leave its version alone.
+        # Buffers are compared by value, since some operators write one without a new version.
         before = {slot: buffer.clone() for slot, buffer in _buffers_of(self._layer).items()}
         self._state = modules.State(self._layer)
         logits = self._call(rows, is_first=True)
@@ -128,69 +131,92 @@ class BlockCalls:
             if slot in before and not _are_close(before[slot], buffer, exactly=True):
                 self._changes[slot] = before[slot], buffer
         if len(rows):
-            self._try_out(rows)
+            self._run_trials(rows)
         return logits
 
     @torch.no_grad()
-    def _try_out(self, rows: Tensor) -> None:
-        """Finds what else one row's logits depend on, by calls whose effects are undone."""
+    def _run_trials(self, rows: Tensor) -> None:
+        """Refuses the layer unless a row's logits depend on that row alone."""
         if len(rows) < 3:
             rows = torch.cat([rows, rows.flip(1), rows / 2])
         row, a, b = rows[0], rows[len(rows) // 2], rows[-1]
+        four = torch.stack([a, row, a, b])
+        in_a_later_call, _ = self._trial(four, state=modules.State(self._layer))
+        expected, is_random = self._trial(four)
+        self._is_stateful = not torch.equal(in_a_later_call, expected)
 
-        def among(before: Tensor, *after: Tensor) -> Tensor:
-            """The row keeps its place, and so its part of any dropout mask."""
-            with torch.random.fork_rng([] if rows.is_cpu else [rows.device]), self._first_buffers():
-                return self._call(torch.stack([before, row, *after]))[1].nan_to_num(0, 0, 0)
-
-        assert self._state is not None
-        with modules.State(self._layer).restored():
-            in_a_later_call = among(a, a, b)
-        found = []
-        for others in (a, a, b), (b, b, a), (row, row, row):
-            with self._state.restored():
-                found.append(among(*others))
-        self._is_stateful = not torch.equal(in_a_later_call, found[0])
-
-        # Only the last trial changes the range of the rows, on which dynamic quantisation depends.
-        types = [rows.dtype, found[0].dtype]
+        types = [rows.dtype, expected.dtype]
         if torch.is_autocast_enabled(rows.device.type):
             types.append(torch.get_autocast_dtype(rows.device.type))
         rounding = max(torch.finfo(each).eps for each in types if each.is_floating_point) ** 0.5
-        real_type = torch.promote_types(found[0].dtype, torch.float32)
-        expected, in_the_same_range, alone = (each.to(real_type) for each in found)
-        limits = min(rounding, _MOST_QUANTISATION_ERROR), _MOST_QUANTISATION_ERROR
-        for logits, limit in zip((in_the_same_range, alone), limits, strict=True):
-            if logits.dist(expected) > limit * expected.norm():
-                raise ArgumentError(
-                    f"{self._name} is called a block of rows at a time, but a row's logits depend "
-                    "on the other rows, on earlier calls, or on random numbers that are not "
-                    f"PyTorch's; {_ALL_AT_ONCE}"
+        rounding = min(rounding, _MOST_QUANTISATION_ERROR)
+
+        # The row keeps its position, and so its part of any dropout mask. Only the second trial
+        # changes the range of the rows, on which dynamic quantisation depends.
+        for trial, limit in ([b, row, b, a], rounding), ([row] * 4, _MOST_QUANTISATION_ERROR):
+            if _rows_differ(self._trial(torch.stack(trial))[0][1], expected[1], limit):
+                raise self._dependence_error(
+                    "the other rows, on earlier calls, or on random numbers that are not PyTorch's"
                 )
 
+        # A row that moves gets another dropout mask, so a random layer is tried in evaluation.
+        if is_random:
+            expected, _ = self._trial(four, evaluate=True)
+        # Copies of three rows put each at early and late, and at odd and even positions.
+        copies = min(max(len(rows), 6), _MOST_TRIAL_ROWS) // 3
+        moved, is_still_random = self._trial(four[1:].repeat(copies, 1), evaluate=is_random)
+        moved = moved.unflatten(0, (copies, 3))
+        by_position = _rows_differ(moved, moved[0], rounding)
+        by_count = _rows_differ(moved[0], expected[1:], max(rounding, _MOST_PRODUCT_ERROR))
+        if not is_still_random and by_position | by_count:
+            raise self._dependence_error("its position, or on the number of rows")
+
+    def _trial(
+        self, rows: Tensor, *, state: modules.State | None = None, evaluate: bool = False
+    ) -> tuple[Tensor, bool]:
+        """Calls the layer in `state`, or else as the first block found it, and undoes the effects.
+
+        Returns the logits, and whether the call drew random numbers.
+        """
+        state = state or self._state
+        assert state is not None
+        gpus = [] if rows.is_cpu else [rows.device]
+        with state.restored(), self._first_buffers(), torch.random.fork_rng(gpus):
+            for module in self._layer.modules() if evaluate else ():
+                vars(module)["training"] = False  # eval() makes some adapters merge their weights
+            before = _random_state(gpus)
+            logits = self._call(rows).nan_to_num(0, 0, 0)
+            return logits, not torch.equal(before, _random_state(gpus))
+
+    def _dependence_error(self, cause: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self._name} is called a block of rows at a time, but a row's logits depend on "
+            f"{cause}; {_USE_UNFUSED}"
+        )
+
     def _later(self, rows: Tensor) -> Tensor:
-        with self._as_at_first() if self._is_stateful else self._first_buffers():
+        with self._first_state() if self._is_stateful else self._first_buffers():
             logits = self._call(rows)
             for (module, name), (_, after) in self._changes.items():
                 if not _are_close(getattr(module, name), after):
                     raise ArgumentError(
                         f"{self._name} is called a block of rows at a time, but its buffer {name} "
-                        f"depends on the rows; put that module in eval(), or {_ALL_AT_ONCE}"
+                        f"depends on the rows; put that module in eval(), or {_USE_UNFUSED}"
                     )
         return logits
 
     def _repeat(self, rows: Tensor, norms: Tensor) -> Tensor:
-        with self._as_at_first():
+        with self._first_state():
             logits = self._call(rows)
         if not _are_close(_norms_of(logits), norms, precision=logits.dtype):
             raise StaleTensorError(
                 f"{self._name} gave other logits in backward than in forward; change it only after "
-                f"backward, draw its random numbers from PyTorch's generator, or {_ALL_AT_ONCE}"
+                f"backward, draw its random numbers from PyTorch's generator, or {_USE_UNFUSED}"
             )
         return logits
 
     @contextlib.contextmanager
-    def _as_at_first(self) -> Iterator[None]:
+    def _first_state(self) -> Iterator[None]:
         assert self._state is not None
         with self._state.restored(), self._first_buffers():
             yield
@@ -206,7 +232,7 @@ class BlockCalls:
             vars(narrowed[module, name]).update(vars(parameter))
         with modules.substituted(narrowed), _without_autocast_cache():
             logits = self._layer(rows)
-        if is_first:  # the layer may have written what it took for its parameter, to constrain it
+        if is_first:  # a layer that constrains its parameter in place has written our copy
             for (module, name), copy in narrowed.items():
                 if not torch.equal(copy, self._widened[module, name].to(copy.dtype)):
                     getattr(module, name).data.copy_(copy.detach())
@@ -214,7 +240,7 @@ class BlockCalls:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ArgumentError(
                 f"{self._name} must give a row of logits for each row of its input, but gave "
-                f"{found} for {tuple(rows.shape)}; {_ALL_AT_ONCE}"
+                f"{found} for {tuple(rows.shape)}; {_USE_UNFUSED}"
             )
         return logits
 
@@ -235,7 +261,7 @@ def _refuse_unsuitable(layer: Module, name: str) -> None:
         ):
             raise ArgumentError(
                 f"{name} is called a block of rows at a time, but its {type(module).__name__} "
-                f"mixes the rows; give that running statistics and eval(), or {_ALL_AT_ONCE}"
+                f"mixes the rows; give that running statistics and eval(), or {_USE_UNFUSED}"
             )
 
 
@@ -252,8 +278,18 @@ def _buffers_of(layer: Module) -> dict[Slot, Tensor]:
     }
 
 
+def _random_state(gpus: list[torch.device]) -> Tensor:
+    return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+
+def _rows_differ(found: Tensor, expected: Tensor, limit: float) -> Tensor:
+    """Whether any row differs by more than `limit` times its norm."""
+    wide = expected.to(torch.promote_types(expected.dtype, torch.float32))
+    return (_norms_of(found - wide) > limit * _norms_of(wide)).any()
+
+
 def _norms_of(logits: Tensor) -> Tensor:
-    """A number for each row, by which to recognise it. A masked class counts as zero."""
+    """Each row's norm, in which the -inf of a masked class counts as zero."""
     finite = logits.detach().nan_to_num(0, 0, 0)
     wide = torch.promote_types(logits.dtype, torch.float32)
     norms: Tensor = torch.linalg.vector_norm(finite, dim=-1, dtype=wide)
@@ -263,7 +299,7 @@ def _norms_of(logits: Tensor) -> Tensor:
 def _are_close(
     a: Tensor, b: Tensor, *, exactly: bool = False, precision: torch.dtype | None = None
 ) -> bool:
-    """Within half of the digits, since sums on a GPU need not repeat."""
+    """Whether half of the digits agree, since sums on a GPU need not repeat bit for bit."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if torch.equal(a, b):

@@ -1,10 +1,10 @@
 #pragma once
 
-// The RMS norms on either side of the mix: the one that scores a source, and the layer's own.
+// The RMS norm that a source goes through before it is scored, and the optional norm of the output.
 
 #include "tokens.h"
 
-namespace tilewright::ops::depth {
+namespace tilewright::ops::residuals {
 
 inline Tile inverse_rms(const Tile& x, const Tile& eps) { return rsqrt(mean(x * x) + eps); }
 
@@ -20,14 +20,14 @@ class OutputNorm {
     return gain_ ? x * inverse_rms(x, eps_) * (*gain_)(columns_) : x;
   }
 
-  /// The gradient of `x`, from that of the result. The gain's is added to `dgain`.
+  /// Returns the gradient of `x`, given the result's gradient `dy`. Adds the gain's to `dgain`.
   Tile backward(const Tile& x, const Tile& dy, Variable& dgain) const {
     if (!gain_) return dy;
     const Tile scale = inverse_rms(x, eps_);
-    const Tile pull = dy * (*gain_)(columns_);
-    const Tile shrink = mean(pull * x) * scale * scale;
+    const Tile scaled_dy = dy * (*gain_)(columns_);
+    const Tile norm_term = mean(scaled_dy * x) * scale * scale;
     dgain += dy * x * scale;
-    return scale * (pull - shrink * x);
+    return scale * (scaled_dy - norm_term * x);
   }
 
  private:
@@ -36,4 +36,4 @@ class OutputNorm {
   Tile eps_;
 };
 
-}  // namespace tilewright::ops::depth
+}  // namespace tilewright::ops::residuals

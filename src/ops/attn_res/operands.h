@@ -1,12 +1,13 @@
 #pragma once
 
-// The two things that a mix loops over.
+// The sources and the queries, which the mixing kernels loop over.
 
 #include "tokens.h"
 
-namespace tilewright::ops::depth {
+namespace tilewright::ops::residuals {
 
-/// Two lists as one. A list has a single element type, and autocast makes sources of two.
+/// Two lists of sources, seen as one. A list has a single element type, but under autocast the
+/// sources have two.
 class Sources {
  public:
   Sources(const TensorList& first, const std::optional<TensorList>& second) : lists_{first} {
@@ -24,31 +25,32 @@ class Sources {
                          model.lists_[i].size());
   }
 
-  /// Where a source is, among all and in its list.
-  struct Place {
+  /// A source's index among all sources, its list, and its index in that list.
+  struct Position {
     Tile number;
     size_t list;
     Tile member;
   };
 
-  Tensor operator[](const Place& place) const { return lists_[place.list][place.member]; }
+  Tensor operator[](const Position& place) const { return lists_[place.list][place.member]; }
 
-  /// Runs `body` on each source's vector for one token, in order, but for the first `skipped`.
-  void for_each(const Token& token, const std::function<void(const Place&, Tile)>& body,
+  /// Runs `body` on each source's vector for one token, in order, after the first `skipped`.
+  void for_each(const Token& token, const std::function<void(const Position&, Tile)>& body,
                 int skipped = 0) const {
     for (size_t list = 0; list < lists_.size(); ++list) {
       range(list == 0 ? skipped : 0, lists_[list].size(), 1, [&](const Tile& member) {
-        const Place place = {list == 0 ? member : lists_[0].size() + member, list, member};
+        const Position place = {list == 0 ? member : lists_[0].size() + member, list, member};
         body(place, load((*this)[place], token.row()));
       });
     }
   }
 
-  /// One token's sum under `weights`, (n).
+  /// One token's weighted sum of the sources. `weights` has an entry for each source.
   Tile mix(const Token& token, const Tile& weights) const {
     Variable total(weights(0) * load(lists_[0][0], token.row()));
     for_each(
-        token, [&](const Place& i, const Tile& source) { total += weights(i.number) * source; }, 1);
+        token, [&](const Position& i, const Tile& source) { total += weights(i.number) * source; },
+        1);
     return total;
   }
 
@@ -78,4 +80,4 @@ class Queries {
   bool single_;
 };
 
-}  // namespace tilewright::ops::depth
+}  // namespace tilewright::ops::residuals

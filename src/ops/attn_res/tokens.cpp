@@ -1,10 +1,10 @@
 #include "tokens.h"
 
-namespace tilewright::ops::depth {
+namespace tilewright::ops::residuals {
 namespace {
 
 constexpr int64_t kLongestRun = 16;
-constexpr int64_t kRunsWanted = 128;  // before any run gets longer than one token
+constexpr int64_t kRunsWanted = 128;  // runs get longer only while there are this many
 
 int64_t width_of(const Tensor& model) {
   if (model.rank() < 2)
@@ -50,7 +50,7 @@ void Tokens::for_each(const TokenBody& body) const {
   });
 }
 
-void Tokens::for_each_run(const std::function<void(const Run&)>& body) const {
+void Tokens::for_each_run(const std::function<void(const TokenRun&)>& body) const {
   Tile count = 1;
   for (const Tile& extent : shape_) count = count * extent;
   const Tile length = clamp(floor_divide(count, kRunsWanted), 1, kLongestRun);
@@ -85,4 +85,4 @@ void expect_together(const std::string& names, bool a, bool b) {
   if (a != b) throw ArgumentError(names + " must both be given, or neither");
 }
 
-}  // namespace tilewright::ops::depth
+}  // namespace tilewright::ops::residuals

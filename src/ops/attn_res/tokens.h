@@ -6,7 +6,7 @@
 
 #include "tilewright/tilewright.h"
 
-namespace tilewright::ops::depth {
+namespace tilewright::ops::residuals {
 
 /// One position along the leading axes.
 class Token {
@@ -26,12 +26,13 @@ class Token {
 
 using TokenBody = std::function<void(const Token&)>;
 
-/// Runs its argument on each token of a run, one after another.
-using Run = std::function<void(const TokenBody&)>;
+/// A sequential loop over a run of consecutive tokens: it calls its argument with each.
+using TokenRun = std::function<void(const TokenBody&)>;
 
+/// The tokens of a call: all positions along the leading axes of its activations.
 class Tokens {
  public:
-  /// Those of `model`, which is (..., d). The width becomes a constant, so that a GPU can keep a
+  /// `model` is any activation, (..., d). The width becomes a constant, so that a GPU can keep a
   /// token's vectors in registers.
   explicit Tokens(const Tensor& model);
 
@@ -42,18 +43,18 @@ class Tokens {
   void expect(const std::string& name, const Tensor& tensor,
               const std::vector<Tile>& trailing) const;
 
-  /// The same for tensors of shape (..., d). One that is absent passes.
+  /// As `expect`, for tensors of shape (..., d). An absent tensor passes.
   void expect_rows(const std::string& name, const std::optional<Tensor>& tensor) const;
   void expect_rows(const std::string& name, const TensorList& list, const Tile& count) const;
 
-  /// The same for a tensor of shape (d).
+  /// As `expect`, for a tensor of shape (d).
   void expect_vector(const std::string& name, const std::optional<Tensor>& tensor) const;
 
-  /// A parallel loop.
+  /// A parallel loop over the tokens.
   void for_each(const TokenBody& body) const;
 
   /// A parallel loop over runs of tokens, which can add up their parameter gradients locally.
-  void for_each_run(const std::function<void(const Run&)>& body) const;
+  void for_each_run(const std::function<void(const TokenRun&)>& body) const;
 
  private:
   /// Parallel loops over all axes of tokens but the last.
@@ -65,7 +66,7 @@ class Tokens {
 
 void expect_shape(const std::string& name, const Tensor& tensor, const std::vector<Tile>& shape);
 
-/// Throws unless the optional arguments `a` and `b` are both given or both absent.
+/// Throws unless two optional arguments are both given or both absent, as `a` and `b` say.
 void expect_together(const std::string& names, bool a, bool b);
 
-}  // namespace tilewright::ops::depth
+}  // namespace tilewright::ops::residuals

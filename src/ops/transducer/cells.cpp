@@ -6,19 +6,19 @@ namespace {
 constexpr int kTokens = 0;
 constexpr int kDurations = 1;
 
-// The parts of a normaliser. They stay apart, since one number would lose digits to a large peak.
-constexpr int kPeak = 0;
+// The two parts of a normaliser. A single logsumexp would lose digits when the maximum is large.
+constexpr int kMax = 0;
 constexpr int kSum = 1;
 
 }  // namespace
 
-Indices Rows::at(const Index& row, const Index& classes) const {
+Indices CellRows::at(const Index& row, const Index& classes) const {
   Indices index = outer;
   index.insert(index.end(), {row, classes});
   return index;
 }
 
-Cells::Cells(Layer layer, Lattice lattice, const Tile& t, Span u, Rows logits)
+Cells::Cells(Layer layer, Lattice lattice, const Tile& t, Span u, CellRows logits)
     : layer_(std::move(layer)),
       lattice_(std::move(lattice)),
       t_(t),
@@ -40,20 +40,20 @@ Tile Cells::logits_at(const Index& row, const Index& classes) const {
 }
 
 void Cells::score(const Tile& sigma, const Tensor& weights) const {
-  // Normalises a head, and gives the function from its classes to their log-probabilities.
+  // Stores a head's normalisers, and returns a function from its classes to log-probabilities.
   const auto log_softmax = [&](int head) {
-    Tile peak = 0;
+    Tile largest = 0;
     Tile log_sum = 0;
     if (layer_.normalisers) {
       const Tile x = logits_at(logits_.rows, heads()[head]);
-      peak = max(x, 1);
-      const Tile total = sum(exp(x - column(peak)), 1);
-      store(*layer_.normalisers, normaliser(head, kPeak), peak);
+      largest = max(x, 1);
+      const Tile total = sum(exp(x - column(largest)), 1);
+      store(*layer_.normalisers, normaliser(head, kMax), largest);
       store(*layer_.normalisers, normaliser(head, kSum), total);
       log_sum = log(total);
     }
-    return [this, peak, log_sum](const Tile& classes) {
-      return logits_at(logits_.rows.index(), classes) - peak - log_sum;
+    return [this, largest, log_sum](const Tile& classes) {
+      return logits_at(logits_.rows.index(), classes) - largest - log_sum;
     };
   };
   const auto token = log_softmax(kTokens);
@@ -68,32 +68,35 @@ void Cells::score(const Tile& sigma, const Tensor& weights) const {
 
 Tile Cells::expected(int head, const Tile& occupancy) const {
   if (!layer_.normalisers) return 0;
-  const Tile peak = load(*layer_.normalisers, normaliser(head, kPeak));
+  const Tile largest = load(*layer_.normalisers, normaliser(head, kMax));
   const Tile total = load(*layer_.normalisers, normaliser(head, kSum));
-  return exp(logits_at(logits_.rows, heads()[head]) - column(peak)) * column(occupancy / total);
+  return exp(logits_at(logits_.rows, heads()[head]) - column(largest)) * column(occupancy / total);
 }
 
-// A logit's gradient is the flow that its softmax expects to choose it, less the flow that does.
-void Cells::differentiate(const Tensor& flows, const Tile& fastemit_lambda, const Tile& bound,
-                          const Tile& scale, const Rows& out) const {
-  const Tile blanks = load(flows, lattice_.in_frame(topology_[0], t_, u_));
-  const Tile labels = load(flows, lattice_.in_frame(topology_[1], t_, u_));
+// A logit's gradient is its softmax probability times the cell's occupancy, minus the posteriors of
+// the arcs that emit its class.
+void Cells::differentiate(const Tensor& posteriors, const Tile& fastemit_lambda, const Tile& bound,
+                          const Tile& scale, const CellRows& out) const {
+  const Tile blanks = load(posteriors, lattice_.in_frame(topology_[0], t_, u_));
+  const Tile labels = load(posteriors, lattice_.in_frame(topology_[1], t_, u_));
 
-  // Unless the bound has to come first, scaling a cell's flows spares scaling all of its classes.
+  // Scaling a cell's posteriors is cheaper than scaling all its classes, but clamping must come
+  // first.
   const bool clamped = specialize(bound > 0);
-  const Tile early = clamped ? 1 : scale;
-  const Tile blank = sum_of_arcs(blanks) * early;
-  const Tile label = sum_of_arcs(labels) * ((1 + fastemit_lambda) * early);
+  const Tile early_scale = clamped ? 1 : scale;
+  const Tile blank = sum_of_arcs(blanks) * early_scale;
+  const Tile label = sum_of_arcs(labels) * ((1 + fastemit_lambda) * early_scale);
   const Span tokens = heads()[kTokens];
   Tile chosen = 0;
-  const auto choose = [&](const Tile& token, const Tile& flow) {
+  const auto choose = [&](const Tile& token, const Tile& posterior) {
     const Tile classes = tokens.index().to(DType::Int32);
-    chosen = where(classes == column(token.to(DType::Int32)), column(flow), chosen);
+    chosen = where(classes == column(token.to(DType::Int32)), column(posterior), chosen);
   };
-  choose(layer_.labels(lattice_.sample, u_), label);  // first: in the last column it may be a blank
+  // The label goes first: the last column's placeholder label may equal a blank, which must win.
+  choose(layer_.labels(lattice_.sample, u_), label);
   if (layer_.big_blanks) {
     for (int i = 0; i <= specialize(layer_.big_blanks->shape(0)); ++i)
-      choose(layer_.blank - i, blanks(i) * early);
+      choose(layer_.blank - i, blanks(i) * early_scale);
   } else {
     choose(layer_.blank, blank);
   }
@@ -102,9 +105,9 @@ void Cells::differentiate(const Tensor& flows, const Tile& fastemit_lambda, cons
         clamped ? clamp(slope, -bound, bound) * scale : slope);
 
   if (!layer_.durations) return;
-  const Tile lasting = (blanks + labels) * scale;  // FastEmit and the bound leave these alone
+  const Tile by_duration = (blanks + labels) * scale;  // without FastEmit or clamping
   store(out.tensor, out.at(out.rows, heads()[kDurations]),
-        expected(kDurations, sum(lasting, 0)) - lasting.T());
+        expected(kDurations, sum(by_duration, 0)) - by_duration.T());
 }
 
 }  // namespace tilewright::ops::transducer

@@ -1,6 +1,7 @@
 #pragma once
 
-// Between logits and arcs, for a few cells of one frame. The losses and the joint share this.
+// Turns logits into arc weights, and arc posteriors into the logits' gradient, for a few cells of
+// one frame. The losses and the joint share this code.
 
 #include <vector>
 
@@ -8,8 +9,8 @@
 
 namespace tilewright::ops::transducer {
 
-/// Where a row of numbers for each cell lies: at `tensor[outer..., rows, :]`.
-struct Rows {
+/// The part of a tensor that has one row of classes for each cell: `tensor[outer..., rows, :]`.
+struct CellRows {
   Tensor tensor;
   Indices outer;
   Span rows;
@@ -17,28 +18,28 @@ struct Rows {
   Indices at(const Index& row, const Index& classes) const;
 };
 
-/// The cells (t, u) of a lattice, and their logits. These have one softmax, or head, for the
-/// tokens, and in TDT a second for the durations. An arc uses one class of each.
+/// The cells (t, u) of a lattice, and their logits. The logits have one softmax, or head, for the
+/// tokens, and in TDT a second for the durations. An arc uses one class of each head.
 class Cells {
  public:
-  /// What is the same for all cells.
+  /// The inputs that all cells share.
   struct Layer {
     Tensor labels;
     MaybeTensor durations;
     MaybeTensor big_blanks;
     Tile blank;
     MaybeTensor normalisers;  ///< Absent if the logits are log-probabilities already.
-    MaybeTensor bias = {};    ///< Yet to be added to the logits.
+    MaybeTensor bias = {};    ///< If present, it is added to the logits as they are read.
   };
 
-  Cells(Layer layer, Lattice lattice, const Tile& t, Span u, Rows logits);
+  Cells(Layer layer, Lattice lattice, const Tile& t, Span u, CellRows logits);
 
-  /// Writes the normalisers, and each arc's log-probability less `sigma`.
+  /// Writes the normalisers, and each arc's log-probability minus `sigma`.
   void score(const Tile& sigma, const Tensor& weights) const;
 
   /// Writes `scale` times the cost's gradient to `out`, which may be the logits themselves.
-  void differentiate(const Tensor& flows, const Tile& fastemit_lambda, const Tile& bound,
-                     const Tile& scale, const Rows& out) const;
+  void differentiate(const Tensor& posteriors, const Tile& fastemit_lambda, const Tile& bound,
+                     const Tile& scale, const CellRows& out) const;
 
  private:
   /// The classes of each softmax.
@@ -56,7 +57,7 @@ class Cells {
   Lattice lattice_;
   Tile t_;
   Span u_;
-  Rows logits_;
+  CellRows logits_;
   Topology topology_;
 };
 

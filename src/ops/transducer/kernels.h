@@ -1,36 +1,42 @@
 #pragma once
 
-// The steps of a transducer loss. Its costs are screen, score and sweep_forward; its gradient is
-// sweep_backward and gradient. For B samples padded to T frames and U labels, they hand on:
+// The kernels of the transducer losses. lattice_driver.h and joint_driver.h launch them.
+// For B samples padded to T frames and U labels, they pass these tensors to each other:
 //
-//   sizes        (B, 2) int32            each sample's T and U; both 0 if it is bad
-//   labels       (B, U + 1) int32        the label that leaves each column of the lattice
-//   normalisers  (B, 2 heads, T, U + 1)  each softmax's largest logit and its sum
-//   weights      (B, arcs, T + 1, U + 3) each arc's log-probability
-//   alpha, beta  (B, T + 1, U + 3)       float64 log-probabilities from the start, and to the end
-//   flows        as weights              the probability that the path takes each arc
-//   scales       (B)                     each cost's gradient; 0 if there is no path
+//   sizes        (B, 2) int32                each sample's T and U; both 0 if the sample is invalid
+//   labels       (B, U + 1) int32            the label that leaves each column of the lattice
+//   normalisers  (B, 2 softmaxes, T, U + 1)  each softmax's largest logit and its sum
+//   weights      (B, arcs, T + 1, U + 3)     each arc's log-probability
+//   alpha, beta  (B, T + 1, U + 3) float64   log-probabilities from the start, and to the end
+//   posteriors   as weights                  the probability that the path takes each arc
+//   scales       (B)                         each cost's gradient; 0 if the sample has no path
 //
 // The tensors of T + 1 rows are stored by diagonals: see Lattice::at. `durations` (TDT) and
 // `big_blanks` (multi-blank) are integer vectors, or None.
+//
+// A kernel uses the structs below with their default types, and a driver with the host's types.
 
-#include "tilewright/kernel.h"
+#include "ops/parameter_structs.h"
 #include "tilewright/transducer.h"
 
 namespace tilewright::ops::transducer {
 
-/// The class of the blank, once the options are found to make sense with this many classes.
+/// Checks the options against the number of classes, and returns the blank's class.
 int64_t checked_blank(const TransducerOptions& options, int64_t classes);
 
-/// How many kinds of arc leave a cell, given how many durations and big blanks there are.
-constexpr int64_t arc_count(int64_t durations, int64_t big_blanks) {
-  return durations > 0 ? 2 * durations : 2 + big_blanks;
-}
+/// A batch's labels and lengths, and the sizes that they must fit.
+template <class Array = Tensor, class Integer = Tile>
+struct Samples {
+  Array targets, logit_lengths, target_lengths;
+  Integer frames, columns, tokens, blank, big_blanks;
+  TILEWRIGHT_PARAMETERS(targets, logit_lengths, target_lengths, frames, columns, tokens, blank,
+                        big_blanks)
+};
 
-/// Writes `sizes` and `labels`. It never fails, so that a device need not be waited for.
-const Kernel& screen();
+/// Writes `sizes` and `labels`. It never fails, so the host need not wait for a GPU.
+const Kernel& load_samples();
 
-/// Fails with the reason if `screen` finds a sample bad.
+/// Fails, with the reason, if `load_samples` would find a sample invalid.
 const Kernel& refuse_bad_samples();
 
 /// From logits to `normalisers` and `weights`. Without normalisers, logits are log-probabilities.
@@ -39,36 +45,60 @@ const Kernel& score();
 /// From `weights` to `alpha` and the costs.
 const Kernel& sweep_forward();
 
-/// From `weights`, `alpha` and the costs' gradients to `beta`, `flows` and `scales`.
+/// From `weights`, `alpha` and the costs' gradients to `beta`, `posteriors` and `scales`.
 const Kernel& sweep_backward();
 
-/// From `flows` to the gradient of the logits.
+/// From `posteriors` to the gradient of the logits.
 const Kernel& gradient();
 
 /// From `weights` to the best path's frames and log-probability.
 const Kernel& align();
 
-// The joint works on one run of cells in each frame. Laid end to end, the runs are the rows of a
-// matrix that is too large to make, so each of these kernels gets one block of its rows.
-//
-//   firsts   (B T)      the column at which each frame's run starts
-//   offsets  (B T + 1)  the row at which it starts
+// The joint computes one run of consecutive cells in each frame. The cells of all runs, in order,
+// are the rows of a matrix that is too large to store, so each kernel gets one block of its rows.
 
-enum class Activation { Relu, Tanh, Sigmoid };
+/// Which cells the rows of a block belong to. Frames are numbered through the whole padded batch.
+template <class Array = Tensor, class Integer = Tile>
+struct BlockPosition {
+  Array firsts;   ///< (B T): the column at which each frame's run starts.
+  Array offsets;  ///< (B T + 1): the row at which each frame's run starts.
+  Integer first_row, first_frame, stop_frame;
+  TILEWRIGHT_PARAMETERS(firsts, offsets, first_row, first_frame, stop_frame)
+};
 
-/// Writes `firsts` and the runs' lengths: all real cells, or those that `flows` and `scales` need.
+/// Defines the hidden values: dropout(activation(encoder + predictor)).
+template <class Array = Tensor, class Integer = Tile, class Real = Tile>
+struct HiddenLayer {
+  Array encoder, predictor;
+  JointActivation activation;
+  Real dropout;
+  Integer seed;
+  TILEWRIGHT_PARAMETERS(encoder, predictor, activation, dropout, seed)
+};
+
+/// A block of logits to which `bias` has yet to be added, and which arcs its classes stand for.
+template <class Array = Tensor, class Integer = Tile>
+struct BlockLogits {
+  Array logits, bias, sizes, labels;
+  std::optional<Array> durations;
+  Integer blank;
+  TILEWRIGHT_PARAMETERS(logits, bias, sizes, labels, durations, blank)
+};
+
+/// Writes `firsts` and the runs' lengths. The runs cover all cells that are not padding or, given
+/// `scales`, the cells that need a gradient.
 const Kernel& choose_runs();
 
-/// The output layer's input: dropout(activation(encoder + predictor)).
+/// Writes a block of hidden values.
 const Kernel& activate();
 
-/// As `score`, for a block of logits that lacks the bias.
+/// As `score`, for a block.
 const Kernel& score_block();
 
-/// As `gradient`, in place.
+/// As `gradient`, for a block, whose logits it overwrites.
 const Kernel& gradient_block();
 
-/// Adds to the encoder's and the predictor's gradients, from `activate`'s, which it overwrites.
+/// Adds to the encoder's and the predictor's gradients, and overwrites that of the hidden values.
 const Kernel& activate_backward();
 
 }  // namespace tilewright::ops::transducer

@@ -15,7 +15,7 @@ Topology topology_of(const MaybeTensor& durations, const MaybeTensor& big_blanks
   if (durations) {
     const Span slots(0, durations->shape(0));
     const Tile frames = entry(*durations, {all}, kPastAnyEnd);
-    // A blank must move on, so that of no frames gets a length that never fits.
+    // A blank must advance, so a blank of 0 frames is given a duration that no sample can hold.
     return {{{slots.index(), where(frames == 0, kPastAnyEnd, frames), 0},
              {(slots + slots.size()).index(), frames, 1}}};
   }

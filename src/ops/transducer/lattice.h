@@ -1,7 +1,7 @@
 #pragma once
 
-// The one graph behind RNN-T, TDT and multi-blank. In cell (t, u), t frames are used up and u
-// labels are emitted. A path leads from (0, 0) to (T, U); the losses differ only in their arcs.
+// The graph that RNN-T, TDT and multi-blank share. In cell (t, u), t frames have been read and u
+// labels emitted. A path leads from (0, 0) to (T, U); the losses differ only in their arcs.
 
 #include <array>
 #include <limits>
@@ -15,36 +15,36 @@ using MaybeTensor = std::optional<Tensor>;
 
 inline constexpr double kImpossible = -std::numeric_limits<double>::infinity();
 
-/// Ways to leave a cell that all emit a blank, or all the next label. What is said of them is a
-/// scalar if there is only one, and otherwise has a first axis for the arcs: so the size of a
-/// kernel does not depend on their number.
+/// The arcs that leave a cell by emitting a blank, or those that emit the next label. `slots` and
+/// `frames` are scalars if there is one such arc, and otherwise vectors. Values computed from them
+/// then have a first axis for the arcs, so a kernel's size does not depend on their number.
 struct Arcs {
-  Tile slots;   ///< Where their weights are stored.
-  Tile frames;  ///< How far they advance.
+  Tile slots;   ///< Each arc's index along the second axis of `weights`.
+  Tile frames;  ///< How many frames each arc advances.
   int labels;   ///< 0 for blanks, or 1.
 
   Tile diagonals() const { return frames + labels; }
   bool several() const { return slots.rank() > 0; }
 };
 
-/// The blanks, and then the arcs that emit a label.
+/// The arcs that emit a blank, and then the arcs that emit a label.
 using Topology = std::array<Arcs, 2>;
 Topology topology_of(const MaybeTensor& durations, const MaybeTensor& big_blanks);
 
-/// A vector as a column, which broadcasts along rows. A scalar already does.
+/// Turns a vector into a column, so that it broadcasts along rows. A scalar stays a scalar.
 inline Tile column(const Tile& x) { return x.rank() == 0 ? x : x(all, new_axis); }
 
-/// The sum over arcs of a value for each arc and cell.
+/// Sums a tile of (arcs, cells) over the arcs. With a single arc, the tile is only (cells).
 inline Tile sum_of_arcs(const Tile& x) { return x.rank() == 1 ? x : sum(x, 0); }
 
-/// One sample's cells. Those of a diagonal, where t + u is the same, do not depend on each other.
+/// One sample's cells. The cells of a diagonal, where t + u is the same, are independent.
 class Lattice {
  public:
-  /// `stored` is any of the tensors that are stored by diagonals.
+  /// `stored` is any tensor that is stored by diagonals; only its shape is used.
   Lattice(const Tensor& sizes, const Tile& sample, const Tensor& stored);
 
-  /// Where a diagonal is stored. Those that share a row never share a column, so no room is wasted,
-  /// however U compares with T.
+  /// The row in which a diagonal is stored. Diagonals that share a row never share a column, so no
+  /// memory is wasted, however U compares with T.
   Tile row(const Tile& diagonal) const { return diagonal % rows_; }
 
   /// The index of the cells `u` of a diagonal, or of several. A row has a spare column at each end,
@@ -63,14 +63,14 @@ class Lattice {
   Indices end() const { return {sample, row(last_diagonal()), labels + 1}; }
   Tile last_diagonal() const { return frames + labels; }
 
-  /// How many cells frame `t` has.
+  /// How many cells frame `t` has: none if it is padding.
   Tile width(const Tile& t) const { return where(t < frames, labels + 1, 0); }
 
   /// The columns that a diagonal crosses.
   Span columns(const Tile& diagonal) const;
 
-  /// Whether each arc leads from one of these cells to another, or is a blank that lands on the
-  /// end.
+  /// Whether each arc starts inside the lattice, and either stays inside or is a blank that lands
+  /// exactly on the end.
   Tile admits(const Arcs& arcs, const Tile& diagonal, const Span& u) const;
 
   const Tile sample;
@@ -84,7 +84,7 @@ class Lattice {
 /// The first `count` indices of `span`, or as many as it has.
 Span head(const Span& span, const Tile& count);
 
-/// How many cells make a tile that stays in the nearest cache, at `row` numbers a cell.
+/// How many cells of `row` numbers each make a tile that fits the first-level cache.
 Tile cells_per_tile(const Tile& row);
 
 }  // namespace tilewright::ops::transducer

@@ -38,18 +38,18 @@ const Kernel& score() {
 const Kernel& gradient() {
   static const Kernel kernel(
       "transducer_gradient",
-      {"logits", "sizes", "labels", "durations", "big_blanks", "blank", "normalisers", "flows",
+      {"logits", "sizes", "labels", "durations", "big_blanks", "blank", "normalisers", "posteriors",
        "scales", "fastemit_lambda", "clamp", "gradient"},
       [](Tensor logits, Tensor sizes, Tensor labels, MaybeTensor durations, MaybeTensor big_blanks,
-         Tile blank, MaybeTensor normalisers, Tensor flows, Tensor scales, Tile fastemit_lambda,
-         Tile bound, Tensor out) {
+         Tile blank, MaybeTensor normalisers, Tensor posteriors, Tensor scales,
+         Tile fastemit_lambda, Tile bound, Tensor out) {
         const Cells::Layer layer = {labels, durations, big_blanks, blank, normalisers};
         for_each_tile(logits, [&](const Tile& sample, const Tile& t, const Span& columns) {
-          const Lattice lattice(sizes, sample, flows);
+          const Lattice lattice(sizes, sample, posteriors);
           const Tile scale = scales(sample);
           const Span u = head(columns, where(scale == 0, 0, lattice.width(t)) - columns.start());
           Cells(layer, lattice, t, u, {logits, {sample, t}, u})
-              .differentiate(flows, fastemit_lambda, bound, scale, {out, {sample, t}, u});
+              .differentiate(posteriors, fastemit_lambda, bound, scale, {out, {sample, t}, u});
           out(sample, t, Span(u.stop(), columns.stop()), all) = 0;
         });
       });

@@ -7,63 +7,65 @@
 namespace tilewright::ops::transducer {
 namespace {
 
-/// Log-probabilities by way of each blank, and by way of each arc that emits a label.
-using Terms = std::array<Tile, 2>;
+/// The log-probabilities of the paths through each blank arc, and through each label arc.
+using PathScores = std::array<Tile, 2>;
 
 constexpr int kColumnsPerStep = 256;
 constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
 
 Tile best_of_arcs(const Tile& x) { return x.rank() == 1 ? x : max(x, 0); }
 
-Tile largest(const Terms& terms) { return maximum(best_of_arcs(terms[0]), best_of_arcs(terms[1])); }
+Tile largest(const PathScores& terms) {
+  return maximum(best_of_arcs(terms[0]), best_of_arcs(terms[1]));
+}
 
-Tile log_sum(const Terms& terms) {
+Tile log_sum(const PathScores& terms) {
   if (terms[0].rank() == 1 && terms[1].rank() == 1) return logaddexp(terms[0], terms[1]);
   const Tile best = largest(terms);
   const Tile shift = where(best == kImpossible, 0, best);
   return shift + log(sum_of_arcs(exp(terms[0] - shift)) + sum_of_arcs(exp(terms[1] - shift)));
 }
 
-/// exp(x), or 0 where its products would be subnormal, which some processors are very slow at.
-/// Rounding can leave x far above 0 if the cost is huge, and a gradient must not overflow for that.
+/// exp(x), or 0 where products with it would be subnormal, which is very slow on some processors.
+/// It is capped at 1, since rounding can leave x far above 0 when the cost is huge.
 Tile probability(const Tile& x) {
   const double least = x.dtype() == DType::Float64 ? -600 : -70;
   return where(x < least, 0, exp(clamp(x, least, 0)));
 }
 
 /// One sample's weighted arcs.
-struct Paths {
+struct WeightedLattice {
   Lattice lattice;
   Topology topology;
   Tensor weights;
 
-  /// `beyond` plus the weights of the arcs that leave these cells.
-  Tile by_way_of(const Arcs& arcs, const Tile& diagonal, const Span& u, const Tile& beyond) const {
+  /// `beyond` plus the weight of each arc that leaves the cells `u` of a diagonal.
+  Tile through(const Arcs& arcs, const Tile& diagonal, const Span& u, const Tile& beyond) const {
     const Tile weight = load(weights, lattice.at(arcs, diagonal, u));
     return where(lattice.admits(arcs, diagonal, u), beyond + weight, kImpossible);
   }
 
-  /// From the start to these cells.
-  Terms arrivals(const Tensor& alpha, const Tile& diagonal, const Span& u) const {
+  /// The paths from the start to the cells `u` of a diagonal, by their last arc.
+  PathScores arrivals(const Tensor& alpha, const Tile& diagonal, const Span& u) const {
     const auto arrive = [&](const Arcs& arcs) {
       const Tile source = diagonal - arcs.diagonals();
       const Span from = u - arcs.labels;
-      return by_way_of(arcs, source, from, load(alpha, lattice.at(source, from)));
+      return through(arcs, source, from, load(alpha, lattice.at(source, from)));
     };
     return {arrive(topology[0]), arrive(topology[1])};
   }
 
-  /// From these cells to the end.
-  Terms departures(const Tensor& beta, const Tile& diagonal, const Span& u) const {
+  /// The paths from the cells `u` of a diagonal to the end, by their first arc.
+  PathScores departures(const Tensor& beta, const Tile& diagonal, const Span& u) const {
     const auto depart = [&](const Arcs& arcs) {
       const Indices target = lattice.at(diagonal + arcs.diagonals(), u + arcs.labels);
-      return by_way_of(arcs, diagonal, u, load(beta, target));
+      return through(arcs, diagonal, u, load(beta, target));
     };
     return {depart(topology[0]), depart(topology[1])};
   }
 
-  /// Fills `alpha` and gives its value at the end, or NaN for a bad sample.
-  Tile from_start(const Tensor& alpha, Tile (*combine)(const Terms&)) const {
+  /// Fills `alpha`, and returns its value at the end, or NaN for an invalid sample.
+  Tile from_start(const Tensor& alpha, Tile (*combine)(const PathScores&)) const {
     store(alpha, lattice.at(0, Span(0, 1)), 0);
     range(1, lattice.last_diagonal() + 1, 1, [&](Tile diagonal) {
       steps({lattice.columns(diagonal), kColumnsPerStep}, [&](Span u) {
@@ -73,17 +75,17 @@ struct Paths {
     return where(lattice.frames > 0, load(alpha, lattice.end()), kNotANumber);
   }
 
-  /// Fills `beta` and `flows`, where all paths together have the log-probability `total`.
+  /// Fills `beta` and `posteriors`, where all paths together have the log-probability `total`.
   void from_end(const Tensor& alpha, const Tile& total, const Tensor& beta,
-                const Tensor& flows) const {
+                const Tensor& posteriors) const {
     store(beta, lattice.end(), 0);
     range(lattice.last_diagonal() - 1, -1, -1, [&](Tile diagonal) {
       steps({lattice.columns(diagonal), kColumnsPerStep}, [&](Span u) {
         const Tile before = load(alpha, lattice.at(diagonal, u)) - total;
-        const Terms after = departures(beta, diagonal, u);
+        const PathScores after = departures(beta, diagonal, u);
         for (size_t kind = 0; kind < after.size(); ++kind) {
-          store(flows, lattice.at(topology[kind], diagonal, u),
-                probability((before + after[kind]).to(flows.dtype())));
+          store(posteriors, lattice.at(topology[kind], diagonal, u),
+                probability((before + after[kind]).to(posteriors.dtype())));
         }
         store(beta, lattice.at(diagonal, u), log_sum(after));
       });
@@ -95,7 +97,7 @@ struct Paths {
     Variable t(lattice.frames);
     Variable u(lattice.labels);
     const auto step_back = [&] {
-      const Terms terms = arrivals(best, t.get() + u.get(), Span(0, 1) + u.get());
+      const PathScores terms = arrivals(best, t.get() + u.get(), Span(0, 1) + u.get());
       const auto frames_of_best = [&](int kind) {
         const Arcs& arcs = topology[kind];
         return arcs.several() ? arcs.frames(argmax(terms[kind])) : arcs.frames;
@@ -110,7 +112,8 @@ struct Paths {
 };
 
 void for_each_sample(const Tensor& weights, const Tensor& sizes, const MaybeTensor& durations,
-                     const MaybeTensor& big_blanks, const std::function<void(const Paths&)>& body) {
+                     const MaybeTensor& big_blanks,
+                     const std::function<void(const WeightedLattice&)>& body) {
   grid(weights.shape(0), [&](Tile sample) {
     body({Lattice(sizes, sample, weights), topology_of(durations, big_blanks), weights});
   });
@@ -124,7 +127,7 @@ const Kernel& sweep_forward() {
       {"weights", "sizes", "durations", "big_blanks", "fastemit_lambda", "alpha", "costs"},
       [](Tensor weights, Tensor sizes, MaybeTensor durations, MaybeTensor big_blanks,
          Tile fastemit_lambda, Tensor alpha, Tensor costs) {
-        for_each_sample(weights, sizes, durations, big_blanks, [&](const Paths& paths) {
+        for_each_sample(weights, sizes, durations, big_blanks, [&](const WeightedLattice& paths) {
           const Tile log_likelihood = paths.from_start(alpha, log_sum);
           costs(paths.lattice.sample) = -(1 + fastemit_lambda) * log_likelihood;
         });
@@ -135,15 +138,15 @@ const Kernel& sweep_forward() {
 const Kernel& sweep_backward() {
   static const Kernel kernel(
       "transducer_sweep_backward",
-      {"weights", "sizes", "durations", "big_blanks", "alpha", "grad_costs", "beta", "flows",
+      {"weights", "sizes", "durations", "big_blanks", "alpha", "grad_costs", "beta", "posteriors",
        "scales"},
       [](Tensor weights, Tensor sizes, MaybeTensor durations, MaybeTensor big_blanks, Tensor alpha,
-         Tensor grad_costs, Tensor beta, Tensor flows, Tensor scales) {
-        for_each_sample(weights, sizes, durations, big_blanks, [&](const Paths& paths) {
+         Tensor grad_costs, Tensor beta, Tensor posteriors, Tensor scales) {
+        for_each_sample(weights, sizes, durations, big_blanks, [&](const WeightedLattice& paths) {
           const Tile total = load(alpha, paths.lattice.end());
           const Tile scale = where(total == kImpossible, 0, grad_costs(paths.lattice.sample));
           scales(paths.lattice.sample) = scale;
-          when(scale != 0, [&] { paths.from_end(alpha, total, beta, flows); });
+          when(scale != 0, [&] { paths.from_end(alpha, total, beta, posteriors); });
         });
       });
   return kernel;
@@ -155,7 +158,7 @@ const Kernel& align() {
       {"weights", "sizes", "durations", "big_blanks", "alpha", "frames", "scores"},
       [](Tensor weights, Tensor sizes, MaybeTensor durations, MaybeTensor big_blanks, Tensor alpha,
          Tensor frames, Tensor scores) {
-        for_each_sample(weights, sizes, durations, big_blanks, [&](const Paths& paths) {
+        for_each_sample(weights, sizes, durations, big_blanks, [&](const WeightedLattice& paths) {
           const Tile best = paths.from_start(alpha, largest);
           scores(paths.lattice.sample) = best;
           frames(paths.lattice.sample, all) = -1;

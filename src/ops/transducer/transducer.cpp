@@ -1,18 +1,15 @@
-// The public functions. python/tilewright/ops/_transducer launches the same kernels for PyTorch.
+// The public functions: they check their arguments, and run the drivers on the CPU.
 
 #include "tilewright/transducer.h"
 
-#include <algorithm>
-#include <cstddef>
-#include <memory>
-
-#include "ops/transducer/kernels.h"
-#include "support/text.h"
+#include "ops/executor.h"
+#include "ops/transducer/joint_driver.h"
 
 namespace tilewright::ops {
 namespace {
 
 using Sizes = std::vector<int64_t>;
+using CpuLattice = transducer::LatticeDriver<CpuExecutor>;
 
 constexpr int64_t kAnySize = -1;
 
@@ -20,105 +17,118 @@ Sizes shape_of(const TensorView& view) {
   return {view.shape, view.shape + std::clamp(view.rank, 0, kMaxRank)};
 }
 
-void expect(const char* name, const TensorView& view, const Sizes& shape, bool floats) {
+/// `type` is "floats", "integers" or the name of one type.
+void expect(const char* name, const TensorView& view, const Sizes& shape, std::string_view type) {
   const Sizes given = shape_of(view);
   const auto fits = [](int64_t size, int64_t wanted) {
-    return wanted == kAnySize || size == wanted;
+    return wanted == kAnySize ? size >= 0 : size == wanted;
   };
-  if (std::equal(given.begin(), given.end(), shape.begin(), shape.end(), fits) &&
-      (floats ? is_float(view.dtype) : is_integer(view.dtype))) {
-    return;
-  }
+  const bool has_type = type == "floats"     ? is_float(view.dtype)
+                        : type == "integers" ? is_integer(view.dtype)
+                                             : type == name_of(view.dtype);
+  if (has_type && std::equal(given.begin(), given.end(), shape.begin(), shape.end(), fits)) return;
   const auto text = [](int64_t size) { return size == kAnySize ? "any" : cat(size); };
   throw ArgumentError(cat(name, " is ", name_of(view.dtype), " ", tuple_text(given),
-                          ", but must be ", floats ? "floats" : "integers", " of shape (",
-                          join(shape, ", ", text), ")"));
+                          ", but must be ", type, " of shape (", join(shape, ", ", text), ")"));
 }
 
-Argument table(const Sizes& durations) {
-  if (durations.empty()) return {};
-  return TensorView::dense(durations.data(), DType::Int64, {std::ssize(durations)});
+CpuLattice::Transcripts checked_transcripts(const auto& batch, int64_t samples) {
+  expect("targets", batch.targets, {samples, kAnySize}, "integers");
+  expect("logit_lengths", batch.logit_lengths, {samples}, "integers");
+  expect("target_lengths", batch.target_lengths, {samples}, "integers");
+  return {batch.targets, batch.logit_lengths, batch.target_lengths};
 }
 
-/// A checked batch whose arcs have their weights. It owns the memory that the kernels hand on.
-class Scored {
- public:
-  Scored(const TransducerBatch& batch, const TransducerOptions& options)
-      : durations(table(options.durations)), big_blanks(table(options.big_blank_durations)) {
-    expect("logits", batch.logits, Sizes(4, kAnySize), true);
-    const auto [samples, frames, columns, classes] =
-        std::to_array({batch.logits.shape[0], batch.logits.shape[1], batch.logits.shape[2],
-                       batch.logits.shape[3]});
-    expect("targets", batch.targets, {samples, kAnySize}, false);
-    expect("logit_lengths", batch.logit_lengths, {samples}, false);
-    expect("target_lengths", batch.target_lengths, {samples}, false);
-    blank = transducer::checked_blank(options, classes);
-    const int64_t tokens = classes - std::ssize(options.durations);
-    const int64_t big = std::ssize(options.big_blank_durations);
-    transducer::refuse_bad_samples()(batch.targets, batch.logit_lengths, batch.target_lengths,
-                                     frames, columns, tokens, blank, big, false);
+/// `shape` is that of the logits.
+CpuLattice new_lattice(const char* caller, const Sizes& shape, DType dtype,
+                       const TransducerOptions& options, const MatrixProduct& multiply = {}) {
+  CpuExecutor executor(multiply);
+  const auto saved = transducer::allocate_lattice(
+      executor, {shape[0], shape[1], shape[2]}, arithmetic_type(dtype),
+      std::ssize(options.durations), std::ssize(options.big_blank_durations),
+      options.fused_log_softmax);
+  return {std::move(executor), caller, options, shape[3], saved};
+}
 
-    const DType real = arithmetic_type(batch.logits.dtype);
-    const int64_t arcs = transducer::arc_count(classes - tokens, big);
-    sizes = allocate(DType::Int32, {samples, 2});
-    labels = allocate(DType::Int32, {samples, columns});
-    if (options.fused_log_softmax)
-      normalisers = allocate(real, {samples, tokens < classes ? 4 : 2, frames, columns});
-    weights = allocate(real, {samples, arcs, frames + 1, columns + 2});
-    alpha = allocate(DType::Float64, {samples, frames + 1, columns + 2});
-    transducer::screen()(batch.targets, batch.logit_lengths, batch.target_lengths, frames, columns,
-                         tokens, blank, big, sizes, labels);
-    transducer::score()(batch.logits, sizes, labels, durations, big_blanks, blank, options.sigma,
-                        normalisers, weights);
+/// The gradient of the sum of the costs with respect to each cost.
+TensorView ones(int64_t samples) {
+  static constexpr float kOne = 1;
+  TensorView view = TensorView::dense(&kOne, DType::Float32, {samples});
+  view.strides[0] = 0;
+  return view;
+}
+
+void check_joint_options(const JointOptions& options) {
+  for (const auto& [name, value] :
+       {std::pair("dropout", options.dropout), std::pair("skip_below", options.skip_below)}) {
+    if (!(value >= 0 && value <= 1))
+      throw ArgumentError(cat(name, " is ", value, ", but must be a number from 0 to 1"));
   }
-
-  TensorView allocate(DType dtype, const Sizes& shape) {
-    TensorView view = TensorView::dense(static_cast<void*>(nullptr), dtype, shape);
-    view.data = memory_.emplace_back(new std::byte[view.size() * size_of(dtype)]).get();
-    return view;
-  }
-
-  int64_t blank;
-  Argument durations, big_blanks, normalisers;
-  TensorView sizes, labels, weights, alpha;
-
- private:
-  std::vector<std::unique_ptr<std::byte[]>> memory_;
-};
+  if (!options.loss.big_blank_durations.empty() || !options.loss.fused_log_softmax)
+    throw ArgumentError("the joint takes no big_blank_durations, and needs fused_log_softmax");
+}
 
 }  // namespace
 
 void transducer_loss(const TransducerBatch& batch, const TensorView& costs,
                      const std::optional<TensorView>& gradient, const TransducerOptions& options) {
-  Scored scored(batch, options);
-  const int64_t samples = batch.logits.shape[0];
-  expect("costs", costs, {samples}, true);
-  if (gradient) expect("gradient", *gradient, shape_of(batch.logits), true);
-  transducer::sweep_forward()(scored.weights, scored.sizes, scored.durations, scored.big_blanks,
-                              options.fastemit_lambda, scored.alpha, costs);
-  if (!gradient) return;
-
-  const std::vector<float> ones(samples, 1);
-  const TensorView beta = scored.allocate(DType::Float64, shape_of(scored.alpha));
-  const TensorView flows = scored.allocate(scored.weights.dtype, shape_of(scored.weights));
-  const TensorView scales = scored.allocate(scored.weights.dtype, {samples});
-  transducer::sweep_backward()(
-      scored.weights, scored.sizes, scored.durations, scored.big_blanks, scored.alpha,
-      TensorView::dense(ones.data(), DType::Float32, {samples}), beta, flows, scales);
-  transducer::gradient()(batch.logits, scored.sizes, scored.labels, scored.durations,
-                         scored.big_blanks, scored.blank, scored.normalisers, flows, scales,
-                         options.fastemit_lambda, options.clamp, *gradient);
+  expect("logits", batch.logits, Sizes(4, kAnySize), "floats");
+  const Sizes shape = shape_of(batch.logits);
+  const auto transcripts = checked_transcripts(batch, shape[0]);
+  expect("costs", costs, {shape[0]}, "floats");
+  if (gradient) expect("gradient", *gradient, shape, "floats");
+  CpuLattice lattice = new_lattice("transducer_loss", shape, batch.logits.dtype, options);
+  lattice.forward(batch.logits, transcripts, costs, {});
+  if (gradient) lattice.backward(batch.logits, ones(shape[0]), *gradient);
 }
 
 void transducer_align(const TransducerBatch& batch, const TensorView& frames,
                       const TensorView& scores, const TransducerOptions& options) {
-  const Scored scored(batch, options);
-  expect("frames", frames, shape_of(batch.targets), false);
+  expect("logits", batch.logits, Sizes(4, kAnySize), "floats");
+  const Sizes shape = shape_of(batch.logits);
+  const auto transcripts = checked_transcripts(batch, shape[0]);
+  expect("frames", frames, shape_of(batch.targets), "integers");
   if (size_of(frames.dtype) < 4)
     throw ArgumentError(cat("frames is ", name_of(frames.dtype), ", but must be int32 or int64"));
-  expect("scores", scores, {batch.logits.shape[0]}, true);
-  transducer::align()(scored.weights, scored.sizes, scored.durations, scored.big_blanks,
-                      scored.alpha, frames, scores);
+  expect("scores", scores, {shape[0]}, "floats");
+  new_lattice("transducer_align", shape, batch.logits.dtype, options)
+      .forward(batch.logits, transcripts, scores, frames);
+}
+
+void transducer_joint_loss(const JointBatch& batch, const MatrixProduct& multiply,
+                           const TensorView& costs, const std::optional<JointTensors>& gradients,
+                           const JointOptions& options) {
+  const auto& [encoder, predictor, weight, bias] = batch.network;
+  const DType real = arithmetic_type(is_float(encoder.dtype) ? encoder.dtype : DType::Float32);
+  const std::string_view type = name_of(real);
+  expect("encoder", encoder, Sizes(3, kAnySize), type);
+  expect("predictor", predictor, {encoder.shape[0], kAnySize, encoder.shape[2]}, type);
+  expect("weight", weight, {kAnySize, encoder.shape[2]}, type);
+  const Sizes shape = {encoder.shape[0], encoder.shape[1], predictor.shape[1], weight.shape[0]};
+  expect("bias", bias, {shape[3]}, type);
+  const auto transcripts = checked_transcripts(batch, shape[0]);
+  expect("costs", costs, {shape[0]}, "floats");
+  if (gradients) {
+    const auto expect_gradient = [&](const char* name, const TensorView& view, const auto& of) {
+      expect(name, view, shape_of(of), type);
+      if (!view.writable) throw ArgumentError(cat(name, " is read-only"));
+    };
+    expect_gradient("gradients.encoder", gradients->encoder, encoder);
+    expect_gradient("gradients.predictor", gradients->predictor, predictor);
+    expect_gradient("gradients.weight", gradients->weight, weight);
+    expect_gradient("gradients.bias", gradients->bias, bias);
+  }
+  check_joint_options(options);
+  if (!multiply) throw ArgumentError("multiply is empty, but the joint needs a matrix product");
+
+  CpuLattice lattice = new_lattice("transducer_joint_loss", shape, real, options.loss, multiply);
+  transducer::JointDriver<CpuExecutor> joint(
+      lattice, {encoder, predictor, options.activation, options.dropout, options.seed}, weight,
+      bias, options.workspace);
+  joint.forward(transcripts, costs, {});
+  if (!gradients) return;
+  joint.backward(ones(shape[0]), options.skip_below, gradients->encoder, gradients->predictor,
+                 gradients->weight, gradients->bias);
 }
 
 }  // namespace tilewright::ops

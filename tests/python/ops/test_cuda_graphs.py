@@ -14,7 +14,7 @@ import tilewright as tw
 from ops.test_transducer_joint import network
 from ops.transducer_samples import batch
 from tilewright import ops
-from tilewright.ops._transducer import lattice
+from tilewright.ops._executor import Executor
 
 LENGTHS = [(6, 3), (4, 2)]
 DURATIONS = [0, 1, 2]
@@ -74,7 +74,7 @@ def test_a_users_operator_can_stay_out():
 
 
 def test_a_table_of_durations_is_not_copied_from_the_host():
-    graph = make_fx(lambda: lattice._table((0, 1, 4), torch.device("cpu")))()
+    graph = make_fx(lambda: Executor(torch.empty(0)).from_values([0, 1, 4]))()
     assert graph().tolist() == [0, 1, 4]
     assert not list(graph.buffers()) and not graph.graph.find_nodes(op="get_attr")
 

@@ -21,7 +21,7 @@ from tilewright import nn, ops
 from tilewright.ops._output_layer import linear_parameters
 
 CELLS = sum(frames * (labels + 1) for frames, labels in LENGTHS)
-TRIAL = 4 * 4  # rows that show whether the layer mixes them
+TRIAL = 4 * 4 + 6  # the rows of the calls that show whether the layer treats each row by itself
 
 
 def make_joint(classes=CLASSES, **options):
@@ -445,6 +445,15 @@ def then(function):
     return lambda layer: layer.register_forward_hook(lambda _, x, y: function(y))
 
 
+def positions(rows):
+    return torch.arange(len(rows))[:, None]
+
+
+class Positional(Adapted):
+    def forward(self, x):
+        return super().forward(x + positions(x).sin())
+
+
 def after(module):
     return lambda layer: torch.nn.Sequential(layer, module)
 
@@ -464,6 +473,10 @@ def after(module):
         (then(lambda y: y.cumsum(-2)), "depend on the other rows"),
         (then(lambda y: y - y.mean(-2, keepdim=True) / 100), "depend on the other rows"),
         (then(lambda y: y - y.amax(-2, keepdim=True)), "depend on the other rows"),
+        (then(lambda y: y * (1 + positions(y) / 100)), "depend on its position"),
+        (then(lambda y: y * (1 + positions(y) % 2)), "depend on its position"),
+        (then(lambda y: y / len(y) ** 0.5), "on the number of rows"),
+        (lambda _: Positional(0.5), "depend on its position"),
     ],
 )
 def test_a_layer_that_cannot_be_called_in_blocks_is_refused(change, message):
@@ -477,10 +490,24 @@ def test_mixing_is_found_in_blocks_of_one_row():
         changed(after(torch.nn.Softmax(0)), workspace=CELL)(*make_batch())
 
 
+def test_a_faint_dependence_on_position_is_found_in_a_large_block():
+    joint = changed(then(lambda y: y * (1 + positions(y) / 1e5)), workspace="1MiB")
+    with pytest.raises(tw.ArgumentError, match="depend on its position"):
+        joint(*make_batch([(40, 9)]))
+
+
+def test_a_layer_that_is_random_in_evaluation_too_is_accepted_and_keeps_its_mode():
+    joint = changed(then(lambda y: F.dropout(y, 0.1, training=True)))
+    joint(*make_batch()).sum().backward()
+    assert joint.output.training
+
+
 def test_bad_samples_and_other_derivatives_are_refused():
     joint, batch = changed(harmless_hook), make_batch()
     for lengths in ([6, 1, 9, 3], [0, 0, -1, 0]):
-        with pytest.raises(tw.ArgumentError, match="logit_lengths is"):
+        with pytest.raises(
+            tw.ArgumentError, match=r"logit_lengths is.*\nin a call of TransducerJoint$"
+        ):
             joint(*batch[:3], torch.tensor(lengths), batch[4])
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(joint(*batch).sum(), batch[0], create_graph=True)

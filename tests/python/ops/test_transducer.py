@@ -1,5 +1,6 @@
 """The transducer losses that take logits, and forced alignment."""
 
+import functools
 import json
 import math
 import pathlib
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import emulation
 import tilewright as tw
 from ops.transducer_samples import (
     assert_agree,
@@ -20,6 +22,7 @@ from ops.transducer_samples import (
     transcripts,
 )
 from tilewright import _core, nn, ops
+from tilewright.ops._executor import Executor
 
 # From the tests of other libraries; each case names its source and licence.
 VECTORS = json.loads(pathlib.Path(__file__).with_name("transducer_vectors.json").read_text())
@@ -426,6 +429,38 @@ def test_a_bad_sample_is_named(name, index, value, message, monkeypatch):
     assert not gradient[bad].any()
     expected = differentiate(ops.rnnt_loss, *GOOD.values())
     assert_identical([costs[1 - bad], gradient[1 - bad]], [x[1 - bad] for x in expected])
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [*((loss, options) for loss, _, options in LOSSES.values()), (ops.rnnt_align, {})],
+)
+def test_a_samples_error_names_the_function_that_was_called(function, options):
+    with pytest.raises(tw.ArgumentError) as raised:
+        function(**{**GOOD, "logit_lengths": torch.tensor([3, 4])}, **options)
+    assert str(raised.value).splitlines() == [
+        "sample 1: logit_lengths is 4, but logits has only 3 frames",
+        f"in a call of {function.__name__}",
+    ]
+
+
+def test_on_a_gpu_a_bad_sample_is_checked_last_and_names_no_kernel(double, monkeypatch):
+    def launch(name, kernel, *arguments):
+        order.append(name)
+        emulation.run(kernel, *arguments) if name == "refuse_bad_samples" else kernel(*arguments)
+
+    order = []
+    for name in ("load_samples", "score", "sweep_forward", "refuse_bad_samples"):
+        kernel = getattr(_core.transducer, name)
+        monkeypatch.setattr(_core.transducer, name, functools.partial(launch, name, kernel))
+    monkeypatch.setattr(Executor, "on_gpu", lambda _: True)
+    with pytest.raises(tw.ArgumentError) as raised:
+        ops.rnnt_loss(**{**GOOD, "logit_lengths": torch.tensor([3, 4])})
+    assert order == ["load_samples", "score", "sweep_forward", "refuse_bad_samples"]
+    assert str(raised.value).splitlines() == [
+        "sample 1: logit_lengths is 4, but logits has only 3 frames",
+        "in an earlier call of a transducer loss or alignment on cuda:0",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import tilewright as tw
 import train_transducer
 from ops.transducer_samples import assert_agree, differentiate, transcripts
 from tilewright import _core, nn, ops
-from tilewright.ops._transducer import blocks
+from tilewright.ops._transducer import joint as joint_module
 
 LENGTHS = [(6, 3), (1, 5), (4, 0), (3, 2)]
 UNITS, CLASSES = 19, 11
@@ -111,7 +112,7 @@ def test_mixed_types_under_autocast():
 
 
 def test_16_bit_products_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(blocks, "product_type", lambda *_: torch.float16)
+    monkeypatch.setattr(joint_module, "product_type", lambda *_: torch.float16)
     inputs = network()
     found = differentiate(ops.joint_rnnt_loss, *inputs, workspace=9 * CELL)
     for a, b in zip(found, differentiate(ops.joint_rnnt_loss_reference, *inputs), strict=True):
@@ -239,6 +240,27 @@ def test_new_lengths_compile_nothing():
 
 
 @pytest.mark.parametrize(
+    ("workspace", "rows"), [("1KiB", 8), ("0.6 kB", 5), (1.2e3, 10), (sys.maxsize, 43)]
+)
+def test_a_workspace_is_any_size(workspace, rows, rows_in_backward):
+    encoder, predictor, *rest = network()
+    differentiate(ops.joint_rnnt_loss, encoder, predictor, *rest, workspace=workspace, skip_below=0)
+    assert max(rows_in_backward) == rows
+
+    joint = nn.TransducerJoint(UNITS, CLASSES, workspace=workspace, skip_below=0)
+    torch.compiler.reset()
+    compiled = torch.compile(joint, backend="eager", fullgraph=True, dynamic=True)
+    rows_in_backward.clear()
+    compiled(encoder, predictor, *rest[2:]).backward()
+    assert max(rows_in_backward) == rows
+
+
+def test_a_module_refuses_a_bad_size_when_it_is_made():
+    with pytest.raises(tw.ArgumentError, match='workspace is "1 lot"'):
+        nn.TransducerJoint(UNITS, CLASSES, workspace="1 lot")
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"predictor": torch.zeros(3, 6, UNITS)}, "encoder has 4 samples, but predictor has 3"),
@@ -255,6 +277,8 @@ def test_new_lengths_compile_nothing():
         ({"skip_below": -1}, "skip_below is -1"),
         ({"omega": 0.1}, "omega is 0.1, but only TDT has one"),
         ({"workspace": 119}, "workspace is 119 bytes, but one cell needs 120"),
+        ({"workspace": "large"}, 'workspace is "large"'),
+        ({"logit_lengths": torch.tensor([6, 0, 4, 3])}, "1 frame\nin a call of joint_rnnt_loss"),
     ],
 )
 def test_bad_arguments(changes, message):

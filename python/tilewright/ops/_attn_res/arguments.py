@@ -10,7 +10,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def result_type(tensors: Iterable[Tensor]) -> torch.dtype:
-    """That of their sum."""
+    """The type that the sum of `tensors` would have."""
     dtype, *others = [tensor.dtype for tensor in tensors]
     for other in others:
         if other != dtype:
@@ -42,7 +42,7 @@ def check_rows(name: str, value: Tensor) -> None:
 
 
 def check_fits(name: str, value: Tensor, shape: Sequence[int], owner: str, model: Tensor) -> None:
-    """`value` must have `shape` and the device of `model`, which the caller knows as `owner`."""
+    """`value` must have `shape` and the device of `model`, which errors call `owner`."""
     check_float(name, value)
     if value.shape != shape:
         raise ArgumentError(
@@ -58,7 +58,7 @@ def check_eps(eps: float) -> None:
 
 
 def checked_sources(sources: Sequence[Tensor] | Tensor) -> list[Tensor]:
-    """The members of a list, or a stacked tensor by itself."""
+    """Checks `sources`. Returns the members of a list, or a list of the one stacked tensor."""
     if isinstance(sources, Tensor):
         check_rows("sources", sources)
         if sources.ndim < 2 or sources.shape[0] == 0:

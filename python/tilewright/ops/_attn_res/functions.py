@@ -1,4 +1,4 @@
-"""What users call: checks, and the small steps that PyTorch can differentiate by itself."""
+"""The public functions. They check arguments, and prepare the parameters in plain PyTorch."""
 
 from collections.abc import Sequence
 from typing import Literal, overload
@@ -37,7 +37,7 @@ class _Parameters:
 
 
 def _by_type(sources: list[Tensor]) -> tuple[list[Tensor], list[int]]:
-    """The sources as at most two runs of one type each, and the place that each now has."""
+    """Sorts the sources into at most two groups by type. Also returns each one's new index."""
     if len({source.dtype for source in sources}) > 2:
         # Widening is exact. It costs a copy, but autocast never makes three types.
         widest = result_type(sources)

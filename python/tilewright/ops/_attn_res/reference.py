@@ -1,4 +1,4 @@
-"""The definition."""
+"""Attention residuals in plain PyTorch."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What the public functions check, draw and reduce. torch.compile traces all of this."""
+"""The public functions' checks, random draws and reductions. torch.compile traces them all."""
 
 from collections.abc import Collection, Iterable
 from numbers import Real
@@ -41,7 +41,7 @@ def check_floats(name: str, x: Tensor, *axes: str) -> None:
 def check_batch(
     name: str, scores: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
 ) -> None:
-    """That the three integer tensors describe the samples of `scores`, which is called `name`."""
+    """Checks that the three integer tensors fit the batch of `scores`, whose name is `name`."""
     for other, x, axes in (
         ("targets", targets, ("B", "U")),
         ("logit_lengths", logit_lengths, ("B",)),
@@ -50,7 +50,7 @@ def check_batch(
         _check_axes(other, x, axes)
         if x.dtype not in _INTEGERS:
             raise ArgumentError(f"{other} is {x.dtype}, but must be int32 or int64")
-        if x.is_meta and not scores.is_meta:  # PyTorch would skip the kernels without a word
+        if x.is_meta and not scores.is_meta:  # PyTorch would silently skip the kernels
             raise ArgumentError(f"{name} is on {scores.device}, but {other} on meta")
         check_same("samples", name, scores.shape[0], other, x.shape[0])
 
@@ -82,8 +82,12 @@ def tdt_durations(durations: Iterable[int] | None) -> list[int]:
     return frames
 
 
-def draw_plain(omega: float) -> Tensor | None:
-    """Whether this call of TDT is to be RNN-T. It is drawn on the CPU, where reading it is free."""
+def optional_durations(durations: Iterable[int] | None) -> list[int]:
+    return [] if durations is None else tdt_durations(durations)
+
+
+def draw_rnnt(omega: float) -> Tensor | None:
+    """Draws whether a call of TDT computes RNN-T instead, on the CPU, where reading is free."""
     check_probability("omega", omega)
     return torch.rand((), device="cpu", dtype=torch.float32) < omega if omega > 0 else None
 

@@ -1,36 +1,46 @@
-"""The joint for an output layer that must be called, a block of cells at a time.
+"""The joint for an output layer that is not a plain linear map, and so must be called.
 
-The layer and the activation are PyTorch's to differentiate. The kernels go from a block's logits to
-the lattice, and from the lattice's flows back to that block's gradient.
+PyTorch computes and differentiates the activation and the layer, a block of cells at a time. The
+C++ driver chooses the blocks, scores each block's logits, and computes their gradient.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import _core
 from tilewright._operator.autograd import NoDerivativeError
 from tilewright._torch import Tensor, torch
+from tilewright.ops._executor import Executor
 from tilewright.ops._output_layer import BlockCalls, between_graphs
-from tilewright.ops._transducer import arguments, blocks, joint
-from tilewright.ops._transducer.lattice import Lattice, Variant, real_type
+from tilewright.ops._transducer import arguments, joint
+from tilewright.ops._transducer.lattice import (
+    LossOptions,
+    Transcripts,
+    allocate_lattice,
+    lattice_driver,
+    real_type,
+)
 
 _NAME = "the joint's output layer"
 
+Interval = tuple[int, int]
 
-class Network(NamedTuple):
+
+class CalledNetwork(NamedTuple):
     encoder: Tensor
     predictor: Tensor
     layer: torch.nn.Module
-    classes: int  # about how many outputs the layer has, which sets the size of a block
+    classes: int  # an estimate of the layer's outputs, which only sets the size of a block
 
 
 @between_graphs(_NAME)
 def loss(
-    network: Network,
-    integers: tuple[Tensor, Tensor, Tensor],
+    network: CalledNetwork,
+    transcripts: Transcripts,
     *,
     activation: str,
     blank: int,
@@ -40,78 +50,60 @@ def loss(
     durations: Sequence[int] | None,
     sigma: float,
     skip_below: float,
-    workspace: int | None,
+    workspace: int | str | None,
     dropout: float = 0.0,
     omega: float = 0.0,
 ) -> Tensor:
     """As `joint_rnnt_loss`, but backward skips no cell."""
     arguments.check_reduction(reduction)
     joint.check_options(activation, dropout, omega, skip_below, durations)
-    frames = [] if durations is None else arguments.tdt_durations(durations)
-    plain = arguments.draw_plain(omega)
-
-    def variant_for(classes: int) -> Variant:
-        variant = Variant.checked(classes, blank, frames, [], sigma, fastemit_lambda, clamp)
-        return variant.plain_if(plain)
-
-    scorer = _Scorer(network, integers, frames, variant_for)
-    stand_ins = scorer.score(activation, dropout, workspace)
-    return arguments.reduce(_Costs.apply(scorer.lattice, *stand_ins), integers[2], reduction)
+    frames, as_rnnt = arguments.optional_durations(durations), arguments.draw_rnnt(omega)
+    options = LossOptions(
+        "TransducerJoint", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
+    )
+    scorer = _Scorer(network, transcripts, options)
+    placeholders = scorer.score(activation, dropout, workspace)
+    costs = _Costs.apply(scorer, *placeholders)
+    return arguments.reduce(costs, transcripts.target_lengths, reduction)
 
 
 @between_graphs(_NAME)
 @torch.no_grad()
 def align(
-    network: Network,
-    integers: tuple[Tensor, Tensor, Tensor],
+    network: CalledNetwork,
+    transcripts: Transcripts,
     *,
     activation: str,
     blank: int,
     durations: Sequence[int] | None,
     sigma: float,
-    workspace: int | None,
+    workspace: int | str | None,
 ) -> tuple[Tensor, Tensor]:
     """As `joint_rnnt_align`."""
-    arguments.check_choice("activation", activation, blocks.ACTIVATIONS)
-    lasting = [] if durations is None else arguments.tdt_durations(durations)
-    scorer = _Scorer(
-        network, integers, lasting, lambda n: Variant.checked(n, blank, lasting, [], sigma)
+    arguments.check_choice("activation", activation, joint.ACTIVATIONS)
+    options = LossOptions(
+        "TransducerJoint.align", blank, arguments.optional_durations(durations), [], sigma
     )
+    scorer = _Scorer(network, transcripts, options)
     scorer.score(activation, 0.0, workspace)
-    weights = scorer.lattice.weights
-    frames = weights.new_empty(integers[0].shape, dtype=torch.int64)
-    scores = weights.new_empty(len(frames))
-    scorer.lattice.write_alignment(frames, scores)
+    scores = scorer.new_costs()
+    frames = scores.new_empty(transcripts.targets.shape, dtype=torch.int64)
+    scorer.driver.finish(scores, frames)
     return frames, scores
 
 
-class _Block(NamedTuple):
-    """Some frames and columns of one sample: whole frames, or a part of one."""
-
-    encoder: Tensor
-    predictor: Tensor
-    place: tuple[int, int, int]  # its first row among all real cells, and its range of frames
-
-
 class _Scorer:
-    """Writes a lattice, which is made once the first logits have shown their width and type."""
-
-    lattice: Lattice
+    """Scores all blocks. It makes the lattice once the first logits show their width and type."""
 
     def __init__(
-        self,
-        network: Network,
-        integers: tuple[Tensor, Tensor, Tensor],
-        durations: list[int],
-        variant_for: Callable[[int], Variant],
+        self, network: CalledNetwork, transcripts: Transcripts, options: LossOptions
     ) -> None:
-        joint.check_states(network.encoder, network.predictor, *integers)
-        self._network, self._integers = network, integers
-        self._durations, self._variant_for = durations, variant_for
-        self._runs: tuple[Tensor, Tensor] | None = None
+        joint.check_states(network.encoder, network.predictor, transcripts)
+        self._network, self._transcripts, self.options = network, transcripts, options
+        self.lattice: list[Tensor] = []
 
-    def score(self, activation: str, dropout: float, workspace: int | None) -> list[Tensor]:
-        """Gives the stand-ins of every block: see `_Score`."""
+    def score(self, activation: str, dropout: float, workspace: int | str | None) -> list[Tensor]:
+        """Returns every block's placeholders: see `_ScoreBlock`."""
         encoder, predictor, layer, classes = self._network
         calls = BlockCalls(layer, _NAME)
         dtype = calls.input_type(torch.result_type(encoder, predictor), encoder.device)
@@ -121,103 +113,107 @@ class _Scorer:
             cells = getattr(torch, activation)(frames[:, None] + columns).flatten(0, 1)
             return torch.dropout(cells, dropout, train=True).to(dtype)
 
-        cell = (encoder.shape[2] + classes) * real.itemsize
-        rows = blocks.rows_within(workspace, cell, encoder.device)
-        stand_ins: list[Tensor] = []
-        for *states, place in _blocks(encoder.to(real), predictor.to(real), self._integers, rows):
-            stand_ins += calls(hidden, functools.partial(self._consume, place), *states)
-        return stand_ins
+        cell_bytes = (encoder.shape[2] + classes) * real.itemsize
+        limit = joint.workspace_bytes(joint.workspace_text(workspace))
+        rows = _core.transducer.rows_per_block(Executor(encoder), cell_bytes, limit)
+        lengths = (
+            self._transcripts.logit_lengths.tolist(),
+            self._transcripts.target_lengths.tolist(),
+        )
+        blocks = _core.transducer.rectangular_blocks(
+            *lengths, encoder.shape[1], predictor.shape[1], rows
+        )
+        frames = _split(encoder.to(real).flatten(0, 1), (block[1] for block in blocks))
+        columns = _split(predictor.to(real).flatten(0, 1), (block[2] for block in blocks))
+        placeholders: list[Tensor] = []
+        for row, t, u in blocks:
+            consume = functools.partial(self._consume, (row, *t))
+            placeholders += calls(hidden, consume, frames[t], columns[u])
+        return placeholders
 
-    def _consume(self, place: tuple[int, int, int], logits: Tensor, again: bool) -> Any:
-        if self._runs is None:
-            self._runs = self._make_lattice(logits)
-        return _Score.apply(logits, self.lattice, (*self._runs, *place), again)
+    def _consume(self, position: tuple[int, int, int], logits: Tensor, is_repeat: bool) -> Any:
+        if not self.lattice:
+            self._make_lattice(logits)
+        return _ScoreBlock.apply(logits, self, position, is_repeat)
 
-    def _make_lattice(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _make_lattice(self, logits: Tensor) -> None:
         encoder, predictor, *_ = self._network
         arguments.check_floats(f"the result of {_NAME}", logits, "rows", "classes")
-        real = real_type(encoder, predictor, logits)
-        kept = joint.allocate_lattice(encoder, predictor, real, self._durations)
-        self.lattice = Lattice(self._variant_for(logits.shape[1]), kept)
-        with self.lattice.screened(*self._integers, joint=True):
-            return blocks.choose_runs(self.lattice, self.lattice.weights, None, 0.0)
+        real, self.classes = real_type(encoder, predictor, logits), logits.shape[1]
+        self.no_bias = encoder.new_zeros(self.classes, dtype=real)
+        self.lattice = allocate_lattice(
+            self.no_bias, joint.cells_of(encoder, predictor), self.options
+        )
+        self.driver = lattice_driver(self.lattice, self.classes, self.options)
+        self.runs = self.driver.begin_blocks(self._transcripts.beside(encoder))
+
+    def new_costs(self) -> Tensor:
+        return self.no_bias.new_empty(len(self._network.encoder))
 
 
-def _blocks(
-    encoder: Tensor, predictor: Tensor, integers: tuple[Tensor, ...], rows: int
-) -> Iterator[_Block]:
-    """The real cells, in the order of `choose_runs`. There is always a block, if only of no cells.
-
-    Unlike slices, the parts of a split do not each get a gradient as large as the whole.
-    """
-    row, padded = 0, encoder.shape[1]
-    samples = zip(encoder, predictor, integers[1].tolist(), integers[2].tolist(), strict=True)
-    for sample, (frames, columns, length, labels) in enumerate(samples):
-        frames, columns = frames[: max(length, 0)], columns[: max(labels + 1, 0)]
-        if not (len(frames) and len(columns)):  # the lattice refuses it
-            continue
-        first, parts = sample * padded, columns.split(rows)
-        for some in frames.split(max(rows // len(columns), 1)):
-            for part in parts:
-                yield _Block(some, part, (row, first, first + len(some)))
-                row += len(some) * len(part)
-            first += len(some)
-    if row == 0:
-        yield _Block(encoder.flatten(0, 1)[:0], predictor.flatten(0, 1)[:0], (0, 0, 0))
+def _split(rows: Tensor, intervals: Iterable[Interval]) -> dict[Interval, Tensor]:
+    """The rows of each interval. Unlike slices, the parts do not each get a full-size gradient."""
+    cuts = sorted({0, len(rows), *itertools.chain(*intervals)})
+    parts = [(0, 0), *itertools.pairwise(cuts)]
+    return dict(zip(parts, rows.split([stop - start for start, stop in parts]), strict=True))
 
 
-class _Score(torch.autograd.Function):
+class _ScoreBlock(torch.autograd.Function):
     """Writes a block's part of the lattice.
 
-    Its results hold no data. They stand in for the lattice's weights and for the costs, so that
-    `_Costs` can send it the flows and the scales as their gradients.
+    Its two results are placeholders that hold no data. They are shaped as the lattice's weights and
+    as the costs, so that `_Costs` can send back the posteriors and the scales as their gradients.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, lattice: Lattice, place: tuple[Any, ...], again: bool
+        ctx: Any, logits: Tensor, scorer: _Scorer, position: tuple[int, int, int], is_repeat: bool
     ) -> tuple[Tensor, Tensor]:
-        variant, weights = lattice.variant, lattice.weights
-        if not again:
-            _core.transducer.score_block(
-                *_described(lattice, place, logits), variant.sigma, lattice.normalisers, weights
-            )
-        ctx.save_for_backward(logits, *place[:2], *lattice.kept)
-        ctx.variant, ctx.place = variant, place[2:]
+        if not is_repeat:
+            block = _core.transducer.BlockPosition(*scorer.runs, *position)
+            scorer.driver.forward_block(block, logits, scorer.no_bias)
+        ctx.save_for_backward(logits, scorer.no_bias, *scorer.runs, *scorer.lattice)
+        ctx.options, ctx.position = scorer.options, position
+        *_, weights, _ = scorer.lattice
         return weights.new_zeros(()).expand_as(weights), weights.new_zeros(()).expand(len(weights))
 
     @staticmethod
-    def backward(ctx: Any, flows: Tensor, scales: Tensor) -> tuple[Tensor | None, ...]:
-        logits, firsts, offsets, *kept = ctx.saved_tensors
-        variant = ctx.variant
-        lattice = Lattice(variant, kept)
-        gradient = logits.clone(memory_format=torch.contiguous_format)  # the layer may need its own
-        gradient[:, variant.classes :] = 0
-        _core.transducer.gradient_block(
-            *_described(lattice, (firsts, offsets, *ctx.place), gradient),
-            *(lattice.normalisers, flows, scales, variant.fastemit_lambda, variant.clamp),
-        )
+    def backward(ctx: Any, posteriors: Tensor, scales: Tensor) -> tuple[Tensor | None, ...]:
+        logits, no_bias, firsts, offsets, *lattice = ctx.saved_tensors
+        driver = lattice_driver(lattice, logits.shape[1], ctx.options)
+        gradient = logits.clone(memory_format=torch.contiguous_format)  # the layer may need them
+        gradient[:, driver.classes :] = 0
+        block = _core.transducer.BlockPosition(firsts, offsets, *ctx.position)
+        driver.backward_block(block, gradient, no_bias, (posteriors, scales))
         return gradient, None, None, None
 
 
-def _described(lattice: Lattice, place: tuple[Any, ...], logits: Tensor) -> tuple[object, ...]:
-    no_bias = lattice.weights.new_zeros(lattice.variant.classes)
-    return blocks.described(lattice, place, logits, no_bias)
+class _ZeroingExecutor(Executor):
+    """For tensors that become gradients, whose padding anomaly detection reads too."""
+
+    def empty_like(self, array: Tensor) -> Tensor:
+        return torch.zeros_like(array)
 
 
 class _Costs(torch.autograd.Function):
+    """Computes the costs from the finished lattice."""
+
     @staticmethod
-    def forward(ctx: Any, lattice: Lattice, *stand_ins: Tensor) -> Tensor:
-        costs = lattice.weights.new_empty(len(lattice.weights))
-        lattice.write_costs(costs)
-        ctx.save_for_backward(*lattice.kept)
-        ctx.variant, ctx.blocks = lattice.variant, len(stand_ins) // 2
+    def forward(ctx: Any, scorer: _Scorer, *placeholders: Tensor) -> Tensor:
+        costs = scorer.new_costs()
+        scorer.driver.finish(costs, None)
+        ctx.save_for_backward(*scorer.lattice)
+        ctx.options, ctx.classes, ctx.blocks = (
+            scorer.options,
+            scorer.classes,
+            len(placeholders) // 2,
+        )
         return costs
 
     @staticmethod
     def backward(ctx: Any, grad_costs: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NoDerivativeError("the joint has no second derivative (create_graph=True)")
-        lattice = Lattice(ctx.variant, list(ctx.saved_tensors))
-        # Anomaly detection reads a gradient's padding too.
-        return None, *lattice.flows(grad_costs, torch.zeros_like) * ctx.blocks
+        executor = _ZeroingExecutor(grad_costs)
+        driver = lattice_driver(ctx.saved_tensors, ctx.classes, ctx.options, executor)
+        return None, *driver.begin_backward(grad_costs.contiguous()) * ctx.blocks

@@ -1,16 +1,41 @@
-"""The joint network and its loss in one, so that the logits never exist."""
+"""The joint network fused with its loss, so that the logits are never stored."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from tilewright import _core
 from tilewright._errors import ArgumentError
 from tilewright._operator import operator
 from tilewright._torch import Tensor, torch
+from tilewright.ops._structs import flat_arguments
 from tilewright.ops._transducer import arguments
-from tilewright.ops._transducer.blocks import ACTIVATIONS, Joint
-from tilewright.ops._transducer.lattice import Lattice, Variant, allocate, real_type
+from tilewright.ops._transducer.lattice import (
+    LossOptions,
+    Transcripts,
+    allocate_lattice,
+    lattice_driver,
+    real_type,
+)
+
+ACTIVATIONS = ("relu", "tanh", "sigmoid")  # in the order of C++'s JointActivation
 
 # The host reads how many cells there are, which a CUDA graph cannot record.
 _READS_DATA = (torch.Tag.cudagraph_unsafe,)
+
+
+class Network(NamedTuple):
+    encoder: Tensor
+    predictor: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class JointOptions(NamedTuple):
+    activation: str
+    workspace: str | None  # as text, because torch.compile cannot trace the parser of sizes
+    dropout: float = 0.0
+    seed: Tensor | None = None
+    skip_below: float = 0.0
 
 
 def joint_rnnt_loss(
@@ -32,26 +57,29 @@ def joint_rnnt_loss(
     sigma: float = 0.0,
     omega: float = 0.0,
     skip_below: float = 1e-8,
-    workspace: int | None = None,
+    workspace: int | str | None = None,
 ) -> Tensor:
     """`rnnt_loss`, or with `durations` `tdt_loss`, of logits that are never stored:
 
         linear(dropout(activation(encoder[:, :, None] + predictor[:, None])), weight, bias)
 
     `encoder` is (B, T, H), `predictor` (B, U + 1, H) and `weight` (classes, H), of any float types.
-    `activation` is "relu", "tanh" or "sigmoid". Cells go through in blocks of `workspace` bytes.
-    Backward may skip a cell that the path visits with a probability under `skip_below`; 0 skips
-    none. On a GPU, forward and backward each wait for the device once.
+    `activation` is "relu", "tanh" or "sigmoid". Cells go through in blocks that fit `workspace`,
+    which is bytes or a size such as "64MiB". Backward may skip a cell that the path visits with a
+    probability under `skip_below`; 0 skips none. On a GPU, forward and backward each wait for the
+    device once.
     """
     arguments.check_reduction(reduction)
     check_options(activation, dropout, omega, skip_below, durations)
-    frames = [] if durations is None else arguments.tdt_durations(durations)
-    plain = arguments.draw_plain(omega)
+    frames, as_rnnt = arguments.optional_durations(durations), arguments.draw_rnnt(omega)
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
     costs, _ = joint_loss(
-        *(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths),
-        *(activation, workspace, dropout, seed, plain, blank, frames),
-        *(sigma, fastemit_lambda, clamp, skip_below),
+        *Network(encoder, predictor, weight, bias),
+        *Transcripts(targets, logit_lengths, target_lengths),
+        *LossOptions(
+            "joint_rnnt_loss", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
+        ),
+        *JointOptions(activation, workspace_text(workspace), dropout, seed, skip_below),
     )
     return arguments.reduce(costs, target_lengths, reduction)
 
@@ -69,14 +97,30 @@ def joint_rnnt_align(
     blank: int = -1,
     durations: Sequence[int] | None = None,
     sigma: float = 0.0,
-    workspace: int | None = None,
+    workspace: int | str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rnnt_align` of the logits that `joint_rnnt_loss` describes, without storing them."""
     arguments.check_choice("activation", activation, ACTIVATIONS)
-    frames = [] if durations is None else arguments.tdt_durations(durations)
-    batch = (encoder, predictor, weight, bias, targets, logit_lengths, target_lengths)
+    frames = arguments.optional_durations(durations)
     with torch.no_grad():
-        return joint_align(*batch, activation, workspace, blank, frames, sigma)
+        return joint_align(
+            *Network(encoder, predictor, weight, bias),
+            *Transcripts(targets, logit_lengths, target_lengths),
+            *LossOptions("joint_rnnt_align", blank, frames, [], sigma),
+            *JointOptions(activation, workspace_text(workspace)),
+        )
+
+
+def workspace_text(workspace: int | str | None) -> str | None:
+    if isinstance(workspace, (int, float)) and torch.compiler.is_dynamo_compiling():
+        workspace = torch.fx.experimental.symbolic_shapes.guard_scalar(workspace)
+    if isinstance(workspace, int):
+        workspace = min(workspace, 2**62)  # the parser's limit, which sys.maxsize is above
+    return None if workspace is None else str(workspace)
+
+
+def workspace_bytes(text: str | None) -> int | None:
+    return None if text is None else _core.parse_bytes(text, "workspace")
 
 
 def check_options(
@@ -94,10 +138,10 @@ def check_options(
         raise ArgumentError(f"omega is {omega}, but only TDT has one; give durations too")
 
 
-def check_states(encoder: Tensor, predictor: Tensor, *integers: Tensor) -> None:
+def check_states(encoder: Tensor, predictor: Tensor, transcripts: Transcripts) -> None:
     arguments.check_floats("encoder", encoder, "B", "T", "H")
     arguments.check_floats("predictor", predictor, "B", "U + 1", "H")
-    arguments.check_batch("encoder", encoder, *integers)
+    arguments.check_batch("encoder", encoder, *transcripts)
     arguments.check_same("samples", "encoder", encoder.shape[0], "predictor", predictor.shape[0])
     _check_fits(encoder, "predictor", predictor)
 
@@ -109,206 +153,144 @@ def _check_fits(encoder: Tensor, name: str, other: Tensor) -> None:
         raise ArgumentError(f"encoder is on {encoder.device}, but {name} on {other.device}")
 
 
-def _check(
-    encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, *integers: Tensor
-) -> torch.dtype:
-    """Gives the type of the costs."""
-    check_states(encoder, predictor, *integers)
+def _new_costs(network: Network, transcripts: Transcripts) -> Tensor:
+    """Checks the inputs, and allocates one number for each sample."""
+    encoder, predictor, weight, bias = network
+    check_states(encoder, predictor, transcripts)
     arguments.check_floats("weight", weight, "classes", "H")
     _check_fits(encoder, "weight", weight)
     if bias is not None:
         arguments.check_floats("bias", bias, "classes")
         arguments.check_same("classes", "weight", weight.shape[0], "bias", bias.shape[0])
         _check_fits(encoder, "bias", bias)
-    return real_type(encoder, predictor, weight, bias)
+    return encoder.new_empty(encoder.shape[0], dtype=real_type(*network))
 
 
-def allocate_lattice(
-    encoder: Tensor, predictor: Tensor, dtype: torch.dtype, durations: list[int]
-) -> list[Tensor]:
-    return allocate(encoder, (*encoder.shape[:2], predictor.shape[1]), dtype, durations, [])
+def cells_of(encoder: Tensor, predictor: Tensor) -> tuple[int, ...]:
+    return *encoder.shape[:2], predictor.shape[1]
 
 
-def _launch_loss(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    activation: str,
-    workspace: int | None,
-    dropout: float,
-    seed: Tensor | None,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    sigma: float,
-    fastemit_lambda: float,
-    clamp: float,
+def product_type(network: Network) -> torch.dtype:
+    """16-bit states are multiplied in 16 bits on a GPU. Most CPUs are very slow at that."""
+    real = real_type(*network)
+    if network.encoder.is_cpu or real is torch.float64:
+        return real
+    return torch.promote_types(network.encoder.dtype, network.predictor.dtype)
+
+
+def _joint_driver(
+    network: Network, lattice: list[Tensor], loss: LossOptions, options: JointOptions
+) -> "_core.transducer.JointDriver":
+    """Gives the driver the network in the types and layouts that suit PyTorch's products."""
+    encoder, predictor, weight, bias = network
+    driver = lattice_driver(lattice, len(weight), loss)
+    classes = driver.classes
+    weight = weight[:classes].to(product_type(network))
+    if weight.itemsize == 2 and classes % 8:  # tensor cores need rows of a multiple of 16 bytes
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, -classes % 8))
+    bias = weight.new_zeros(classes) if bias is None else bias[:classes]
+    states = encoder.contiguous(), predictor.contiguous()  # each row is read many times
+    return _core.transducer.JointDriver(
+        driver,
+        (*states, weight, bias.to(real_type(*network)).contiguous()),
+        ACTIVATIONS.index(options.activation),
+        float(options.dropout),
+        0 if options.seed is None else int(options.seed),
+        workspace_bytes(options.workspace),
+    )
+
+
+@flat_arguments
+def _run_loss(
+    network: Network,
+    transcripts: Transcripts,
+    loss: LossOptions,
+    options: JointOptions,
     costs: Tensor,
-    kept: list[Tensor],
+    lattice: list[Tensor],
 ) -> None:
-    variant = Variant.checked(len(weight), blank, durations, [], sigma, fastemit_lambda, clamp)
-    lattice = Lattice(variant.plain_if(plain), kept)
-    joint = Joint((encoder, predictor, weight, bias), lattice, activation, workspace, dropout, seed)
-    with lattice.screened(targets, logit_lengths, target_lengths, joint=True):
-        joint.score()
-        lattice.write_costs(costs)
+    _joint_driver(network, lattice, loss, options).forward(transcripts.beside(costs), costs, None)
 
 
-@operator(_launch_loss, tags=_READS_DATA)
+@operator(_run_loss, tags=_READS_DATA)
+@flat_arguments
 def joint_loss(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    activation: str,
-    workspace: int | None,
-    dropout: float,
-    seed: Tensor | None,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    sigma: float,
-    fastemit_lambda: float,
-    clamp: float,
-    skip_below: float,
+    network: Network, transcripts: Transcripts, loss: LossOptions, options: JointOptions
 ) -> tuple[Tensor, list[Tensor]]:
-    dtype = _check(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths)
-    kept = allocate_lattice(encoder, predictor, dtype, durations)
-    return encoder.new_empty(encoder.shape[0], dtype=dtype), kept
+    costs = _new_costs(network, transcripts)
+    return costs, allocate_lattice(costs, cells_of(network.encoder, network.predictor), loss)
 
 
-def _launch_backward(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kept: list[Tensor],
-    grad_costs: Tensor,
-    activation: str,
-    workspace: int | None,
-    dropout: float,
-    seed: Tensor | None,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    fastemit_lambda: float,
-    clamp: float,
-    skip_below: float,
-    states: list[Tensor],
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
+class _BackwardInputs(NamedTuple):
+    lattice: list[Tensor]
+    grad_costs: Tensor
+    needs_encoder: bool
+    needs_predictor: bool
+    needs_weight: bool
+    needs_bias: bool
+
+
+class _Gradients(NamedTuple):
+    grad_encoder: Tensor | None
+    grad_predictor: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
+
+
+@flat_arguments
+def _run_backward(
+    network: Network,
+    loss: LossOptions,
+    options: JointOptions,
+    inputs: _BackwardInputs,
+    gradients: _Gradients,
 ) -> None:
-    variant = Variant.checked(len(weight), blank, durations, [], 0.0, fastemit_lambda, clamp)
-    lattice = Lattice(variant.plain_if(plain), kept)
-    joint = Joint((encoder, predictor, weight, bias), lattice, activation, workspace, dropout, seed)
-    joint.add_gradients(grad_costs, skip_below, states, grad_weight, grad_bias)
+    driver = _joint_driver(network, inputs.lattice, loss, options)
+    driver.backward(inputs.grad_costs.contiguous(), float(options.skip_below), *gradients)
 
 
-@operator(_launch_backward, tags=_READS_DATA)
+@operator(_run_backward, tags=_READS_DATA)
+@flat_arguments
 def joint_loss_backward(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kept: list[Tensor],
-    grad_costs: Tensor,
-    activation: str,
-    workspace: int | None,
-    dropout: float,
-    seed: Tensor | None,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    fastemit_lambda: float,
-    clamp: float,
-    skip_below: float,
-    needs: list[bool],
-) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
-    states, weights, biases = needs
+    network: Network, loss: LossOptions, options: JointOptions, inputs: _BackwardInputs
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    zeros = inputs.grad_costs.new_zeros
+    needs_states = inputs.needs_encoder or inputs.needs_predictor  # one kernel writes both
     return (
-        [grad_costs.new_zeros(x.shape) for x in (encoder, predictor) if states],
-        grad_costs.new_zeros(weight.shape) if weights else None,
-        grad_costs.new_zeros(weight.shape[0]) if biases else None,
+        zeros(network.encoder.shape) if needs_states else None,
+        zeros(network.predictor.shape) if needs_states else None,
+        zeros(network.weight.shape) if inputs.needs_weight else None,
+        zeros(network.weight.shape[0]) if inputs.needs_bias else None,
     )
 
 
 @joint_loss.backward
+@flat_arguments
 def _(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kept: list[Tensor],
-    grad_costs: Tensor,
-    activation: str,
-    workspace: int | None,
-    dropout: float,
-    seed: Tensor | None,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    fastemit_lambda: float,
-    clamp: float,
-    skip_below: float,
-    needs_encoder: bool,
-    needs_predictor: bool,
-    needs_weight: bool,
-    needs_bias: bool,
+    network: Network, loss: LossOptions, options: JointOptions, inputs: _BackwardInputs
 ) -> dict[str, Tensor | None]:
-    tensors = encoder, predictor, weight, bias, kept, grad_costs
-    options = activation, workspace, dropout, seed, plain, blank, durations, fastemit_lambda, clamp
-    needs = [needs_encoder or needs_predictor, needs_weight, needs_bias]
-    states, grad_weight, grad_bias = joint_loss_backward(*(tensors + options), skip_below, needs)
-    found = dict(zip(("encoder", "predictor"), states, strict=False))
-    return {**found, "weight": grad_weight, "bias": grad_bias}
+    gradients = joint_loss_backward(*network, *loss, *options, *inputs)
+    return dict(zip(Network._fields, gradients, strict=True))
 
 
-def _launch_align(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    activation: str,
-    workspace: int | None,
-    blank: int,
-    durations: list[int],
-    sigma: float,
+@flat_arguments
+def _run_align(
+    network: Network,
+    transcripts: Transcripts,
+    loss: LossOptions,
+    options: JointOptions,
     frames: Tensor,
     scores: Tensor,
 ) -> None:
-    variant = Variant.checked(len(weight), blank, durations, [], sigma)
-    lattice = Lattice(variant, allocate_lattice(encoder, predictor, scores.dtype, durations))
-    joint = Joint((encoder, predictor, weight, bias), lattice, activation, workspace)
-    with lattice.screened(targets, logit_lengths, target_lengths, joint=True):
-        joint.score()
-        lattice.write_alignment(frames, scores)
+    lattice = allocate_lattice(scores, cells_of(network.encoder, network.predictor), loss)
+    driver = _joint_driver(network, lattice, loss, options)
+    driver.forward(transcripts.beside(scores), scores, frames)
 
 
-@operator(_launch_align, tags=_READS_DATA)
+@operator(_run_align, tags=_READS_DATA)
+@flat_arguments
 def joint_align(
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    activation: str,
-    workspace: int | None,
-    blank: int,
-    durations: list[int],
-    sigma: float,
+    network: Network, transcripts: Transcripts, loss: LossOptions, options: JointOptions
 ) -> tuple[Tensor, Tensor]:
-    dtype = _check(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths)
-    frames = encoder.new_empty(targets.shape, dtype=torch.int64)
-    return frames, encoder.new_empty(encoder.shape[0], dtype=dtype)
+    scores = _new_costs(network, transcripts)
+    return scores.new_empty(transcripts.targets.shape, dtype=torch.int64), scores

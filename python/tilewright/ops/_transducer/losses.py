@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 
-from tilewright import _core
 from tilewright._operator import operator
 from tilewright._torch import Tensor, torch
+from tilewright.ops._structs import flat_arguments
 from tilewright.ops._transducer import arguments
-from tilewright.ops._transducer.lattice import Lattice, Variant, allocate, real_type
+from tilewright.ops._transducer.lattice import (
+    LossOptions,
+    Transcripts,
+    allocate_lattice,
+    lattice_driver,
+    real_type,
+)
 
 
 def rnnt_loss(
@@ -29,9 +35,10 @@ def rnnt_loss(
     """
     arguments.check_reduction(reduction)
     arguments.check_flag("fused_log_softmax", fused_log_softmax)
-    batch = (logits, targets, logit_lengths, target_lengths)
-    options = (0.0, fastemit_lambda, clamp)
-    costs, _ = transducer_loss(*batch, fused_log_softmax, None, blank, [], [], *options)
+    options = LossOptions(
+        "rnnt_loss", blank, [], [], 0.0, fastemit_lambda, clamp, fused_log_softmax
+    )
+    costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
 
 
@@ -56,11 +63,11 @@ def tdt_loss(
     a call gives the RNN-T loss of the token logits instead.
     """
     arguments.check_reduction(reduction)
-    frames, plain = arguments.tdt_durations(durations), arguments.draw_plain(omega)
-    batch = (logits, targets, logit_lengths, target_lengths)
-    costs, _ = transducer_loss(
-        *batch, True, plain, blank, frames, [], sigma, fastemit_lambda, clamp
+    frames, as_rnnt = arguments.tdt_durations(durations), arguments.draw_rnnt(omega)
+    options = LossOptions(
+        "tdt_loss", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
     )
+    costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
 
 
@@ -84,8 +91,8 @@ def multiblank_rnnt_loss(
     """
     arguments.check_reduction(reduction)
     frames = arguments.listed("big_blank_durations", big_blank_durations)
-    batch = (logits, targets, logit_lengths, target_lengths)
-    costs, _ = transducer_loss(*batch, True, None, blank, [], frames, sigma, fastemit_lambda, clamp)
+    options = LossOptions("multiblank_rnnt_loss", blank, [], frames, sigma, fastemit_lambda, clamp)
+    costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
 
 
@@ -108,168 +115,87 @@ def rnnt_align(
     `big_blank_durations` multi-blank.
     """
     arguments.check_flag("fused_log_softmax", fused_log_softmax)
-    frames = [] if durations is None else arguments.tdt_durations(durations)
+    frames = arguments.optional_durations(durations)
     big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
-    batch = (logits, targets, logit_lengths, target_lengths)
+    options = LossOptions(
+        "rnnt_align", blank, frames, big_blanks, sigma, fused_log_softmax=fused_log_softmax
+    )
     with torch.no_grad():
-        return transducer_align(*batch, fused_log_softmax, blank, frames, big_blanks, sigma)
+        return transducer_align(logits, targets, logit_lengths, target_lengths, *options)
 
 
-def _check(logits: Tensor, *integers: Tensor) -> None:
+def _new_costs(logits: Tensor, transcripts: Transcripts) -> Tensor:
+    """Checks the inputs, and allocates one number for each sample."""
     arguments.check_floats("logits", logits, "B", "T", "U + 1", "classes")
-    arguments.check_batch("logits", logits, *integers)
+    arguments.check_batch("logits", logits, *transcripts)
+    return logits.new_empty(logits.shape[0], dtype=real_type(logits))
 
 
-def _described(logits: Tensor, lattice: Lattice) -> tuple[object, ...]:
-    """What both kernels on the logits take first."""
-    return (
-        logits[..., : lattice.variant.classes],
-        *(lattice.sizes, lattice.labels, lattice.durations, lattice.big_blanks),
-        lattice.variant.blank,
-    )
-
-
-def _score(logits: Tensor, lattice: Lattice) -> None:
-    _core.transducer.score(
-        *_described(logits, lattice), lattice.variant.sigma, lattice.normalisers, lattice.weights
-    )
-
-
-def _launch_loss(
+@flat_arguments
+def _run_loss(
     logits: Tensor,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    sigma: float,
-    fastemit_lambda: float,
-    clamp: float,
+    transcripts: Transcripts,
+    options: LossOptions,
     costs: Tensor,
-    kept: list[Tensor],
+    lattice: list[Tensor],
 ) -> None:
-    options = (blank, durations, big_blanks, sigma, fastemit_lambda, clamp)
-    lattice = Lattice(Variant.checked(logits.shape[3], *options).plain_if(plain), kept)
-    with lattice.screened(targets, logit_lengths, target_lengths):
-        _score(logits, lattice)
-        lattice.write_costs(costs)
+    driver = lattice_driver(lattice, logits.shape[3], options)
+    driver.forward(logits, transcripts.beside(logits), costs, None)
 
 
-@operator(_launch_loss)
+@operator(_run_loss)
+@flat_arguments
 def transducer_loss(
-    logits: Tensor,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    fused: bool,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    sigma: float,
-    fastemit_lambda: float,
-    clamp: float,
+    logits: Tensor, transcripts: Transcripts, options: LossOptions
 ) -> tuple[Tensor, list[Tensor]]:
-    _check(logits, targets, logit_lengths, target_lengths)
-    dtype = real_type(logits)
-    kept = allocate(logits, logits.shape[:3], dtype, durations, big_blanks, fused)
-    return logits.new_empty(logits.shape[0], dtype=dtype), kept
+    costs = _new_costs(logits, transcripts)
+    return costs, allocate_lattice(costs, logits.shape[:3], options)
 
 
-def _launch_backward(
+@flat_arguments
+def _run_backward(
     logits: Tensor,
-    kept: list[Tensor],
+    lattice: list[Tensor],
     grad_costs: Tensor,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    fastemit_lambda: float,
-    clamp: float,
+    options: LossOptions,
     gradient: Tensor,
 ) -> None:
-    options = (blank, durations, big_blanks, 0.0, fastemit_lambda, clamp)
-    variant = Variant.checked(logits.shape[3], *options).plain_if(plain)
-    lattice = Lattice(variant, kept)
-    _core.transducer.gradient(
-        *_described(logits, lattice),
-        lattice.normalisers,
-        *lattice.flows(grad_costs),
-        variant.fastemit_lambda,
-        variant.clamp,
-        gradient[..., : variant.classes],
-    )
-    if variant.classes < logits.shape[3]:
-        gradient[..., variant.classes :] = 0
+    driver = lattice_driver(lattice, logits.shape[3], options)
+    # The gradient of a sum is expanded, and its strides would compile another kernel.
+    driver.backward(logits, grad_costs.contiguous(), gradient)
+    if driver.classes < logits.shape[3]:
+        gradient[..., driver.classes :] = 0
 
 
-@operator(_launch_backward)
+@operator(_run_backward)
+@flat_arguments
 def transducer_loss_backward(
-    logits: Tensor,
-    kept: list[Tensor],
-    grad_costs: Tensor,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    fastemit_lambda: float,
-    clamp: float,
+    logits: Tensor, lattice: list[Tensor], grad_costs: Tensor, options: LossOptions
 ) -> Tensor:
     return torch.empty_like(logits)
 
 
 @transducer_loss.backward
+@flat_arguments
 def _(
-    logits: Tensor,
-    kept: list[Tensor],
-    grad_costs: Tensor,
-    plain: Tensor | None,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    fastemit_lambda: float,
-    clamp: float,
+    logits: Tensor, lattice: list[Tensor], grad_costs: Tensor, options: LossOptions
 ) -> dict[str, Tensor]:
-    options = (plain, blank, durations, big_blanks, fastemit_lambda, clamp)
-    return {"logits": transducer_loss_backward(logits, kept, grad_costs, *options)}
+    return {"logits": transducer_loss_backward(logits, lattice, grad_costs, *options)}
 
 
-def _launch_align(
-    logits: Tensor,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    fused: bool,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    sigma: float,
-    frames: Tensor,
-    scores: Tensor,
+@flat_arguments
+def _run_align(
+    logits: Tensor, transcripts: Transcripts, options: LossOptions, frames: Tensor, scores: Tensor
 ) -> None:
-    lattice = Lattice(
-        Variant.checked(logits.shape[3], blank, durations, big_blanks, sigma),
-        allocate(logits, logits.shape[:3], scores.dtype, durations, big_blanks, fused),
-    )
-    with lattice.screened(targets, logit_lengths, target_lengths):
-        _score(logits, lattice)
-        lattice.write_alignment(frames, scores)
+    lattice = allocate_lattice(scores, logits.shape[:3], options)
+    driver = lattice_driver(lattice, logits.shape[3], options)
+    driver.forward(logits, transcripts.beside(logits), scores, frames)
 
 
-@operator(_launch_align)
+@operator(_run_align)
+@flat_arguments
 def transducer_align(
-    logits: Tensor,
-    targets: Tensor,
-    logit_lengths: Tensor,
-    target_lengths: Tensor,
-    fused: bool,
-    blank: int,
-    durations: list[int],
-    big_blanks: list[int],
-    sigma: float,
+    logits: Tensor, transcripts: Transcripts, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
-    _check(logits, targets, logit_lengths, target_lengths)
-    frames = logits.new_empty(targets.shape, dtype=torch.int64)
-    return frames, logits.new_empty(logits.shape[0], dtype=real_type(logits))
+    scores = _new_costs(logits, transcripts)
+    return logits.new_empty(transcripts.targets.shape, dtype=torch.int64), scores

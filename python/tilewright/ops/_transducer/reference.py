@@ -52,15 +52,15 @@ def tdt_loss_reference(
     """What `tdt_loss` computes, in plain PyTorch."""
     count = logits.shape[-1] - len(durations)
     integers = (targets, logit_lengths, target_lengths)
-    if arguments.draw_plain(omega):
+    if arguments.draw_rnnt(omega):
         return rnnt_loss_reference(
             logits[..., :count], *integers, blank, clamp, reduction, fastemit_lambda=fastemit_lambda
         )
 
     def arcs(x: Tensor, labels: Tensor) -> Arcs:
-        tokens, lasting = x[..., :count].log_softmax(-1), x[..., count:].log_softmax(-1) - sigma
+        tokens, by_duration = x[..., :count].log_softmax(-1), x[..., count:].log_softmax(-1) - sigma
         emitted = _emitted(tokens, labels, fastemit_lambda)
-        choices = list(zip(durations, lasting.unbind(-1), strict=True))
+        choices = list(zip(durations, by_duration.unbind(-1), strict=True))
         blanks = [(frames, 0, tokens[..., blank] + w) for frames, w in choices if frames > 0]
         return blanks + [(frames, 1, emitted + w[:, :-1]) for frames, w in choices]
 
@@ -110,7 +110,7 @@ def joint_rnnt_loss_reference(
     sigma: float = 0.0,
     omega: float = 0.0,
 ) -> Tensor:
-    """What `joint_rnnt_loss` computes, in plain PyTorch. Its dropout draws another mask."""
+    """What `joint_rnnt_loss` computes, in plain PyTorch. Its dropout mask is different."""
     options: dict[str, Any] = dict(
         blank=blank, sigma=sigma, clamp=clamp, reduction=reduction, fastemit_lambda=fastemit_lambda
     )
@@ -135,7 +135,7 @@ def _zero_with_gradient(x: Tensor) -> Tensor:
 
 
 def _log_likelihood(arcs: Arcs, frames: int, labels: int) -> Tensor | None:
-    """Over the paths from (0, 0) whose last arc is a blank that lands on (T, U). None if none."""
+    """Sums the paths from (0, 0) that end with a blank on (T, U). None if there is no path."""
     tables = [(dt, du, [row.unbind() for row in weights]) for dt, du, weights in arcs]
     alpha = {(0, 0): arcs[0][2].new_zeros(())}
     for t, u in [*itertools.product(range(frames), range(labels + 1)), (frames, labels)]:
@@ -167,11 +167,11 @@ def _loss(
         x = logits[sample, :frames, : labels + 1].double()
         # FastEmit and clamping change the gradient, so it is taken here and attached to the cost.
         with torch.enable_grad():
-            free = x.detach().requires_grad_()
-            total = _log_likelihood(arcs(free, targets[sample, :labels].long()), frames, labels)
+            leaf = x.detach().requires_grad_()
+            total = _log_likelihood(arcs(leaf, targets[sample, :labels].long()), frames, labels)
             gradient = torch.zeros_like(x)
             if total is not None and x.requires_grad:
-                gradient -= torch.autograd.grad(total, free)[0]
+                gradient -= torch.autograd.grad(total, leaf)[0]
         if clamp > 0:
             gradient[..., :tokens].clamp_(-clamp, clamp)
         cost = math.inf if total is None else -(1 + fastemit_lambda) * total.item()
