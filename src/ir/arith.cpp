@@ -196,6 +196,30 @@ Node* trip_count(Node* index) {
   return ceildiv(max(sub(index->stop(), index->start()), int64_t{0}), index->step());
 }
 
+Node* iteration_count(const Node* loop) {
+  Nodes trips;
+  for (Node* index : loop->indices()) trips.push_back(trip_count(index));
+  return product(*loop->graph, trips);
+}
+
+Node* is_nonempty(const Node* node) {
+  Node* any = node->graph->boolean(true);
+  for (Node* extent : node->shape) any = both(any, less(node->graph->integer(0), extent));
+  return any;
+}
+
+Node* flatten(Graph& graph, NodeSpan at, NodeSpan shape) {
+  Node* flat = graph.integer(0);
+  for (size_t i = 0; i < at.size(); ++i) flat = add(mul(flat, shape[i]), at[i]);
+  return flat;
+}
+
+Nodes nest_axes(Graph& graph, size_t rank) {
+  Nodes axes;
+  for (size_t axis = 0; axis < rank; ++axis) axes.push_back(nest_axis(graph, axis));
+  return axes;
+}
+
 Linear::Linear(Node* node) { add(node, 1); }
 
 void Linear::add(Node* node, int64_t factor) {

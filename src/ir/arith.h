@@ -50,6 +50,9 @@ inline Node* nest_axis(Graph& graph, int axis) {
   return graph.intern({.op = Op::Axis, .dtype = DType::Int64, .attributes = attr::Axis{axis}});
 }
 
+/// The coordinates of a nest that has `rank` axes.
+Nodes nest_axes(Graph& graph, size_t rank);
+
 /// Which of its parallel loop's groups the current iteration is in.
 inline Node* group_of(const Node* loop) {
   return loop->graph->intern(
@@ -58,6 +61,15 @@ inline Node* group_of(const Node* loop) {
 
 /// The number of iterations of the loop over `index`.
 Node* trip_count(Node* index);
+
+/// The number of iterations of a parallel loop, over all of its indices.
+Node* iteration_count(const Node* loop);
+
+/// Whether a tile or a nest has any element.
+Node* is_nonempty(const Node* node);
+
+/// The place of the coordinates `at` among the elements of `shape`, in row-major order.
+Node* flatten(Graph& graph, NodeSpan at, NodeSpan shape);
 
 /// An int64 expression as constant + sum(coefficient * atom). An atom is a node that is neither an
 /// open sum nor a product with a constant.

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/memo.h"
-#include "ir/range.h"
+
 #include "support/interrupt.h"
 #include "support/stack.h"
 
@@ -160,6 +161,14 @@ void walk(const Block& block, const std::function<void(Node*)>& visit) {
   }
 }
 
+void rewrite(Block& block, const std::function<void(Node*, Block&)>& visit) {
+  for (Node* node : std::exchange(block.nodes, {})) {
+    for (Block& inner : node->blocks) rewrite(inner, visit);
+    visit(node, block);
+    block.nodes.push_back(node);
+  }
+}
+
 void walk_while(Node* root, const std::function<bool(Node*)>& enter) {
   poll_interrupt();
   std::unordered_set<Node*> seen = {root};
@@ -174,13 +183,6 @@ void walk_while(Node* root, const std::function<bool(Node*)>& enter) {
       }
     }
   }
-}
-
-void walk_expression(Node* root, const std::function<void(Node*)>& visit) {
-  walk_while(root, [&](Node* node) {
-    visit(node);
-    return true;
-  });
 }
 
 void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit) {
@@ -200,12 +202,6 @@ bool varies_with(const Node* node, const Node* input) {
     return std::any_of(node->args.begin(), node->args.end(), varies) ||
            std::any_of(node->shape.begin(), node->shape.end(), varies);
   });
-}
-
-bool depends_on(Node* root, const std::function<bool(const Node*)>& wanted) {
-  bool found = false;
-  walk_expression(root, [&](Node* node) { found = found || wanted(node); });
-  return found;
 }
 
 bool contains(const Block& block, const std::function<bool(const Node*)>& wanted) {

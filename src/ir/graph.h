@@ -20,6 +20,7 @@ namespace tilewright::ir {
 
 /// The launcher refuses longer axes, so that index arithmetic provably does not overflow.
 inline constexpr int64_t kMaxExtent = int64_t{1} << 48;
+inline constexpr int64_t kMaxChosenTileSize = int64_t{1} << 16;
 
 /// A kernel's parameter, as far as the generated code depends on it.
 struct Parameter {
@@ -85,6 +86,10 @@ class Graph : public std::enable_shared_from_this<Graph> {
   int scopes_ = 0;
 };
 
+/// Bounds on an integer node, from those of its operands. Arithmetic that might wrap gets its
+/// type's whole range, so a narrower range proves that it does not.
+Range infer_range(const Node& node);
+
 /// The value of an integer or boolean constant.
 std::optional<int64_t> constant_value(const Node* node);
 inline bool is_constant(const Node* node, int64_t value) { return constant_value(node) == value; }
@@ -104,19 +109,18 @@ Nodes terminators_of(const Node* owner);
 /// Visits each pinned node of `block` and of the blocks inside it, in program order.
 void walk(const Block& block, const std::function<void(Node*)>& visit);
 
-/// Visits `root` and, once each, all that it reaches through floating nodes.
-void walk_expression(Node* root, const std::function<void(Node*)>& visit);
+/// The same, inner blocks first. What `visit` appends to the node's block comes before the node.
+void rewrite(Block& block, const std::function<void(Node*, Block&)>& visit);
 
-/// The same for the nodes of one operation. It passes over what does not lead to any.
-void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit);
-
-/// The same, but `enter` says whether to go on to a node's operands.
+/// Visits `root` and, once each, the operands of each floating node for which `enter` is true.
 void walk_while(Node* root, const std::function<bool(Node*)>& enter);
+
+/// Visits the nodes of one operation that `root` reaches through floating nodes.
+void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit);
 
 /// Whether `node` is `input`, or reaches it through floating nodes.
 bool varies_with(const Node* node, const Node* input);
 
-bool depends_on(Node* root, const std::function<bool(const Node*)>& wanted);
 bool contains(const Block& block, const std::function<bool(const Node*)>& wanted);
 
 }  // namespace tilewright::ir

@@ -1,6 +1,6 @@
-#include "ir/range.h"
-
 #include <algorithm>
+
+#include "ir/graph.h"
 
 namespace tilewright::ir {
 namespace {

@@ -11,6 +11,8 @@
 
 namespace tilewright::ir {
 
+inline bool is_half(DType dtype) { return arithmetic_type(dtype) != dtype; }
+
 /// One element. A float of any type is held as the bits of the equal double, and others as int64.
 struct Scalar {
   int64_t integer = 0;

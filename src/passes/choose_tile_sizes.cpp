@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "ir/range.h"
 #include "passes/bounds.h"
 #include "passes/passes.h"
 

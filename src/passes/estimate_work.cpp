@@ -1,5 +1,4 @@
 #include "passes/bounds.h"
-#include "passes/cost.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -66,7 +65,7 @@ int cost_per_point(const Node* nest) {
       if (!runs_at_each_point(node) || !counted.insert(node).second) return false;
       const bool is_address =
           node->dtype == DType::Int64 && (node->op == Op::Add || node->op == Op::Mul);
-      if (!is_address) cost += cost_of(node);
+      if (!is_address) cost += info(node->op).cost;
       return !nest->shape.empty() || counted.size() < kLongestScalarChain;
     });
   }

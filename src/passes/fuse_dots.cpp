@@ -17,21 +17,6 @@ bool accumulates(const Node* sum, const Node* product) {
          sum->args[0]->shape == product->shape;
 }
 
-void fuse_in(Block& block, const std::vector<int>& users) {
-  Nodes kept;
-  for (Node* node : block.nodes) {
-    for (Block& inner : node->blocks) fuse_in(inner, users);
-    const Node* previous = kept.empty() ? nullptr : kept.back();
-    if (previous && users[previous->id] == 1 && accumulates(node, previous)) {
-      node->graph->redefine(
-          node, {.op = Op::Dot, .args = {previous->left(), previous->right(), node->args[0]}});
-      kept.pop_back();
-    }
-    kept.push_back(node);
-  }
-  block.nodes = std::move(kept);
-}
-
 }  // namespace
 
 void fuse_dots(Graph& graph) {
@@ -39,7 +24,12 @@ void fuse_dots(Graph& graph) {
   walk(graph.body, [&](const Node* node) {
     for (const Node* operand : node->args) ++users[operand->id];
   });
-  fuse_in(graph.body, users);
+  rewrite(graph.body, [&](Node* sum, Block& block) {
+    const Node* dot = block.nodes.empty() ? nullptr : block.nodes.back();
+    if (!dot || users[dot->id] != 1 || !accumulates(sum, dot)) return;
+    graph.redefine(sum, {.op = Op::Dot, .args = {dot->left(), dot->right(), sum->args[0]}});
+    block.nodes.pop_back();
+  });
 }
 
 }  // namespace tilewright::passes

@@ -13,7 +13,6 @@ namespace {
 using namespace ir;
 
 bool rearranges(const Node* tile) { return kind_of(tile->op) == OpKind::Rearrangement; }
-bool is_half(DType dtype) { return dtype != arithmetic_type(dtype); }
 
 /// The type that `tile` had before the kernel's author converted it to float32, or else its own.
 DType type_before_widening(const Node* tile) {
@@ -54,17 +53,13 @@ void split_off_accumulator(Node* dot, Block& block) {
   dot->graph->redefine(dot, {.op = Op::Add, .args = {accumulator, term}});
 }
 
-void legalise_in(Block& block, Processor processor) {
-  for (Node* node : std::exchange(block.nodes, {})) {
-    for (Block& inner : node->blocks) legalise_in(inner, processor);
-    if (node->op == Op::Dot) convert_operands(node, processor, block);
-    if (!node->operands(Role::Accumulator).empty()) split_off_accumulator(node, block);
-    block.nodes.push_back(node);
-  }
-}
-
 }  // namespace
 
-void legalise_dots(Graph& graph, Processor processor) { legalise_in(graph.body, processor); }
+void legalise_dots(Graph& graph, Processor processor) {
+  rewrite(graph.body, [&](Node* node, Block& block) {
+    if (node->op == Op::Dot) convert_operands(node, processor, block);
+    if (!node->operands(Role::Accumulator).empty()) split_off_accumulator(node, block);
+  });
+}
 
 }  // namespace tilewright::passes

@@ -264,7 +264,7 @@ class Lowering {
     const Nodes from = scalar_(source->shape);
     const Nodes to = scalar_(reshape->shape);
     if (const auto kept = buffers_.find(source); kept != buffers_.end()) {
-      return read_at(kept->second, graph_.boolean(true), flatten(at, to));
+      return read_at(kept->second, graph_.boolean(true), flatten(graph_, at, to));
     }
     // Axes that both shapes begin or end with keep their coordinates; the rest are regrouped.
     std::vector<int> old_axes = long_axes(from);
@@ -292,14 +292,8 @@ class Lowering {
 
   // Memory.
 
-  Node* flatten(const Point& at, const Nodes& shape) {
-    Node* flat = zero();
-    for (size_t i = 0; i < at.size(); ++i) flat = add(mul(flat, shape[i]), at[i]);
-    return flat;
-  }
-
   Node* offset(Node* memory, const Point& at) {
-    if (memory->op == Op::Buffer) return flatten(at, memory->shape);
+    if (memory->op == Op::Buffer) return flatten(graph_, at, memory->shape);
     Node* total = zero();
     for (int i = 0; i < std::ssize(at); ++i) {
       const bool unit =
@@ -386,9 +380,8 @@ class Lowering {
     const Nodes rest(shape.begin() + 1, shape.end());
     if (is_constant(shape[0], 1)) return loops(rest, joined(outer, {zero()}), body);
     Node* index = new_index({zero(), shape[0], graph_.integer(1)});
-    pin({.op = Op::For, .args = {index}, .blocks = {within([&] {
-                                           loops(rest, joined(outer, {index}), body);
-                                         })}});
+    const Block inner = within([&] { loops(rest, joined(outer, {index}), body); });
+    pin({.op = Op::For, .args = {index}, .blocks = {inner}});
   }
 
   Graph& graph_;

@@ -1,9 +1,8 @@
-#include "passes/ownership.h"
-
 #include <algorithm>
 
 #include "ir/limits.h"
 #include "passes/bounds.h"
+#include "passes/passes.h"
 #include "support/stack.h"
 #include "tilewright/argument.h"
 

@@ -103,4 +103,11 @@ void prefetch_tiles(ir::Graph& graph);
 /// Gives each parallel loop a rough count of its operations, so that small ones stay on one thread.
 void estimate_work(ir::Graph& graph);
 
+/// Roughly how many vector instructions one point of a nest takes.
+int cost_per_point(const ir::Node* nest);
+
+/// Whether the parameters that `shared` picks may all be one tensor: in each parallel loop that
+/// writes it, every iteration provably touches only a part of its own.
+bool iterations_own_their_parts(const ir::Graph& graph, const std::function<bool(int64_t)>& shared);
+
 }  // namespace tilewright::passes

@@ -13,7 +13,6 @@
 #include <unordered_map>
 
 #include "passes/bounds.h"
-#include "passes/cost.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -109,7 +108,7 @@ class ScratchPlanner {
 
   int inline_cost(const Node* node) {
     if (is_always_kept(node)) return 1;
-    int cost = cost_of(node);
+    int cost = info(node->op).cost;
     if (node->op == Op::Load && !is_contiguous(node)) cost = kWorthKeeping;
     if (moves_last_axis(node)) cost = kWorthKeeping;
     for (const Node* arg : node->args) {

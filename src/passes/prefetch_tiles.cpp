@@ -6,7 +6,6 @@
 #include <set>
 
 #include "passes/bounds.h"
-#include "passes/cost.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {

@@ -22,18 +22,12 @@ constexpr Sizes kForGpu = {1024, 1 << 23, 128};
 constexpr int64_t kFewestGroups = 2;
 constexpr int64_t kIterationsPerBlock = 64;
 
-Node* iterations_of(const Node* loop) {
-  Node* count = loop->graph->integer(1);
-  for (Node* index : loop->indices()) count = mul(count, trip_count(index));
-  return count;
-}
-
 Node* group_count(const Node* loop, const Nodes& targets, const Sizes& sizes) {
   Graph& graph = *loop->graph;
   Node* elements = graph.integer(1);
   for (Node* target : targets) elements = add(elements, product(graph, extents(target)));
   Node* affordable = max(floordiv(graph.integer(sizes.budget_elements), elements), kFewestGroups);
-  return max(min(min(iterations_of(loop), affordable), sizes.most_groups), 1);
+  return max(min(min(iteration_count(loop), affordable), sizes.most_groups), 1);
 }
 
 /// Each group's sums for one target. A group may get any number of terms, and float32 stops
@@ -146,17 +140,11 @@ void add_to_target(const PartialSums& sums, const Sizes& sizes) {
       builder().where);
 }
 
-/// Has the stores in `block` that now add to float64 buffers convert their values first.
-void widen_terms(Block& block) {
-  for (Node* node : std::exchange(block.nodes, {})) {
-    for (Block& inner : node->blocks) widen_terms(inner);
-    if (node->op == Op::Store && node->memory()->dtype == DType::Float64 &&
-        node->stored()->dtype != DType::Float64) {
-      node->dtype = DType::Float64;
-      node->set(Role::Stored, append_cast(block, node->stored(), node->dtype, node->where));
-    }
-    block.nodes.push_back(node);
-  }
+/// Has a store that now adds to a float64 buffer convert its value first.
+void widen_term(Node* node, Block& block) {
+  if (node->op != Op::Store || node->memory()->dtype != DType::Float64) return;
+  node->dtype = DType::Float64;
+  node->set(Role::Stored, append_cast(block, node->stored(), node->dtype, node->where));
 }
 
 void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& sizes) {
@@ -187,7 +175,7 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
           return access->memory() != target || adds_to_a_fixed_tile(access, statement);
         });
     if (in_blocks) {
-      Node* is_long = less(mul(groups, kIterationsPerBlock), iterations_of(statement));
+      Node* is_long = less(mul(groups, kIterationsPerBlock), iteration_count(statement));
       partials.push_back(
           {target, new_sums(target, DType::Float64, mul(groups, cast(is_long, DType::Int64))),
            new_sums(target, DType::Float32, groups)});
@@ -252,7 +240,7 @@ void privatise_accumulators(Graph& graph, const Layout& layout, Processor proces
       body.nodes.push_back(node);
     }
   }
-  widen_terms(body);
+  rewrite(body, widen_term);
   graph.body = std::move(body);
 }
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <map>
-#include <utility>
 
 #include "passes/bounds.h"
 #include "passes/passes.h"
@@ -14,6 +13,7 @@ namespace {
 using namespace ir;
 
 void separate(Node* nest, Block& block) {
+  if (nest->op != Op::Nest) return;
   Nodes& sinks = nest->blocks[0].nodes;
   std::map<unsigned, Nodes> folds;
   for (Node* sink : sinks) {
@@ -29,16 +29,8 @@ void separate(Node* nest, Block& block) {
   }
 }
 
-void separate_in(Block& block) {
-  for (Node* node : std::exchange(block.nodes, {})) {
-    if (node->op == Op::Nest) separate(node, block);
-    for (Block& inner : node->blocks) separate_in(inner);
-    block.nodes.push_back(node);
-  }
-}
-
 }  // namespace
 
-void separate_folds(Graph& graph) { separate_in(graph.body); }
+void separate_folds(Graph& graph) { rewrite(graph.body, separate); }
 
 }  // namespace tilewright::passes

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "ir/launch_values.h"
-#include "passes/ownership.h"
+#include "passes/passes.h"
 #include "runtime/overlap.h"
 #include "support/text.h"
 

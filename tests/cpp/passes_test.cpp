@@ -5,7 +5,6 @@
 #include "ir/builder/builder.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
-#include "passes/ownership.h"
 #include "support.h"
 
 namespace tilewright::passes {

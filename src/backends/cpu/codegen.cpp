@@ -44,7 +44,9 @@ class KernelWriter {
       case Op::Buffer: return write_buffer(node);
       case Op::Nest: return write_nest(out_, node, target_, streamable_);
       case Op::Let: return out_.let(node);
-      case Op::MatMul: return write_matmul(node);
+      case Op::MatMul:
+        return out_.line(
+            cat("Product<", storage_type(node->dtype), ">{", out_.matrices(node), "}.run();"));
       case Op::Print: return write_print(node);
       case Op::Parallel: return write_parallel(node);
       case Op::For:
@@ -71,11 +73,6 @@ class KernelWriter {
       out_.line(cat("if (!", name, ") return;"));
     }
     out_.bind(buffer, name);
-  }
-
-  void write_matmul(const Node* product) {
-    out_.line(
-        cat("Product<", storage_type(product->dtype), ">{", out_.matrices(product), "}.run();"));
   }
 
   void write_print(const Node* print) {
@@ -110,10 +107,7 @@ class KernelWriter {
   }
 
   void write_parallel(Node* loop) {
-    ir::Graph& graph = *loop->graph;
-    ir::Nodes trips;
-    for (Node* index : loop->indices()) trips.push_back(ir::trip_count(index));
-    const std::string count = out_.scalar(ir::product(graph, trips));
+    const std::string count = out_.scalar(ir::iteration_count(loop));
     const bool grouped = !ir::is_constant(loop->groups(), 0);
     const std::string tasks = grouped ? out_.scalar(loop->groups()) : count;
     const std::string work = out_.scalar(loop->operand(ir::Role::Work));

@@ -6,7 +6,7 @@
 #include "backends/cpu/tables.h"
 #include "backends/cpu/vector_body.h"
 #include "ir/arith.h"
-#include "passes/cost.h"
+#include "passes/passes.h"
 #include "support/text.h"
 
 namespace tilewright::cpu {
@@ -27,17 +27,11 @@ std::string combine(const Node* fold, const std::string& a, const std::string& b
   return spell(fold->combiner(), fold->dtype, fold->dtype, {a, b});
 }
 
-std::string identity_of(const Node* fold) {
-  return literal(ir::identity(fold->combiner(), fold->dtype), fold->dtype);
-}
-
 class NestWriter {
  public:
   NestWriter(Writer& out, const Node* nest, const Target& target, const Streamable& streamable)
       : out_(out), nest_(nest), sinks_(nest->blocks[0].nodes), streamable_(streamable) {
-    for (int i = 0; i < nest->rank(); ++i) {
-      axes_.push_back(ir::nest_axis(*nest->graph, i));
-    }
+    axes_ = ir::nest_axes(*nest->graph, nest->rank());
     if (axes_.empty()) return;
     lanes_ = target.vector_bytes / (needs_wide_lanes(nest, axes_.back()) ? 8 : 4);
     for (const Node* sink : sinks_) {
@@ -51,9 +45,7 @@ class NestWriter {
   }
 
   void write() {
-    Node* any = nest_->graph->boolean(true);
-    for (Node* extent : nest_->shape)
-      any = ir::both(any, ir::less(nest_->graph->integer(0), extent));
+    Node* any = ir::is_nonempty(nest_);
     for (const Node* sink : sinks_) {
       if (sink->op != Op::Fold) continue;
       const Reduction* reduction = reduction_of(sink);
@@ -61,7 +53,7 @@ class NestWriter {
                  reduction && reduction->once ? ir::negation(any) : nest_->graph->boolean(true));
     }
     // Reads are hoisted out of inner loops, so an empty nest must not be entered at all.
-    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"), [&] {
+    out_.reading(out_.guard(any), [&] {
       if (axes_.empty()) return write_point();
       for (ColumnSum& sum : column_sums_) sum.write_before_nest(out_);
       write_axis(0);
@@ -99,9 +91,7 @@ class NestWriter {
   }
 
   void note_reduction(const Node* fold) {
-    const auto moves_target = [&](Node* axis) {
-      return ir::depends_on(fold->offset(), [&](const Node* node) { return node == axis; });
-    };
+    const auto moves_target = [&](Node* axis) { return ir::varies_with(fold->offset(), axis); };
     const auto end = std::find_if(axes_.rbegin(), axes_.rend(), moves_target).base();
     if (end == axes_.end()) return;
     reductions_.push_back({fold, static_cast<size_t>(end - axes_.begin()),
@@ -118,18 +108,12 @@ class NestWriter {
   void initialise(const Node* fold, const Node* condition) {
     if (ir::is_constant(condition, false)) return;
     const Node* count = ir::product(*nest_->graph, fold->memory()->shape);
-    out_.line(cat(ir::is_constant(condition, true) ? "" : cat("if (", out_.scalar(condition), ") "),
-                  "fill(", out_.scalar(fold->memory()), ", ", out_.scalar(count), ", ",
-                  identity_of(fold), ");"));
-  }
-
-  std::string address(const Node* sink) {
-    const std::string memory = out_.scalar(sink->memory());
-    return cat(memory, " + ", out_.scalar(sink->offset()));
+    out_.line(cat(out_.guard(condition), "fill(", out_.scalar(fold->memory()), ", ",
+                  out_.scalar(count), ", ", identity_of(fold), ");"));
   }
 
   void fold_into_memory(const Node* fold, const std::string& value, bool once) {
-    const std::string to = address(fold);
+    const std::string to = out_.address(fold);
     out_.line(
         cat("write(", to, ", ", once ? value : combine(fold, cat("read(", to, ")"), value), ");"));
   }
@@ -147,9 +131,8 @@ class NestWriter {
                           if (sink->is_fatal()) out_.line("return;");
                         });
     }
-    const std::string guard =
-        ir::is_constant(sink->mask(), true) ? "" : cat("if (", out_.scalar(sink->mask()), ") ");
-    const std::string to = address(sink);
+    const std::string guard = out_.guard(sink->mask());
+    const std::string to = out_.address(sink);
     out_.line(cat(guard, source::function_for(sink->update()), "(", to, ", ",
                   out_.scalar(sink->stored()), ");"));
   }

@@ -1,6 +1,6 @@
 #include "backends/cpu/streaming.h"
 
-#include "passes/cost.h"
+#include "passes/passes.h"
 
 namespace tilewright::cpu {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "ir/arith.h"
 #include "ir/memo.h"
-#include "passes/cost.h"
+#include "passes/passes.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -35,7 +35,7 @@ int cost_from_reads(Node* result) {
   int cost = 0;
   ir::walk_while(result, [&](const Node* node) {
     if (node->op == Op::Read) return false;
-    cost += passes::cost_of(node);
+    cost += info(node->op).cost;
     return true;
   });
   return cost;

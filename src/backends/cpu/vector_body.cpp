@@ -134,9 +134,7 @@ std::string VectorBody::live(Node* mask) {
 }
 
 std::string VectorBody::address(const Node* access) {
-  const std::string memory = out_.scalar(access->memory());
-  return ir::slope(access->offset(), axis_) ? cat(memory, " + ", out_.scalar(access->offset()))
-                                            : memory;
+  return ir::slope(access->offset(), axis_) ? out_.address(access) : out_.scalar(access->memory());
 }
 
 std::string VectorBody::spell_raw(const Node* read) {

@@ -5,6 +5,7 @@
 
 namespace tilewright::cpu {
 
+using source::identity_of;
 using source::literal;
 using source::spell;
 using source::storage_type;

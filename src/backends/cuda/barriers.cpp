@@ -21,8 +21,7 @@ struct PendingAccess {
   const ThreadLayout* threads = nullptr;  ///< If set, each point's own thread accesses `offset`.
   Node* offset = nullptr;
 
-  auto operator<=>(const PendingAccess&) const =
-      default;  // NOLINT(modernize-use-nullptr): a false alarm
+  auto operator<=>(const PendingAccess&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// The accesses since the last barrier.
@@ -102,7 +101,9 @@ class BarrierPlacement {
       if (node->op == Op::For) varying.insert(node->index());
     });
     const auto varies = [&](Node* value) {
-      return depends_on(value, [&](const Node* node) { return varying.contains(node); });
+      bool found = false;
+      walk_while(value, [&](const Node* node) { return !(found |= varying.contains(node)); });
+      return found;
     };
     PendingAccesses kept;
     for (PendingAccess entry : accesses) {
@@ -159,8 +160,7 @@ class BarrierPlacement {
   const passes::Layout& layout_;
   PendingAccesses async_writes_;  ///< What asynchronous copies write.
   std::vector<Jumps> jumps_;
-  std::map<const Node*, PendingAccesses>
-      carried_;  ///< By loop: what one iteration leaves to the next.
+  std::map<const Node*, PendingAccesses> carried_;  ///< By loop: what an iteration leaves behind.
 };
 
 }  // namespace

@@ -95,10 +95,7 @@ class StageWriter {
   }
 
   Node* write_parallel(Node* loop) {
-    ir::Graph& graph = *loop->graph;
-    ir::Nodes trips;
-    for (Node* index : loop->indices()) trips.push_back(ir::trip_count(index));
-    Node* iterations = ir::product(graph, trips);
+    Node* iterations = ir::iteration_count(loop);
     const std::string count = out_.scalar(iterations);
     const auto share = [](const char* i, const std::string& end) {
       return cat("ROLLED for (i64 ", i, " = device::block(); ", i, " < ", end, "; ", i,

@@ -58,10 +58,9 @@ class NestWriter {
 
   void write() {
     const ir::Block& sinks = nest_->blocks[0];
-    Node* any = graph_.boolean(true);
-    for (Node* extent : nest_->shape) any = ir::both(any, ir::less(graph_.integer(0), extent));
+    Node* any = ir::is_nonempty(nest_);
     // Reads are hoisted out of inner loops, so an empty nest must not be entered at all.
-    out_.reading(ir::is_constant(any, true) ? "" : cat("if (", out_.scalar(any), ")"), [&] {
+    out_.reading(out_.guard(any), [&] {
       if (contains(sinks, [](const Node* sink) { return sink->op == Op::Check; }))
         out_.line("bool failed = false;");
       write_kept_axes(0, out_.scalar(threads_.active));

@@ -9,10 +9,6 @@ namespace {
 using ir::Node;
 using ir::Op;
 
-std::string guard_of(Writer& out, const Node* access) {
-  return ir::is_constant(access->mask(), true) ? "" : cat("if (", out.scalar(access->mask()), ") ");
-}
-
 std::string update_of(const Node* sink, const std::string& to, const std::string& operands) {
   return cat(source::function_for(sink->update()), "(", to, ", ", operands, ");");
 }
@@ -37,14 +33,9 @@ std::string combine(const Node* fold, const std::string& a, const std::string& b
   return spell(fold->combiner(), fold->dtype, fold->dtype, {a, b});
 }
 
-std::string identity_of(const Node* fold) {
-  return literal(ir::identity(fold->combiner(), fold->dtype), fold->dtype);
-}
-
 std::string write_of(Writer& out, const Node* sink) {
-  const std::string memory = out.scalar(sink->memory());
-  const std::string to = cat(memory, " + ", out.scalar(sink->offset()));
-  const std::string guard = guard_of(out, sink);
+  const std::string to = out.address(sink);
+  const std::string guard = out.guard(sink->mask());
   std::string operands = out.scalar(sink->stored());
   if (sink->update() == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
       size_of(sink->memory()->dtype) < 4) {

@@ -18,7 +18,6 @@ struct Context {
 };
 
 std::string combine(const ir::Node* fold, const std::string& a, const std::string& b);
-std::string identity_of(const ir::Node* fold);
 
 /// One element's Write, as a statement.
 std::string write_of(Writer& out, const ir::Node* sink);

@@ -40,9 +40,7 @@ bool is_private(const Node* buffer, const Uses& uses) {
 const ThreadLayout* register_layout_of(const Node* buffer, const Uses& uses,
                                        const ThreadLayouts& thread_layouts) {
   const Nodes shape = passes::long_extents(buffer->shape);
-  Node* own = buffer->graph->integer(0);
-  for (int axis = 0; axis < std::ssize(shape); ++axis)
-    own = add(mul(own, shape[axis]), nest_axis(*buffer->graph, axis));
+  Node* own = flatten(*buffer->graph, nest_axes(*buffer->graph, shape.size()), shape);
   const ThreadLayout* owner = nullptr;
   for (const Use& use : uses) {
     const Node* node = use.access.node;

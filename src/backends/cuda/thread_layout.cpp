@@ -54,7 +54,7 @@ Node* bits_for(Node* work) {
 /// The last axis gets up to a warp of threads, the other axes as many as they can use, and the last
 /// axis any that remain. So a row that fits in a warp is reduced without shared memory. If columns
 /// are reduced, the last axis is served in full first.
-Nodes deal(const Nodes& work, bool reduces_columns) {
+Nodes bits_per_axis(const Nodes& work, bool reduces_columns) {
   Graph& graph = *work[0]->graph;
   Nodes bits(work.size());
   Node* wanted = bits_for(work.back());
@@ -68,7 +68,7 @@ Nodes deal(const Nodes& work, bool reduces_columns) {
   return bits;
 }
 
-ThreadLayout spread_for(const Nodes& nests, Node* thread) {
+ThreadLayout layout_for(const Nodes& nests, Node* thread) {
   Graph& graph = *thread->graph;
   const int rank = nests[0]->rank();
   const int ordered = ordered_axes(nests[0]);
@@ -90,9 +90,9 @@ ThreadLayout spread_for(const Nodes& nests, Node* thread) {
                                        : ceildiv(most, graph.integer(pack_along(axis))));
   }
   const Nodes bits =
-      deal(work, std::any_of(nests.begin(), nests.end(), [&](const Node* nest) {
-             return any_fold(nest) && passes::moving_axes(any_fold(nest)) >> (rank - 1);
-           }));
+      bits_per_axis(work, std::any_of(nests.begin(), nests.end(), [&](const Node* nest) {
+                      return any_fold(nest) && passes::moving_axes(any_fold(nest)) >> (rank - 1);
+                    }));
 
   threads.axes.resize(rank);
   Node* shift = graph.integer(0);
@@ -122,7 +122,7 @@ ThreadLayouts::ThreadLayouts(const Block& body, Node* thread) {
   walk(body, [&](Node* node) {
     if (node->op == Op::Nest && node->rank() > 0) groups[key_of(node)].push_back(node);
   });
-  for (const auto& group : groups) layouts_.emplace(group.first, spread_for(group.second, thread));
+  for (const auto& group : groups) layouts_.emplace(group.first, layout_for(group.second, thread));
 }
 
 const ThreadLayout& ThreadLayouts::of(const Node* nest) const { return layouts_.at(key_of(nest)); }

@@ -9,6 +9,7 @@
 
 namespace tilewright::cuda {
 
+using source::identity_of;
 using source::literal;
 using source::storage_type;
 using source::value_type;
@@ -48,8 +49,7 @@ class Writer : public source::Writer {
   std::string member(const ir::Node* tensor, const std::string& position);
 
   LaunchSpec& spec_;
-  std::map<std::tuple<LaunchSpec::Input::Kind, int64_t, int64_t>, int>
-      words_;  ///< The word of each input.
+  std::map<std::tuple<LaunchSpec::Input::Kind, int64_t, int64_t>, int> words_;  ///< By input.
   std::map<const ir::Node*, LaunchSpec::Allocation> allocations_;
   std::map<const void*, int> saved_;
 };

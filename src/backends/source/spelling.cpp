@@ -7,14 +7,13 @@
 namespace tilewright::source {
 namespace {
 
+using ir::is_half;
 using ir::Op;
 
 // The preludes are text, so they cannot read the table of types.
 static_assert(detail::kTypes.size() == 10,
               "teach both preludes to load and store the new type, and give it a TW_ code in "
               "cpu/prelude/tensor.h");
-
-bool is_half(DType dtype) { return arithmetic_type(dtype) != dtype; }
 
 /// Types narrower than 32 bits are widened in registers.
 std::string_view lane_type(DType dtype) {

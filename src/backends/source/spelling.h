@@ -17,6 +17,11 @@ std::string value_type(DType dtype, int lanes = 1);
 
 std::string literal(ir::Scalar value, DType dtype);
 
+/// The value that a Fold starts from.
+inline std::string identity_of(const ir::Node* fold) {
+  return literal(ir::identity(fold->combiner(), fold->dtype), fold->dtype);
+}
+
 /// An element-wise `op`, on operands that are all scalars or all vectors. `from` is the type of
 /// the last of them.
 std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands,

@@ -37,7 +37,7 @@ std::string Writer::braced(const std::function<void()>& fill) {
 
 void Writer::block(const std::string& header, const std::function<void()>& fill) {
   const std::string body = braced(fill);
-  line(header.empty() ? body : header + " " + body);
+  line(cat(header, header.empty() || header.ends_with(' ') ? "" : " ", body));
 }
 
 void Writer::reading(const std::string& header, const std::function<void()>& fill) {
@@ -79,6 +79,15 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
 
 std::string Writer::list(ir::NodeSpan nodes) {
   return join(nodes, ", ", [&](const Node* node) { return scalar(node); });
+}
+
+std::string Writer::address(const Node* access) {
+  const std::string memory = scalar(access->memory());
+  return cat(memory, " + ", scalar(access->offset()));
+}
+
+std::string Writer::guard(const Node* condition) {
+  return ir::is_constant(condition, true) ? "" : cat("if (", scalar(condition), ") ");
 }
 
 void Writer::bind_indices(const Node* loop, const std::string& task) {

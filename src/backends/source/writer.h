@@ -36,6 +36,10 @@ class Writer {
   std::string scalar(const ir::Node* node) { return place(node).name; }
 
   std::string list(ir::NodeSpan nodes);
+  std::string address(const ir::Node* access);
+
+  /// "if (condition) ", or nothing if that always holds.
+  std::string guard(const ir::Node* condition);
 
   // Statements that every back end writes alike.
 

@@ -4,13 +4,7 @@
 
 namespace tilewright {
 
-using ir::builder;
-using ir::Node;
-using ir::node_of;
-using ir::Op;
-using ir::Takes;
-using ir::Type;
-using ir::type_of;
+using ir::builder, ir::Node, ir::node_of, ir::Op, ir::Takes, ir::Type, ir::type_of;
 
 namespace {
 

@@ -11,10 +11,7 @@
 
 namespace tilewright {
 
-using ir::builder;
-using ir::Node;
-using ir::node_of;
-using ir::Op;
+using ir::builder, ir::Node, ir::node_of, ir::Op;
 
 namespace {
 

@@ -8,11 +8,7 @@
 
 namespace tilewright {
 
-using ir::builder;
-using ir::Node;
-using ir::node_of;
-using ir::Nodes;
-using ir::Op;
+using ir::builder, ir::Node, ir::node_of, ir::Nodes, ir::Op;
 
 namespace {
 
@@ -63,7 +59,7 @@ Node* start_along(Node* extent, Node* index) {
 /// Whether the loop over `inner` runs through the span that the one over `outer` gives.
 bool subdivides(const Node* inner, const Node* outer) {
   return inner->start() == outer && !ir::is_constant(outer->step(), 1) &&
-         ir::depends_on(inner->stop(), [&](const Node* node) { return node == outer; });
+         ir::varies_with(inner->stop(), outer);
 }
 
 GoldenPosition inferred_placement(const Node* tile) {

@@ -8,11 +8,7 @@
 
 namespace tilewright {
 
-using ir::builder;
-using ir::Node;
-using ir::node_of;
-using ir::Nodes;
-using ir::Op;
+using ir::builder, ir::Node, ir::node_of, ir::Nodes, ir::Op;
 
 namespace {
 

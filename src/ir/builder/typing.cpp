@@ -94,8 +94,7 @@ Node* equate(Node* a, Node* b, const std::string& problem) {
   name(name(message << problem << ": ", a) << " but ", b);
   check(same, message);
   if (b->op == Op::Const || (a->op == Op::Dim && b->range.high < a->range.high)) std::swap(a, b);
-  const auto is_b = [&](const Node* node) { return node == b; };
-  if (b->op == Op::Dim && a->uniform && !depends_on(a, is_b)) in.learn(b, a);
+  if (b->op == Op::Dim && a->uniform && !varies_with(a, b)) in.learn(b, a);
   return a;
 }
 

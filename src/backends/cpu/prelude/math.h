@@ -177,7 +177,7 @@ constexpr f64 kLn2Low = 0x1.a39ef35793c76p-33;
 constexpr f64 exp_term(int i) { return i == 0 ? 0.5 : exp_term(i - 1) / (i + 2); }
 constexpr f64 atanh_term(int i) { return 2.0 / (2 * i + 3); }
 
-/// The sum of term(first + i) x^i for i below `count`. By halves, since sweeps wait on the result.
+/// The sum of term(first + i) x^i for i below `count`. By halves, for a short latency.
 template <f64 (*term)(int), int count, int first = 0, class V>
 INLINE V series(V x) {
   if constexpr (count == 1) {

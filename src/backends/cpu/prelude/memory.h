@@ -5,45 +5,17 @@ enum class bf16 : u16 {};
 enum class b8 : u8 {};
 
 template <class S>
-struct Storage {
-  using Raw = S;
-  using Value = S;
-};
-template <>
-struct Storage<f16> {
-  using Raw = u16;
-  using Value = f32;
-};
-template <>
-struct Storage<bf16> {
-  using Raw = u16;
-  using Value = f32;
-};
-template <>
-struct Storage<b8> {
-  using Raw = u8;
-  using Value = i32;
-};
-template <>
-struct Storage<u8> {
-  using Raw = u8;
-  using Value = i32;
-};
-template <>
-struct Storage<i8> {
-  using Raw = i8;
-  using Value = i32;
-};
-template <>
-struct Storage<i16> {
-  using Raw = i16;
-  using Value = i32;
-};
+constexpr bool is_half = same<S, f16> || same<S, bf16>;
+
+/// The number that holds the bits of an element.
+template <class S>
+using BitsOf = Choice<is_half<S>, u16, Choice<same<S, b8>, u8, S>>;
 
 template <class S, int N>
-using Raw = Vec<typename Storage<S>::Raw, N>;
+using Raw = Vec<BitsOf<S>, N>;
+
 template <class S>
-using Value = typename Storage<S>::Value;
+using Value = Choice<is_half<S>, f32, Choice<(sizeof(S) < 4), i32, S>>;
 
 // GCC would split these two in halves.
 
@@ -170,7 +142,7 @@ INLINE Raw<S, lanes<V>> narrow(V x) {
 
 template <class S>
 INLINE Value<S> read(const S* p) {
-  if constexpr (same<S, f16> || same<S, bf16>)
+  if constexpr (is_half<S>)
     return widen<S, 8>(Raw<S, 8>{u16(*p)})[0];
   else
     return Value<S>(*p);
@@ -178,7 +150,7 @@ INLINE Value<S> read(const S* p) {
 
 template <class S>
 INLINE void write(S* p, Value<S> x) {
-  if constexpr (same<S, f16> || same<S, bf16>)
+  if constexpr (is_half<S>)
     *p = S(narrow<S>(splat < AVX2 ? 8 : 4 > (x))[0]);
   else
     *p = S(x);
@@ -202,7 +174,7 @@ INLINE void for_lanes(u32 live, Visit visit) {
 
 template <int N, class S, class Offset>
 INLINE auto gather(const S* p, u32 live, Offset offset) {
-  using Bits = typename Storage<S>::Raw;
+  using Bits = BitsOf<S>;
   Raw<S, N> raw = {};
   if (live == kAllLanes<N>) {
 #pragma GCC unroll 16
@@ -217,7 +189,7 @@ INLINE auto gather(const S* p, u32 live, Offset offset) {
 
 template <class S, class V, class Offset>
 INLINE void scatter(S* p, V x, u32 live, Offset offset) {
-  typename Storage<S>::Raw raw[lanes<V>];
+  BitsOf<S> raw[lanes<V>];
   const auto narrowed = narrow<S>(x);
   __builtin_memcpy(raw, &narrowed, sizeof raw);
   if (live == kAllLanes<lanes<V>>) {

@@ -43,7 +43,7 @@ class Table {
 
   static constexpr int kSize = 1 << 16;
 
-  typename Storage<To>::Raw results_[kSize];
+  BitsOf<To> results_[kSize];
   bool claimed_;
   bool filled_;
 };

@@ -32,6 +32,12 @@ using Vec = typename VectorOf<T, N>::type;
 template <class A, class B>
 constexpr bool same = __is_same(A, B);
 
+// clang-format off
+template <bool kFirst, class A, class B> struct Chooser { using Type = A; };
+template <class A, class B> struct Chooser<false, A, B> { using Type = B; };
+template <bool kFirst, class A, class B> using Choice = typename Chooser<kFirst, A, B>::Type;
+// clang-format on
+
 template <class V>
 constexpr bool is_vector = requires(V v) {
   v[0];
