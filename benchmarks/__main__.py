@@ -19,6 +19,8 @@ BENCHMARKS = {
     "attn-res-training": ("attn_res.training", 45),
     "offload-gpt2": ("offload.gpt2_curve", 320),
     "offload-lora": ("offload.lora", 275),
+    "everyday": ("everyday.kernels", 90),
+    "products": ("everyday.products.transposes", 180),
     "gelu": ("throughput.gelu", 50),
     "rows": ("throughput.rows", 65),
     "matmul": ("throughput.matmul", 10),
