@@ -40,6 +40,8 @@ inline Node* max(Node* a, int64_t b) { return max(a, a->graph->integer(b)); }
 /// a / b rounded up, for a positive b.
 inline Node* ceildiv(Node* a, Node* b) { return floordiv(add(add(a, b), -1), b); }
 
+inline Node* ceildiv(Node* a, int64_t b) { return ceildiv(a, a->graph->integer(b)); }
+
 Node* product(Graph& graph, NodeSpan factors);
 
 /// The size of the tile at a loop's index.
@@ -88,6 +90,11 @@ struct Linear {
 
 /// How much `node` grows when `variable` grows by one, or null if that is not a fixed amount.
 Node* slope(Node* node, Node* variable);
+
+inline bool has_slope(Node* node, Node* variable, int64_t value) {
+  const Node* rate = slope(node, variable);
+  return rate && is_constant(rate, value);
+}
 
 /// `node` with `replace` applied to each operand, and simplified. A pinned node stays as it is.
 Node* rebuild(Node* node, const std::function<Node*(Node*)>& replace);

@@ -12,7 +12,17 @@
 namespace tilewright::ir {
 
 /// How a store combines its value with the one that is already in memory.
-enum class Update : uint8_t { Assign, Add, AtomicAdd, Accumulate };
+enum class Update : uint8_t {
+  Assign,
+  Add,
+  AtomicAdd,
+  Accumulate,      ///< To private sums, which reach the tensor when the top-level statement ends.
+  AccumulateTile,  ///< The same, where each iteration adds float32 to the same tile.
+};
+
+constexpr bool is_private(Update update) {
+  return update == Update::Accumulate || update == Update::AccumulateTile;
+}
 
 namespace attr {
 
@@ -91,7 +101,7 @@ struct MemoryAccess {
   bool operator==(const MemoryAccess&) const = default;
 };
 
-/// Of Write.
+/// Of Write and MatMul.
 struct Write {
   Update update = Update::Assign;
   bool distinct = true;                   ///< No two points of the nest share an offset.
@@ -102,6 +112,11 @@ struct Write {
 /// Of a Nest that is an asynchronous copy into a buffer on a GPU.
 struct AsyncCopy {
   bool operator==(const AsyncCopy&) const = default;
+};
+
+/// Of a Dot that is computed straight into the memory of the Store that follows it.
+struct InPlace {
+  bool operator==(const InPlace&) const = default;
 };
 
 /// Of Check and Print.
@@ -124,6 +139,6 @@ using Attributes =
     std::variant<std::monostate, attr::Constant, attr::Parameter, attr::Axis, attr::Ramp,
                  attr::Unroll, attr::ClosedSum, attr::Permutation, attr::Reduction, attr::Name,
                  attr::Staged, attr::Queue, attr::MemoryAccess, attr::Write, attr::AsyncCopy,
-                 attr::Message, attr::Probe>;
+                 attr::InPlace, attr::Message, attr::Probe>;
 
 }  // namespace tilewright::ir

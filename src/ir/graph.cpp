@@ -193,6 +193,14 @@ void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit) {
   });
 }
 
+std::vector<int> count_users(const Graph& graph) {
+  std::vector<int> users(graph.size());
+  walk(graph.body, [&](const Node* node) {
+    for (const Node* operand : node->args) ++users[operand->id];
+  });
+  return users;
+}
+
 bool varies_with(const Node* node, const Node* input) {
   if (node == input) return true;
   // A floating node is made after its operands, and in their scope or a deeper one.

@@ -118,6 +118,9 @@ void walk_while(Node* root, const std::function<bool(Node*)>& enter);
 /// Visits the nodes of one operation that `root` reaches through floating nodes.
 void walk_uses(Node* root, Op op, const std::function<void(Node*)>& visit);
 
+/// By id, how many pinned nodes have each node as an operand.
+std::vector<int> count_users(const Graph& graph);
+
 /// Whether `node` is `input`, or reaches it through floating nodes.
 bool varies_with(const Node* node, const Node* input);
 

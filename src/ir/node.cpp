@@ -30,7 +30,7 @@ void Node::prepend(Role role, Node* value) {
 
 Update Node::update() const {
   if (const auto* access = find<attr::MemoryAccess>()) return access->update;
-  return op == Op::Write ? get<attr::Write>().update : Update::Assign;
+  return find<attr::Write>() ? get<attr::Write>().update : Update::Assign;
 }
 
 bool Node::is_copy() const {

@@ -102,7 +102,7 @@ struct Node {
 
   // Any node may be asked these.
 
-  /// Assign, unless it is a Store or a Write that adds.
+  /// Assign, unless it is a Store, a Write or a MatMul that adds.
   Update update() const;
 
   /// Whether it is a Load, a Store or a Nest of `copy_async`.

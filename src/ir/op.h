@@ -20,6 +20,7 @@ enum class Op : uint8_t {
   Tensor,     ///< A tensor parameter, or one member of a list parameter.
   Count,      ///< The length of a list parameter.
   Position,   ///< A number that the launch supplies, such as each position in the lists in turn.
+  Threads,    ///< How many threads the CPU may use. No result may depend on it.
   Dim,        ///< The extent of a tensor along an axis.
   Stride,
   TileSize,  ///< A tile size that the author left open. Its input is the compiler's choice.
@@ -114,7 +115,7 @@ enum class Op : uint8_t {
   Prefetch,  ///< A hint, whose offset may point anywhere.
   Let,       ///< Evaluates its input at this place, reads included.
   Matrix,    ///< A strided view of memory, of the node's shape.
-  MatMul,    ///< output = left @ right, for three Matrix nodes.
+  MatMul,    ///< output = left @ right, or += if its Update is Add, for three Matrix nodes.
 
   kEnd,  ///< Not an operation: it counts the others.
 };
@@ -260,6 +261,7 @@ inline constexpr OpInfo kRows[] = {
     {Op::Tensor, "tensor", Leaf, kResult, {variadic(Member)}},
     {Op::Count, "count", Leaf, kResult},
     {Op::Position, "position", Leaf, kResult},
+    {Op::Threads, "threads", Leaf, kResult},
     {Op::Dim, "dim", Leaf, kResult, {Memory}},
     {Op::Stride, "stride", Leaf, kResult, {Memory}},
     {Op::TileSize, "tile_size", Leaf, kResult, {variadic(Input)}},

@@ -28,6 +28,7 @@ std::string spell_leaf(const Node* node, const std::string& operand) {
     case Op::Const: return to_text(node->value(), node->dtype);
     case Op::Argument: return parameter_of(node).name;
     case Op::Undefined:
+    case Op::Threads:
     case Op::Position: return std::string(name_of(node->op));
     case Op::Tensor:
       return parameter_of(node).name + (node->args.empty() ? "" : "[" + operand + "]");
@@ -45,6 +46,7 @@ std::string_view suffix_of(Update update) {
     case Update::Add: return " add";
     case Update::AtomicAdd: return " atomic";
     case Update::Accumulate: return " accumulate";
+    case Update::AccumulateTile: return " accumulate tile";
   }
   return "";
 }
@@ -65,6 +67,7 @@ struct AttributeText {
   std::string operator()(const attr::Queue& a) const { return cat(" depth ", a.depth); }
   std::string operator()(const attr::Write& a) const { return cat(suffix_of(a.update)); }
   std::string operator()(const attr::AsyncCopy&) const { return " async"; }
+  std::string operator()(const attr::InPlace&) const { return " in place"; }
   std::string operator()(const attr::MemoryAccess& a) const {
     return cat(suffix_of(a.update), a.async ? " async" : "");
   }

@@ -51,6 +51,7 @@ Range infer_range(const Node& node) {
   if (is_float(node.dtype)) return {};
   switch (node.op) {
     case Op::Const: return {node.value().integer, node.value().integer};
+    case Op::Threads:
     case Op::Count: return {1, kMaxExtent};
     case Op::Dim:
     case Op::Group: return {0, kMaxExtent};

@@ -1,5 +1,7 @@
 #include "passes/bounds.h"
 
+#include <algorithm>
+
 #include "ir/memo.h"
 
 namespace tilewright::passes {
@@ -154,6 +156,13 @@ struct Iteration {
 
 Node* upper_bound(Node* size) { return limit_of(size, true); }
 
+Node* is_thin(const Node* dot, Role packed) {
+  constexpr int64_t kFewRows = 4;  // where the operand would be stored before it is packed
+  Node* most = upper_bound(dot->shape.end()[packed == Role::Right ? -2 : -1]);
+  if (!most) return dot->graph->boolean(false);
+  return less_equal(most, dot->graph->integer(is_plain_view(dot->operand(packed)) ? 1 : kFewRows));
+}
+
 unsigned moving_axes(const Node* access) {
   unsigned axes = 0;
   walk_uses(access->offset(), Op::Axis, [&](const Node* axis) { axes |= 1U << axis->axis(); });
@@ -176,6 +185,28 @@ std::optional<End> peak_of(Node* node, Node* index) {
   const Trend trend = trend_of(node, index);
   if (trend.rises && trend.falls) return std::nullopt;
   return trend.rises ? End::Last : End::First;
+}
+
+bool same_elements(const Node* load, const Node* store) {
+  const auto same = [](const Node* x, const Node* y) {
+    // Extents need not match to the letter: a store has checked that they are equal.
+    return x == y || (x->op == Op::Ramp && y->op == Op::Ramp && x->args == y->args &&
+                      x->attributes == y->attributes);
+  };
+  return std::ranges::all_of(load->coordinates(), is_regular) &&
+         std::ranges::equal(load->coordinates(), store->coordinates(), same);
+}
+
+bool merges_last_axis(const Node* reshape) {
+  const Nodes from = long_extents(reshape->input()->shape);
+  const Nodes to = long_extents(reshape->shape);
+  if (from.empty() || to.empty() || from.back() == to.back()) return false;
+  return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
+}
+
+bool is_plain_view(const Node* tile) {
+  while (tile->op == Op::Reshape || tile->op == Op::Permute) tile = tile->input();
+  return tile->op == Op::Load && tile->memory()->is_memory() && is_constant(tile->mask(), true);
 }
 
 std::optional<Reach> reach_of(Node* coordinate) {

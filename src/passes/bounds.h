@@ -27,6 +27,20 @@ inline bool is_regular(const ir::Node* coordinate) {
   return coordinate->rank() == 0 || coordinate->op == ir::Op::Ramp;
 }
 
+inline bool is_unit_ramp(const ir::Node* coordinate) {
+  return coordinate && coordinate->op == ir::Op::Ramp &&
+         coordinate->get<ir::attr::Ramp>().step == 1;
+}
+
+/// Whether a Load and a Store have the same regular coordinates.
+bool same_elements(const ir::Node* load, const ir::Node* store);
+
+/// Whether finding the source of each element would take a division in the innermost loop.
+bool merges_last_axis(const ir::Node* reshape);
+
+/// Whether a tile is a part of some memory, perhaps rearranged.
+bool is_plain_view(const ir::Node* tile);
+
 /// The lowest and the highest position that a scalar or Ramp coordinate reaches.
 struct Reach {
   ir::Node* low;
@@ -41,6 +55,10 @@ ir::Node* typical(ir::Node* size, int64_t otherwise);
 
 /// A launch value that `size` never exceeds, or null if none can be told.
 ir::Node* upper_bound(ir::Node* size);
+
+/// A launch value: whether a product has so few rows that packing its right operand would not pay.
+/// With Role::Left, the same for columns. It is false if the launch cannot tell.
+ir::Node* is_thin(const ir::Node* dot, ir::Role packed);
 
 /// The axes of its nest that an access's offset depends on, as bits.
 unsigned moving_axes(const ir::Node* access);

@@ -1,9 +1,10 @@
 // A Dot may have operands of any types, and an accumulator. This gives it the form that a
-// processor's MatMul takes: today, operands of one type and no accumulator.
+// processor's MatMul takes. The CPU converts narrow operands as it packs them, and adds to memory.
+// A GPU takes operands of one type, and no accumulator.
 
-#include <utility>
+#include <algorithm>
 
-#include "ir/arith.h"
+#include "passes/bounds.h"
 #include "passes/passes.h"
 #include "support/stack.h"
 
@@ -12,13 +13,21 @@ namespace {
 
 using namespace ir;
 
+constexpr std::ptrdiff_t kLongestSearch = 256;  // statements; it keeps the pass linear
+
 bool rearranges(const Node* tile) { return kind_of(tile->op) == OpKind::Rearrangement; }
+
+/// `tile` before it was rearranged.
+const Node* source_of(const Node* tile) {
+  while (rearranges(tile)) tile = tile->input();
+  return tile;
+}
 
 /// The type that `tile` had before the kernel's author converted it to float32, or else its own.
 DType type_before_widening(const Node* tile) {
-  if (tile->dtype != DType::Float32) return tile->dtype;
-  while (rearranges(tile)) tile = tile->input();
-  return tile->op == Op::Cast ? tile->args[0]->dtype : tile->dtype;
+  const Node* source = source_of(tile);
+  return tile->dtype == DType::Float32 && source->op == Op::Cast ? source->args[0]->dtype
+                                                                 : tile->dtype;
 }
 
 /// `tile` without that conversion.
@@ -32,16 +41,65 @@ Node* narrowed(Node* tile, Block& block) {
   return tile->graph->append(block, std::move(copy));
 }
 
-/// Tensor cores take two 16-bit tiles of one type. Any other product is of the result's type.
 void convert_operands(Node* dot, Processor processor, Block& block) {
-  const DType type = type_before_widening(dot->left());
-  const bool on_tensor_cores = processor == Processor::Gpu && dot->dtype == DType::Float32 &&
-                               is_half(type) && type == type_before_widening(dot->right());
+  const DType left = type_before_widening(dot->left());
+  const bool suits_tensor_cores = is_half(left) && left == type_before_widening(dot->right());
   for (const Role role : {Role::Left, Role::Right}) {
     Node* operand = dot->operand(role);
-    dot->set(role, on_tensor_cores ? narrowed(operand, block)
-                                   : append_cast(block, operand, dot->dtype, dot->where));
+    const DType type = type_before_widening(operand);
+    const Node* source = source_of(operand);
+    const bool can_be_packed = size_of(type) < 4 && type != DType::Bool &&
+                               is_plain_view(source->op == Op::Cast ? source->args[0] : source);
+    const bool stays_narrow = dot->dtype == DType::Float32 &&
+                              (processor == Processor::Gpu ? suits_tensor_cores : can_be_packed);
+    dot->set(role, stays_narrow ? narrowed(operand, block)
+                                : append_cast(block, operand, dot->dtype, dot->where));
   }
+}
+
+/// Whether a MatMul can write what `store` does: a whole Dot, to contiguous rows.
+bool stores_a_product(const Node* store, const Layout& layout) {
+  if (store->op != Op::Store || store->stored()->op != Op::Dot) return false;
+  const Node* dot = store->stored();
+  const Node* unit = layout.unit_coordinate(store);
+  const auto is_not_broadcast = [](const Node* from, const Node* to) {
+    return !is_constant(from, 1) || is_constant(to, 1);
+  };
+  return store->update() == Update::Assign && is_constant(store->mask(), true) &&
+         dot->scope == store->scope && std::ranges::all_of(store->coordinates(), is_regular) &&
+         is_unit_ramp(unit) && unit->get<attr::Ramp>().axis == dot->rank() - 1 &&
+         std::ranges::equal(dot->shape, store->shape, is_not_broadcast);
+}
+
+/// Whether, at the end of `block`, the elements of `store` hold `value` already.
+bool holds(const Node* store, const Node* value, const Block& block, const Layout& layout) {
+  if (value->op != Op::Load || value->memory() != store->memory() ||
+      !is_constant(value->mask(), true) || !same_elements(value, store))
+    return false;
+  const auto may_change_it = [&](const Node* node) {
+    return node->op == Op::Store && layout.may_alias(node->memory(), store->memory());
+  };
+  const auto end = block.nodes.rbegin() + std::min(std::ssize(block.nodes), kLongestSearch);
+  const auto found = std::find_if(block.nodes.rbegin(), end, [&](Node* node) {
+    return node == value || contains({{node}}, may_change_it);
+  });
+  return found != end && *found == value;
+}
+
+/// `store` now takes a copy of its Dot, which stands just before it.
+void compute_in_place(Node* store, Block& block, const Layout& layout) {
+  Graph& graph = *store->graph;
+  Node dot = *store->stored();
+  std::erase(block.nodes, store->stored());
+  for (Node* accumulator : dot.operands(Role::Accumulator)) {
+    Node start = *store;
+    start.set(Role::Stored, accumulator);
+    if (!holds(store, accumulator, block, layout)) graph.append(block, std::move(start));
+    store->get<attr::MemoryAccess>().update = Update::Add;
+  }
+  dot.args = {dot.left(), dot.right()};
+  dot.attributes = attr::InPlace{};
+  store->set(Role::Stored, graph.append(block, std::move(dot)));
 }
 
 /// The node itself becomes the sum, so that its users need not change.
@@ -55,7 +113,13 @@ void split_off_accumulator(Node* dot, Block& block) {
 
 }  // namespace
 
-void legalise_dots(Graph& graph, Processor processor) {
+void legalise_dots(Graph& graph, const Layout& layout, Processor processor) {
+  const std::vector<int> users = count_users(graph);
+  rewrite(graph.body, [&](Node* node, Block& block) {
+    if (processor == Processor::Cpu && stores_a_product(node, layout) &&
+        users[node->stored()->id] == 1)
+      compute_in_place(node, block, layout);
+  });
   rewrite(graph.body, [&](Node* node, Block& block) {
     if (node->op == Op::Dot) convert_operands(node, processor, block);
     if (!node->operands(Role::Accumulator).empty()) split_off_accumulator(node, block);

@@ -12,20 +12,6 @@ namespace {
 
 using namespace ir;
 
-/// A Load or a Store of all of `buffer`, still without a stored value.
-Node whole_access(Op op, Node* buffer, const Nodes& shape, const Location& where) {
-  Graph& graph = *buffer->graph;
-  Nodes args = {buffer, graph.boolean(true)};
-  for (int axis = 0; axis < buffer->rank(); ++axis)
-    args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, buffer->rank()));
-  return {.op = op,
-          .dtype = buffer->dtype,
-          .args = args,
-          .shape = shape,
-          .attributes = attr::MemoryAccess{},
-          .where = where};
-}
-
 void store_whole(Node* buffer, Node* value, const Location& where, Block& block) {
   if (value->op == Op::Undefined) return;
   Node store = whole_access(Op::Store, buffer, value->shape, where);

@@ -17,7 +17,11 @@ class Lowering {
       : graph_(graph),
         layout_(layout),
         on_gpu_(processor == Processor::Gpu),
-        kept_(plan_scratch(graph, layout)) {}
+        kept_(plan_scratch(graph, layout, processor)) {
+    walk(graph.body, [&](const Node* node) {
+      if (node->op == Op::Reshape && merges_last_axis(node)) row_major_.insert(node->input());
+    });
+  }
 
   Block lower(const Block& block) {
     return within([&] {
@@ -30,6 +34,7 @@ class Lowering {
 
  private:
   using Point = Nodes;  ///< A coordinate for each axis of a tile.
+  using Sink = std::function<Node(const Point&)>;
 
   // Statements.
 
@@ -43,7 +48,10 @@ class Lowering {
       case Op::Store: return lower_store(node);
       case Op::Reduce: return lower_reduce(node);
       case Op::Scan: return lower_scan(node);
-      case Op::Dot: return lower_dot(node);
+      case Op::Dot:
+        if (node->find<attr::InPlace>()) return;
+        buffers_[node] = new_buffer(node->dtype, scalar_(node->shape));
+        return multiply(node, Update::Assign, [&](const Point& at) { return element(node, at); });
       case Op::Check:
         return nest(scalar_(node->shape), [&](const Point& at) {
           Node check = *node;
@@ -53,7 +61,7 @@ class Lowering {
         });
       case Op::Print: {
         Node print = *node;
-        for (Node*& value : print.args) value = copy_to_buffer(value);
+        for (Node*& value : print.args) value = copy_to_buffer(value, value->rank() - 1);
         pin(std::move(print));
         return;
       }
@@ -64,7 +72,7 @@ class Lowering {
     } else if (node->rank() == 0) {
       scalar_.bind(node, pin({.op = Op::Let, .dtype = node->dtype, .args = {evaluate(node, {})}}));
     } else if (kept_.contains(node)) {
-      Node* buffer = copy_to_buffer(node);
+      Node* buffer = copy_to_buffer(node, best_axis(node, node));
       buffers_[node] = buffer;
     }
   }
@@ -83,6 +91,11 @@ class Lowering {
 
   void lower_store(Node* store) {
     const auto coordinates = store->coordinates();
+    if (store->stored()->find<attr::InPlace>()) {
+      return multiply(store->stored(), store->update(), [&](const Point& at) {
+        return read(scalar_(store->memory()), elements(coordinates, at));
+      });
+    }
     const bool distinct = std::all_of(coordinates.begin(), coordinates.end(), is_regular);
     nest(scalar_(store->shape), [&](const Point& at) {
       const Point target = elements(coordinates, at);
@@ -110,8 +123,9 @@ class Lowering {
   }
 
   void lower_reduce(Node* reduce) {
-    Node* result = buffers_[reduce] = new_buffer(reduce->dtype, scalar_(reduce->shape));
-    nest(scalar_(reduce->input()->shape), [&](const Point& at) {
+    const int inner = best_axis(reduce->input(), reduce);
+    Node* result = buffers_[reduce] = new_buffer(reduce->dtype, scalar_(reduce->shape), inner);
+    nest(scalar_(reduce->input()->shape), inner, [&](const Point& at) {
       Point target = at;
       for (const int reduced : reduce->get<attr::Reduction>().axes) target[reduced] = zero();
       return Node{.op = Op::Fold,
@@ -145,20 +159,21 @@ class Lowering {
     });
   }
 
-  void lower_dot(Node* dot) {
+  /// `target` gives a Read of the place where an element of the product belongs.
+  void multiply(Node* dot, Update update, const std::function<Node*(const Point&)>& target) {
     const Nodes shape = scalar_(dot->shape);
-    buffers_[dot] = new_buffer(dot->dtype, shape);
     loops({shape.begin(), shape.end() - 2}, {}, [&](const Point& batch) {
       Node* rows = shape.end()[-2];
       Node* depth = scalar_(dot->left()->shape.back());
       const auto view = [&](Node* tile) {
-        return on_gpu_ ? padded_copy(tile, batch) : strided_view(tile, batch);
+        return on_gpu_ ? padded_copy(tile, batch) : view_or_copy(tile, batch);
       };
       pin({.op = Op::MatMul,
            .dtype = dot->dtype,
-           .args = {matrix(strided_view(dot, batch), rows, shape.back()),
+           .args = {matrix(strided_view(target, batch), rows, shape.back()),
                     matrix(view(dot->left()), rows, depth),
-                    matrix(view(dot->right()), depth, shape.back())}});
+                    matrix(view(dot->right()), depth, shape.back())},
+           .attributes = attr::Write{update}});
     });
   }
 
@@ -167,17 +182,20 @@ class Lowering {
         {.op = Op::Matrix, .dtype = view[0]->dtype, .args = view, .shape = {rows, columns}});
   }
 
-  /// The operands of a Matrix for one matrix of a tile: where it lies already, if that is regular,
-  /// or else in a copy.
-  Nodes strided_view(Node* tile, const Point& batch) {
-    const Point corner = joined(batch, {zero(), zero()});
-    const Point point = joined(batch, {axis(0), axis(1)});
-    Node* any = element(tile, point);
-    if (any->op == Op::Read && is_constant(any->mask(), true)) {
-      const Nodes view = {any->memory(), element(tile, corner)->offset(),
-                          slope(any->offset(), axis(0)), slope(any->offset(), axis(1))};
-      if (view[2] && view[3] && !any->offset()->uses(Op::Read)) return view;
-    }
+  /// The operands of a Matrix for the elements that `value` gives, if they are regular Reads.
+  Nodes strided_view(const std::function<Node*(const Point&)>& value, const Point& batch) {
+    Node* any = value(joined(batch, {axis(0), axis(1)}));
+    if (any->op != Op::Read || !is_constant(any->mask(), true) || any->offset()->uses(Op::Read))
+      return {};
+    const Nodes view = {any->memory(), value(joined(batch, {zero(), zero()}))->offset(),
+                        slope(any->offset(), axis(0)), slope(any->offset(), axis(1))};
+    return view[2] && view[3] ? view : Nodes{};
+  }
+
+  /// One matrix of a tile: where it lies already, if that is regular, or else in a copy.
+  Nodes view_or_copy(Node* tile, const Point& batch) {
+    Nodes view = strided_view([&](const Point& at) { return element(tile, at); }, batch);
+    if (!view.empty()) return view;
     const Nodes shape = scalar_(std::span(tile->shape).last(2));
     Node* copy = new_buffer(tile->dtype, shape);
     nest(shape, [&](const Point& at) { return write(copy, at, element(tile, joined(batch, at))); });
@@ -204,10 +222,19 @@ class Lowering {
     return joined({copy, zero()}, oriented({stride, graph_.integer(1)}));
   }
 
-  Node* copy_to_buffer(Node* value) {
-    Node* buffer = new_buffer(value->dtype, scalar_(value->shape));
-    nest(buffer->shape, [&](const Point& at) { return write(buffer, at, element(value, at)); });
+  Node* copy_to_buffer(Node* value, int inner) {
+    const Nodes shape = scalar_(value->shape);
+    Node* buffer = new_buffer(value->dtype, shape, inner);
+    nest(shape, [&](const Point& at) { return write(buffer, at, element(value, at)); });
     return buffer;
+  }
+
+  /// The axis along which `tile` is best computed, and so the contiguous one of `kept`'s buffer.
+  int best_axis(Node* tile, const Node* kept) {
+    if (row_major_.contains(kept)) return tile->rank() - 1;
+    return best_axis(scalar_(tile->shape), [&](const Point& at) {
+      return Node{.op = Op::Let, .args = {element(tile, at)}};
+    });
   }
 
   // One element of a tile, as a scalar expression.
@@ -263,9 +290,9 @@ class Lowering {
     Node* source = reshape->input();
     const Nodes from = scalar_(source->shape);
     const Nodes to = scalar_(reshape->shape);
-    if (const auto kept = buffers_.find(source); kept != buffers_.end()) {
+    const auto kept = buffers_.find(source);
+    if (kept != buffers_.end() && !inner_axes_.contains(kept->second))
       return read_at(kept->second, graph_.boolean(true), flatten(graph_, at, to));
-    }
     // Axes that both shapes begin or end with keep their coordinates; the rest are regrouped.
     std::vector<int> old_axes = long_axes(from);
     std::vector<int> new_axes = long_axes(to);
@@ -293,11 +320,12 @@ class Lowering {
   // Memory.
 
   Node* offset(Node* memory, const Point& at) {
+    if (const auto inner = inner_axes_.find(memory); inner != inner_axes_.end())
+      return flatten(graph_, moved_last(at, inner->second), memory->shape);
     if (memory->op == Op::Buffer) return flatten(graph_, at, memory->shape);
     Node* total = zero();
     for (int i = 0; i < std::ssize(at); ++i) {
-      const bool unit =
-          i + 1 == std::ssize(at) && layout_.parameters[memory->parameter()].unit_stride;
+      const bool unit = i == std::ssize(at) + layout_.parameters[memory->parameter()].unit_axis;
       Node* stride = graph_.along_axis(Op::Stride, memory, i);
       total = add(total, unit ? at[i] : mul(at[i], stride));
     }
@@ -330,6 +358,11 @@ class Lowering {
     return front;
   }
 
+  static Nodes moved_last(Nodes items, int position) {
+    std::rotate(items.begin() + position, items.begin() + position + 1, items.end());
+    return items;
+  }
+
   static std::vector<int> long_axes(const Nodes& shape) {
     std::vector<int> axes;
     for (int i = 0; i < std::ssize(shape); ++i) {
@@ -355,6 +388,13 @@ class Lowering {
     return pin({.op = Op::Buffer, .dtype = dtype, .shape = shape});
   }
 
+  Node* new_buffer(DType dtype, const Nodes& shape, int inner) {
+    if (inner == std::ssize(shape) - 1) return new_buffer(dtype, shape);
+    Node* buffer = new_buffer(dtype, moved_last(shape, inner));
+    inner_axes_[buffer] = inner;
+    return buffer;
+  }
+
   Node* new_index(const Nodes& bounds, const Attributes& unroll = {}) {
     return graph_.add(
         {.op = Op::Index, .dtype = DType::Int64, .args = bounds, .attributes = unroll},
@@ -362,13 +402,31 @@ class Lowering {
   }
 
   /// Axes of extent 1 get no loop, so that tiles which differ only in those can share a nest.
-  void nest(const Nodes& shape, const std::function<Node(const Point&)>& sink) {
+  std::pair<Point, Nodes> point_and_extents(const Nodes& shape, int inner) {
+    std::vector<int> order = long_axes(shape);
+    std::stable_partition(order.begin(), order.end(), [&](int i) { return i != inner; });
     Point at(shape.size(), zero());
     Nodes extents;
-    for (const int i : long_axes(shape)) {
+    for (const int i : order) {
       at[i] = axis(static_cast<int>(extents.size()));
       extents.push_back(shape[i]);
     }
+    return {at, extents};
+  }
+
+  int best_axis(const Nodes& shape, const Sink& sink) {
+    const int last = static_cast<int>(shape.size()) - 1;
+    const std::vector<int> axes = long_axes(shape);
+    if (on_gpu_ || axes.size() < 2) return last;
+    const auto [at, extents] = point_and_extents(shape, last);
+    const int best = axes[choose_vector_axis(extents, sink(at))];
+    return best == axes.back() ? last : best;
+  }
+
+  void nest(const Nodes& shape, const Sink& sink) { nest(shape, best_axis(shape, sink), sink); }
+
+  void nest(const Nodes& shape, int inner, const Sink& sink) {
+    const auto [at, extents] = point_and_extents(shape, inner);
     Node statement = sink(at);
     pin({.op = Op::Nest, .shape = extents, .blocks = {within([&] { pin(statement); })}});
   }
@@ -390,7 +448,9 @@ class Lowering {
   const std::unordered_set<const Node*> kept_;
   Block* block_ = nullptr;
   Location where_;
+  std::unordered_set<const Node*> row_major_;  ///< Tiles that a reshape reads in that order.
   std::map<const Node*, Node*> buffers_;
+  std::map<const Node*, int> inner_axes_;  ///< Of the buffers that are not row-major.
   std::map<std::pair<Node*, Point>, Node*> elements_;
   Substitution scalar_{[this](Node* node) -> Node* {
     if (node->op == Op::TileSize) return scalar_(node->input());

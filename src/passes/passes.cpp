@@ -30,14 +30,16 @@ Passes safety_passes(const TileScales& scales, std::vector<Precondition>& precon
 }
 
 Passes lowering_passes(const Layout& layout, Processor processor) {
-  const auto only_on = [&](Processor wanted, void (*pass)(Graph&)) {
+  const auto only_on = [&](Processor wanted, const std::function<void(Graph&)>& pass) {
     return processor == wanted ? pass : nullptr;
   };
   using enum Processor;
   return {
       {"lower_carried_values", lower_carried_values},
       {"drop_waits", only_on(Cpu, drop_waits)},
-      {"legalise_dots", [=](Graph& g) { legalise_dots(g, processor); }},
+      {"widen_tiles", only_on(Cpu, [&](Graph& g) { widen_tiles(g, layout); })},
+      {"legalise_dots", [=, &layout](Graph& g) { legalise_dots(g, layout, processor); }},
+      {"specialise_thin_dots", only_on(Cpu, [&](Graph& g) { specialise_thin_dots(g, layout); })},
       {"privatise_accumulators",
        [=, &layout](Graph& g) { privatise_accumulators(g, layout, processor); }},
       {"remove_dead_code", remove_dead_code},
@@ -65,6 +67,12 @@ void run(std::span<const Pass> passes, Graph& graph) {
 bool Layout::may_alias(const ir::Node* a, const ir::Node* b) const {
   if (a->op != ir::Op::Tensor || b->op != ir::Op::Tensor) return a == b;
   return parameters[a->parameter()].memory == parameters[b->parameter()].memory;
+}
+
+ir::Node* Layout::unit_coordinate(const ir::Node* access) const {
+  const ir::Node* memory = access->memory();
+  const int axis = memory->op == ir::Op::Tensor ? parameters[memory->parameter()].unit_axis : -1;
+  return axis == 0 || access->coordinates().empty() ? nullptr : access->coordinates().end()[axis];
 }
 
 std::vector<Precondition> make_safe(Graph& graph, const TileScales& scales) {

@@ -18,15 +18,18 @@ struct Precondition {
 /// How the tensors of one call lie in memory, as far as the generated code depends on it.
 struct Layout {
   struct Entry {
-    bool unit_stride = true;  ///< Along the last axis.
-    int memory = 0;           ///< The first parameter that may be the same tensor.
-    bool shared = false;      ///< The tensor is written under one name and used under another.
+    int unit_axis = -1;   ///< An axis of stride 1, as a negative number, or 0 if there is none.
+    int memory = 0;       ///< The first parameter that may be the same tensor.
+    bool shared = false;  ///< The tensor is written under one name and used under another.
 
     bool operator==(const Entry&) const = default;
   };
   std::vector<Entry> parameters;
 
   bool may_alias(const ir::Node* a, const ir::Node* b) const;
+
+  /// The coordinate of a Load or a Store along the axis of stride 1, or null.
+  ir::Node* unit_coordinate(const ir::Node* access) const;
 };
 
 enum class Processor : uint8_t { Cpu, Gpu };
@@ -73,20 +76,33 @@ void fuse_dots(ir::Graph& graph);
 /// Keeps the values that loops carry, and that branches yield, in buffers.
 void lower_carried_values(ir::Graph& graph);
 
+/// Merges the iterations of a loop whose tiles are too narrow along the contiguous axis, or too
+/// small for a product, where the kernel cannot tell.
+void widen_tiles(ir::Graph& graph, const Layout& layout);
+
 /// The stores of `accumulate` in a top-level statement that add to private sums, which reach their
 /// tensors when it ends. In a parallel loop, that is every such store. Elsewhere it is those that
 /// would round an element more than once, if the statement makes no other use of their tensor.
 ir::Nodes private_accumulations(ir::Node* statement, const Layout& layout);
 
 /// Splits each parallel loop that accumulates into groups of iterations; any other statement is one
-/// group. Each group adds to a buffer of its own, and a second loop sums those in order.
+/// group. Each group adds to sums of its own, which are then added up in order. On a GPU they are
+/// buffers, and a second loop adds them up. On the CPU the generator does all that.
 void privatise_accumulators(ir::Graph& graph, const Layout& layout, Processor processor);
 
-/// Gives each Dot the operands that the processor's matrix product takes.
-void legalise_dots(ir::Graph& graph, Processor processor);
+/// Gives each Dot the operands that the processor's matrix product takes. On the CPU, a Dot that is
+/// only stored is computed in place.
+void legalise_dots(ir::Graph& graph, const Layout& layout, Processor processor);
+
+/// Has a product that may have very few rows test for that, and then take a row at a time.
+void specialise_thin_dots(ir::Graph& graph, const Layout& layout);
 
 /// The tiles that must be kept in memory. The others are computed where they are used.
-std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout);
+std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const Layout& layout,
+                                                 Processor processor);
+
+/// The axis of a nest with these `extents` along which `sink` is best vectorised.
+int choose_vector_axis(const ir::Nodes& extents, const ir::Node& sink);
 
 /// Replaces tiles by one Nest for each store, check and tile kept in memory.
 void lower_to_nests(ir::Graph& graph, const Layout& layout, Processor processor);

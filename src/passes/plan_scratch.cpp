@@ -23,31 +23,19 @@ using namespace ir;
 constexpr int kWorthKeeping = 8;
 constexpr size_t kMostViews = 4;
 
-/// Whether finding the source of each element would take a division in the innermost loop.
-bool merges_last_axis(const Node* reshape) {
-  const Nodes from = long_extents(reshape->input()->shape);
-  const Nodes to = long_extents(reshape->shape);
-  if (from.empty() || to.empty() || from.back() == to.back()) return false;
-  return from.end() - std::mismatch(from.begin(), from.end(), to.begin(), to.end()).first > 1;
-}
-
 bool moves_last_axis(const Node* node) {
   return node->op == Op::Permute && node->get<attr::Permutation>().order.back() != node->rank() - 1;
 }
 
-/// Reading a block by rows first spares walking down columns that compete for one cache set.
+/// A GPU reads such a block by rows first, so that its loads coalesce.
 bool transposes_a_block(const Node* node) {
   return moves_last_axis(node) && node->shape.back()->op == Op::Size;
 }
 
-bool is_plain_view(const Node* node) {
-  while (node->op == Op::Reshape || node->op == Op::Permute) node = node->input();
-  return node->op == Op::Load && node->memory()->is_memory() && is_constant(node->mask(), true);
-}
-
 class ScratchPlanner {
  public:
-  ScratchPlanner(const Graph& graph, const Layout& layout) : layout_(layout) {
+  ScratchPlanner(const Graph& graph, const Layout& layout, Processor processor)
+      : layout_(layout), on_gpu_(processor == Processor::Gpu) {
     number(graph.body, {});
     for (auto node = order_.rbegin(); node != order_.rend(); ++node) decide(*node);
   }
@@ -96,21 +84,18 @@ class ScratchPlanner {
     return &layout_.parameters[layout_.parameters[memory->parameter()].memory];
   }
 
-  /// Whether neighbours along the load's innermost axis are neighbours in memory.
+  /// Whether the load can take neighbours in memory together. Only the CPU can choose the axis.
   bool is_contiguous(const Node* load) const {
     if (load->coordinates().empty()) return true;
-    const Node* memory = load->memory();
-    const Node* last = load->coordinates().back();
-    if (memory->op == Op::Tensor && !layout_.parameters[memory->parameter()].unit_stride)
-      return false;
-    return last->op == Op::Ramp && last->get<attr::Ramp>().step == 1;
+    const Node* unit = layout_.unit_coordinate(load);
+    return is_unit_ramp(unit) && (!on_gpu_ || unit == load->coordinates().back());
   }
 
   int inline_cost(const Node* node) {
     if (is_always_kept(node)) return 1;
     int cost = info(node->op).cost;
     if (node->op == Op::Load && !is_contiguous(node)) cost = kWorthKeeping;
-    if (moves_last_axis(node)) cost = kWorthKeeping;
+    if (on_gpu_ && moves_last_axis(node)) cost = kWorthKeeping;
     for (const Node* arg : node->args) {
       if (is_tile(arg)) cost += facts_[arg].cost;
     }
@@ -124,18 +109,6 @@ class ScratchPlanner {
       if (is_tile(arg)) count += facts_[arg].rearrangements;
     }
     return std::min(count, 2);
-  }
-
-  static bool same_elements(const Node* load, const Node* store) {
-    const auto a = load->coordinates();
-    const auto b = store->coordinates();
-    const auto same = [](const Node* x, const Node* y) {
-      // Extents need not match to the letter: a store has checked that they are equal.
-      return x == y || (x->op == Op::Ramp && y->op == Op::Ramp && x->args == y->args &&
-                        x->attributes == y->attributes);
-    };
-    return std::all_of(a.begin(), a.end(), is_regular) &&
-           std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
   }
 
   /// Whether a store may change what `load` read before one of its sinks has used it.
@@ -167,6 +140,7 @@ class ScratchPlanner {
 
   bool must_keep(const Node* tile) {
     const Facts& facts = facts_[tile];
+    if (tile->find<attr::InPlace>()) return false;
     if (facts.required || is_always_kept(tile)) return true;
     const bool recomputed =
         facts.repeated || facts.sinks.size() > 1 || facts.views.size() > kMostViews;
@@ -213,12 +187,13 @@ class ScratchPlanner {
       // A masked lane of a tile has no value to compute.
       facts.required |= is_source && !is_constant(node->mask(), true);
       facts.required |= node->op == Op::Reshape && merges_last_axis(node);
-      facts.required |= transposes_a_block(node) && !feeds_only_dots(node);
+      facts.required |= on_gpu_ && transposes_a_block(node) && !feeds_only_dots(node);
       facts.required |= node->op == Op::Dot && !is_plain_view(arg);
     }
   }
 
   const Layout& layout_;
+  const bool on_gpu_;
   Nodes order_;
   std::unordered_map<const Node*, Facts> facts_;
   std::map<const void*, std::vector<int>> stores_;  ///< Their positions, by alias class.
@@ -227,8 +202,9 @@ class ScratchPlanner {
 
 }  // namespace
 
-std::unordered_set<const Node*> plan_scratch(const Graph& graph, const Layout& layout) {
-  return ScratchPlanner(graph, layout).kept;
+std::unordered_set<const Node*> plan_scratch(const Graph& graph, const Layout& layout,
+                                             Processor processor) {
+  return ScratchPlanner(graph, layout, processor).kept;
 }
 
 }  // namespace tilewright::passes

@@ -19,7 +19,7 @@ constexpr int kHidesLatency = 16;  // a lone nest that costs less relies on the 
 
 /// Whether `access` runs through a tensor in order, at addresses that the loop indices fix.
 bool is_stream(const Node* access, const Node* nest) {
-  if (access->memory()->op != Op::Tensor) return false;
+  if (access->memory()->op != Op::Tensor || is_private(access->update())) return false;
   const auto uses_data = [](const Node* node) {
     return node->uses(Op::Read) || node->uses(Op::Let);
   };
@@ -167,11 +167,36 @@ class Prefetcher {
   std::map<std::tuple<int64_t, Node*, Node*>, size_t> list_fetches_;  ///< Places in fetches_.
 };
 
+/// The hardware does not follow a nest from a part of one row to the same part of the next.
+void prefetch_rows(Node* nest, std::vector<Fetch>& fetches) {
+  constexpr int64_t kElementsAhead = 1024;
+  if (nest->op != Op::Nest || nest->rank() < 2 || nest->shape.back()->op != Op::Size) return;
+  Graph& graph = *nest->graph;
+  Node* row = nest_axis(graph, nest->rank() - 2);
+  Substitution ahead;
+  ahead.bind(row, add(row, ceildiv(graph.integer(kElementsAhead), nest->shape.back())));
+  // Of reads that differ only in where they start, as a stencil's do, the last one serves all.
+  std::map<std::pair<int, int>, const Node*> streams;
+  for (const Node* sink : nest->blocks[0].nodes) {
+    for (Node* operand : sink->args) {
+      walk_uses(operand, Op::Read, [&](Node* read) {
+        const Node* stride = is_stream(read, nest) ? slope(read->offset(), row) : nullptr;
+        if (!stride || is_constant(stride, 0)) return;
+        const Node*& last = streams[{read->memory()->id, stride->id}];
+        if (!last || last->id < read->id) last = read;
+      });
+    }
+  }
+  for (const auto& [key, read] : streams)
+    fetches.push_back({nest, read->memory(), ahead(read->offset())});
+}
+
 }  // namespace
 
 void prefetch_tiles(Graph& graph) {
-  const Prefetcher prefetcher(graph.body);
-  for (const Fetch& fetch : prefetcher.fetches()) {
+  std::vector<Fetch> fetches = Prefetcher(graph.body).fetches();
+  walk(graph.body, [&](Node* node) { prefetch_rows(node, fetches); });
+  for (const Fetch& fetch : fetches) {
     graph.append(fetch.nest->blocks[0],
                  {.op = Op::Prefetch, .args = {fetch.memory, graph.boolean(true), fetch.offset}});
   }

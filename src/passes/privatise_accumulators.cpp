@@ -11,23 +11,19 @@ namespace {
 
 using namespace ir;
 
-/// Enough groups to occupy a large machine, unless their buffers would outgrow the budget.
-struct Sizes {
-  int64_t most_groups;
-  int64_t budget_elements;
-  int64_t elements_per_sum;
-};
-constexpr Sizes kForCpu = {64, 1 << 22, 1024};
-constexpr Sizes kForGpu = {1024, 1 << 23, 128};
+// Enough groups to occupy a large GPU, unless their buffers would outgrow the budget.
+constexpr int64_t kMostGroups = 1024;
+constexpr int64_t kBudgetElements = 1 << 23;
+constexpr int64_t kElementsPerSum = 128;
 constexpr int64_t kFewestGroups = 2;
 constexpr int64_t kIterationsPerBlock = 64;
 
-Node* group_count(const Node* loop, const Nodes& targets, const Sizes& sizes) {
+Node* group_count(const Node* loop, const Nodes& targets) {
   Graph& graph = *loop->graph;
   Node* elements = graph.integer(1);
   for (Node* target : targets) elements = add(elements, product(graph, extents(target)));
-  Node* affordable = max(floordiv(graph.integer(sizes.budget_elements), elements), kFewestGroups);
-  return max(min(min(iteration_count(loop), affordable), sizes.most_groups), 1);
+  Node* affordable = max(floordiv(graph.integer(kBudgetElements), elements), kFewestGroups);
+  return max(min(min(iteration_count(loop), affordable), kMostGroups), 1);
 }
 
 /// Each group's sums for one target. A group may get any number of terms, and float32 stops
@@ -48,6 +44,33 @@ bool adds_to_a_fixed_tile(Node* store, const Node* loop) {
          std::ranges::count(body.nodes, store) > 0 && is_constant(store->mask(), true) &&
          std::ranges::all_of(store->coordinates(), is_fixed) &&
          !contains(body, [](const Node* node) { return node->op == Op::Continue; });
+}
+
+bool is_summed_in_blocks(const Node* target, const Nodes& stores, const Node* statement) {
+  return statement->op == Op::Parallel && std::ranges::all_of(stores, [&](Node* store) {
+           return store->memory() != target || adds_to_a_fixed_tile(store, statement);
+         });
+}
+
+/// For the CPU, whose generator keeps the sums. A group is at most a block of iterations, so there
+/// are more of them the longer the loop is.
+void divide_into_groups(Node* statement, const Nodes& stores) {
+  constexpr int64_t kEnoughGroups = 64;
+  constexpr int64_t kIterationsPerLargeTile = 4;  // each group clears and merges a copy of it
+  Graph& graph = *statement->graph;
+  Node* elements = graph.integer(1);
+  for (Node* store : stores) {
+    const bool in_blocks = is_summed_in_blocks(store->memory(), stores, statement);
+    store->get<attr::MemoryAccess>().update =
+        in_blocks ? Update::AccumulateTile : Update::Accumulate;
+    if (in_blocks) elements = add(elements, product(graph, store->shape));
+  }
+  if (statement->op != Op::Parallel) return;
+  Node* iterations = iteration_count(statement);
+  Node* affordable = max(floordiv(graph.integer(kBudgetElements / 2), elements),
+                         max(ceildiv(iterations, kIterationsPerLargeTile), kFewestGroups));
+  Node* groups = max(min(affordable, kEnoughGroups), ceildiv(iterations, kIterationsPerBlock));
+  statement->set(Role::Groups, max(min(iterations, groups), 1));
 }
 
 // These build accesses by hand, since the language lets no parallel loop write to a buffer from
@@ -112,7 +135,7 @@ void end_blocks(Node* loop, const Node* store, Node* totals) {
   append(block, reset);
 }
 
-void add_to_target(const PartialSums& sums, const Sizes& sizes) {
+void add_to_target(const PartialSums& sums) {
   const auto target = Access::wrap<Tensor>(sums.target);
   const auto add_part = [&](Indices index) {
     const Tile old = load(target, index);
@@ -126,12 +149,11 @@ void add_to_target(const PartialSums& sums, const Sizes& sizes) {
   Tile row = 1;
   for (int axis = 1; axis < target.rank(); ++axis) row = row * target.shape(axis);
   tiles(
-      {target.shape(0),
-       clamp(floor_divide(sizes.elements_per_sum, row), 1, sizes.elements_per_sum)},
+      {target.shape(0), clamp(floor_divide(kElementsPerSum, row), 1, kElementsPerSum)},
       [&](const Span& rows) {
         if (target.rank() == 1) return add_part({rows});
         tiles(
-            {target.shape(-1), sizes.elements_per_sum},
+            {target.shape(-1), kElementsPerSum},
             [&](const Span& columns) {
               add_part({rows, ellipsis, columns});
             },
@@ -147,7 +169,7 @@ void widen_term(Node* node, Block& block) {
   node->set(Role::Stored, append_cast(block, node->stored(), node->dtype, node->where));
 }
 
-void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& sizes) {
+void privatise(Node* statement, const Nodes& stores, Block& body) {
   Nodes targets;
   for (const Node* access : stores) {
     if (!std::count(targets.begin(), targets.end(), access->memory()))
@@ -158,7 +180,7 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
   Node* groups = in.graph.integer(1);
   Node* own_group = in.graph.integer(0);
   if (statement->op == Op::Parallel) {
-    groups = group_count(statement, targets, sizes);
+    groups = group_count(statement, targets);
     statement->set(Role::Groups, groups);
     own_group = group_of(statement);
   }
@@ -170,11 +192,7 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
   };
   std::vector<PartialSums> partials;
   for (Node* target : targets) {
-    const bool in_blocks =
-        statement->op == Op::Parallel && std::ranges::all_of(stores, [&](Node* access) {
-          return access->memory() != target || adds_to_a_fixed_tile(access, statement);
-        });
-    if (in_blocks) {
+    if (is_summed_in_blocks(target, stores, statement)) {
       Node* is_long = less(mul(groups, kIterationsPerBlock), iteration_count(statement));
       partials.push_back(
           {target, new_sums(target, DType::Float64, mul(groups, cast(is_long, DType::Int64))),
@@ -199,7 +217,7 @@ void privatise(Node* statement, const Nodes& stores, Block& body, const Sizes& s
     if (sums.block) end_blocks(statement, access, sums.totals);
   }
   body.nodes.push_back(statement);
-  for (const PartialSums& sums : partials) add_to_target(sums, sizes);
+  for (const PartialSums& sums : partials) add_to_target(sums);
 }
 
 }  // namespace
@@ -234,13 +252,15 @@ Nodes private_accumulations(Node* statement, const Layout& layout) {
 void privatise_accumulators(Graph& graph, const Layout& layout, Processor processor) {
   Block body;
   for (Node* node : graph.body.nodes) {
-    if (const Nodes stores = private_accumulations(node, layout); !stores.empty()) {
-      privatise(node, stores, body, processor == Processor::Gpu ? kForGpu : kForCpu);
+    const Nodes stores = private_accumulations(node, layout);
+    if (!stores.empty() && processor == Processor::Gpu) {
+      privatise(node, stores, body);
     } else {
+      if (!stores.empty()) divide_into_groups(node, stores);
       body.nodes.push_back(node);
     }
   }
-  rewrite(body, widen_term);
+  if (processor == Processor::Gpu) rewrite(body, widen_term);
   graph.body = std::move(body);
 }
 

@@ -57,6 +57,17 @@ ArgumentViews<TensorView> views_of(const std::string& name, const Argument& argu
           std::ssize(tensors)};
 }
 
+int unit_axis_of(const ArgumentViews<TensorView>& argument) {
+  if (have_unit_stride(argument.views, argument.count, -1)) return -1;
+  const TensorView& first = argument.views[0];
+  for (int axis = -2; axis >= -first.rank; --axis) {
+    if (first.shape[first.rank + axis] > 1 &&
+        have_unit_stride(argument.views, argument.count, axis))
+      return axis;
+  }
+  return 0;
+}
+
 /// Records that parameters `a` and `b`, and all that share memory with either, are one tensor.
 void share(passes::Layout& layout, size_t a, size_t b) {
   const int kept = std::min(layout.parameters[a].memory, layout.parameters[b].memory);
@@ -142,8 +153,7 @@ passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& writte
   located.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     const ArgumentViews<TensorView> argument = argument_at(i);
-    layout.parameters.push_back(
-        {have_unit_stride(argument.views, argument.count), static_cast<int>(i)});
+    layout.parameters.push_back({unit_axis_of(argument), static_cast<int>(i)});
     if (written[i] && check_output(argument, error)) throw ArgumentError(error.text());
     append_views(located, arguments[i], i, written[i]);
   }

@@ -83,7 +83,8 @@ class LaunchState {
 class LaunchThread : public abi::Worker {
  public:
   LaunchThread(LaunchState& state, bool launching)
-      : abi::Worker{nullptr, on_grow, on_poll, on_parallel, on_report, on_print, state.streams},
+      : abi::Worker{nullptr,   on_grow,  on_poll,        on_parallel,
+                    on_report, on_print, thread_count(), state.streams},
         state_(state),
         memory_(state.code.scratch_slots),
         launching_(launching) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "backends/cpu/accumulators.h"
 #include "backends/cpu/nest.h"
 #include "backends/cpu/writer.h"
 #include "ir/arith.h"
@@ -27,7 +28,7 @@ class KernelWriter {
   Code run(ir::Graph& graph, std::string_view name) {
     const std::string body = out_.braced([&] {
       out_.line("int fuel = 1024;");
-      write(graph.body);
+      for (Node* statement : graph.body.nodes) write_top_level(statement);
     });
     return {cat("INLINE void ", name, "(Worker* worker, const abi::Argument* arguments) ", body,
                 "\n\n"),
@@ -44,11 +45,9 @@ class KernelWriter {
       case Op::Buffer: return write_buffer(node);
       case Op::Nest: return write_nest(out_, node, target_, streamable_);
       case Op::Let: return out_.let(node);
-      case Op::MatMul:
-        return out_.line(
-            cat("Product<", storage_type(node->dtype), ">{", out_.matrices(node), "}.run();"));
+      case Op::MatMul: return write_matmul(node);
       case Op::Print: return write_print(node);
-      case Op::Parallel: return write_parallel(node);
+
       case Op::For:
         return out_.loop(unroll_pragma(node->index()), node->index(),
                          [&] { write_iteration(node); });
@@ -73,6 +72,14 @@ class KernelWriter {
       out_.line(cat("if (!", name, ") return;"));
     }
     out_.bind(buffer, name);
+  }
+
+  void write_matmul(const Node* product) {
+    const std::string types =
+        join(product->args, ", ", [](const Node* matrix) { return storage_type(matrix->dtype); });
+    out_.line(cat("if (!Product<", types, ">{", out_.matrices(product), ", ",
+                  product->update() == ir::Update::Add, "}.run(worker, ", out_.product_slot(),
+                  ")) return;"));
   }
 
   void write_print(const Node* print) {
@@ -106,23 +113,58 @@ class KernelWriter {
     });
   }
 
-  void write_parallel(Node* loop) {
-    const std::string count = out_.scalar(ir::iteration_count(loop));
-    const bool grouped = !ir::is_constant(loop->groups(), 0);
-    const std::string tasks = grouped ? out_.scalar(loop->groups()) : count;
-    const std::string work = out_.scalar(loop->operand(ir::Role::Work));
+  void write_top_level(Node* statement) {
+    const std::vector<Accumulator> accumulators = accumulators_of(statement);
+    if (!accumulators.empty())
+      return out_.block("", [&] { write_groups(statement, accumulators); });
+    if (statement->op != Op::Parallel) return write(statement);
+    const std::string count = out_.scalar(ir::iteration_count(statement));
+    const std::string work = out_.scalar(statement->operand(ir::Role::Work));
+    const std::string body =
+        closure("i64 begin, i64 end", [&] { write_iterations(statement, "begin", "end"); });
+    out_.line(cat("if (!parallel(worker, ", count, ", ", work, ", ", body, ")) return;"));
+  }
+
+  /// A statement other than a parallel loop is one group.
+  void write_groups(Node* statement, const std::vector<Accumulator>& accumulators) {
+    std::string parameters = "i64 group";
+    std::string arguments;
+    for (const Accumulator& each : accumulators) {
+      const std::string name = out_.fresh_name("sums");
+      const DType dtype = each.target->dtype;
+      out_.line(cat("Sums<", storage_type(dtype), ", ",
+                    each.of_a_tile    ? "f32"
+                    : is_float(dtype) ? "f64"
+                                      : "i64",
+                    "> ", name, "(worker, ", out_.new_slot(), ", ",
+                    out_.list(ir::Nodes{each.target, each.lowest, each.highest}), ");"));
+      parameters += ", auto* " + (out_.private_sums[each.target] = out_.fresh_name("part"));
+      arguments += ", &" + name;
+    }
+    const bool parallel = statement->op == Op::Parallel;
+    const std::string groups = parallel ? out_.scalar(statement->groups()) : "1";
+    const std::string work = parallel ? out_.scalar(statement->operand(ir::Role::Work)) : "0";
+    const std::string body = closure(parameters, [&] {
+      if (!parallel) return write(statement);
+      const std::string count = out_.scalar(ir::iteration_count(statement));
+      const std::string each = cat(count, " / ", groups);
+      const std::string longer = cat(count, " % ", groups);
+      const auto start = [&](const char* group) {
+        return cat(group, " * (", each, ") + min(", group, ", ", longer, ")");
+      };
+      write_iterations(statement, start("group"), start("(group + 1)"));
+    });
+    out_.line(
+        cat("if (!accumulate(worker, ", groups, ", ", work, ", ", body, arguments, ")) return;"));
+  }
+
+  /// A lambda that any thread may run.
+  std::string closure(const std::string& parameters, const std::function<void()>& fill) {
     const std::string body = out_.braced([&] {
       out_.line("int fuel = 1024;");
-      if (!grouped) return write_iterations(loop, "begin", "end");
-      out_.block("for (i64 group = begin; group < end; ++group)", [&] {
-        out_.bind(ir::group_of(loop), "group");
-        write_iterations(loop, cat("group * ", count, " / ", tasks),
-                         cat("(group + 1) * ", count, " / ", tasks));
-      });
+      fill();
     });
-    out_.line(cat("if (!parallel(worker, ", tasks, ", ", work,
-                  ", [=](Worker* worker, i64 begin, i64 end) __attribute__((always_inline)) ", body,
-                  ")) return;"));
+    return cat("[=](Worker* worker, ", parameters, ") __attribute__((always_inline)) ", body);
   }
 
   const Target& target_;
@@ -143,11 +185,15 @@ std::string prelude(const ir::Graph& graph, const Target& target) {
   std::string text =
       cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
   for (const char* name :
-       {"abi", "vector", "arithmetic", "memory", "sums", "table", "launch", "math"})
+       {"abi", "vector", "arithmetic", "memory", "transpose", "sums", "table", "launch", "math"})
     text += cat(prelude_file(name), "\n");
   if (contains(graph.body,
                [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))
     text += cat(prelude_file("matmul"), "\n");
+  if (contains(graph.body, [](const Node* node) {
+        return node->op != Op::MatMul && node->update() != ir::Update::Assign;
+      }))
+    text += cat(prelude_file("accumulate"), "\n", prelude_file("atomics"), "\n");
   return text;
 }
 

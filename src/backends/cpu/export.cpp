@@ -177,7 +177,7 @@ std::string entry(const Exported& kernel) {
         parameter.kind == Kind::List,
         parameter.ragged,
         kernel.written[i],
-        layout.unit_stride,
+        layout.unit_axis,
         layout.shared ? layout.memory : -1};
     parameters += cat("      {", string_literal(parameter.name), ", ", join(facts, ", "), "},\n");
     const std::string name = cat("argument_", i);
@@ -249,6 +249,7 @@ std::string standalone_source(const Exported& kernel) {
        {"algorithm", "array", "cstdio", "cstdlib", "numeric", "string_view", "tuple"})
     text += cat("#include <", header, ">\n");
   text +=
+      "#ifdef _OPENMP\nextern \"C\" int omp_get_max_threads() noexcept;\n#endif\n"
       "\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error \"this kernel must not be "
       "compiled with -ffast-math\"\n#endif\n";
   if (!kernel.target.macro.empty())
@@ -258,7 +259,7 @@ std::string standalone_source(const Exported& kernel) {
   const std::shared_ptr<ir::Graph> checked = with_preconditions(kernel);
 
   passes::Layout strided = kernel.layout;
-  for (passes::Layout::Entry& entry : strided.parameters) entry.unit_stride = false;
+  for (passes::Layout::Entry& entry : strided.parameters) entry.unit_axis = 0;
   return cat(text, "\n", prelude(kernel.safe, kernel.target), argument_checks(),
              prelude_file("standalone"), "\n",
              variant(*checked, kernel.layout, kernel.target, "as_exported"),

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/column_sum.h"
 #include "backends/cpu/tables.h"
+#include "backends/cpu/transposed_reads.h"
 #include "backends/cpu/vector_body.h"
 #include "ir/arith.h"
 #include "passes/passes.h"
@@ -38,6 +39,8 @@ class NestWriter {
       if (sink->op == Op::Fold) note_reduction(sink);
       if (const auto sum = ColumnSum::of(sink, nest)) column_sums_.push_back(*sum);
     }
+    transposed_ = TransposedReads::of(nest);
+    if (transposed_) return;
     // A sum must not depend on whether a table was ready, as the order of its terms would.
     if (reductions_.empty()) tabulated_ = tabulate(nest, lanes_);
     const int wanted = copies_wanted(target);
@@ -132,6 +135,10 @@ class NestWriter {
                         });
     }
     const std::string guard = out_.guard(sink->mask());
+    if (is_private(sink->update())) {
+      const std::string operands = out_.list(ir::Nodes{sink->offset(), sink->stored()});
+      return out_.line(cat(guard, out_.private_sums.at(sink->memory()), "->add(", operands, ");"));
+    }
     const std::string to = out_.address(sink);
     out_.line(cat(guard, source::function_for(sink->update()), "(", to, ", ",
                   out_.scalar(sink->stored()), ");"));
@@ -147,7 +154,13 @@ class NestWriter {
     }
     const std::string extent = out_.scalar(nest_->shape[axis]);
     const std::string i = out_.fresh_name("i");
-    if (axis + 1 < axes_.size()) {
+    if (transposed_ && transposed_->axis() == static_cast<int>(axis)) {
+      out_.block(cat("for (i64 ", i, " = 0; ", i, " < ", extent, "; ", i, " += ", lanes_, ")"),
+                 [&] {
+                   transposed_->start_at(out_, i);
+                   write_axis(axis + 1);
+                 });
+    } else if (axis + 1 < axes_.size()) {
       out_.block(cat("for (i64 ", i, " = 0; ", i, " < ", extent, "; ++", i, ")"), [&] {
         out_.bind(axes_[axis], i);
         write_axis(axis + 1);
@@ -244,11 +257,20 @@ class NestWriter {
   /// `copies` vectors from `first`, of which only `count` lanes are inside if that is given.
   void write_body(const ir::Nodes& sinks, const std::string& first, int copies,
                   const std::string& count) {
+    out_.bind(axes_.back(), first);
+    const auto write = [&](const VectorBody::Names& loaded) {
+      write_sinks(sinks, copies, count, loaded);
+    };
+    transposed_ ? transposed_->for_each_row(out_, lanes_, count, write) : write({});
+  }
+
+  void write_sinks(const ir::Nodes& sinks, int copies, const std::string& count,
+                   const VectorBody::Names& loaded) {
     Node* axis = axes_.back();
-    out_.bind(axis, first);
     std::vector<ir::Substitution> shifts(copies);
     for (int copy = 0; copy < copies; ++copy) shifts[copy].bind(axis, ir::add(axis, copy * lanes_));
     VectorBody body(out_, axis, lanes_, count, {streamable_, streams_});
+    for (const auto& [read, name] : loaded) body.bind(read, name);
     std::vector<Node*> shifted;
     for (const Node* sink : sinks) {
       body.interleave(sink, shifts);
@@ -279,6 +301,7 @@ class NestWriter {
   std::vector<Reduction> reductions_;
   std::vector<ColumnSum> column_sums_;
   Tabulated tabulated_;
+  std::optional<TransposedReads> transposed_;
   std::string streams_;
   int lanes_ = 1;
   int copies_ = 1;

@@ -11,15 +11,11 @@
 namespace tilewright::cpu {
 namespace {
 
+using ir::has_slope;
 using ir::is_constant;
 using ir::Node;
 using ir::Nodes;
 using ir::Op;
-
-bool has_slope(Node* node, Node* axis, int64_t value) {
-  const Node* rate = ir::slope(node, axis);
-  return rate && is_constant(rate, value);
-}
 
 /// Whether `node` compares consecutive integers with one that is the same in every lane.
 bool is_ramp_comparison(const Node* node, Node* axis) {
@@ -33,8 +29,6 @@ bool is_ramp_comparison(const Node* node, Node* axis) {
 bool is_narrowed_ramp(const Node* node, Node* axis) {
   return node->op == Op::Cast && node->dtype == DType::Int32 && ir::slope(node->args[0], axis);
 }
-
-bool is_shuffled(const Node* stride) { return is_constant(stride, 2) || is_constant(stride, -1); }
 
 /// A store rounds to a 16-bit float by itself.
 Node* value_to_write(const Node* write) {
@@ -58,12 +52,19 @@ Nodes vector_operands(const Node* node, Node* axis) {
 
 }  // namespace
 
+bool is_shuffled(const Node* access, Node* axis) {
+  const Node* step = ir::slope(access->offset(), axis);
+  const int64_t stride = step ? ir::constant_value(step).value_or(0) : 0;
+  return stride == -1 || (stride >= 2 && stride <= (access->op == Op::Read ? 4 : 2));
+}
+
 bool needs_wide_lanes(const Node* nest, Node* axis) {
   std::unordered_set<const Node*> seen;
   Nodes pending = nest->blocks[0].nodes;
   while (!pending.empty()) {
     const Node* node = pending.back();
     pending.pop_back();
+    if (node->update() == ir::Update::Accumulate) return true;
     for (Node* operand : vector_operands(node, axis)) {
       if (size_of(operand->dtype) == 8) return true;
       if (!ir::slope(operand, axis) && seen.insert(operand).second) pending.push_back(operand);
@@ -152,7 +153,7 @@ std::string VectorBody::spell_read(const Node* read) {
   if (!step)
     return cat("gather", start, ", ", lanes, ", [&](int lane) { return ", in_lane(read->offset()),
                "; })");
-  if (is_shuffled(step))
+  if (is_shuffled(read, axis_))
     return cat("load_every<", lanes_, ", ", step->value().integer, ">(", address(read), ", ", lanes,
                ")");
   if (!is_constant(step, 1))
@@ -193,7 +194,14 @@ void VectorBody::write(const Node* sink) {
   const std::string mask = is_full(sink->mask()) ? "" : ", " + lanes;
   const std::string value = moved_.contains(sink) ? moved_[sink] : vector(value_to_write(sink));
   const std::string offset = in_lane(sink->offset());
-  if (sink->update() == ir::Update::Add && contiguous) {
+  if (is_private(sink->update())) {
+    const std::string add = out_.private_sums.at(sink->memory()) + "->add(";
+    out_.line(contiguous ? cat(add, out_.scalar(sink->offset()), ", ", value, ", ", lanes, ");")
+                         : cat("for_lanes(", lanes, ", [&](int lane) { ", add, offset, ", ", value,
+                               "[lane]); });"));
+  } else if (sink->update() == ir::Update::AtomicAdd && contiguous) {
+    out_.line(cat("atomic_add_to(", to, ", ", value, ", ", lanes, ");"));
+  } else if (sink->update() == ir::Update::Add && contiguous) {
     out_.line(cat("store(", to, ", load<", lanes_, ">(", to, mask, ") + ", value, mask, ");"));
   } else if (sink->update() != ir::Update::Assign) {
     // Two lanes may meet at one address.
@@ -204,7 +212,7 @@ void VectorBody::write(const Node* sink) {
     out_.line(cat(streaming_.name, ".put(", to, ", ", value, ");"));
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
-  } else if (step && is_shuffled(step)) {
+  } else if (is_shuffled(sink, axis_)) {
     out_.line(cat("store_every<", step->value().integer, ">(", to, ", ", value, ", ", lanes, ");"));
   } else if (step) {
     out_.line(cat("store_strided(", to, ", ", value, ", ", out_.scalar(step), ", ", lanes, ");"));

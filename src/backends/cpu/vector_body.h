@@ -13,6 +13,9 @@ namespace tilewright::cpu {
 /// step stay scalar, and do not count.
 bool needs_wide_lanes(const ir::Node* nest, ir::Node* axis);
 
+/// Whether an access has a stride along `axis` that is short enough for shuffles.
+bool is_shuffled(const ir::Node* access, ir::Node* axis);
+
 /// Writes the body of a nest for one vector of points, which starts where `axis` is now bound.
 class VectorBody {
  public:
@@ -22,6 +25,8 @@ class VectorBody {
     const Streamable& outputs;
     std::string name;
   };
+
+  using Names = std::unordered_map<const ir::Node*, std::string>;
 
   /// `count` is how many lanes are inside the nest; empty means all.
   VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count, Streaming streaming);
@@ -68,9 +73,8 @@ class VectorBody {
   std::string count_;
   std::string inside_;
   Streaming streaming_;
-  std::unordered_map<const ir::Node*, std::string> vectors_;
-  std::unordered_map<const ir::Node*, std::string>
-      moved_;  ///< By sink: bits that need no widening.
+  Names vectors_;
+  Names moved_;  ///< By sink: bits that need no widening.
 };
 
 }  // namespace tilewright::cpu

@@ -17,7 +17,7 @@ std::string view_of(const Node* tensor, const std::vector<std::string>& position
 }  // namespace
 
 std::string Writer::scratch(DType dtype, const ir::Nodes& shape) {
-  return cat("scratch<", storage_type(dtype), ">(worker, ", slots_++, ", ", list(shape), ")");
+  return cat("scratch<", storage_type(dtype), ">(worker, ", new_slot(), ", ", list(shape), ")");
 }
 
 std::string Writer::expression(const Node* node, const std::vector<std::string>& operands) {
@@ -25,6 +25,7 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
     case Op::Argument:
       return cat(node->dtype == DType::Float64 ? "as<f64>" : "", "(arguments[", node->parameter(),
                  "].value)");
+    case Op::Threads: return "worker->threads";
     case Op::Count: return cat("arguments[", node->parameter(), "].value");
     case Op::Tensor:
       return cat("static_cast<", storage_type(node->dtype), "*>(", view_of(node, operands),

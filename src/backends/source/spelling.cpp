@@ -93,7 +93,8 @@ std::string_view function_for(ir::Update update) {
     case ir::Update::Assign: return "write";
     case ir::Update::Add: return "add_to";
     case ir::Update::AtomicAdd: return "atomic_add_to";
-    case ir::Update::Accumulate: break;
+    case ir::Update::Accumulate:
+    case ir::Update::AccumulateTile: break;
   }
   throw InternalError("an accumulation was not lowered");
 }

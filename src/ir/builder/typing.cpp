@@ -196,6 +196,19 @@ Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank) {
                        .attributes = attr::Ramp{axis, step}});
 }
 
+Node whole_access(Op op, Node* memory, const Nodes& shape, const Location& where) {
+  Graph& graph = *memory->graph;
+  Nodes args = {memory, graph.boolean(true)};
+  for (int axis = 0; axis < memory->rank(); ++axis)
+    args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, memory->rank()));
+  return {.op = op,
+          .dtype = memory->dtype,
+          .args = args,
+          .shape = shape,
+          .attributes = attr::MemoryAccess{},
+          .where = where};
+}
+
 Node* range_length(Node* start, Node* stop, int64_t step) {
   if (step == 0 || step < -kMaxExtent || step > kMaxExtent) {
     builder().fail("a step must be non-zero and at most 2**48, not ", step);

@@ -58,6 +58,9 @@ int checked_axis(int axis, int rank);
 /// The `size` integers start, start + step and so on, along one axis of a tile of `rank` axes.
 Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank);
 
+/// A Load of all of a buffer or a tile, or a Store that still lacks its value.
+Node whole_access(Op op, Node* memory, const Nodes& shape, const Location& where);
+
 /// How many integers Python's `range(start, stop, step)` holds.
 Node* range_length(Node* start, Node* stop, int64_t step);
 

@@ -39,6 +39,7 @@ struct Worker {
   bool (*parallel)(Worker*, i64 count, double work, LoopBody body, const void* closure);
   void (*report)(Worker*, int site, const i64* values);
   void (*print)(Worker*, int site, const View* values);
+  i64 threads;
   bool streams;  ///< The launch moves more than the caches hold.
 };
 

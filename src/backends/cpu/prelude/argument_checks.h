@@ -148,11 +148,11 @@ i64 first_ragged_member(const View* views, i64 count) {
   return 0;
 }
 
-/// Whether code that takes the stride of the last axis to be 1 addresses these views correctly.
+/// Whether code that takes the stride of a negative `axis` to be 1 addresses these views correctly.
 template <class View>
-bool have_unit_stride(const View* views, i64 count) {
-  return std::all_of(views, views + count, [](const View& view) {
-    const int last = view.rank - 1;
-    return last < 0 || view.strides[last] == 1 || view.shape[last] == 1 || is_empty(view);
-  });
+bool have_unit_stride(const View* views, i64 count, int axis) {
+  return axis == 0 || std::all_of(views, views + count, [&](const View& view) {
+           const int at = view.rank + axis;
+           return at < 0 || view.strides[at] == 1 || view.shape[at] == 1 || is_empty(view);
+         });
 }

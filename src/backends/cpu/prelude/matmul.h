@@ -1,5 +1,6 @@
-// The matrix product. A panel of b is packed to stay in the first-level cache, and each block of c
-// is summed in registers while the rows of a stream past it.
+// The matrix product. Panels of b, each a few vectors wide, are packed once into a block that fits
+// the second-level cache. A group of rows of a then passes each panel in turn, and each small block
+// of c is summed in registers. Every element is summed in the same order whatever m and n are.
 
 template <class T>
 struct Matrix {
@@ -9,19 +10,22 @@ struct Matrix {
   INLINE T* at(i64 row, i64 column) const {
     return data + row * row_stride + column * column_stride;
   }
+  INLINE Matrix from(i64 row, i64 column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+  INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+/// What does not depend on the types of the operands.
 template <class T>
-struct Product {
+struct Panels {
   static constexpr int N = VECTOR_BYTES / sizeof(T);
-  static constexpr int kRows = AVX512 ? 4 : 6;
-  static constexpr int kWidest = AVX512 ? 4 : 2;  // vectors in a row of the panel
+  static constexpr int kRows = 6;
+  static constexpr int kWidest = AVX512 ? 4 : 2;  // vectors in a row of a panel
   static constexpr int kDepth = 128;
-  static constexpr int kDeepest = 64 * kDepth;  // before the sums move to float64
-  using V = Vec<T, N>;
+  static constexpr int kLine = 64 / sizeof(T);
 
-  Matrix<T> c, a, b;
-  i64 m, n, k;
+  using V = Vec<T, N>;
 
   static INLINE void add_product(V& sum, V x, V y) {
     if constexpr (native<V>) {
@@ -31,64 +35,61 @@ struct Product {
     }
   }
 
-  /// Interleaving the first half of the rows with the second, log2(N) times, transposes them.
-  static INLINE void transpose(V (&rows)[N]) {
-    const auto low = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * N;
-#pragma GCC unroll 4
-    for (int round = 1; round < N; round *= 2) {
-      V old[N];
-#pragma GCC unroll 16
-      for (int i = 0; i < N; ++i) old[i] = rows[i];
-#pragma GCC unroll 16
-      for (int i = 0; i < N; ++i)
-        rows[i] = shuffle(old[i / 2], old[i / 2 + N / 2], low + i % 2 * (N / 2));
-    }
-  }
-
-  /// Copies `depth` rows of b from (top, left) into a panel `width` vectors wide, padded with
-  /// zeros.
-  __attribute__((noinline)) void pack(V* panel, int width, i64 top, i64 left, i64 depth) const {
-    i64 done = 0;
-    if (b.row_stride == 1 && b.column_stride != 1 && left + width * N <= n) {
-      for (; done + N <= depth; done += N) {
+  /// Copies `depth` rows of a matrix into a panel `width` vectors wide, padded with zeros.
+  template <class S>
+  static __attribute__((noinline)) Matrix<T> pack(T* to, int width, Matrix<S> b, i64 depth,
+                                                  i64 columns) {
+    V* panel = reinterpret_cast<V*>(to);
+    if (b.row_stride == 1 && b.column_stride != 1) {
+      for (int v = 0; v < width; ++v) {
+        for (i64 p = 0; p < depth; p += N) {
+          for (int i = 0; i < N; ++i) __builtin_prefetch(b.at(p, (v + 1) * N + i));
+          load_transposed(panel + p * width + v, width, b.at(p, v * N), b.column_stride,
+                          columns - v * N, depth - p);
+        }
+      }
+    } else {
+      for (i64 p = 0; p < depth; ++p) {
         for (int v = 0; v < width; ++v) {
-          V square[N];
-#pragma GCC unroll 16
-          for (int i = 0; i < N; ++i) square[i] = load<N>(b.at(top + done, left + v * N + i));
-          transpose(square);
-#pragma GCC unroll 16
-          for (int i = 0; i < N; ++i) panel[(done + i) * width + v] = square[i];
+          __builtin_prefetch(b.at(p + 16, v * N));
+          panel[p * width + v] = convert<T>(
+              load_strided<N>(b.at(p, v * N), b.column_stride, first_lanes<N>(columns - v * N)));
         }
       }
     }
-    for (i64 p = done; p < depth; ++p) {
-      for (int v = 0; v < width; ++v) {
-        const i64 column = left + v * N;
-        panel[p * width + v] =
-            load_strided<N>(b.at(top + p, column), b.column_stride, first_lanes<N>(n - column));
-      }
-    }
+    return {to, width * N, 1};
   }
 
+  /// c = a b, or c += a b, where b is one panel.
   template <int kWidth>
-  __attribute__((noinline)) void multiply(const V* panel, i64 top, i64 left, i64 depth) const {
+  static __attribute__((noinline)) void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m,
+                                                 i64 n, i64 depth, bool adds) {
     for (i64 row = 0; row < m; row += kRows) {
       // Rows past the end repeat the last one, and are not stored.
       const T* from[kRows];
       V sums[kRows][kWidth];
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) {
-        from[i] = a.at(row + i < m ? row + i : m - 1, top);
+        from[i] = a.at(row + i < m ? row + i : m - 1, 0);
 #pragma GCC unroll 4
         for (int v = 0; v < kWidth; ++v) sums[i][v] = V{};
       }
-      const i64 step = a.column_stride;
-      for (i64 p = 0, offset = 0; p < depth; ++p, offset += step) {
+      const T* line = b.data;
+      for (i64 done = 0, offset = 0; done < depth; done += kLine) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kRows; ++i) {
-          const V x = splat<N>(from[i][offset]);
+        for (int i = 0; i < kRows; ++i) __builtin_prefetch(from[i] + kRows * a.row_stride + offset);
+        for (i64 left = lesser<i64>(depth - done, kLine); left > 0; --left) {
+          V y[kWidth];
 #pragma GCC unroll 4
-          for (int v = 0; v < kWidth; ++v) add_product(sums[i][v], x, panel[p * kWidth + v]);
+          for (int v = 0; v < kWidth; ++v) y[v] = load<N>(line + v * N);
+#pragma GCC unroll 8
+          for (int i = 0; i < kRows; ++i) {
+            const V x = splat<N>(from[i][offset]);
+#pragma GCC unroll 4
+            for (int v = 0; v < kWidth; ++v) add_product(sums[i][v], x, y[v]);
+          }
+          offset += a.column_stride;
+          line += b.row_stride;
         }
       }
       V block[kRows][kWidth];
@@ -98,51 +99,91 @@ struct Product {
       for (int i = 0; i < kRows && row + i < m; ++i) {
 #pragma GCC unroll 4
         for (int v = 0; v < kWidth; ++v) {
-          T* to = c.at(row + i, left) + v * N;
-          const u32 live = first_lanes<N>(n - left - v * N);
-          store(to, top == 0 ? block[i][v] : block[i][v] + load<N>(to, live), live);
+          T* to = c.at(row + i, 0) + v * N;
+          const u32 live = first_lanes<N>(n - v * N);
+          if (live == kAllLanes<N>)
+            store(to, adds ? block[i][v] + load<N>(to) : block[i][v]);
+          else
+            store(to, adds ? block[i][v] + load<N>(to, live) : block[i][v], live);
         }
       }
     }
   }
+};
 
-  void run_panels() const {
-    V panel[kDepth * kWidest];
-    for (i64 left = 0, width; left < n; left += width * N) {
-      width = n - left > kWidest / 2 * N ? kWidest : kWidest / 2;
+/// c = a b, or c += a b. The rows of c are contiguous, and a and b may be of narrower types.
+template <class T, class A, class B>
+struct Product {
+  using P = Panels<T>;
+  static constexpr int N = P::N;
+  static constexpr int kDepth = P::kDepth;
+  static constexpr int kDeepest = 64 * kDepth;  // before the sums move to float64
+  static constexpr int kColumns = 2048 / sizeof(T);
+  static constexpr int kGroup = 48;  // rows: a multiple of N and of kRows
+  static constexpr int kPacked = kDepth * (kColumns + kGroup);
+
+  Matrix<T> c;
+  Matrix<A> a;
+  Matrix<B> b;
+  i64 m, n, k;
+  bool adds;
+
+  INLINE bool run(Worker* worker, int slot) const {
+    T* packed = scratch<T>(worker, slot, kPacked + (k > kDeepest ? 2 * m * n : 0));
+    if (packed) k > kDeepest ? run_deep(packed) : run_blocks(packed);
+    return packed;
+  }
+
+  __attribute__((noinline)) void run_deep(T* packed) const {
+    f64* totals = reinterpret_cast<f64*>(packed + kPacked);
+    fill(totals, m * n, 0);
+    for (i64 top = 0; top < k; top += kDeepest) {
+      Product{c, a.from(0, top), b.from(top, 0), m, n, lesser<i64>(k - top, kDeepest), adds}
+          .run_blocks(packed);
+      for (i64 i = 0; i < m; ++i) end_block(totals + i * n, c.at(i, 0), n);
+    }
+    for (i64 i = 0; i < m; ++i) end_sums(totals + i * n, c.at(i, 0), n);
+  }
+
+  __attribute__((noinline)) void run_blocks(T* packed) const {
+    for (i64 left = 0; left < n; left += kColumns) {
       for (i64 top = 0; top == 0 || top < k; top += kDepth) {
-        const i64 depth = lesser<i64>(k - top, kDepth);
-        pack(panel, width, top, left, depth);
-        if (width == kWidest)
-          multiply<kWidest>(panel, top, left, depth);
-        else
-          multiply<kWidest / 2>(panel, top, left, depth);
+        for (i64 row = 0; row < m; row += kGroup) run_group(packed, row, left, top);
       }
     }
   }
 
-  /// Takes c a square at a time, so that its totals fit on the stack.
-  __attribute__((noinline)) void run_deep() const {
-    constexpr int kSide = 64;
-    for (i64 row = 0; row < m; row += kSide) {
-      for (i64 left = 0; left < n; left += kSide) {
-        f64 totals[kSide][kSide] = {};
-        Product part = *this;
-        part.c.data = c.at(row, left);
-        part.m = lesser<i64>(m - row, kSide);
-        part.n = lesser<i64>(n - left, kSide);
-        for (i64 top = 0; top < k; top += kDeepest) {
-          part.a.data = a.at(row, top);
-          part.b.data = b.at(top, left);
-          part.k = lesser<i64>(k - top, kDeepest);
-          part.run_panels();
-          for (i64 i = 0; i < part.m; ++i) end_block(totals[i], part.c.at(i, 0), part.n);
-        }
-        for (i64 i = 0; i < part.m; ++i) end_sums(totals[i], part.c.at(i, 0), part.n);
-      }
+  INLINE void run_group(T* packed, i64 row, i64 left, i64 top) const {
+    const i64 rows = lesser<i64>(m - row, kGroup);
+    const i64 depth = lesser<i64>(k - top, kDepth);
+    const Matrix<T> group = rows_of(a.from(row, top), rows, depth, packed + kDepth * kColumns);
+    const i64 end = lesser<i64>(n, left + kColumns);
+    for (i64 column = left, width; column < end; column += width * N) {
+      for (width = P::kWidest; width > 1 && column + (width - 1) * N >= end;) width /= 2;
+      // With one group, each panel is used at once, so all can have one place.
+      Matrix<T> panel = {packed + (m > kGroup) * (column - left) * kDepth, width * N, 1};
+      if (is_a_panel(column + width * N))
+        panel = {reinterpret_cast<T*>(b.at(top, column)), b.row_stride, 1};
+      else if (row == 0)
+        P::pack(panel.data, width, b.from(top, column), depth, n - column);
+      const auto multiply = width == 1   ? P::template multiply<1>
+                            : width == 2 ? P::template multiply<2>
+                                         : P::template multiply<P::kWidest>;
+      multiply(c.from(row, column), group, panel, rows, n - column, depth, adds || top > 0);
     }
   }
 
-  /// c = a b, where the rows of c are contiguous.
-  INLINE void run() const { k > kDeepest ? run_deep() : run_panels(); }
+  /// Whether the columns of b up to `end` are as compact and as aligned as packing would make them.
+  INLINE bool is_a_panel(i64 end) const {
+    return same<B, T> && b.column_stride == 1 && end <= n && b.row_stride <= P::kWidest * N &&
+           (reinterpret_cast<u64>(b.data) | b.row_stride * sizeof(T)) % VECTOR_BYTES == 0;
+  }
+
+  /// Rows of a are packed only if they need converting, or if their columns lie far apart.
+  static INLINE Matrix<T> rows_of(Matrix<A> a, i64 rows, i64 depth, T* packed) {
+    if constexpr (same<A, T>) {
+      if (abs(a.column_stride) <= 2 * kGroup) return a;
+    }
+    return P::pack(packed, (rows + N - 1) / N, a.transposed(), depth, rows).transposed();
+  }
 };

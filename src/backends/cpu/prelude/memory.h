@@ -289,17 +289,25 @@ INLINE void store_strided(S* p, V x, i64 stride, u32 live) {
   scatter(p, x, live, [&](int lane) { return lane * stride; });
 }
 
-// The slices [::-1] and [::2] are common enough to get shuffles rather than a lane at a time.
+// Reversed slices and short strides are common enough to get shuffles rather than a lane at a time.
 
 template <int N, int kStride, class S>
 INLINE auto load_every(const S* p, u32 live) {
   if (live != kAllLanes<N>) return gather<N>(p, live, [](int lane) { return lane * kStride; });
-  const auto last = load<N>(p + (kStride < 0 ? 1 - N : N - 1));
   const auto lane = lane_numbers<Vec<Value<S>, N>>();
-  if constexpr (kStride < 0)
-    return shuffle(last, last, N - 1 - lane);
-  else
-    return shuffle(load<N>(p), last, lane < N / 2 ? 2 * lane : 2 * lane + 1);
+  auto found = load<N>(kStride < 0 ? p + 1 - N : p);
+  if constexpr (kStride < 0) return shuffle(found, found, N - 1 - lane);
+  // The last load ends at the last element.
+  auto places = lane * kStride;
+#pragma GCC unroll 4
+  for (int i = 1; i < kStride; ++i) {
+    const int start = i + 1 < kStride ? i * N : (N - 1) * (kStride - 1);
+    const auto wanted = lane * kStride - start;
+    const auto is_new = (wanted >= 0) & (wanted < N);
+    found = shuffle(found, load<N>(p + start), is_new ? wanted + N : places % N);
+    places = lane;
+  }
+  return found;
 }
 
 template <int kStride, class S, class V>
@@ -319,15 +327,6 @@ INLINE void store_every(S* p, V x, u32 live) {
 template <class S>
 INLINE void add_to(S* p, Value<S> x) {
   write(p, read(p) + x);
-}
-
-template <class S>
-INLINE void atomic_add_to(S* p, Value<S> x) {
-  S old, sum;
-  __atomic_load(p, &old, __ATOMIC_RELAXED);
-  do {
-    write(&sum, read(&old) + x);
-  } while (!__atomic_compare_exchange(p, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }
 
 template <class S>

@@ -10,7 +10,7 @@ struct ExportedParameter {
   bool is_list;
   bool ragged;
   bool written;
-  bool unit_stride;
+  int unit_axis;
   int memory;  ///< Parameters with an equal number here, other than -1, may be the same tensor.
 };
 
@@ -99,6 +99,12 @@ inline const char* check_call(const ExportedParameter* parameters, const abi::Ar
 
 // The launch.
 
+#ifdef _OPENMP
+inline int thread_count() { return omp_get_max_threads(); }
+#else
+inline int thread_count() { return 1; }
+#endif
+
 /// The state that the threads of one launch share.
 struct LaunchState {
   const Variant& variant;
@@ -117,7 +123,7 @@ struct LaunchState {
 class LaunchThread : public Worker {
  public:
   explicit LaunchThread(LaunchState& launch)
-      : Worker{nullptr, on_grow, on_poll, on_parallel, on_report, nullptr},
+      : Worker{nullptr, on_grow, on_poll, on_parallel, on_report, nullptr, thread_count()},
         launch_(launch),
         slots_(launch.variant.scratch_slots) {
     scratch = slots_.at;
@@ -220,7 +226,7 @@ inline const char* call(const ExportedParameter* parameters, const CArgument* gi
     arguments.at[i] = {next, given[i].value};
     if (parameters[i].dtype < 0) continue;
     std::transform(given[i].tensors, given[i].tensors + given[i].value, next, view_of);
-    strided |= parameters[i].unit_stride && !checks::have_unit_stride(next, given[i].value);
+    strided |= !checks::have_unit_stride(next, given[i].value, parameters[i].unit_axis);
     next += given[i].value;
   }
   if (check_call(parameters, arguments.at, count, tensors, error)) return error.text();
