@@ -142,8 +142,8 @@ std::string_view prelude_file(std::string_view name) {
 std::string prelude(const ir::Graph& graph, const Target& target) {
   std::string text =
       cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
-  for (const char* name :
-       {"abi", "vector", "arithmetic", "memory", "sums", "table", "launch", "math"})
+  for (const char* name : {"abi", "vector", "arithmetic", "memory", "sums", "table", "launch",
+                           "math", "division", "power"})
     text += cat(prelude_file(name), "\n");
   if (contains(graph.body,
                [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))

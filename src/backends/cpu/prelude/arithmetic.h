@@ -7,6 +7,10 @@ constexpr bool is_real = same<Lane<V>, f32> || same<Lane<V>, f64>;
 template <class V>
 constexpr bool native_real = native<V>&& is_real<V>;
 
+/// SSE2 can neither compare nor multiply 64-bit integers.
+template <class V>
+constexpr bool is_better_as_scalars = !AVX2 && is_vector<V> && same<Lane<V>, i64>;
+
 template <class T>
 INLINE T infinity() {
   return __builtin_inf();
@@ -88,6 +92,48 @@ INLINE V abs(V x) {
   }
 }
 
+/// Sets the sign bit of `magnitude` where `x` has it.
+template <class V>
+INLINE V with_sign_of(V magnitude, V x) {
+  using Bits = decltype(x < x);
+  return as<V>(as<Bits>(magnitude) | (as<Bits>(x) & as<Bits>(all<V>(-0.0))));
+}
+
+/// The first `count` binary digits of doubles. Products of numbers that short are exact.
+template <int count, class V>
+INLINE V leading(V x) {
+  return as<V>(as<Vec<i64, lanes<V>>>(x) & -(i64(1) << (53 - count)));
+}
+
+/// Whether a comparison holds in some lane.
+template <class M>
+INLINE bool in_any_lane(M mask) {
+  if constexpr (!is_vector<M>) {
+    return mask;
+  } else if constexpr (native<M>) {
+    return bits_of(as<Vec<i32, sizeof(M) / 4>>(mask)) != 0;
+  } else {
+    auto words = as<Vec<u64, sizeof(M) / 8>>(mask);
+    u64 any = 0;
+    for (int i = 0; i < lanes<decltype(words)>; ++i) any |= words[i];
+    return any != 0;
+  }
+}
+
+/// `f` of 32-bit lanes as doubles, a register at a time.
+template <class V, class F>
+INLINE V in_float64(V a, V b, F f) {
+  if constexpr (sizeof(V) < VECTOR_BYTES) {
+    return convert<Lane<V>>(f(convert<f64>(a), convert<f64>(b)));
+  } else {
+    struct Halves {
+      Vec<f64, lanes<V> / 2> low, high;
+    };
+    const auto x = as<Halves>(convert<f64>(a)), y = as<Halves>(convert<f64>(b));
+    return convert<Lane<V>>(as<Vec<f64, lanes<V>>>(Halves{f(x.low, y.low), f(x.high, y.high)}));
+  }
+}
+
 template <class V>
 INLINE V sqrt(V x) {
   if constexpr (native_real<V>) {
@@ -99,72 +145,37 @@ INLINE V sqrt(V x) {
   }
 }
 
-// `mode` is the x86 immediate that rounds as the C library's `function` does.
-#define ROUNDING(name, mode, function)                                      \
-  template <class V>                                                        \
-  INLINE V name(V x) {                                                      \
-    if constexpr (native_real<V> && AVX512) {                               \
-      FOR_EITHER_WIDTH("vrndscale", mode ", %0, %0", "+v"(x));              \
-    } else if constexpr (native_real<V>) {                                  \
-      FOR_EITHER_WIDTH("vround", mode ", %0, %0", "+x"(x));                 \
-    } else {                                                                \
-      x = each(x, x, [](auto a, auto) { return __builtin_##function(a); }); \
-    }                                                                       \
-    return x;                                                               \
-  }
-ROUNDING(floor, "$9", floor)
-ROUNDING(round, "$8", rint)
-
-template <class T>
-INLINE T real_floordiv(T a, T b) {
-  if (b == 0) return a / b;
-  const T rest = __builtin_fmod(a, b);
-  const T quotient = (a - rest) / b - T(rest != 0 && (rest < 0) != (b < 0));
-  if (quotient == 0) return __builtin_copysign(0, a / b);
-  const T whole = __builtin_floor(quotient);
-  return quotient - whole > T(0.5) ? whole + 1 : whole;
-}
-
-template <class T>
-INLINE T real_mod(T a, T b) {
-  const T rest = __builtin_fmod(a, b);
-  if (rest == 0) return __builtin_copysign(0, b);
-  return (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-template <class V>
-INLINE V floordiv(V a, V b) {
-  if constexpr (is_real<V>) {
-    return each(a, b, real_floordiv<Lane<V>>);
+/// `mode` is the x86 immediate that says in which direction.
+template <int mode, class V>
+INLINE V round_natively(V x) {
+  if constexpr (AVX512) {
+    FOR_EITHER_WIDTH("vrndscale", "%1, %0, %0", "+v"(x) : "n"(mode));
   } else {
-    const auto would_trap = (b == 0) | (b == -1);
-    const V divisor = would_trap ? all<V>(1) : b;
-    const V quotient = a / divisor;
-    const auto rounded_up = (quotient * divisor != a) & ((a ^ b) < 0);
-    return would_trap ? a * b : rounded_up ? quotient - 1 : quotient;
+    FOR_EITHER_WIDTH("vround", "%1, %0, %0", "+x"(x) : "n"(mode));
   }
+  return x;
+}
+
+/// Floats from this one up have no fraction, so adding it rounds a smaller one.
+template <class V>
+constexpr Lane<V> kWhole = sizeof(Lane<V>) == 4 ? 0x1p23 : 0x1p52;
+
+template <class V>
+INLINE V round(V x) {
+  if constexpr (native_real<V>)
+    return round_natively<8>(x);
+  else if constexpr (is_vector<V>)
+    return abs(x) < kWhole<V> ? with_sign_of(abs(x) + kWhole<V> - kWhole<V>, x) : x;
+  else
+    return __builtin_rint(x);
 }
 
 template <class V>
-INLINE V mod(V a, V b) {
-  if constexpr (is_real<V>) {
-    return each(a, b, real_mod<Lane<V>>);
-  } else {
-    return b == 0 ? b : a - floordiv(a, b) * b;
-  }
-}
-
-template <class V>
-INLINE V pow(V base, V exponent) {
-  return each(base, exponent, [](Lane<V> a, Lane<V> b) -> Lane<V> {
-    if constexpr (is_real<V>) {
-      return sizeof a == 4 ? __builtin_powf(a, b) : __builtin_pow(a, b);
-    } else {
-      Lane<V> result = b >= 0 || a == 1 || a == -1;
-      for (u64 rest = b; rest != 0; rest >>= 1, a *= a) result *= rest & 1 ? a : 1;
-      return result;
-    }
-  });
+INLINE V floor(V x) {
+  if constexpr (native_real<V>)
+    return round_natively<9>(x);
+  else
+    return round(x) - (round(x) > x ? all<V>(1) : V{});
 }
 
 template <class V>
