@@ -22,6 +22,7 @@ BENCHMARKS = {
     "gelu": ("throughput.gelu", 50),
     "rows": ("throughput.rows", 65),
     "matmul": ("throughput.matmul", 10),
+    "halide": ("beside_halide.pipelines", 20),
     "staged": ("throughput.staged", 20),
     "launch": ("latency.launch", 5),
     "first-call": ("latency.first_call", 80),
