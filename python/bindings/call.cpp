@@ -41,46 +41,29 @@ void adopt_torch_thread_count() {
   adopted = true;
 }
 
-/// The functions of tilewright._torch_private.launches.hooks().
-class TorchHooks {
- public:
-  static TorchHooks get() {
-    // A static initialiser could deadlock: the import releases the GIL, and another thread could
-    // take the GIL and then wait for the initialiser.
-    static PyObject* hooks = nullptr;
-    if (!hooks) {
-      hooks = nb::module_::import_("tilewright._torch_private.launches")
-                  .attr("hooks")()
-                  .release()
-                  .ptr();
-    }
-    return TorchHooks(hooks);
-  }
+/// Positions in the result of tilewright._torch_private.launches.hooks().
+enum TorchHook { kIncrementVersions, kRefusalReason, kFirstProbe };
 
-  void increment_versions(nb::handle tensors) const { at(kIncrementVersions)(tensors); }
+std::span<PyObject*> torch_hooks() {
+  // A static initialiser could deadlock: the import releases the GIL, and another thread could
+  // take the GIL and then wait for the initialiser.
+  static nb::handle hooks;
+  if (!hooks)
+    hooks = nb::module_::import_("tilewright._torch_private.launches").attr("hooks")().release();
+  return items_of(hooks.ptr());
+}
 
-  /// False only if no tracer or transform is active.
-  bool may_be_traced() const {
-    for (Py_ssize_t i = kFirstProbe; i < PyTuple_GET_SIZE(hooks_); ++i) {
-      if (nb::bool_(at(i)())) return true;
-    }
-    return false;
-  }
+/// False only if no tracer or transform of PyTorch is active.
+bool may_be_traced() {
+  return std::ranges::any_of(torch_hooks().subspan(kFirstProbe),
+                             [](nb::handle probe) { return bool(nb::bool_(probe())); });
+}
 
-  void refuse_if_traced(nb::handle tensor) const {
-    const nb::object reason = at(kDescribeTracer)(tensor);
-    if (reason.is_none()) return;
-    throw Refusal{cat(nb::str(reason).c_str(), ", which cannot see a bare launch; ", kUseOperator)};
-  }
-
- private:
-  enum Position { kIncrementVersions, kDescribeTracer, kFirstProbe };
-
-  explicit TorchHooks(PyObject* hooks) : hooks_(hooks) {}
-  nb::handle at(Py_ssize_t i) const { return PyTuple_GET_ITEM(hooks_, i); }
-
-  PyObject* hooks_;
-};
+void refuse_if_traced(nb::handle tensor) {
+  const nb::object reason = nb::handle(torch_hooks()[kRefusalReason])(tensor);
+  if (reason.is_none()) return;
+  throw Refusal{cat(nb::str(reason).c_str(), ", which cannot see a bare launch; ", kUseOperator)};
+}
 
 /// How to read tensors of one Python type. DLPack calls the library that owns them a producer.
 struct Producer {
@@ -212,11 +195,6 @@ std::string in_torch_terms(nb::handle tensor, const std::string& reason) {
   return reason;
 }
 
-std::string first_line(const nb::python_error& error) {
-  const std::string text = nb::str(error.value()).c_str();
-  return text.substr(0, text.find('\n'));
-}
-
 }  // namespace
 
 Call::Call(size_t count) {
@@ -226,7 +204,18 @@ Call::Call(size_t count) {
   adopt_torch_thread_count();
 }
 
-void Call::increment_versions(nb::handle tensors) { TorchHooks::get().increment_versions(tensors); }
+nb::list Call::written_by(const runtime::Specialisation& kernel) const {
+  nb::list written;
+  for (const auto& [parameter, tensor] : torch_tensors_) {
+    if (kernel.writes(parameter)) written.append(tensor);
+  }
+  return written;
+}
+
+void Call::bump_versions(const runtime::Specialisation& kernel) const {
+  const nb::list written = written_by(kernel);
+  if (!written.empty()) nb::handle{torch_hooks()[kIncrementVersions]}(written);
+}
 
 void* Call::stream() {
   if (!stream_.value_or(nullptr)) return nullptr;
@@ -303,9 +292,8 @@ bool Call::view(nb::handle object, TensorView& out) {
   const Producer producer = Producer::of(object);
   if (producer.kind == Producer::kNone) return false;
   if (producer.kind == Producer::kTorch) {
-    const TorchHooks hooks = TorchHooks::get();
-    if (torch_tensors_.empty()) may_be_traced_ = hooks.may_be_traced();
-    if (may_be_traced_) hooks.refuse_if_traced(object);
+    if (torch_tensors_.empty()) may_be_traced_ = may_be_traced();
+    if (may_be_traced_) refuse_if_traced(object);
   }
   std::string reason;
   try {
@@ -330,7 +318,8 @@ bool Call::view(nb::handle object, TensorView& out) {
     reason = refusal.reason;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    reason = "cannot be read in place: " + first_line(error);
+    const std::string text = nb::str(error.value()).c_str();
+    reason = "cannot be read in place: " + text.substr(0, text.find('\n'));
   }
   throw Refusal{producer.kind == Producer::kTorch ? in_torch_terms(object, reason) : reason};
 }

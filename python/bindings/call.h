@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "tilewright/argument.h"
+#include "runtime/specialisation.h"
 
 namespace tilewright::python {
 
@@ -18,15 +18,11 @@ class Call {
   /// Throws an ArgumentError that names `name` if `object` is not something that a kernel takes.
   void add(nb::handle object, const std::string& name);
 
-  /// Increments the version of each PyTorch tensor at a position for which `written` is true.
-  template <class Written>
-  void bump_versions(Written written) const {
-    nb::list changed;
-    for (const auto& tensor : torch_tensors_) {
-      if (written(tensor.first)) changed.append(tensor.second);
-    }
-    if (!changed.empty()) increment_versions(changed);
-  }
+  /// The PyTorch tensors among the arguments that `kernel` writes.
+  nb::list written_by(const runtime::Specialisation& kernel) const;
+
+  /// Increments the versions of those tensors.
+  void bump_versions(const runtime::Specialisation& kernel) const;
 
   /// The current stream of the first tensor whose library can report one, or else the default
   /// one. Other libraries are told to make their tensors ready on it.
@@ -35,8 +31,6 @@ class Call {
   std::vector<Argument> arguments;
 
  private:
-  static void increment_versions(nb::handle tensors);
-
   /// False if `object` is no tensor at all.
   bool view(nb::handle object, TensorView& out);
   void view_through_capsule(nb::handle object, TensorView& out);

@@ -6,11 +6,10 @@
 #include "units.h"
 
 namespace tilewright::python {
-namespace {
 
 using namespace nb::literals;
 
-void bind_device(nb::module_& module) {
+void bind_check(nb::module_& module) {
   using Size = NumberOrText<int64_t>;
   const Device defaults;
   nb::class_<Device>(
@@ -48,9 +47,7 @@ void bind_device(nb::module_& module) {
                    ", copy_latency=", d.copy_latency, ", copy_bandwidth=", d.copy_bandwidth,
                    ", vector_rate=", d.vector_rate, ")");
       });
-}
 
-void bind_report(nb::module_& module) {
   nb::class_<CheckReport>(
       module, "CheckReport",
       "What a checked kernel did. Counts are exact; times are modelled, not measured.")
@@ -73,13 +70,6 @@ void bind_report(nb::module_& module) {
       .def("svg", &CheckReport::svg, "The modelled timeline, as a picture.")
       .def("trace", &CheckReport::trace, "The modelled timeline, as JSON for Perfetto.")
       .def("__repr__", &CheckReport::summary);
-}
-
-}  // namespace
-
-void bind_check(nb::module_& module) {
-  bind_device(module);
-  bind_report(module);
 }
 
 }  // namespace tilewright::python

@@ -10,11 +10,14 @@ namespace {
 using namespace nb::literals;
 using ir::builder;
 using Body = std::function<void()>;
+using OverSpans = std::function<void(Span)>;
+using OverIntegers = std::function<void(Tile)>;
 
-Tiling to_tiling(nb::handle over, nb::handle size, nb::handle unroll) {
+template <void loop(const Tiling&, const OverSpans&, const Location&)>
+void loop_over_spans(Any over, Any size, Any unroll, const OverSpans& body) {
   const Span span = nb::isinstance<Span>(over) ? nb::cast<Span>(over) : Span(0, to_tile(over));
   const int64_t copies = std::clamp<int64_t>(to_constant(unroll, "unroll"), INT32_MIN, INT32_MAX);
-  return {span, to_optional_tile(size), static_cast<int>(copies)};
+  loop({span, to_optional_tile(size), static_cast<int>(copies)}, body, here());
 }
 
 std::vector<Piece> to_pieces(const std::vector<nb::object>& objects) {
@@ -36,20 +39,10 @@ struct Branch {
 };
 
 void bind_loops(nb::module_& module) {
-  using OverSpans = std::function<void(Span)>;
-  using OverIntegers = std::function<void(Tile)>;
-  module.def(
-      "tiles",
-      [](Any over, Any size, Any unroll, const OverSpans& body) {
-        tiles(to_tiling(over, size, unroll), body, here());
-      },
-      "over"_a.none(), "size"_a.none(), "unroll"_a, "body"_a);
-  module.def(
-      "steps",
-      [](Any over, Any size, Any unroll, const OverSpans& body) {
-        steps(to_tiling(over, size, unroll), body, here());
-      },
-      "over"_a.none(), "size"_a.none(), "unroll"_a, "body"_a);
+  module.def("tiles", loop_over_spans<tiles>, "over"_a.none(), "size"_a.none(), "unroll"_a,
+             "body"_a);
+  module.def("steps", loop_over_spans<steps>, "over"_a.none(), "size"_a.none(), "unroll"_a,
+             "body"_a);
   module.def(
       "grid", [](Any length, const OverIntegers& body) { grid(to_tile(length), body, here()); },
       "length"_a.none(), "body"_a);
@@ -104,8 +97,7 @@ void bind_control(nb::module_& module) {
   });
   module.def("annotate",
              [](const std::string& message) { return builder().where.annotate(message); });
-  module.def(
-      "describe", [](Any object) { return describe(object); }, nb::arg().none());
+  module.def("describe", python::describe, nb::arg().none());
   module.def("constant_in", constant_in, nb::sig("def constant_in(tile: Tile, /) -> float | None"));
   module.def("is_weak", [](const Tile& x) { return ir::Access::weak(x); });
   module.def("truth", [](Any x) { return ir::weak(ir::truth(to_tile(x))); });

@@ -66,10 +66,6 @@ Tile to_tile(nb::handle object) {
   builder().mismatch("expected a tile or a number, not ", describe(object), advice);
 }
 
-std::optional<Tile> to_optional_tile(nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(to_tile(object));
-}
-
 Tensor to_tensor(nb::handle object) {
   if (!nb::isinstance<Tensor>(object))
     builder().mismatch("expected a tensor argument, not ", describe(object));

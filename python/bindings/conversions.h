@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <span>
+
 #include "bindings.h"
 #include "ir/builder/builder.h"
 
@@ -33,8 +35,23 @@ nb::object plain_number(nb::handle object);
 /// The argument itself if it is a tuple or a list, and otherwise a tuple of one.
 nb::tuple as_tuple(nb::handle object);
 
+inline std::span<PyObject*> items_of(PyObject* tuple) {
+  return {PySequence_Fast_ITEMS(tuple), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
+}
+
+/// The arguments of `f(a, b)`, which may also be written `f((a, b))`.
+inline nb::handle only_or_all(const nb::args& args) {
+  return args.size() == 1 ? args[0] : nb::handle(args);
+}
+
+/// `convert(object)`, or nothing for None.
+template <class T>
+std::optional<T> unless_none(nb::handle object, T convert(nb::handle)) {
+  return object.is_none() ? std::nullopt : std::optional(convert(object));
+}
+
 Tile to_tile(nb::handle object);
-std::optional<Tile> to_optional_tile(nb::handle object);
+inline std::optional<Tile> to_optional_tile(nb::handle x) { return unless_none(x, to_tile); }
 Tensor to_tensor(nb::handle object);
 Shape to_shape(nb::handle object);
 Indices to_indices(nb::handle object);

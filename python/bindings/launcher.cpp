@@ -15,18 +15,15 @@ namespace tilewright::python {
 namespace {
 
 using Kind = ir::Parameter::Kind;
+using runtime::Specialisation;
 using runtime::SpecialisationCache;
-
-void resume(PyThreadState* thread) {
-  hang_on_python_exit([&] { PyEval_RestoreThread(thread); });
-}
 
 /// Runs a launch without the GIL. It lets signal handlers run, and sends prints to sys.stdout.
 class PythonHost : public runtime::Host {
  public:
-  /// Returns what `work` threw, if anything.
-  template <class Work>
-  std::exception_ptr run(Work work) {
+  /// Calls `work` without the GIL, and then `finally` with it. Throws what Python raised meanwhile,
+  /// or else what `work` threw.
+  void run(const auto& work, const auto& finally) {
     std::exception_ptr failure;
     thread_ = PyEval_SaveThread();
     try {
@@ -34,19 +31,15 @@ class PythonHost : public runtime::Host {
     } catch (...) {
       failure = std::current_exception();
     }
-    resume(thread_);
-    return failure;
-  }
-
-  /// Throws what Python raised during `run`, or else what `run` returned.
-  void raise(const std::exception_ptr& failure) {
-    if (error) throw nb::python_error(std::move(*error));
+    resume();
+    finally();
+    if (error_) throw nb::python_error(std::move(*error_));
     if (failure) std::rethrow_exception(failure);
   }
 
   bool interrupted() noexcept override {
     call_python(PyErr_CheckSignals);
-    return error.has_value();
+    return error_.has_value();
   }
 
   void print(const std::string& text) noexcept override {
@@ -63,19 +56,21 @@ class PythonHost : public runtime::Host {
     });
   }
 
-  std::optional<nb::python_error> error;
-
  private:
+  void resume() {
+    hang_on_python_exit([&] { PyEval_RestoreThread(thread_); });
+  }
+
   /// Calls `function` with the GIL. It must return 0, or set a Python error.
-  template <class Function>
-  void call_python(Function function) {
-    if (error) return;
-    resume(thread_);
-    if (function() != 0) error.emplace();
+  void call_python(const auto& function) {
+    if (error_) return;
+    resume();
+    if (function() != 0) error_.emplace();
     PyEval_SaveThread();
   }
 
   PyThreadState* thread_ = nullptr;
+  std::optional<nb::python_error> error_;
 };
 
 /// Calls a kernel. For a kernel written in C++, `record_` is its definition. For a kernel written
@@ -93,18 +88,14 @@ class Launcher {
         positional_(positional) {}
 
   /// Finds or defines the specialisation for a call, and passes both to `use`.
-  template <class Use>
-  auto with_call(nb::handle self, nb::tuple objects, nb::handle keywords, Use use) {
-    if (!record_) {
-      const bool has_keywords = keywords.is_valid() && nb::len(keywords) > 0;
-      if (has_keywords || objects.size() != positional_ ||
-          positional_ != specialisations_->parameters.size()) {
-        objects = nb::tuple(self.attr("_bind")(objects, has_keywords ? keywords : nb::dict()));
-      }
-    } else if (keywords.is_valid() && nb::len(keywords) > 0) {
-      throw ArgumentError(specialisations_->name + " takes no keywords");
-    }
+  auto with_call(nb::handle self, nb::tuple objects, nb::handle keywords, const auto& use) {
     const auto& parameters = specialisations_->parameters;
+    const bool has_keywords = keywords.is_valid() && nb::len(keywords) > 0;
+    const bool is_bound =
+        !has_keywords && objects.size() == positional_ && positional_ == parameters.size();
+    if (record_ && has_keywords) throw ArgumentError(specialisations_->name + " takes no keywords");
+    if (!record_ && !is_bound)
+      objects = nb::tuple(self.attr("_bind")(objects, has_keywords ? keywords : nb::dict()));
     specialisations_->check_count(objects.size());
     Call call(objects.size());
     for (size_t i = 0; i < objects.size(); ++i) {
@@ -127,23 +118,21 @@ class Launcher {
 };
 
 /// Calls `work`, which launches or checks a kernel, without the GIL.
-template <class Work>
-void run(const runtime::Specialisation& kernel, const Call& call, Work work) {
+void run(const Specialisation& kernel, const Call& call, const auto& work) {
   PythonHost host;
-  const std::exception_ptr failure = host.run(work);
-  // A launch that failed or was interrupted half way has still changed its outputs.
-  if (host.started) call.bump_versions([&](size_t parameter) { return kernel.writes(parameter); });
-  host.raise(failure);
+  host.run(work, [&] {
+    // A launch that failed or was interrupted half way has still changed its outputs.
+    if (host.started) call.bump_versions(kernel);
+  });
 }
 
-void launch(runtime::Specialisation& kernel, Call& call) {
+void with_host(const std::function<void(runtime::Host&)>& work) {
+  PythonHost().run(work, [] {});
+}
+
+void launch(Specialisation& kernel, Call& call) {
   void* stream = call.stream();
   run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host, stream); });
-}
-
-void synchronize() {
-  PythonHost host;
-  host.raise(host.run(cuda::DeviceState::synchronize_all));
 }
 
 // This is a type slot, since a bound method would repack the arguments of every launch.
@@ -161,27 +150,56 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
       nb::cpp_function([failure] { std::rethrow_exception(failure); }).ptr());
 }
 
-CheckReport check(const runtime::Specialisation& kernel, const Call& call, const nb::dict& expect,
-                  CheckOptions options) {
-  Call goldens(expect.size());
-  for (const auto& entry : expect) {
-    const std::string name = nb::str(entry.first).c_str();
-    goldens.add(entry.second, cat("expect['", name, "']"));
-    options.expect[name] = goldens.arguments.back();
-  }
-  std::optional<CheckReport> report;
-  run(kernel, call,
-      [&](runtime::Host& host) { report = kernel.check(call.arguments, options, host); });
-  return report.value();
+using Self = nb::pointer_and_handle<Launcher>;
+
+/// Launches, unless `refuse` raises. It is given the PyTorch tensors that the kernel would write.
+void launch_unless(Self self, const nb::tuple& args, const nb::dict& keywords,
+                   const nb::callable& refuse) {
+  self.p->with_call(self.h, args, keywords, [&](Specialisation& kernel, Call& call) {
+    refuse(call.written_by(kernel));
+    launch(kernel, call);
+  });
+}
+
+CheckReport check(Self self, const nb::tuple& args, const nb::dict& keywords,
+                  const nb::dict& expect, std::optional<double> rtol, std::optional<double> atol,
+                  bool finite, const Device& device) {
+  return self.p->with_call(self.h, args, keywords, [&](Specialisation& kernel, Call& call) {
+    CheckOptions options = {{}, rtol, atol, finite, device};
+    Call goldens(expect.size());
+    for (const auto& entry : expect) {
+      const std::string name = nb::str(entry.first).c_str();
+      goldens.add(entry.second, cat("expect['", name, "']"));
+      options.expect[name] = goldens.arguments.back();
+    }
+    std::optional<CheckReport> report;
+    run(kernel, call,
+        [&](runtime::Host& host) { report = kernel.check(call.arguments, options, host); });
+    return report.value();
+  });
+}
+
+void export_to(Self self, const nb::tuple& args, const nb::dict& keywords,
+               const std::filesystem::path& path, const std::string& target) {
+  self.p->with_call(self.h, args, keywords, [&](Specialisation& kernel, Call& call) {
+    kernel.export_to(path, call.arguments, target);
+  });
+}
+
+std::string source_for(Self self, const nb::tuple& args, const nb::dict& keywords,
+                       const std::string& target) {
+  return self.p->with_call(self.h, args, keywords, [&](Specialisation& kernel, Call& call) {
+    return kernel.source(call.arguments, target);
+  });
 }
 
 /// `keywords_for(i)` gives the keyword arguments of choice i. The caller keeps every specialisation
 /// alive meanwhile.
-nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, size_t choices,
-               const nb::callable& keywords_for, const std::string& identity, double seconds,
-               bool again, const nb::callable& progress) {
+nb::tuple tune(Self self, const nb::tuple& args, size_t choices, const nb::callable& keywords_for,
+               const std::string& identity, double seconds, bool again,
+               const nb::callable& progress) {
   std::deque<Call> calls;
-  const auto keep = [&](runtime::Specialisation& kernel, Call& call) {
+  const auto keep = [&](Specialisation& kernel, Call& call) {
     void* stream = call.stream();
     return runtime::Candidate{&kernel, calls.emplace_back(std::move(call)).arguments, stream};
   };
@@ -193,10 +211,6 @@ nb::tuple tune(nb::pointer_and_handle<Launcher> self, const nb::tuple& args, siz
       if (!error.matches(nb::module_::import_("tilewright._errors").attr("ArgumentError"))) throw;
       throw ArgumentError(nb::str(error.value()).c_str());
     }
-  };
-  const auto with_host = [](const std::function<void(runtime::Host&)>& work) {
-    PythonHost host;
-    host.raise(host.run(work));
   };
   const HandlingSignals handling_signals;
   const TuneOptions options = {seconds, again, [&](double done) { progress(done); }};
@@ -216,43 +230,20 @@ std::vector<int> size_class(const nb::dict& arguments) {
 nb::object launcher_for(const Kernel& kernel) { return nb::cast(Launcher(kernel)); }
 
 void bind_launcher(nb::module_& module) {
-  using Self = nb::pointer_and_handle<Launcher>;
   static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
   nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots))
       .def(nb::init<const std::string&, const std::vector<std::string>&, const std::vector<bool>&,
                     int>())
-      .def(
-          "_check",
-          [](Self self, const nb::tuple& args, const nb::dict& keywords, const nb::dict& expect,
-             std::optional<double> rtol, std::optional<double> atol, bool finite,
-             const Device& device) {
-            return self.p->with_call(
-                self.h, args, keywords,
-                [&](const runtime::Specialisation& kernel, const Call& call) {
-                  return check(kernel, call, expect, {{}, rtol, atol, finite, device});
-                });
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("_launch_unless", launch_unless)
+      .def("_check", check, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg(), nb::arg())
       .def("_tune", tune)
-      .def("_export",
-           [](Self self, const nb::tuple& args, const nb::dict& keywords,
-              const std::filesystem::path& path, const std::string& target) {
-             self.p->with_call(self.h, args, keywords,
-                               [&](const runtime::Specialisation& kernel, const Call& call) {
-                                 kernel.export_to(path, call.arguments, target);
-                               });
-           })
-      .def("_source", [](Self self, const nb::tuple& args, const nb::dict& keywords,
-                         const std::string& target) {
-        return self.p->with_call(self.h, args, keywords,
-                                 [&](const runtime::Specialisation& kernel, const Call& call) {
-                                   return kernel.source(call.arguments, target);
-                                 });
-      });
+      .def("_export", export_to)
+      .def("_source", source_for);
 
   module.def("size_class", size_class);
-  module.def("synchronize_gpus", synchronize);
-  module.def("has_unheard_kernels", cuda::DeviceState::any_kernel_can_report);
+  module.def("synchronize_gpus", [] { with_host(cuda::DeviceState::synchronize_all); });
+  module.def("any_kernel_can_report", cuda::DeviceState::any_kernel_can_report);
 
   module.attr("gelu") = Launcher(ops::gelu());
   module.attr("gelu_backward") = Launcher(ops::gelu_backward());

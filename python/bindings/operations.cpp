@@ -12,9 +12,6 @@ struct Named {
   const char* doc;
 };
 
-std::optional<int> to_optional_axis(nb::handle axis) {
-  return axis.is_none() ? std::nullopt : std::optional(to_axis(axis));
-}
 bool to_flag(nb::handle flag) { return to_constant(flag, "keepdims") != 0; }
 
 /// Binds each function in the table of operations. They are also in the submodule `functions`, all
@@ -85,39 +82,36 @@ void bind_reductions(nb::module_& module) {
   module.def(
       "argmax",
       [](Value x, Any axis, Any keep) {
-        return argmax(to_tile(x), to_optional_axis(axis), to_flag(keep));
+        return argmax(to_tile(x), unless_none(axis, to_axis), to_flag(keep));
       },
       "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
       "Where the first largest element is. NaN counts as largest, and no elements give -1.");
   module.def(
-      "cumsum", [](Value x, Any axis) { return cumsum(to_tile(x), to_optional_axis(axis)); }, "x"_a,
-      "axis"_a = nb::none(), "The running sum along an axis, or over the flattened tile.");
+      "cumsum", [](Value x, Any axis) { return cumsum(to_tile(x), unless_none(axis, to_axis)); },
+      "x"_a, "axis"_a = nb::none(), "The running sum along an axis, or over the flattened tile.");
 }
 
 void bind_constructors(nb::module_& module) {
-  const auto type_or_none = [](nb::handle dtype) {
-    return dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
-  };
   module.def(
       "zeros",
-      [=](Any shape, Any dtype) {
-        return zeros(to_shape(shape), type_or_none(dtype).value_or(DType::Float32));
+      [](Any shape, Any dtype) {
+        return zeros(to_shape(shape), unless_none(dtype, to_dtype).value_or(DType::Float32));
       },
       "shape"_a, "dtype"_a = nb::none(),
       "A tile of zeros, by default float32. A span stands for its size.");
   module.def(
       "full",
-      [=](Any shape, Value value, Any dtype) {
-        return full(to_shape(shape), to_tile(value), type_or_none(dtype));
+      [](Any shape, Value value, Any dtype) {
+        return full(to_shape(shape), to_tile(value), unless_none(dtype, to_dtype));
       },
       "shape"_a, "value"_a, "dtype"_a = nb::none(), "A tile filled with `value`.");
   module.def(
       "arange",
-      [=](Value start, Any stop, Any step, Any dtype) {
+      [](Value start, Any stop, Any step, Any dtype) {
         const Tile integers = arange(stop.is_none() ? 0 : to_tile(start),
                                      to_tile(stop.is_none() ? nb::handle(start) : stop),
                                      to_constant(step, "the step of arange"));
-        return integers.to(type_or_none(dtype).value_or(DType::Int64));
+        return integers.to(unless_none(dtype, to_dtype).value_or(DType::Int64));
       },
       "start"_a, "stop"_a = nb::none(), "step"_a = 1, "dtype"_a = nb::none(),
       "The integers of a range, by default int64.");

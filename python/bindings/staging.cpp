@@ -27,9 +27,7 @@ void bind_staging(nb::module_& module) {
   nb::borrow<nb::class_<Tensor>>(nb::type<Tensor>())
       .def(
           "view",
-          [](const Tensor& x, const nb::args& index) {
-            return View(x, to_indices(index.size() == 1 ? index[0] : nb::handle(index)));
-          },
+          [](const Tensor& x, const nb::args& at) { return View(x, to_indices(only_or_all(at))); },
           "Names a part for copy_async, by spans, slices and integers.");
 
   nb::class_<Queue>(module, "Queue",
@@ -75,8 +73,8 @@ void bind_staging(nb::module_& module) {
       [](Any name, Value tile, Any at) {
         if (!nb::isinstance<nb::str>(name))
           ir::builder().fail("the name of a probe is a string, not ", describe(name));
-        return probe(nb::cast<std::string>(name), to_tile(tile),
-                     at.is_none() ? std::nullopt : std::optional(to_indices(at)), here());
+        return probe(nb::cast<std::string>(name), to_tile(tile), unless_none(at, to_indices),
+                     here());
       },
       "name"_a, "tile"_a, "at"_a = nb::none(),
       "Names a tile for `check(expect=...)`, and returns it. It costs nothing when compiled.");

@@ -4,6 +4,8 @@
 //
 // The kernel's `_specialisations` is a list of (guards, specialisation), most recently used first.
 // It is a Python list, so that the garbage collector sees reference cycles through the guards.
+// Guards test whether the Python values that a trace read are unchanged, so that its compiled code
+// can be used again. _frontend/captures.py makes the guards, and describes their layout.
 
 #include "bindings.h"
 #include "runtime/specialisation_cache.h"

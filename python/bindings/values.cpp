@@ -18,10 +18,6 @@ Sizes to_python(const std::vector<Tile>& shape) {
   return nb::tuple(sizes);
 }
 
-nb::handle only_or_all(const nb::args& args) {
-  return args.size() == 1 ? args[0] : nb::handle(args);
-}
-
 void bind_dtype(nb::module_& module) {
   nb::enum_<DType> type(module, "DType", "An element type.");
   for (const detail::TypeInfo& row : detail::kTypes) type.value(row.name.data(), row.dtype);

@@ -17,5 +17,5 @@ def synchronize() -> None:
 @atexit.register
 def _report_at_exit() -> None:
     """A program that never synchronises still sees what its kernels reported."""
-    if _core.has_unheard_kernels():
+    if _core.any_kernel_can_report():
         synchronize()

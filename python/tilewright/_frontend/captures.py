@@ -1,7 +1,7 @@
 """What a kernel takes from the Python around it, and the guards that notice when that changes.
 
 A trace reads everything outside the kernel through `Captures.read`. Each read becomes a guard: a
-call, and the result that it must give. bindings/guards.cpp repeats the calls in order before every
+call, and the result that it must give. bindings/tracing.cpp repeats them in order before every
 launch. A guard's operands are the results of earlier guards, not the objects that the trace saw, so
 a new object that behaves alike, such as an equal lambda, passes the same guards.
 """

@@ -61,8 +61,7 @@ class Operator(Generic[Inputs, Outputs]):
         self._declaration = declaration
         self._signature = signature
         self._allocate: Callable[..., Outputs] = by_position(declaration)
-        self._kernel = by_position(kernel)
-        self._writes = writes.KnownWrites(self._signature, kernel)
+        self._kernel = by_position(writes.guarded(kernel))
         self._backward: BackwardSpec | None = None
         self._digest = fingerprint.digest_of(declaration)
         self._function: type[OperatorFunction] = type(declaration.__name__, (OperatorFunction,), {})
@@ -159,9 +158,9 @@ class Operator(Generic[Inputs, Outputs]):
         signature = self._signature
         result = self._allocate(*inputs)
         values = inputs + signature.outputs_in(result, tensors) + signature.kernel_defaults
-        arguments = [values[i] for i in signature.kernel_order]
-        self._writes.refuse_if_guarded(inputs, arguments)
-        self._kernel(*arguments)
+        if signature.mutated:
+            writes.refuse_if_guarded(signature.mutated_in(inputs))
+        self._kernel(*[values[i] for i in signature.kernel_order])
         return result
 
 

@@ -248,6 +248,7 @@ def test_a_kernel_is_refused_before_it_writes(way, how):
 
     update.backward(lambda grad_y: {"xs": [grad_y, None]})
     x, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+    assert way(lambda x, weight: update([x, weight], 0))(x, weight).tolist() == [1, 1]
     with pytest.raises(tw.ArgumentError, match="update writes its input xs"):
         way(lambda x, weight: update([x, weight], how))(x, weight)
     assert (weight.tolist(), weight._version) == ([1, 1], 0)
