@@ -49,4 +49,5 @@ def need_constant(message: str, value: object = None) -> NoReturn:
 
 def counterpart(name: str) -> str | None:
     """How a kernel spells what NumPy or PyTorch calls `name`."""
-    return f"use tw.{name}" if name in sys.modules["tilewright"].__all__ else _SPELLINGS.get(name)
+    is_ours = name in sys.modules["tilewright"].__all__ or name in vars(_core.functions)
+    return f"use tw.{name}" if is_ours and not name.startswith("_") else _SPELLINGS.get(name)

@@ -51,6 +51,7 @@ CALLS = [
     ("y[0] = «random.random()»", "a kernel cannot call random; use tw.random"),
     ("«open('f')»", "a kernel cannot call open; compute it outside"),
     ("y[0] = «y[:].sum»()", "has no attribute 'sum'; use tw.sum"),
+    ("y[:] = «y[:].round»()", "has no attribute 'round'; use tw.round"),
     ("y[:] = «y[:].astype»(tw.int32)", "has no attribute 'astype'; convert with .to(dtype)"),
     ("y[:] = «tw.ones»(3)", "tilewright has no attribute 'ones'; use tw.full"),
     ("v = «x.T»", "the tensor x has no attribute 'T'; index it to load a tile first"),

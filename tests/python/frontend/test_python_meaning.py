@@ -178,7 +178,7 @@ REFUSED = [
     ("n * ~(n > 0)", "uses ~ of a condition as a number"),
     ("float(~(n > 0) | (n > 2))", "uses ~ of a condition as a number"),
     ("max(0, ~(n in TABLE) if n else True)", "uses ~ of a condition as a number"),
-    ("round(x[0])", "cannot call round"),
+    ("round(x[0])", "cannot call round; use tw.round"),
     ("f'{n}' == '2'", "cannot apply this operator to text"),
     ("range(n) == range(2)", "cannot apply this operator to a range"),
     ("m = x.shape[0]\nn is m", "whether these are one object is known only at run time"),
