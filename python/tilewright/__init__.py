@@ -5,63 +5,63 @@ import importlib as _importlib
 import typing as _typing
 
 from tilewright import _core
-from tilewright._core import (
-    CheckReport,
-    Device,
-    DType,
-    Queue,
-    Span,
-    Tensor,
-    Tile,
-    abs,
-    accumulate,
-    arange,
-    argmax,
-    at_most,
-    atomic_add,
-    barrier,
-    cdiv,
-    clamp,
-    concat,
-    copy_async,
-    cumsum,
-    dot,
-    full,
-    load,
-    logaddexp,
-    logsumexp,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    probe,
-    queue,
-    random,
-    rsqrt,
-    scratch,
-    span,
-    static,
-    store,
-    sum,
-    where,
-    zeros,
-)
+from tilewright._core import CheckReport as CheckReport
+from tilewright._core import Device as Device
+from tilewright._core import DType as DType
+from tilewright._core import Queue as Queue
+from tilewright._core import Span as Span
+from tilewright._core import Tensor as Tensor
+from tilewright._core import Tile as Tile
+from tilewright._core import abs as abs
+from tilewright._core import accumulate as accumulate
+from tilewright._core import arange as arange
+from tilewright._core import argmax as argmax
+from tilewright._core import at_most as at_most
+from tilewright._core import atomic_add as atomic_add
+from tilewright._core import barrier as barrier
+from tilewright._core import cdiv as cdiv
+from tilewright._core import clamp as clamp
+from tilewright._core import concat as concat
+from tilewright._core import copy_async as copy_async
+from tilewright._core import cumsum as cumsum
+from tilewright._core import dot as dot
+from tilewright._core import full as full
+from tilewright._core import load as load
+from tilewright._core import logaddexp as logaddexp
+from tilewright._core import logsumexp as logsumexp
+from tilewright._core import max as max
+from tilewright._core import maximum as maximum
+from tilewright._core import mean as mean
+from tilewright._core import min as min
+from tilewright._core import minimum as minimum
+from tilewright._core import probe as probe
+from tilewright._core import queue as queue
+from tilewright._core import random as random
+from tilewright._core import rsqrt as rsqrt
+from tilewright._core import scratch as scratch
+from tilewright._core import span as span
+from tilewright._core import static as static
+from tilewright._core import store as store
+from tilewright._core import sum as sum
+from tilewright._core import where as where
+from tilewright._core import zeros as zeros
 from tilewright._core.functions import *  # noqa: F403
-from tilewright._errors import (
-    ArgumentError,
-    CheckError,
-    Error,
-    InternalError,
-    KernelError,
-    ScheduleError,
-    StaleTensorError,
-)
-from tilewright._frontend.kernel import Kernel, kernel
-from tilewright._frontend.loops import grid, split, steps, tiles
-from tilewright._frontend.parameters import Const
-from tilewright._frontend.tuning import Tuning
-from tilewright._gpu import synchronize
+from tilewright._errors import ArgumentError as ArgumentError
+from tilewright._errors import CheckError as CheckError
+from tilewright._errors import Error as Error
+from tilewright._errors import InternalError as InternalError
+from tilewright._errors import KernelError as KernelError
+from tilewright._errors import ScheduleError as ScheduleError
+from tilewright._errors import StaleTensorError as StaleTensorError
+from tilewright._frontend.kernel import Kernel as Kernel
+from tilewright._frontend.kernel import kernel as kernel
+from tilewright._frontend.loops import grid as grid
+from tilewright._frontend.loops import split as split
+from tilewright._frontend.loops import steps as steps
+from tilewright._frontend.loops import tiles as tiles
+from tilewright._frontend.parameters import Const as Const
+from tilewright._frontend.tuning import Tuning as Tuning
+from tilewright._gpu import synchronize as synchronize
 
 __version__ = "0.1.0"
 
@@ -91,74 +91,6 @@ else:
             return getattr(_importlib.import_module("tilewright._operator"), name)
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
 
-
-__all__ = [
-    "ArgumentError",
-    "CheckError",
-    "CheckReport",
-    "Const",
-    "DType",
-    "Device",
-    "Error",
-    "InternalError",
-    "Kernel",
-    "KernelError",
-    "Queue",
-    "ScheduleError",
-    "Span",
-    "StaleTensorError",
-    "Tensor",
-    "Tile",
-    "Tuning",
-    "abs",
-    "accumulate",
-    "arange",
-    "argmax",
-    "at_most",
-    "atomic_add",
-    "barrier",
-    "bfloat16",
-    "bool",
-    "cdiv",
-    "clamp",
-    "concat",
-    "copy_async",
-    "cumsum",
-    "dot",
-    "float16",
-    "float32",
-    "float64",
-    "full",
-    "grid",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "kernel",
-    "load",
-    "logaddexp",
-    "logsumexp",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "probe",
-    "queue",
-    "random",
-    "rsqrt",
-    "scratch",
-    "span",
-    "split",
-    "static",
-    "steps",
-    "store",
-    "sum",
-    "synchronize",
-    "tiles",
-    "uint8",
-    "where",
-    "zeros",
-]
-# `from tilewright import *` must not replace a builtin, such as `round`, that programs already use.
-__all__ += sorted(vars(_core.functions).keys() - vars(_builtins).keys())
+    # `import *` must not replace a builtin, such as `round`, that programs already use.
+    _left_out = vars(_core.functions).keys() & vars(_builtins).keys()
+    __all__ = [name for name in dir() if not name.startswith("_") and name not in _left_out]

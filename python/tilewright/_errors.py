@@ -44,13 +44,5 @@ class NeedsConstantError(KernelError):
     value: object = None
 
 
-for _public in (
-    Error,
-    KernelError,
-    ArgumentError,
-    CheckError,
-    StaleTensorError,
-    ScheduleError,
-    InternalError,
-):
+for _public in (Error, *Error.__subclasses__(), InternalError):
     _public.__module__ = "tilewright"

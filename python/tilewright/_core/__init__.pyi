@@ -2,7 +2,7 @@ import builtins
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from . import attn_res as attn_res
 from . import functions as functions
@@ -44,10 +44,8 @@ class DType(enum.Enum):
 class Tile:
     """An immutable array inside a kernel. A scalar is a tile with no axes."""
 
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def ndim(self) -> int: ...
+    dtype: Final[DType]
+    ndim: Final[int]
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int for each size that is known at compile time, and a scalar tile for the others."""
@@ -110,12 +108,9 @@ class Tile:
 class Span:
     """A run of consecutive indices."""
 
-    @property
-    def start(self) -> Tile: ...
-    @property
-    def stop(self) -> Tile: ...
-    @property
-    def size(self) -> Tile: ...
+    start: Final[Tile]
+    stop: Final[Tile]
+    size: Final[Tile]
     @property
     def index(self) -> Tile:
         """The indices, as an int64 tile."""
@@ -129,10 +124,8 @@ class Span:
 class Tensor:
     """A tensor argument inside a kernel. Indexing loads, and assigning stores."""
 
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def ndim(self) -> int: ...
+    dtype: Final[DType]
+    ndim: Final[int]
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int for each size that is known at compile time, and a scalar tile for the others."""
@@ -278,40 +271,25 @@ class Device:
         copy_bandwidth: float | str = 50e9,
         vector_rate: float = 20e9,
     ) -> None: ...
-    @property
-    def cores(self) -> int: ...
-    @property
-    def local_bytes(self) -> int: ...
-    @property
-    def copy_alignment(self) -> int: ...
-    @property
-    def preferred_copy_bytes(self) -> int: ...
-    @property
-    def copy_latency(self) -> float: ...
-    @property
-    def copy_bandwidth(self) -> float: ...
-    @property
-    def vector_rate(self) -> float: ...
+    cores: Final[int]
+    local_bytes: Final[int]
+    copy_alignment: Final[int]
+    preferred_copy_bytes: Final[int]
+    copy_latency: Final[float]
+    copy_bandwidth: Final[float]
+    vector_rate: Final[float]
 
 class CheckReport:
     """What a checked kernel did. Counts are exact; times are modelled, not measured."""
 
-    @property
-    def bytes_read(self) -> int: ...
-    @property
-    def bytes_written(self) -> int: ...
-    @property
-    def bytes_moved(self) -> int: ...
-    @property
-    def operations(self) -> int: ...
-    @property
-    def scratch_bytes(self) -> int: ...
-    @property
-    def unwritten(self) -> dict[str, int]: ...
-    @property
-    def modelled_seconds(self) -> float: ...
-    @property
-    def modelled_busy_seconds(self) -> dict[str, float]: ...
+    bytes_read: Final[int]
+    bytes_written: Final[int]
+    bytes_moved: Final[int]
+    operations: Final[int]
+    scratch_bytes: Final[int]
+    unwritten: Final[dict[str, int]]
+    modelled_seconds: Final[float]
+    modelled_busy_seconds: Final[dict[str, float]]
     def timeline(self) -> str:
         """The modelled timeline, for a terminal."""
 
@@ -324,8 +302,7 @@ class CheckReport:
 # The rest serves the package itself.
 
 class TensorList:
-    @property
-    def size(self) -> Tile: ...
+    size: Final[Tile]
     def __getitem__(self, index: _Integer, /) -> Tensor: ...
     def __iter__(self) -> Iterator[Tensor]: ...
 

@@ -1,7 +1,5 @@
 """Compares the code that Python has loaded with the code that a file's text compiles to."""
 
-from __future__ import annotations
-
 import bisect
 import dis
 from collections.abc import Iterator

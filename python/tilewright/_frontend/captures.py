@@ -6,8 +6,6 @@ launch. A guard's operands are the results of earlier guards, not the objects th
 a new object that behaves alike, such as an equal lambda, passes the same guards.
 """
 
-from __future__ import annotations
-
 import builtins
 import enum
 import functools

@@ -1,7 +1,5 @@
 """Making instances of Python classes inside a kernel, and assigning their attributes."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from types import FunctionType, MemberDescriptorType

@@ -25,15 +25,8 @@ from tilewright._frontend.values import (
 
 # These methods never examine an item, so Python may run them whatever the container holds.
 _SAFE_METHODS = (
-    "append",
-    "clear",
-    "copy",
-    "items",
-    "keys",
-    "popitem",
-    "reverse",
-    "values",
-    "__len__",
+    *("append", "clear", "copy", "pop", "popitem", "reverse"),
+    *("items", "keys", "values", "__len__"),
 )
 _READING = (
     *("copy", "count", "get", "index", "items", "keys", "values"),
@@ -53,7 +46,7 @@ def call_method(trace: Trace, method: Any, /, *arguments: Any, **keywords: Any) 
         arguments = (key_for(trace, owner, arguments[0]), *arguments[1:])
     elif name in ("insert", "pop") and arguments:
         arguments = (index_for(trace, arguments[0]), *arguments[1:])
-    elif name not in (*_SAFE_METHODS, "pop"):
+    elif name not in _SAFE_METHODS:
         fail(f"a kernel cannot call {name} of {describe(owner)}; use the operator")
     result = method(*arguments, **keywords)
     return trace.heap.new(result) if name == "copy" else result

@@ -346,11 +346,9 @@ class Evaluator:
                 copy = Variable(owner)
                 copy[key] = value
                 changed = self.trace.heap.copied(copy.get())
-                return (
-                    self.assign_item(outer, changed)
-                    if outer
-                    else self.assign(target.value, changed)
-                )
+                if outer:
+                    return self.assign_item(outer, changed)
+                return self.assign(target.value, changed)
             containers.set_item(self.trace, owner, key, value)
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> list[Any]:

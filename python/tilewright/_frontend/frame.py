@@ -71,9 +71,9 @@ class Frame:
             return value
         if name in self.locals:
             fail(f"'{name}' is used before it is assigned")
-        return (
-            self.outer.lookup(name) if self.outer else self.trace.captures.name(self.function, name)
-        )
+        if self.outer:
+            return self.outer.lookup(name)
+        return self.trace.captures.name(self.function, name)
 
     def arguments_of_super(self) -> list[Any]:
         """The class and the `self` that Python passes to a `super()` without arguments."""

@@ -1,7 +1,5 @@
 """`type`, `isinstance`, `hasattr` and so on. A traced value answers as its Python original."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from types import FunctionType

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from types import FunctionType, MethodType
 from typing import Any, SupportsIndex
@@ -149,22 +148,25 @@ class Kernel(_core.Launcher):
         """
         if not isinstance(seconds, Real):
             raise ArgumentError(f"seconds is {seconds!r}, but must be a number")
-        given = self._given(args, kwargs)
+        given = self._match(args, kwargs, partial=True).arguments
         grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
-        label = f"tuning {self._function.__name__}"
-        with progress_bar(label, progress) as advance, self._without_eviction():
-            best, sizes, *measured = self._tune(
-                args,
-                grid.count,
-                lambda i: kwargs | grid[i],
-                repr(grid),
-                seconds,
-                bool(again),
-                advance,
-            )
+        self._active_tunings += 1  # the tuner needs every specialisation, so none is evicted
+        try:
+            with progress_bar(f"tuning {self._function.__name__}", progress) as advance:
+                best, sizes, fastest, untuned, trials = self._tune(
+                    args,
+                    grid.count,
+                    lambda i: kwargs | grid[i],
+                    repr(grid),
+                    seconds,
+                    bool(again),
+                    advance,
+                )
+        finally:
+            self._active_tunings -= 1
         if chosen := grid[best]:
             self._tuned_choices[self._tuning_key(given)] = chosen
-        return Tuning(dict(chosen), tuple(sizes), measured[0], measured[1], int(measured[2]))
+        return Tuning(dict(chosen), tuple(sizes), fastest, untuned, trials)
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__qualname__}>"
@@ -184,29 +186,15 @@ class Kernel(_core.Launcher):
             pickling.receive(texts)
             self._define(function, parameters)
 
-    @contextlib.contextmanager
-    def _without_eviction(self) -> Iterator[None]:
-        """Suspends the limit on specialisations: the tuner makes many, and uses them all."""
-        self._active_tunings += 1
-        try:
-            yield
-        finally:
-            self._active_tunings -= 1
-
     def _match(
-        self,
-        bind: Callable[..., inspect.BoundArguments],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool
     ) -> inspect.BoundArguments:
+        bind = self._signature.bind_partial if partial else self._signature.bind
         try:
             return bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self._signature.parameters)
             raise ArgumentError(f"{self._function.__name__}({names}): {error}") from None
-
-    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return self._match(self._signature.bind_partial, args, kwargs).arguments
 
     def _tuning_key(self, given: dict[str, Any]) -> object:
         """Calls that have the same key share their tuned choices."""
@@ -220,10 +208,9 @@ class Kernel(_core.Launcher):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self._tuned_choices:
-            kwargs = (
-                self._tuned_choices.get(self._tuning_key(self._given(args, kwargs)), {}) | kwargs
-            )
-        bound = self._match(self._signature.bind, args, kwargs)
+            key = self._tuning_key(self._match(args, kwargs, partial=True).arguments)
+            kwargs = self._tuned_choices.get(key, {}) | kwargs
+        bound = self._match(args, kwargs, partial=False)
         bound.apply_defaults()
         how = [(len(args), tuple(kwargs))] if self._is_wrapper else []
         return (*bound.arguments.values(), *how)

@@ -1,7 +1,5 @@
 """Turns a RecursionError into a KernelError that says what the user has nested too deeply."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections import Counter

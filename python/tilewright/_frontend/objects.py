@@ -4,8 +4,6 @@ Python itself runs a special method only on constants. If an argument is known o
 method is inlined like any other function.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import math

@@ -121,9 +121,9 @@ class Parameter:
         if not self.allowed or any(issubclass(kind, allowed) for allowed in self.allowed):
             return value
         if issubclass(kind, int) and float in self.allowed:
-            return (
-                _core.as_number(value, DType.float64) if isinstance(value, Tile) else float(value)
-            )
+            if isinstance(value, Tile):
+                return _core.as_number(value, DType.float64)
+            return float(value)
         needed = " or ".join(_KINDS[allowed] for allowed in self.allowed)
         raise ArgumentError(
             f"{self.name} is {_KINDS.get(kind) or _core.describe(value)}, but must be {needed}"

@@ -1,7 +1,5 @@
 """Values as they are printed: strings, with tiles between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any

@@ -7,8 +7,6 @@
 - An *object* is anything else. Its behaviour may change, so each use of it is guarded.
 """
 
-from __future__ import annotations
-
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Records an operator's call in the autograd graph, and runs its backward."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,11 +18,6 @@ Lengths = list[int | None]
 
 class NoDerivativeError(Error, NotImplementedError):
     """A derivative that an operator does not have. It must not silently become zero."""
-
-
-def refuse_tangents(signature: Signature, tensors: list[Tensor]) -> None:
-    if dispatcher.any_has_tangent(tensors):
-        raise NoDerivativeError(f"{signature.name} has no forward-mode derivative")
 
 
 def refuse_transforms(name: str) -> None:

@@ -11,9 +11,9 @@ from tilewright._errors import ArgumentError
 from tilewright._operator import dispatch, fingerprint, writes
 from tilewright._operator.autograd import (
     BackwardSpec,
+    NoDerivativeError,
     OperatorFunction,
     refuse_lost_gradients,
-    refuse_tangents,
 )
 from tilewright._operator.signature import Signature, by_position
 from tilewright._pickling import Reducer
@@ -129,7 +129,8 @@ class Operator(Generic[Inputs, Outputs]):
         self, run: dispatch.Run[Outputs], inputs: tuple[Any, ...], tensors: list[Tensor]
     ) -> Outputs:
         signature = self._signature
-        refuse_tangents(signature, tensors)
+        if dispatcher.any_has_tangent(tensors):
+            raise NoDerivativeError(f"{signature.name} has no forward-mode derivative")
         records = torch.is_grad_enabled() and dispatcher.any_requires_grad(tensors)
         if signature.mutated:
             if records:

@@ -4,8 +4,6 @@ Such a call may be there for a write that its operator did not declare. Only run
 and a compiler would drop it in silence.
 """
 
-from __future__ import annotations
-
 from tilewright._torch import torch
 from tilewright._torch_private import dynamo
 from tilewright._torch_private.dispatcher import Op
