@@ -1,7 +1,6 @@
 """Nested tuples, lists and dicts, and the containers that libraries register with PyTorch."""
 
-from __future__ import annotations
-
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +14,8 @@ Flat = tuple[list[tuple[str, Any]], Callable[[Iterable[Any]], Any]]
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
     """Each leaf with its path, such as "[0]['x']", and a function to rebuild the tree."""
     _trees_flatten()
-    leaves, structure = _pytree.tree_flatten_with_path(tree, is_leaf)
+    # PyTorch leaves the predicate in a reference cycle, which would keep what it refers to alive.
+    leaves, structure = _pytree.tree_flatten_with_path(tree, is_leaf and weakref.proxy(is_leaf))
     return [(_pytree.keystr(path), leaf) for path, leaf in leaves], structure.unflatten
 
 

@@ -1,6 +1,8 @@
 """The private PyTorch API that the Runner uses behaves as assumed."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -26,6 +28,20 @@ def test_every_assumption_holds():
     with allocations.counting_bytes(torch.device("cpu")) as changes:
         kept = torch.ones(100).neg()
     assert sum(changes) == kept.nbytes
+
+
+def test_flattening_does_not_keep_the_predicate_alive():
+    def is_leaf(_):
+        return False
+
+    reference = weakref.ref(is_leaf)
+    gc.disable()
+    try:
+        trees.flatten([1], is_leaf)
+        del is_leaf
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_broken_assumption_names_the_version(monkeypatch):
