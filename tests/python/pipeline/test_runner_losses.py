@@ -257,6 +257,43 @@ def test_the_loss_check_accepts_rounding_random_draws_and_shared_values():
     unsplit.check_step(runner, x, target=(y, torch.tensor([3.0])))
 
 
+@on_ranks(1)
+def test_the_loss_check_accepts_a_gradient_that_is_only_rounding():
+    """A student that starts as a copy of its teacher."""
+
+    def distillation(o, y):
+        return F.kl_div(o.log_softmax(1), y.log_softmax(1), reduction="batchmean", log_target=True)
+
+    for rows in (7, 11, 100):
+        modules, x = [each.float() for each in perceptron(2)], samples(rows)[0].float()
+        runner = pipeline.Runner(plan_for("zb-v"), modules, distillation)
+        runner.step(x, target=runner.predict(x))
+
+
+class Returning(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer = function, linear()
+
+    def forward(self, x):
+        return self.function(self.layer(x))
+
+
+@on_ranks(1)
+def test_the_loss_check_accepts_outputs_that_cannot_be_concatenated():
+    def unsorted(o):
+        order = o[:, 0].argsort()
+        return o[order], order.argsort()
+
+    for rows, function, loss in (
+        (3, lambda o: (o, o.square().mean()[None]), lambda o, y: F.mse_loss(o[0], y) + o[1].sum()),
+        (9, unsorted, lambda o, y: F.mse_loss(o[0][o[1]], y)),
+    ):
+        x, y = samples(rows)
+        runner, unsplit = with_unsplit(plan_for("zb-v"), [linear(), Returning(function)], loss)
+        unsplit.check_step(runner, x, target=y)
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

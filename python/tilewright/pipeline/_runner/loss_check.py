@@ -71,8 +71,9 @@ class LossCheck:
         rows = self._sizes[next(iter(self._samples))]
         has_rows = [isinstance(e, Tensor) and e.shape[:1] == (rows,) for e in first[:outputs]]
         inputs = [i for i in range(outputs) if has_rows[i] and first[i].is_floating_point()]
-        # An output that is the same for both may be a table, whose length only happens to match.
-        if not inputs or any(torch.equal(first[i], second[i]) for i in inputs):
+        if not inputs or any(
+            _may_be_misread(first[i], second[i]) for i in range(outputs) if has_rows[i]
+        ):
             raise _Inconclusive
         joined = list(map(_concatenated, first, second, has_rows + self._target_has_rows))
 
@@ -83,13 +84,19 @@ class LossCheck:
         tolerance = max(_MIN_TOLERANCE, 4 * max(each.eps for each in formats))
         underflow = max(each.tiny for each in formats)
 
+        # At the loss's minimum a gradient is only rounding error, which another weight changes.
+        _, thirds = self._evaluate(joined, inputs, 1 / 3, 2 * _MAX_BYTES)
+        noises = [_l1(whole - 3 * third) for whole, third in zip(gradients, thirds, strict=True)]
+        if sum(noises) >= tolerance * sum(map(_l1, gradients)):
+            raise _Inconclusive
+
         # The terms of a loss may cancel, so its gradient also sets the scale of its rounding.
         scale = abs(loss_a) + abs(loss_b)
-        for index, a, b, whole in zip(inputs, gradients_a, gradients_b, gradients, strict=True):
-            error, norm = _l1(whole - torch.cat([a, b])), _l1(whole)
-            if error > tolerance * norm + underflow * whole.numel():
+        for i, whole in enumerate(gradients):
+            error, norm = _l1(whole - torch.cat([gradients_a[i], gradients_b[i]])), _l1(whole)
+            if error > tolerance * norm + 4 * noises[i] + underflow * whole.numel():
                 return f"the gradients differ by {error / max(norm, error):.1%}"
-            scale += norm + _l1(whole * joined[index])
+            scale += norm + _l1(whole * joined[inputs[i]])
         if abs(loss - loss_a - loss_b) > tolerance * scale:
             return f"it is {loss:.6g}, not {loss_a + loss_b:.6g}"
         return None
@@ -127,6 +134,13 @@ class LossCheck:
     def _random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
+def _may_be_misread(first: Tensor, second: Tensor) -> bool:
+    """Whether an output that seems to have the rows may mean something else once concatenated."""
+    if not first.is_floating_point():
+        return first.dtype != torch.bool  # indices into the microbatch
+    return first.numel() == 1 or torch.equal(first, second)  # a mean, or a table
 
 
 def _concatenated(first: Any, second: Any, has_rows: bool) -> Any:

@@ -15,6 +15,7 @@ from tilewright.pipeline._runner.boundary import Values
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.loss_check import LossCheck
 from tilewright.pipeline._runner.means import Mean, MeanTracer
+from tilewright.pipeline._runner.microbatches import Microbatches
 from tilewright.pipeline._runner.stage import StageModule, one_number
 from tilewright.pipeline._runner.tracing_mode import TracingMode
 
@@ -50,8 +51,7 @@ class LossWeighting:
     def __init__(
         self,
         stage: StageModule,
-        parts: Sequence[Batch],
-        sizes: Sequence[int],
+        microbatches: Microbatches,
         *,
         counts: Sequence[float] | None,
         reduction: str,
@@ -59,11 +59,12 @@ class LossWeighting:
         check: LossCheck | None = None,
     ) -> None:
         assert stage.loss is not None
-        self._stage, self._loss, self._parts, self._sizes = stage, stage.loss, parts, sizes
+        self._stage, self._loss = stage, stage.loss
+        self._parts, self._targets = microbatches.parts, microbatches.divided_targets
         self._reduction, self._replicas, self._check = reduction, replicas, check
         self._has_counts = counts is not None
-        self._counts = list(sizes if counts is None else counts)
-        self._is_split = len(parts) > 1 or (replicas is not None and replicas.size > 1)
+        self._counts = list(microbatches.sizes if counts is None else counts)
+        self._is_split = len(self._parts) > 1 or (replicas is not None and replicas.size > 1)
         self._fractions: list[float] | None = None
         self._losses: dict[int, Tensor] = {}
         self._means: dict[int, list[Mean]] = {}
@@ -136,10 +137,6 @@ class LossWeighting:
     def _keywords(self, part: Batch) -> list[Tensor]:
         names = filter(self._stage.takes, part.keywords)
         return [each for name in names for each in part.tensors(name)]
-
-    def _targets(self, microbatch: int) -> list[Tensor]:
-        rows = (self._sizes[microbatch],)
-        return [each for each in self._parts[microbatch].tensors(TARGET) if each.shape[:1] == rows]
 
     def _assumed_means(self, microbatch: int) -> list[Mean]:
         """Assumes that code that cannot be traced leaves padding out of its mean."""

@@ -97,7 +97,7 @@ class StageProfiler:
         last = self._rank.stages.get(len(self._placement) - 1)
         if last:
             weighting = LossWeighting(
-                last, microbatches.parts, sizes, counts=sizes, reduction="sum", replicas=None
+                last, microbatches, counts=sizes, reduction="sum", replicas=None
             )
         unread: dict[int, list[str]] = {stage: [] for stage in self._rank.stages}
         layout = dataclasses.replace(self._layout, sizes=sizes, read_elsewhere=unread)

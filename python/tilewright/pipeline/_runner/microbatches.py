@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright._errors import ArgumentError
 from tilewright._torch_private.edits import edit_count, editable_alias
-from tilewright.pipeline._runner.batch import Batch, label
+from tilewright.pipeline._runner.batch import TARGET, Batch, label
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.containers import Leaf
 from tilewright.pipeline._runner.gradient_sums import sum_over
@@ -43,7 +43,7 @@ class Microbatches:
     """
 
     def __init__(self, batch: Batch, sizes: Sequence[int]) -> None:
-        self._batch, self._sizes = batch, sizes
+        self._batch, self.sizes = batch, sizes
         self._splits: dict[int, _SplitTensor] = {}
         columns = [self._split(leaf) for leaf in batch.leaves]
         self.parts = [batch.with_leaves(row) for row in zip(*columns, strict=True)]
@@ -51,18 +51,25 @@ class Microbatches:
     def _split(self, leaf: Leaf) -> list[Any]:
         whole = leaf.value
         if not isinstance(whole, Tensor):
-            return split_rows(leaf, self._sizes)
-        is_divided = leaf.rows == sum(self._sizes)
+            return split_rows(leaf, self.sizes)
+        is_divided = leaf.rows == sum(self.sizes)
         if not is_divided and leaf.holder and not whole.requires_grad:
-            return split_rows(leaf, self._sizes)
+            return split_rows(leaf, self.sizes)
         if id(whole) not in self._splits:
-            views = split_rows(leaf._replace(value=whole.detach()), self._sizes)
+            views = split_rows(leaf._replace(value=whole.detach()), self.sizes)
             sources = [editable_alias(each) if is_divided else each.clone() for each in views]
             parts = [each.requires_grad_(whole.requires_grad) for each in sources]
             if not whole.is_leaf:  # PyTorch forbids editing only a leaf
                 parts = [editable_alias(each) for each in sources]
             self._splits[id(whole)] = _SplitTensor(leaf, is_divided, sources, parts)
         return self._splits[id(whole)].parts
+
+    def divided_targets(self, microbatch: int) -> list[Tensor]:
+        """The tensors of a microbatch's target, except those that all microbatches share."""
+        pairs = zip(
+            self._batch.tensors(TARGET), self.parts[microbatch].tensors(TARGET), strict=True
+        )
+        return [part for whole, part in pairs if whole.shape[:1] == (sum(self.sizes),)]
 
     def check_edits(self, microbatch: int, arguments: Sequence[str]) -> None:
         """Refuses an in-place edit to `arguments`, which later stages on other ranks read."""

@@ -297,8 +297,7 @@ class Runner:
                 check = LossCheck(last.loss, guarded.target, layout.sizes, self._comm.device)
             weighting = LossWeighting(
                 last,
-                microbatches.parts,
-                layout.sizes,
+                microbatches,
                 counts=counts,
                 reduction=self._reduction,
                 replicas=self._replicas,
