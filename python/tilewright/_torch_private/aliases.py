@@ -1,4 +1,4 @@
-"""A tensor's kind, base and version counter, and aliases that share that counter."""
+"""A tensor's kind, base and version counter, and aliases with and without that counter."""
 
 import functools
 import sys
@@ -94,6 +94,13 @@ def rebuild(counter: Tensor, storage: torch.UntypedStorage, layout: Layout) -> T
     return alias
 
 
+def editable_alias(tensor: Tensor) -> Tensor:
+    """An alias that passes gradients on, is no leaf or view, and has its own version counter."""
+    _aliases_are_separate()
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return result
+
+
 @assumption("a tensor's reference counts show whether Python or PyTorch refers to it")
 def _references_are_counted() -> bool:
     holder = types.SimpleNamespace(tensor=torch.ones(2, device="cpu"))
@@ -136,3 +143,13 @@ def _views_can_be_rebuilt() -> bool:
         torch.equal(rebuild(counter_of(view), view.untyped_storage(), layout_of(view)), view)
         for view in (conjugate, conjugate.imag)
     )
+
+
+@assumption("_unsafe_view shares a tensor's memory, but not its version counter")
+def _aliases_are_separate() -> bool:
+    leaf = torch.ones(2, 3, device="cpu").T.requires_grad_()
+    alias = editable_alias(leaf)
+    alias.mul_(3)
+    (gradient,) = torch.autograd.grad(alias.sum(), leaf)
+    found = alias._version, leaf._version, leaf[0, 0].item(), gradient[0, 0].item()
+    return found == (1, 0, 3, 3)

@@ -1,7 +1,5 @@
 """How many bytes a piece of code leaves allocated."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import warnings

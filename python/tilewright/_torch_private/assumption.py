@@ -1,7 +1,5 @@
 """Tests, once, that PyTorch behaves as its private API is assumed to."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The nodes of an autograd graph: what they are, and running one of them by hand."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -62,11 +60,6 @@ def saves_under_hooks(node: Node) -> list[Any]:
     fields = [getattr(node, name) for name in _saved_names(type(node))]
     saved = [each for field in fields for each in (field if isinstance(field, tuple) else [field])]
     return [each for each in saved if each is not None and each.unpack_hook]
-
-
-def unpack_hooks(node: Node) -> list[Callable[..., Tensor]]:
-    """The hooks that return the tensors which `node` has saved."""
-    return [each.unpack_hook for each in saves_under_hooks(node)]
 
 
 def is_plain_checkpoint(hook: Callable[..., Tensor]) -> bool:
@@ -140,7 +133,8 @@ def _nodes_can_be_read() -> bool:
         and leaf_of(get_gradient_edge(x).node) is x
         and (has_hooks_on_results(hooked), has_hooks_on_results(plain)) == (True, False)
         and (has_accumulation_hooks(weight), has_accumulation_hooks(x)) == (True, False)
-        and (unpack_hooks(packed), unpack_hooks(plain)) == ([Tensor.clone] * 2, [])
+        and [each.unpack_hook for each in saves_under_hooks(packed)] == [Tensor.clone] * 2
+        and not saves_under_hooks(plain)
     )
 
 

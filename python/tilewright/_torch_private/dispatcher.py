@@ -1,7 +1,5 @@
 """PyTorch's dispatcher: calling it from a custom op, and when a call may bypass it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 

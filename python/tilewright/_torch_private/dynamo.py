@@ -1,7 +1,5 @@
 """The tracer of torch.compile. Importing it takes seconds, so this module does not."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -43,6 +41,13 @@ def keep_unused_calls(target: Callable[..., Any], keep: bool) -> None:
         torch.fx.node._side_effectful_functions.discard(target)
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` was given, or else `module`."""
+    if type(module).__module__.startswith("torch._"):
+        _compiled_modules_keep_the_original()
+    return getattr(module, "_orig_mod", module)
+
+
 # Compiling something here would wait for the lock that the caller's own compilation holds.
 @assumption("torch.compile keeps its tracer in a thread's state, and hands out its graphs")
 def _graphs_can_be_seen() -> bool:
@@ -63,3 +68,9 @@ def _unused_calls_can_be_kept() -> bool:
         graph.eliminate_dead_code()
         sizes.append(len(graph.nodes))
     return sizes == [1, 0]
+
+
+@assumption("a compiled module keeps the original as _orig_mod")
+def _compiled_modules_keep_the_original() -> bool:
+    module = torch.nn.Identity()
+    return getattr(torch.compile(module, backend="eager"), "_orig_mod", None) is module

@@ -3,8 +3,6 @@
 python/bindings/call.cpp calls `hooks` when it first meets a PyTorch tensor.
 """
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A module's hooks and call path, and the dictionaries in which it keeps its state."""
 
-from __future__ import annotations
-
 import contextlib
 import types
 from collections import OrderedDict

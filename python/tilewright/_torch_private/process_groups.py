@@ -1,7 +1,5 @@
 """The settings of a process group."""
 
-from __future__ import annotations
-
 import datetime
 from typing import Any
 

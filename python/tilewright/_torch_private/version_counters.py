@@ -1,7 +1,5 @@
 """Version counters, as a way to learn which tensors a function has written."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +17,10 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     """
     _writes_are_counted()
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def edit_count(tensor: Tensor) -> int:
+    return versions([tensor])[0]
 
 
 def with_counter(tensor: Tensor) -> Tensor:

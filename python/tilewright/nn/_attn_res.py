@@ -10,13 +10,8 @@ from tilewright import ops
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import modules
-from tilewright.ops._attn_res.arguments import (
-    arithmetic_type,
-    check_eps,
-    check_fits,
-    check_rows,
-    result_type,
-)
+from tilewright.ops._attn_res.arguments import check_eps, check_fits, check_rows
+from tilewright.ops._types import real_type
 
 
 def _check_count(name: str, value: int) -> None:
@@ -135,7 +130,7 @@ class BlockAttnRes(torch.nn.Module):
         # Parameters are read only here, since FSDP gathers them only during this call.
         def gathered(rows: Sequence[Tensor]) -> Tensor:
             stacked = torch.stack(list(rows))
-            return stacked.to(arithmetic_type(result_type([embedding, stacked])))
+            return stacked.to(real_type(embedding, stacked))
 
         plain = cast(tuple[AttnRes, ...], mixes)
         queries = gathered([mix.query for mix in plain])

@@ -153,9 +153,8 @@ class TransducerJoint(_WithOptions):
         check_options(activation, dropout, omega, skip_below, durations)
         frames = arguments.optional_durations(durations)
         outputs = num_classes + len(frames)
-        LossOptions("TransducerJoint", blank, frames, [], sigma, fastemit_lambda, clamp).checked(
-            outputs
-        )
+        loss = LossOptions("TransducerJoint", blank, frames, [], sigma, fastemit_lambda, clamp)
+        loss.checked(outputs)
         workspace_bytes(workspace_text(workspace))
         super().__init__(
             activation=activation,

@@ -18,9 +18,8 @@ from tilewright._torch_private import (
 )
 from tilewright.offload import _saved
 from tilewright.offload._keep_alive import kept_alive
-from tilewright.offload._names import Description
 from tilewright.offload._saved import CPU, ManagedTensor, PackedTensor, UnmanagedTensor
-from tilewright.offload._stale import ChangeDetector, optimizer_steps
+from tilewright.offload._stale import ChangeDetector, Description, optimizer_steps
 
 Engine = _core.offload.Engine
 

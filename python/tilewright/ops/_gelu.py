@@ -6,10 +6,10 @@ from tilewright import _core
 from tilewright._errors import ArgumentError
 from tilewright._operator import operator
 from tilewright._torch import Tensor, torch
-from tilewright.ops._layout import in_memory_order
+from tilewright.ops._types import FLOATS
 
 _FORMS = {"none": 0, "tanh": 1}  # GeluForm
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MAX_RANK = 8  # of a kernel's argument
 
 
 def check_approximate(approximate: str) -> None:
@@ -23,6 +23,31 @@ def gelu_reference(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+
+
+def in_memory_order(*tensors: Tensor) -> list[Tensor]:
+    """Views of tensors of one shape, with as few axes as their strides allow.
+
+    The last tensor must be dense, and sets the order of the axes. A tensor is copied only if it
+    would still have too many axes for a kernel.
+    """
+    if all(map(Tensor.is_contiguous, tensors)):
+        return [tensor.flatten() for tensor in tensors]
+
+    output = tensors[-1]
+    order = sorted(range(output.ndim), key=output.stride, reverse=True)
+    shape: list[int] = []
+    outer = None
+    for axis in order:
+        size = output.shape[axis]
+        if size == 1:
+            continue
+        if outer is not None and all(t.stride(outer) == t.stride(axis) * size for t in tensors):
+            shape[-1] *= size
+        else:
+            shape.append(size)
+        outer = axis
+    return [t.permute(order).reshape(shape if len(shape) <= _MAX_RANK else -1) for t in tensors]
 
 
 def _launch(x: Tensor, approximate: str, y: Tensor) -> None:
@@ -46,7 +71,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     The result has the type and the memory layout of `x`, under autocast too.
     """
     check_approximate(approximate)
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise ArgumentError(f"x is {x.dtype}, but gelu needs float64, float32, float16 or bfloat16")
     return torch.empty_like(x)
 

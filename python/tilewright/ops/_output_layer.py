@@ -5,9 +5,8 @@ loss fuses the product only if `linear_parameters` gives it the weight, and othe
 layer itself through `BlockCalls`.
 """
 
-from __future__ import annotations
-
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -106,7 +105,8 @@ class BlockCalls:
                     norms.append(_norms_of(logits))
             return consume(logits, is_repeat)
 
-        if self._state is None and _is_lazy(self._layer):
+        state = itertools.chain(self._layer.parameters(), self._layer.buffers())
+        if self._state is None and any(map(torch.nn.parameter.is_lazy, state)):
             with torch.no_grad():
                 self._layer(make_rows(*tensors))
         if not torch.is_grad_enabled():
@@ -165,7 +165,7 @@ class BlockCalls:
         # Copies of three rows put each at early and late, and at odd and even positions.
         copies = min(max(len(rows), 6), _MOST_TRIAL_ROWS) // 3
         moved, is_still_random = self._trial(four[1:].repeat(copies, 1), evaluate=is_random)
-        moved = moved.unflatten(0, (copies, 3))
+        moved = torch.unflatten(moved, 0, (copies, 3))
         by_position = _rows_differ(moved, moved[0], rounding)
         by_count = _rows_differ(moved[0], expected[1:], max(rounding, _MOST_PRODUCT_ERROR))
         if not is_still_random and by_position | by_count:
@@ -263,10 +263,6 @@ def _refuse_unsuitable(layer: Module, name: str) -> None:
                 f"{name} is called a block of rows at a time, but its {type(module).__name__} "
                 f"mixes the rows; give that running statistics and eval(), or {_USE_UNFUSED}"
             )
-
-
-def _is_lazy(layer: Module) -> bool:
-    return any(map(torch.nn.parameter.is_lazy, (*layer.parameters(), *layer.buffers())))
 
 
 def _buffers_of(layer: Module) -> dict[Slot, Tensor]:

@@ -15,7 +15,7 @@ def flat_arguments(function: Callable[..., Result]) -> Callable[..., Result]:
     """
     hints = get_type_hints(function)
     flat_hints: dict[str, Any] = {}
-    structs = []
+    structs: list[tuple[Any, int, int]] = []
     for name in inspect.signature(function).parameters:
         if hasattr(hints[name], "_fields"):
             start = len(flat_hints)

@@ -39,25 +39,18 @@ _COSTS = {
 _SIZES = ("activations", "resident", "buffers", "offload_bandwidth")
 
 
-def _figure(text: str) -> float | list[float]:
-    try:
-        numbers = [float(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is neither a number nor a list such as 1,1.5,1"
-        ) from None
-    return numbers if len(numbers) > 1 else numbers[0]
-
-
-def _sizes(text: str) -> float | str | list[float | str]:
-    """Like `_figure`, but other text is kept, for the library to read as a size such as 1MiB."""
-    sizes: list[float | str] = []
+def _figures(text: str, *, are_sizes: bool) -> float | str | list[float | str]:
+    """One number, or several with commas. A size such as 1MiB is left for the library to read."""
+    figures: list[float | str] = []
     for part in text.split(","):
         try:
-            sizes.append(float(part))
+            figures.append(float(part))
         except ValueError:
-            sizes.append(_output.printable(part))
-    return sizes if len(sizes) > 1 else sizes[0]
+            if not are_sizes:
+                message = f"{text!r} is neither a number nor a list such as 1,1.5,1"
+                raise argparse.ArgumentTypeError(message) from None
+            figures.append(_output.printable(part))
+    return figures if len(figures) > 1 else figures[0]
 
 
 def _costs(options: argparse.Namespace) -> Costs:
@@ -240,7 +233,8 @@ def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
     if name != "check":
         parser.add_argument("--chunks", type=int, metavar="N", help="stages on each rank")
     if name != "show":
-        parser.add_argument("--memory", type=_sizes, metavar="X", help="cap on each rank's peak")
+        sizes = functools.partial(_figures, are_sizes=True)
+        parser.add_argument("--memory", type=sizes, metavar="X", help="cap on each rank's peak")
     if name in ("search", "compare"):
         parser.add_argument(
             "--objective",
@@ -256,7 +250,7 @@ def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
     )
     costs.add_argument("--costs", metavar="FILE", help="JSON with any of the costs below")
     for cost, meaning in _COSTS.items():
-        parse = _sizes if cost in _SIZES else _figure
+        parse = functools.partial(_figures, are_sizes=cost in _SIZES)
         costs.add_argument(f"--{cost.replace('_', '-')}", type=parse, metavar="X", help=meaning)
 
     outputs = parser.add_argument_group("output", "To the file, or without one to standard output.")

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright import _core, nn, ops
-from tilewright.ops._gelu import gelu_backward
-from tilewright.ops._layout import in_memory_order
+from tilewright.ops._gelu import gelu_backward, in_memory_order
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 PYTORCHS_OWN_ERROR = 1e-13  # its float64 derivatives cancel in 1 - tanh^2; mpmath judges the rest

@@ -19,7 +19,7 @@ from pipeline.split_models import (
     with_unsplit,
 )
 from tilewright import pipeline
-from tilewright.pipeline._runner import measuring, stage
+from tilewright.pipeline._runner import profiling, stage
 from tilewright.pipeline._runner.communicator import Communicator
 
 
@@ -116,5 +116,5 @@ def test_profile_s_clock_does_not_wait_for_a_pending_receive(monkeypatch):
     for module in (torch.accelerator, torch.cuda):
         monkeypatch.setattr(module, "synchronize", lambda _=None: wait_for(*finish))
         monkeypatch.setattr(module, "current_stream", lambda _=None: compute)
-    monkeypatch.setattr(measuring.time, "perf_counter", lambda: now)
-    assert measuring._now(torch.device("cuda", 0)) == 3
+    monkeypatch.setattr(profiling.time, "perf_counter", lambda: now)
+    assert profiling._now(torch.device("cuda", 0)) == 3

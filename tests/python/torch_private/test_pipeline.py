@@ -10,21 +10,22 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import tilewright as tw
 from tilewright._torch_private import (
+    aliases,
     allocations,
     assumption,
     autograd_graph,
-    edits,
+    dynamo,
     trees,
-    wrappers,
+    version_counters,
 )
 
 
 def test_every_assumption_holds():
     autograd_graph.require_graphs()
-    assert edits.edit_count(edits.editable_alias(torch.ones(2)).add_(1)) == 1
+    assert version_counters.edit_count(aliases.editable_alias(torch.ones(2)).add_(1)) == 1
     assert trees.flatten({"a": (1,)})[0] == [("['a'][0]", 1)]
     module = torch.nn.Identity()
-    assert wrappers.uncompiled(torch.compile(module, backend="eager")) is module
+    assert dynamo.uncompiled(torch.compile(module, backend="eager")) is module
     with allocations.counting_bytes(torch.device("cpu")) as changes:
         kept = torch.ones(100).neg()
     assert sum(changes) == kept.nbytes
@@ -57,8 +58,8 @@ def test_kinds_of_checkpoint_are_told_apart():
     selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     for options, is_plain in (({}, True), ({"context_fn": selective}, False)):
         node = checkpoint(torch.sin, x, use_reentrant=False, **options).grad_fn
-        (hook,) = autograd_graph.unpack_hooks(node)
-        assert autograd_graph.is_plain_checkpoint(hook) == is_plain
+        (saved,) = autograd_graph.saves_under_hooks(node)
+        assert autograd_graph.is_plain_checkpoint(saved.unpack_hook) == is_plain
     y = checkpoint(torch.sin, x, use_reentrant=True)  # in PyTorch 2.10 it keeps its node alive
     assert autograd_graph.runs_a_whole_pass(y.grad_fn)
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+from tilewright.ops._types import check_float_type
 
 
 def result_type(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -18,19 +17,12 @@ def result_type(tensors: Iterable[Tensor]) -> torch.dtype:
     return dtype
 
 
-def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
-
-
 def check_float(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
         raise ArgumentError(f"{name} is nested or sparse, but must be a dense tensor")
-    if value.dtype not in _FLOATS:
-        raise ArgumentError(
-            f"{name} is {value.dtype}, but must be float64, float32, float16 or bfloat16"
-        )
+    check_float_type(name, value)
 
 
 def check_rows(name: str, value: Tensor) -> None:

@@ -7,7 +7,6 @@ from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor
 from tilewright.ops._attn_res import operators
 from tilewright.ops._attn_res.arguments import (
-    arithmetic_type,
     check_eps,
     check_fits,
     check_float,
@@ -15,6 +14,7 @@ from tilewright.ops._attn_res.arguments import (
     checked_sources,
     result_type,
 )
+from tilewright.ops._types import real_type
 
 
 class _Parameters:
@@ -22,7 +22,7 @@ class _Parameters:
 
     def __init__(self, owner: str, activations: list[Tensor]) -> None:
         self.owner, self.model = owner, activations[0]
-        self.real = arithmetic_type(result_type(activations))
+        self.real = real_type(*activations)
 
     def read(self, name: str, value: Tensor, *rows: int) -> Tensor:
         check_fits(name, value, (*rows, self.model.shape[-1]), self.owner, self.model)

@@ -5,8 +5,8 @@ from numbers import Real
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
+from tilewright.ops._types import check_float_type
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _REDUCTIONS = ("mean", "sum", "none", "mean_batch", "mean_volume")
 
@@ -32,10 +32,7 @@ def check_probability(name: str, value: float) -> None:
 
 def check_floats(name: str, x: Tensor, *axes: str) -> None:
     _check_axes(name, x, axes)
-    if x.dtype not in _FLOATS:
-        raise ArgumentError(
-            f"{name} is {x.dtype}, but must be float64, float32, float16 or bfloat16"
-        )
+    check_float_type(name, x)
 
 
 def check_batch(

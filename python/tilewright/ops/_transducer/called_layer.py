@@ -22,8 +22,8 @@ from tilewright.ops._transducer.lattice import (
     Transcripts,
     allocate_lattice,
     lattice_driver,
-    real_type,
 )
+from tilewright.ops._types import real_type
 
 _NAME = "the joint's output layer"
 
@@ -116,10 +116,8 @@ class _Scorer:
         cell_bytes = (encoder.shape[2] + classes) * real.itemsize
         limit = joint.workspace_bytes(joint.workspace_text(workspace))
         rows = _core.transducer.rows_per_block(Executor(encoder), cell_bytes, limit)
-        lengths = (
-            self._transcripts.logit_lengths.tolist(),
-            self._transcripts.target_lengths.tolist(),
-        )
+        _, logit_lengths, target_lengths = self._transcripts
+        lengths = logit_lengths.tolist(), target_lengths.tolist()
         blocks = _core.transducer.rectangular_blocks(
             *lengths, encoder.shape[1], predictor.shape[1], rows
         )
@@ -141,9 +139,8 @@ class _Scorer:
         arguments.check_floats(f"the result of {_NAME}", logits, "rows", "classes")
         real, self.classes = real_type(encoder, predictor, logits), logits.shape[1]
         self.no_bias = encoder.new_zeros(self.classes, dtype=real)
-        self.lattice = allocate_lattice(
-            self.no_bias, joint.cells_of(encoder, predictor), self.options
-        )
+        cells = joint.cells_of(encoder, predictor)
+        self.lattice = allocate_lattice(self.no_bias, cells, self.options)
         self.driver = lattice_driver(self.lattice, self.classes, self.options)
         self.runs = self.driver.begin_blocks(self._transcripts.beside(encoder))
 
@@ -155,7 +152,7 @@ def _split(rows: Tensor, intervals: Iterable[Interval]) -> dict[Interval, Tensor
     """The rows of each interval. Unlike slices, the parts do not each get a full-size gradient."""
     cuts = sorted({0, len(rows), *itertools.chain(*intervals)})
     parts = [(0, 0), *itertools.pairwise(cuts)]
-    return dict(zip(parts, rows.split([stop - start for start, stop in parts]), strict=True))
+    return dict(zip(parts, torch.split(rows, [end - start for start, end in parts]), strict=True))
 
 
 class _ScoreBlock(torch.autograd.Function):
@@ -203,11 +200,8 @@ class _Costs(torch.autograd.Function):
         costs = scorer.new_costs()
         scorer.driver.finish(costs, None)
         ctx.save_for_backward(*scorer.lattice)
-        ctx.options, ctx.classes, ctx.blocks = (
-            scorer.options,
-            scorer.classes,
-            len(placeholders) // 2,
-        )
+        ctx.options, ctx.classes = scorer.options, scorer.classes
+        ctx.blocks = len(placeholders) // 2
         return costs
 
     @staticmethod

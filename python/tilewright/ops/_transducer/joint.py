@@ -14,8 +14,8 @@ from tilewright.ops._transducer.lattice import (
     Transcripts,
     allocate_lattice,
     lattice_driver,
-    real_type,
 )
+from tilewright.ops._types import real_type
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid")  # in the order of C++'s JointActivation
 
@@ -111,7 +111,7 @@ def joint_rnnt_align(
         )
 
 
-def workspace_text(workspace: int | str | None) -> str | None:
+def workspace_text(workspace: float | str | None) -> str | None:
     if isinstance(workspace, (int, float)) and torch.compiler.is_dynamo_compiling():
         workspace = torch.fx.experimental.symbolic_shapes.guard_scalar(workspace)
     if isinstance(workspace, int):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright import _core
 from tilewright._errors import ArgumentError
-from tilewright._torch import Tensor, torch
+from tilewright._torch import Tensor
 from tilewright.ops._executor import Executor
 
 
@@ -62,12 +62,6 @@ def _real_number(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise ArgumentError(f"{name} is {value!r}, but must be a number")
     return float(value)
-
-
-def real_type(*tensors: Tensor | None) -> torch.dtype:
-    """The type of the costs, and of arithmetic on the logits."""
-    wide = any(x is not None and x.dtype is torch.float64 for x in tensors)
-    return torch.float64 if wide else torch.float32
 
 
 def allocate_lattice(like: Tensor, cells: Sequence[int], options: LossOptions) -> list[Tensor]:

@@ -11,8 +11,8 @@ from tilewright.ops._transducer.lattice import (
     Transcripts,
     allocate_lattice,
     lattice_driver,
-    real_type,
 )
+from tilewright.ops._types import real_type
 
 
 def rnnt_loss(

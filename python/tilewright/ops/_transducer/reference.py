@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright._torch import Tensor, torch
 from tilewright.ops._transducer import arguments
-from tilewright.ops._transducer.lattice import real_type
+from tilewright.ops._types import real_type
 
 #: For each kind of arc: the frames and labels that it advances, and its weight in each cell (t, u).
 Arcs = list[tuple[int, int, Tensor]]

@@ -40,10 +40,8 @@ class Batch:
 
     def tensors(self, argument: str) -> list[Tensor]:
         """The tensors in one argument: `INPUTS`, `TARGET` or a keyword."""
-        found = [
-            leaf.value for name, leaves, _ in self._trees if name == argument for leaf in leaves
-        ]
-        return [each for each in found if isinstance(each, Tensor)]
+        found = [leaf for name, leaves, _ in self._trees if name == argument for leaf in leaves]
+        return [leaf.value for leaf in found if isinstance(leaf.value, Tensor)]
 
     def differentiable(self) -> dict[str, str]:
         """The tensors that need gradients, by `label`, with the argument that each is in."""

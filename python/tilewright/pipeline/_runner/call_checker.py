@@ -15,16 +15,14 @@ from tilewright.pipeline._runner.batch import (
     common_rows,
     microbatch_sizes,
 )
-from tilewright.pipeline._runner.boundary import Boundary
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.list_guard import ListGuard
 from tilewright.pipeline._runner.microbatches import split_batch
 from tilewright.pipeline._runner.stage import StageModule
+from tilewright.pipeline._runner.stage_graph import Boundary
 from tilewright.pipeline._runner.tied_weights import check_ties
 
 _MAX_CACHED_LAYOUTS = 1024
-
-Boundaries = dict[tuple[int, int], Boundary]  # by the stage that follows and the microbatch's rows
 
 
 class CallDescription(NamedTuple):
@@ -33,10 +31,8 @@ class CallDescription(NamedTuple):
     method: str
     rows: RowCounts
     keywords: list[str]
-    # see `Batch.differentiable`
-    differentiable: dict[str, str]
-    # see `GradientSync.tie_signatures`
-    ties: dict[str, list[str]]
+    differentiable: dict[str, str]  # see `Batch.differentiable`
+    ties: dict[str, list[str]]  # see `GradientSync.tie_signatures`
     signature: str  # everything else that the batch's layout depends on
 
     @staticmethod
@@ -64,7 +60,8 @@ class BatchLayout:
     sizes: list[int]  # the rows of each microbatch
     holders: dict[str, list[int]]  # the ranks that were given each tensor that needs a gradient
     read_elsewhere: dict[int, list[str]]  # by stage, the arguments read later on other ranks
-    boundaries: Boundaries | None = None  # known once such a call has succeeded
+    # By the stage that follows and the microbatch's rows. Known once such a call has succeeded.
+    boundaries: dict[tuple[int, int], Boundary] | None = None
 
 
 class CallChecker:
@@ -123,15 +120,12 @@ class CallChecker:
             _check_keyword(name, calls, {placement[i] for i, own in takers.items() if name in own})
         takers[len(placement) - 1].append(TARGET)
         elsewhere = [(i, name) for i in takers if placement[i] != comm.rank for name in takers[i]]
-        differentiable = sorted({name for call in calls for name in call.differentiable})
-        return BatchLayout(
-            sizes,
-            {
-                name: [r for r, c in enumerate(calls) if name in c.differentiable]
-                for name in differentiable
-            },
-            {own: sorted({name for i, name in elsewhere if i > own}) for own in self._stages},
-        )
+        later = {own: sorted({name for i, name in elsewhere if i > own}) for own in self._stages}
+        holders = {
+            name: [rank for rank, call in enumerate(calls) if name in call.differentiable]
+            for name in sorted({name for call in calls for name in call.differentiable})
+        }
+        return BatchLayout(sizes, holders, later)
 
 
 def check_scales(scales: Sequence[float]) -> None:

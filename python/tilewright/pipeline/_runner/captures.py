@@ -14,7 +14,7 @@ from torch import Tensor, nn
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tilewright"}
 _NOTHING = object()
 
-_CONSTANT_TYPES = int | float | str | tuple | None | torch.dtype | torch.device
+_CONSTANT_TYPES = (int, float, str, tuple, types.NoneType, torch.dtype, torch.device)
 _PURE_MODULES = ("torch.", "math.", "tilewright.")
 _IMPURE_MODULES = ("torch.distributed.", "torch.serialization.", "torch.utils.")
 _IMPURE_OPCODES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"}
@@ -53,7 +53,7 @@ def tensors_if_pure(loss: object) -> list[Tensor] | None:
 def _is_pure(thing: Any) -> bool:
     """Judges `thing` without its parts. Any mutable object but a module may be a log or a meter."""
     thing = thing.__func__ if inspect.ismethod(thing) else thing
-    if isinstance(thing, _CONSTANT_TYPES | nn.Module | functools.partial):
+    if isinstance(thing, (*_CONSTANT_TYPES, nn.Module, functools.partial)):
         return True
     if isinstance(thing, type) and issubclass(thing, nn.Module):  # as `super()` names
         return True

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -53,16 +52,12 @@ class Communicator:
         """Initialises NCCL, whose first call needs all ranks. Earlier calls may have used gloo."""
         self.all_reduce(torch.zeros(1, device=self.device))
 
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """NCCL sends objects through the current device."""
-        if self.device.type == "cuda":
-            return torch.cuda.device(self.device)
-        return contextlib.nullcontext()
-
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            with self._on_device():
+            # NCCL sends objects through the current device.
+            is_cuda = self.device.type == "cuda"
+            with torch.cuda.device(self.device) if is_cuda else contextlib.nullcontext():
                 dist.all_gather_object(values, value, group=self.group)
         return values
 

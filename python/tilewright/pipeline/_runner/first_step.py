@@ -23,7 +23,7 @@ class _Stopped(Exception):
 
 class FirstStepExecutor(StepExecutor):
     def __init__(self, rank: RankContext, program: Program, work: StepData) -> None:
-        super().__init__(rank, program, work, {})
+        super().__init__(rank, program, work)
         self.refusal: Error | None = None  # after `run`, all ranks have one, or none does
         self._stopped_from = self._last + 1  # the first stage that runs no forward passes
         self._started: set[int] = set()

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.batch import TARGET, Batch
-from tilewright.pipeline._runner.boundary import Values
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.loss_check import LossCheck
-from tilewright.pipeline._runner.means import Mean, MeanTracer
+from tilewright.pipeline._runner.means import Mean, MeanTracer, TracingMode
 from tilewright.pipeline._runner.microbatches import Microbatches
 from tilewright.pipeline._runner.stage import StageModule, one_number
-from tilewright.pipeline._runner.tracing_mode import TracingMode
+from tilewright.pipeline._runner.stage_graph import Values
 
 _TOLERANCE = 1e-6  # of a fraction, since counts may be sums in float32
 _PADDING = -100  # the label that PyTorch's losses ignore by default
@@ -96,10 +95,8 @@ class LossWeighting:
     def total(self) -> float:
         """The loss of the whole batch over all replicas, every one of which must call this."""
         records = [
-            _Record(
-                self.fraction(index), float(loss), list(map(_observed, self._means.get(index, ())))
-            )
-            for index, loss in sorted(self._losses.items())
+            _Record(self.fraction(i), float(loss), list(map(_observed, self._means.get(i, ()))))
+            for i, loss in sorted(self._losses.items())
         ]
         if self._replicas:
             records = [record for each in self._replicas.gather(records) for record in each]

@@ -5,18 +5,20 @@ divisor is not always the number of rows: a loss may skip padding, weigh classes
 """
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._torch_private import trees
 from tilewright.pipeline._runner import builtin_losses
 from tilewright.pipeline._runner.builtin_losses import Measure, Number
 
-DIVISION = "a division"
+_DIVISION = "a division"
+_DIVISION_FUNCTIONS = (torch.div, torch.true_divide, Tensor.div, Tensor.div_, Tensor.__truediv__)
 
 # The names of functions, without leading and trailing underscores.
 _CASTS = {"to", "float", "double", "cpu", "cuda", "clone", "type_as", "squeeze", "reshape", "view"}
@@ -76,7 +78,7 @@ class MeanTracer:
 
     def __init__(self, targets: Sequence[Tensor]) -> None:
         self._targets = targets
-        self._origins: Any = WeakIdKeyDictionary()
+        self._origins: MutableMapping[Tensor, _Provenance] = WeakIdKeyDictionary()
         self._origins.update((each, _Provenance(of_target=True)) for each in targets)
         self._tape: list[tuple[Callable[..., Any], Any, Any]] = []  # operations on the target alone
         self._means: list[Mean] = []
@@ -145,10 +147,7 @@ class MeanTracer:
             self._origins[each] = origin
 
     def _of(self, value: object) -> _Provenance:
-        found: _Provenance = (
-            self._origins.get(value, _UNKNOWN) if isinstance(value, Tensor) else _UNKNOWN
-        )
-        return found
+        return self._origins.get(value, _UNKNOWN) if isinstance(value, Tensor) else _UNKNOWN
 
     def _is_untraced_scalar(self, value: Number) -> bool:
         known = self._of(value)
@@ -191,11 +190,10 @@ class MeanTracer:
         if name in _PRODUCTS and len(args) == 2 and isinstance(args[1], float) and args[1]:
             return self._division_by(1 / args[1])._replace(is_scalable=False)
         if name in _DIVISIONS and len(args) == 2 and self._of(args[1]).of_row_sums:
-            # One weighted sum represents all the counts. Unequal weights stop differences
-            # cancelling.
+            # One weighted sum stands for all counts. Unequal weights stop differences cancelling.
             counts = _constant(args[1]).flatten()
             weights = torch.ones_like(counts).cumsum(0).sqrt()
-            return Mean(DIVISION, counts @ weights, is_certain=False, is_scalable=False)
+            return Mean(_DIVISION, counts @ weights, is_certain=False, is_scalable=False)
         return None
 
     def _after_scalar(
@@ -263,15 +261,15 @@ class MeanTracer:
         # The sum may come after the division, or may have been taken outside the trace.
         mean = self._division_by(divisor)._replace(is_scalable=isinstance(divisor, Tensor))
         may_be_count = self._of(divisor).is_sum if isinstance(divisor, Tensor) else not top.is_part
-        return (
-            self._with_mean(origin, mean, is_result=False) if may_be_count or mean.over else origin
-        )
+        if may_be_count or mean.over:
+            return self._with_mean(origin, mean, is_result=False)
+        return origin
 
     def _division_by(self, divisor: Number) -> Mean:
         count, is_tensor = self._count_in(divisor), isinstance(divisor, Tensor)
         # A guard against zero does not count.
         amount = _constant(divisor) * (count is None or count.value != 0)
-        return Mean(DIVISION, amount, count, is_certain=is_tensor, is_plain=is_tensor)
+        return Mean(_DIVISION, amount, count, is_certain=is_tensor, is_plain=is_tensor)
 
     def _scaled(
         self, total: Number, divisor: Number, origin: _Provenance, *, keeps_counts: bool
@@ -289,9 +287,9 @@ class MeanTracer:
             is_certain = old.is_certain or (is_result and new.is_certain)
             scaled = Mean(old.name, old.divisor * new.divisor, count, is_certain)
             origin = self._with_mean(origin, scaled, is_result=is_result)
-        return (
-            self._with_mean(origin, new, is_result=top.unguarded is None) if top.is_sum else origin
-        )
+        if top.is_sum:
+            return self._with_mean(origin, new, is_result=top.unguarded is None)
+        return origin
 
     def _with_mean(self, origin: _Provenance, mean: Mean, *, is_result: bool) -> _Provenance:
         index = len(self._means)
@@ -334,3 +332,52 @@ def _takes_some_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         position = 1 if name == "unbind" else 2
         return bool(kwargs.get("dim", args[position] if len(args) > position else 0) == 0)
     return False
+
+
+class TracingMode(TorchFunctionMode):
+    """Passes each PyTorch function that a loss calls to a `MeanTracer`, and changes no result."""
+
+    def __init__(self, means: MeanTracer) -> None:
+        super().__init__()
+        self._means: MeanTracer | None = means
+        # Under torch.compile tensors cannot be traced, but the divisors can still be recorded.
+        self._compiled: list[tuple[str, Number]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            self._record_compiled(func, args, kwargs, result)
+        elif self._means is not None:
+            self._means.record(func, args, kwargs, result)
+        return result
+
+    def finish(self) -> list[Mean]:
+        """Returns the means found in compiled code, and drops all references to tensors.
+
+        An autograd node that recomputes under the modes of its forward pass may keep this mode
+        alive.
+        """
+        found, self._compiled, self._means = self._compiled, [], None
+        return [Mean(name, divisor, is_certain=name != _DIVISION) for name, divisor in found]
+
+    def _record_compiled(
+        self, function: Any, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None:
+        if not isinstance(result, Tensor) or result.ndim:
+            return
+        is_trained = result.requires_grad or not torch.is_grad_enabled()  # otherwise it is a metric
+        if function in builtin_losses.LOSSES:
+            call = builtin_losses.named_arguments(function, args, kwargs)
+            if call["reduction"] in ("mean", "batchmean"):
+                measure, operands = builtin_losses.divisor_of(function.__name__, call)
+                self._compiled.append((function.__name__, measure(*operands)))
+        elif function in (torch.mean, Tensor.mean) and is_trained:
+            self._compiled.append(("mean", args[0].numel()))
+        elif function in _DIVISION_FUNCTIONS and is_trained:
+            if isinstance(args[-1], Tensor):
+                self._compiled.append((_DIVISION, args[-1].detach()))
+            elif isinstance(args[-1], int | float):
+                self._compiled.append((_DIVISION, args[-1]))

@@ -1,18 +1,23 @@
-"""Splits a batch into microbatches, and afterwards passes their gradients and edits back."""
+"""Splits a batch into microbatches, and passes their gradients, edits and outputs back."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from tilewright._errors import ArgumentError
-from tilewright._torch_private.edits import edit_count, editable_alias
+from tilewright._torch_private.aliases import editable_alias
+from tilewright._torch_private.version_counters import edit_count
 from tilewright.pipeline._runner.batch import TARGET, Batch, label
 from tilewright.pipeline._runner.communicator import Communicator
-from tilewright.pipeline._runner.containers import Leaf
+from tilewright.pipeline._runner.containers import Build, Leaf, flatten
 from tilewright.pipeline._runner.gradient_sums import sum_over
+from tilewright.pipeline._runner.list_guard import UndividedList
+
+_CURE = "return tensors, arrays, or lists with an item for each row"
 
 
 class _SplitTensor(NamedTuple):
@@ -123,3 +128,35 @@ def _gradient(split: _SplitTensor) -> Tensor | None:
         return None
     found = [torch.zeros_like(s) if s.grad is None else s.grad.to_dense() for s in split.sources]
     return torch.cat(found) if split.is_divided else torch.stack(found).sum(0)
+
+
+def join_outputs(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
+    trees = list(map(_flatten_output, outputs, sizes))
+    if len({tuple(leaf.name for leaf in leaves) for leaves, _ in trees}) > 1:
+        raise ArgumentError(f"the microbatches' outputs differ in their structure; {_CURE}")
+    _, build = trees[0]
+    return build(map(_join_leaves, zip(*(leaves for leaves, _ in trees), strict=True)))
+
+
+def _flatten_output(output: Any, rows: int) -> tuple[list[Leaf], Build]:
+    def has_an_item_for_each_row(value: Any) -> bool:
+        if type(value) is not list or len(value) != rows:
+            return False
+        return {leaf.rows for leaf in flatten("", value)[0]} - {None} != {rows}
+
+    return flatten("output", output, has_an_item_for_each_row)
+
+
+def _join_leaves(column: Sequence[Leaf]) -> Any:
+    first, parts = column[0].value, [leaf.value for leaf in column]
+    if isinstance(first, UndividedList):
+        return first.original
+    if isinstance(first, list):
+        return list(itertools.chain.from_iterable(parts))
+    if isinstance(first, numpy.ndarray) and first.ndim:
+        return numpy.concatenate(parts)
+    if isinstance(first, Tensor):
+        return torch.cat(parts) if first.ndim else torch.stack(parts)
+    if isinstance(first, int | float | str) and len(set(map(repr, parts))) > 1:
+        raise ArgumentError(f"{column[0].name} differs between the microbatches; {_CURE}")
+    return first

@@ -20,11 +20,9 @@ from tilewright.pipeline._runner.call_checker import CallChecker, CallDescriptio
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.first_step import FirstStepExecutor
 from tilewright.pipeline._runner.gradients import GradientSync
-from tilewright.pipeline._runner.links import Links
 from tilewright.pipeline._runner.loss_check import LossCheck
 from tilewright.pipeline._runner.loss_weighting import LossWeighting
-from tilewright.pipeline._runner.microbatches import Microbatches, split_batch
-from tilewright.pipeline._runner.outputs import join
+from tilewright.pipeline._runner.microbatches import Microbatches, join_outputs, split_batch
 from tilewright.pipeline._runner.stage import (
     Loss,
     Modules,
@@ -33,6 +31,7 @@ from tilewright.pipeline._runner.stage import (
     modules_by_stage,
 )
 from tilewright.pipeline._runner.step import Program, RankContext, StepData, StepExecutor
+from tilewright.pipeline._runner.transfers import Links
 
 # One batch can hide a wrong loss, as when a model's first outputs are all zero.
 _CHECKED_CALLS = 3
@@ -87,10 +86,8 @@ class Runner:
                 "torch.distributed.init_process_group first"
             )
         self._comm = comm = Communicator(group, device)
-        self._replicas = replicas = (
-            None if data_group is None else Communicator(data_group, comm.device)
-        )
-        self._schedule, self._offloader = schedule, offloader
+        replicas = None if data_group is None else Communicator(data_group, comm.device)
+        self._replicas, self._schedule, self._offloader = replicas, schedule, offloader
         self._reduction, self._count = reduction, count
         self._checks_left = dict.fromkeys(("step", "evaluate"), _CHECKED_CALLS if check_loss else 0)
         self._is_broken = False
@@ -236,12 +233,8 @@ class Runner:
         with self._aborting_on_failure(unless=Error):
             work = self._prepare(method, batch, loss_scale)
         training, layout = method == "step", work.layout
-        program = self._programs[training]
-        step: StepExecutor
-        if layout.boundaries is None:
-            step = FirstStepExecutor(self._rank, program, work)
-        else:
-            step = StepExecutor(self._rank, program, work, layout.boundaries)
+        executor = FirstStepExecutor if layout.boundaries is None else StepExecutor
+        step = executor(self._rank, self._programs[training], work)
 
         with self._aborting_on_failure():
             if training:
@@ -261,7 +254,7 @@ class Runner:
             self._checks_left[method] -= len(layout.sizes) > 1
             return loss
         outputs = [output for _, output in sorted(step.outputs.items())]
-        return join(outputs, layout.sizes) if outputs else None
+        return join_outputs(outputs, layout.sizes) if outputs else None
 
     def _prepare(self, method: str, batch: Batch, loss_scale: float) -> StepData:
         last = self._stages.get(len(self._placement) - 1) if method != "predict" else None

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from tilewright._errors import StaleTensorError
 from tilewright._torch_private import autograd_graph as graphs
-from tilewright._torch_private.edits import edit_count
+from tilewright._torch_private.version_counters import edit_count
 
 Edges = dict[Node, list[Node]]
 
@@ -139,14 +139,10 @@ def _not_deferrable(early: set[Node], children: Edges) -> set[Node]:
 
 
 def _is_repeatable(fork: Node) -> bool:
-    return (
-        graphs.is_generated(fork)
-        and not graphs.has_hooks_on_results(fork)
-        and all(
-            _is_from(hook, _REPEATABLE_HOOKS) or graphs.is_plain_checkpoint(hook)
-            for hook in graphs.unpack_hooks(fork)
-        )
-    )
+    if not graphs.is_generated(fork) or graphs.has_hooks_on_results(fork):
+        return False
+    hooks = [each.unpack_hook for each in graphs.saves_under_hooks(fork)]
+    return all(_is_from(h, _REPEATABLE_HOOKS) or graphs.is_plain_checkpoint(h) for h in hooks)
 
 
 def _is_from(thing: object, packages: tuple[str, ...]) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from tilewright._errors import ArgumentError
-from tilewright._torch_private.wrappers import uncompiled
+from tilewright._torch_private.dynamo import uncompiled
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.captures import captured_weights
 from tilewright.pipeline._runner.communicator import Communicator

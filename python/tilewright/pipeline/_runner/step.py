@@ -9,15 +9,13 @@ from torch import Tensor
 
 from tilewright._core.pipeline import Action
 from tilewright.offload import Offloader
-from tilewright.pipeline._runner.boundary import Boundary, values_of
-from tilewright.pipeline._runner.call_checker import BatchLayout, Boundaries
+from tilewright.pipeline._runner.call_checker import BatchLayout
 from tilewright.pipeline._runner.communicator import Communicator
-from tilewright.pipeline._runner.links import Links
 from tilewright.pipeline._runner.loss_weighting import LossWeighting
 from tilewright.pipeline._runner.microbatches import Microbatches
 from tilewright.pipeline._runner.stage import StageModule
-from tilewright.pipeline._runner.stage_graph import StageGraph
-from tilewright.pipeline._runner.transfers import PendingTransfers, TransferKey
+from tilewright.pipeline._runner.stage_graph import Boundary, StageGraph, values_of
+from tilewright.pipeline._runner.transfers import Links, PendingTransfers, TransferKey
 
 _Key = tuple[str, int, int]  # a kind of action, a stage and a microbatch
 
@@ -40,8 +38,6 @@ class RankContext(NamedTuple):
 
 
 class StepData(NamedTuple):
-    """The data of one step."""
-
     layout: BatchLayout
     microbatches: Microbatches
     weighting: LossWeighting | None  # on the rank of the last stage, unless the step only predicts
@@ -51,15 +47,13 @@ class StepData(NamedTuple):
 class StepExecutor:
     """Runs a step in which the shapes that pass between the stages are already known."""
 
-    def __init__(
-        self, rank: RankContext, program: Program, work: StepData, boundaries: Boundaries
-    ) -> None:
+    def __init__(self, rank: RankContext, program: Program, work: StepData) -> None:
         self._rank, self._program, self._work = rank, program, work
         self._comm, self._last = rank.links.comm, len(rank.links.placement) - 1
         self._transfers = PendingTransfers(rank.links)
         self._graphs: dict[tuple[int, int], StageGraph] = {}
         self._buffers: dict[TransferKey, list[Tensor]] = {}  # tensors not yet sent or consumed
-        self.boundaries = boundaries
+        self.boundaries = work.layout.boundaries or {}
         self.outputs: dict[int, Any] = {}  # of the last stage, if there is no loss
 
     def run(self) -> None:
@@ -99,10 +93,10 @@ class StepExecutor:
         boundary = self._before(max(sender, receiver), microbatch)
         specs = boundary.tensors if sender < receiver else boundary.gradients
         self._buffers[message] = [spec.empty(self._comm.device) for spec in specs]
-        self._transfers.receive(message, position, self._buffers[message])
+        self._transfers.post(message, position, self._buffers[message])
 
     def _send(self, message: TransferKey, position: int) -> None:
-        self._transfers.send(message, position, self._buffers.pop(message))
+        self._transfers.post(message, position, self._buffers.pop(message))
 
     def _forward(self, stage: int, microbatch: int) -> None:
         graph = StageGraph(self._comm.device)
