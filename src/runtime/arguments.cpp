@@ -30,25 +30,17 @@ std::string describe(const TensorView& view) {
   return cat(name_of(view.dtype), " ", tuple_text(shape_of(view)));
 }
 
-/// A parameter's fields other than its name, which would cost an allocation on every call.
-struct ArgumentType {
-  Parameter::Kind kind;
-  DType dtype = DType::Bool;
-  int rank = 0;
-  bool ragged = false;
-
-  bool operator==(const ArgumentType&) const = default;
-};
-
-ArgumentType type_of(const Argument& argument) {
-  if (std::holds_alternative<std::monostate>(argument)) return {Parameter::Kind::None};
-  if (std::holds_alternative<bool>(argument)) return {Parameter::Kind::Scalar, DType::Bool};
-  if (std::holds_alternative<int64_t>(argument)) return {Parameter::Kind::Scalar, DType::Int64};
-  if (std::holds_alternative<double>(argument)) return {Parameter::Kind::Scalar, DType::Float64};
+/// The name is left empty, since it would cost an allocation on every call.
+Parameter type_of(const Argument& argument) {
+  using Kind = Parameter::Kind;
+  if (std::holds_alternative<std::monostate>(argument)) return {};
+  if (std::holds_alternative<bool>(argument)) return {{}, Kind::Scalar, DType::Bool};
+  if (std::holds_alternative<int64_t>(argument)) return {{}, Kind::Scalar, DType::Int64};
+  if (std::holds_alternative<double>(argument)) return {{}, Kind::Scalar, DType::Float64};
   const auto tensors = tensors_of(argument);
-  const bool single = std::holds_alternative<TensorView>(argument);
-  return {single ? Parameter::Kind::Tensor : Parameter::Kind::List, tensors[0].dtype,
-          tensors[0].rank, first_ragged_member(tensors.data(), std::ssize(tensors)) != 0};
+  const Kind kind = std::holds_alternative<TensorView>(argument) ? Kind::Tensor : Kind::List;
+  const bool ragged = first_ragged_member(tensors.data(), std::ssize(tensors)) != 0;
+  return {{}, kind, tensors[0].dtype, tensors[0].rank, ragged};
 }
 
 ArgumentViews<TensorView> views_of(const std::string& name, const Argument& argument) {
@@ -121,13 +113,14 @@ void check_argument(const std::string& name, const Argument& argument) {
 
 void classify(Parameter& parameter, const Argument& argument) {
   if (parameter.kind == Parameter::Kind::Constant) return;
-  const ArgumentType type = type_of(argument);
+  const Parameter type = type_of(argument);
   parameter = {parameter.name, type.kind, type.dtype, type.rank, type.ragged};
 }
 
 bool matches(const Parameter& parameter, const Argument& argument) {
-  return type_of(argument) ==
-         ArgumentType{parameter.kind, parameter.dtype, parameter.rank, parameter.ragged};
+  const Parameter type = type_of(argument);
+  return type.kind == parameter.kind && type.dtype == parameter.dtype &&
+         type.rank == parameter.rank && type.ragged == parameter.ragged;
 }
 
 passes::Layout layout_of(const ir::Graph& graph, const std::vector<bool>& written,

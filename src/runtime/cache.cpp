@@ -97,8 +97,7 @@ void Cache::evict() const {
     total += bytes;
   }
   if (total <= capacity_) return;
-  std::sort(entries.begin(), entries.end(),
-            [](const CachedFile& a, const CachedFile& b) { return a.used < b.used; });
+  std::ranges::sort(entries, {}, &CachedFile::used);
   for (auto oldest = entries.begin(); total > capacity_; total -= oldest++->bytes)
     fs::remove(oldest->path, error);
 }

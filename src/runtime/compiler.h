@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "backends/cpu/codegen.h"
 #include "runtime/files.h"
 
 namespace tilewright::runtime {
@@ -25,5 +27,9 @@ class Compiler {
  private:
   std::vector<std::string> command_;
 };
+
+/// Compiles generated code, or finds it in the cache, and loads it. Returns the address of its
+/// cpu::abi::Entry. The code stays loaded while a copy of the pointer exists.
+std::shared_ptr<void> load_entry(const std::string& source, const cpu::Target& target);
 
 }  // namespace tilewright::runtime

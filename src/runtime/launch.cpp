@@ -11,6 +11,7 @@
 
 #include "ir/launch_values.h"
 #include "ir/printer.h"
+#include "runtime/compiler.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 #include "support/text.h"
@@ -112,10 +113,7 @@ class LaunchThread : public abi::Worker {
   static void on_report(abi::Worker* worker, int site, const int64_t* values) {
     const ir::Node* check = self(worker).state_.code.sites[site];
     const auto explain = [&] {
-      std::vector<std::string> shown;
-      for (const ir::Node* value : check->values())
-        shown.push_back(ir::to_text({values[shown.size()]}, value->dtype));
-      return check->where.annotate(ir::fill_in(check, shown));
+      return check_message(check, [&](size_t i) { return ir::Scalar{values[i]}; });
     };
     self(worker).state_.fail(explain, check->is_fatal());
   }
@@ -202,15 +200,9 @@ class LaunchThread : public abi::Worker {
   bool launching_;
 };
 
-}  // namespace
-
-void Host::print(const std::string& text) noexcept {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
-}
-
-std::optional<std::string> launch(abi::Entry entry, const cpu::Code& code, Arguments arguments,
-                                  Host& host) {
+/// Returns the first failure that the kernel reported.
+std::optional<std::string> run_entry(abi::Entry entry, const cpu::Code& code, Arguments arguments,
+                                     Host& host) {
   std::vector<abi::Argument> packed(arguments.size());
   double bytes = 0;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -226,6 +218,33 @@ std::optional<std::string> launch(abi::Entry entry, const cpu::Code& code, Argum
   entry(&worker, packed.data());
   state.flush();
   return std::move(state.failure);
+}
+
+}  // namespace
+
+void Host::print(const std::string& text) noexcept {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+Executable compile_for_cpu(const ir::Graph& safe, const passes::Layout& layout) {
+  const cpu::Target& target = cpu::chosen_target();
+  const std::shared_ptr<ir::Graph> lowered = safe.clone();  // owns the nodes of `code.sites`
+  passes::lower(*lowered, layout);
+  cpu::Code code = cpu::generate(*lowered, target);
+  const std::shared_ptr<void> entry = load_entry(std::exchange(code.source, {}), target);
+  return [lowered, code, entry](Arguments arguments, Host& host, void* /*stream*/) {
+    const auto function = reinterpret_cast<abi::Entry>(entry.get());
+    if (const auto failure = run_entry(function, code, arguments, host))
+      throw ArgumentError(cat(*failure, "\n", summary(*lowered, arguments)));
+  };
+}
+
+std::string check_message(const ir::Node* check, const std::function<ir::Scalar(size_t)>& value) {
+  std::vector<std::string> shown;
+  for (const ir::Node* node : check->values())
+    shown.push_back(ir::to_text(value(shown.size()), node->dtype));
+  return check->where.annotate(ir::fill_in(check, shown));
 }
 
 }  // namespace tilewright::runtime

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <chrono>
-#include <optional>
+#include <functional>
 #include <string>
 
-#include "backends/cpu/codegen.h"
 #include "runtime/arguments.h"
 
 namespace tilewright::runtime {
@@ -26,8 +25,14 @@ class Host {
   bool started = false;
 };
 
-/// Runs compiled code. Returns the first failure that it reported, as text.
-std::optional<std::string> launch(cpu::abi::Entry entry, const cpu::Code& code, Arguments arguments,
-                                  Host& host);
+/// Launches a kernel that has been compiled for one layout and device, with arguments that have
+/// passed the launch checks. `stream` matters only on a GPU.
+using Executable = std::function<void(Arguments arguments, Host& host, void* stream)>;
+
+/// `safe` has been through `make_safe`. A check that fails in a launch is an ArgumentError.
+Executable compile_for_cpu(const ir::Graph& safe, const passes::Layout& layout);
+
+/// The message of a failed Check, with its source line. `value(i)` is the i-th value that it shows.
+std::string check_message(const ir::Node* check, const std::function<ir::Scalar(size_t)>& value);
 
 }  // namespace tilewright::runtime

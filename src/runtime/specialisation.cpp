@@ -3,11 +3,13 @@
 #include <sys/mman.h>
 
 #include "backends/check/interpreter.h"
+#include "backends/cpu/codegen.h"
 #include "backends/cpu/export.h"
 #include "backends/cuda/codegen.h"
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "runtime/cuda/compile.h"
 #include "runtime/cuda/host_copies.h"
 #include "runtime/overlap.h"
 #include "support/replace_files.h"
@@ -16,19 +18,6 @@ namespace tilewright::runtime {
 namespace {
 
 using ir::Op;
-
-std::shared_ptr<ir::Graph> lowered_copy(const ir::Graph& safe, const passes::Layout& layout) {
-  std::shared_ptr<ir::Graph> graph = safe.clone();
-  passes::lower(*graph, layout);
-  return graph;
-}
-
-std::map<int, int64_t> chosen_tile_sizes(const ir::Graph& safe, Arguments arguments) {
-  std::map<int, int64_t> sizes;
-  for (const ir::Node* size : passes::open_tile_sizes(safe))
-    sizes[size->id] = ir::launch_value(size, arguments).integer;
-  return sizes;
-}
 
 std::string device_name(int device) { return device == kCpu ? "the CPU" : cat("cuda:", device); }
 
@@ -64,15 +53,6 @@ void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
 
 }  // namespace
 
-Specialisation::CpuVariant::CpuVariant(const ir::Graph& safe, const passes::Layout& layout,
-                                       const cpu::Target& target)
-    : layout(layout),
-      lowered(lowered_copy(safe, layout)),
-      code(cpu::generate(*lowered, target)),
-      library(code.source, target) {
-  code.source = {};
-}
-
 int Specialisation::ExpectedValues::first_unmet(Arguments arguments, int64_t position) const {
   if (expected.empty()) return -1;
   std::vector<ir::Scalar> results(values.size());
@@ -90,9 +70,9 @@ Specialisation::Specialisation(const std::string& name, std::vector<ir::Paramete
     classify(parameters[i], example[i]);
     if (parameters[i].kind == ir::Parameter::Kind::Constant) constants_[i] = example[i];
   }
-  written_as_ = std::make_shared<ir::Graph>(name, std::move(parameters));
+  source_graph_ = std::make_shared<ir::Graph>(name, std::move(parameters));
   {
-    const ir::Builder builder(*written_as_, written_as_->body, example);
+    const ir::Builder builder(*source_graph_, source_graph_->body, example);
     record();
     for (const ir::Assumption& assumption : builder.assumptions) {
       assumptions_.emplace_back(assumption.node, assumption.value);
@@ -100,13 +80,12 @@ Specialisation::Specialisation(const std::string& name, std::vector<ir::Paramete
                                           assumption.value);
     }
   }
-  ir::verify(*written_as_, "the builder");
-
+  ir::verify(*source_graph_, "the builder");
   make_safe({});
 }
 
 Specialisation::Specialisation(const Specialisation& untuned, const passes::TileScales& scales)
-    : written_as_(untuned.written_as_),
+    : source_graph_(untuned.source_graph_),
       assumptions_(untuned.assumptions_),
       read_(untuned.read_),
       written_(untuned.written_),
@@ -116,11 +95,10 @@ Specialisation::Specialisation(const Specialisation& untuned, const passes::Tile
 
 void Specialisation::make_safe(const passes::TileScales& scales) {
   scales_ = scales;
-  safe_ = written_as_->clone();
+  safe_ = source_graph_->clone();
   preconditions_ = passes::make_safe(*safe_, scales);
-  for (const passes::Precondition& precondition : preconditions_) {
+  for (const passes::Precondition& precondition : preconditions_)
     launch_checks_.expected.emplace_back(launch_checks_.values.add(precondition.holds), true);
-  }
   ir::walk(safe_->body, [&](const ir::Node* node) {
     if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
     if (node->op == Op::Store) written_[node->memory()->parameter()] = true;
@@ -162,12 +140,9 @@ void Specialisation::check_preconditions(Arguments arguments) const {
     const int unmet = launch_checks_.first_unmet(arguments, position);
     if (unmet < 0) continue;
     const ir::Node* check = preconditions_[unmet].check;
-    std::vector<std::string> values;
-    for (const ir::Node* value : check->values()) {
-      values.push_back(ir::to_text(ir::launch_value(value, arguments, position), value->dtype));
-    }
-    throw ArgumentError(
-        cat(check->where.annotate(ir::fill_in(check, values)), "\n", summary(*safe_, arguments)));
+    const std::string message = check_message(
+        check, [&](size_t i) { return ir::launch_value(check->values()[i], arguments, position); });
+    throw ArgumentError(cat(message, "\n", summary(*safe_, arguments)));
   }
 }
 
@@ -178,35 +153,22 @@ Specialisation::CheckedCall Specialisation::check_call(Arguments arguments) cons
 }
 
 void Specialisation::launch(Arguments arguments, Host& host, void* stream) {
-  const auto [device, layout] = check_call(arguments);
-  if (device == kCpu) return launch_on_cpu(arguments, layout, host);
-  executable_for(layout, device).launch(arguments, host, stream);
-}
-
-const cuda::Executable& Specialisation::executable_for(const passes::Layout& layout, int device) {
-  const GpuVariant* known = gpu_variants_.find([&](const GpuVariant& v) {
-    return v.device == device && v.layout.parameters == layout.parameters;
+  const CheckedCall call = check_call(arguments);
+  const Variant* variant = variants_.find([&](const Variant& known) {
+    return known.call.device == call.device &&
+           known.call.layout.parameters == call.layout.parameters;
   });
-  if (known) return known->executable;
-  check_sharing(*safe_, layout);
-  return gpu_variants_.emplace(*safe_, layout, device).executable;
-}
-
-void Specialisation::launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host) {
-  const CpuVariant* variant = cpu_variants_.find(
-      [&](const CpuVariant& v) { return v.layout.parameters == layout.parameters; });
   if (!variant) {
-    check_sharing(*safe_, layout);
-    variant = &cpu_variants_.emplace(*safe_, layout, cpu::chosen_target());
+    check_sharing(*safe_, call.layout);
+    variant = &variants_.emplace(Variant{
+        call, call.device == kCpu ? compile_for_cpu(*safe_, call.layout)
+                                  : cuda::compile_for_gpu(*safe_, call.layout, call.device)});
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!written_[i] || read_[i]) continue;
+    if (call.device != kCpu || !written_[i] || read_[i]) continue;
     for (const TensorView& view : ir::tensors_of(arguments[i])) ask_for_huge_pages(view);
   }
-  if (const auto failure =
-          runtime::launch(variant->library.entry(), variant->code, arguments, host)) {
-    throw ArgumentError(cat(*failure, "\n", summary(*safe_, arguments)));
-  }
+  variant->launch(arguments, host, stream);
 }
 
 CheckReport Specialisation::check(Arguments arguments, const CheckOptions& options,
@@ -219,21 +181,23 @@ CheckReport Specialisation::check(Arguments arguments, const CheckOptions& optio
 
   std::vector<Argument> copies(arguments.begin(), arguments.end());
   CheckOptions copied_options = options;
-  cuda::HostCopies host_copies;
-  for (size_t i = 0; i < copies.size(); ++i) host_copies.add(copies[i], written_[i]);
-  for (auto& golden : copied_options.expect) host_copies.add(golden.second, false);
+  std::vector<cuda::CopiedArgument> copied;
+  for (size_t i = 0; i < copies.size(); ++i) copied.push_back({&copies[i], written_[i]});
+  for (auto& golden : copied_options.expect) copied.push_back({&golden.second, false});
   std::optional<CheckReport> report;
-  host_copies.on_host(host, [&] {
+  cuda::with_host_copies(copied, host, [&] {
     host.started = true;
-    report = check::interpret({*written_as_, copies, written_, layout, copied_options,
-                               chosen_tile_sizes(*safe_, copies),
+    std::map<int, int64_t> tile_sizes;
+    for (const ir::Node* size : passes::open_tile_sizes(*safe_))
+      tile_sizes[size->id] = ir::launch_value(size, copies).integer;
+    report = check::interpret({*source_graph_, copies, written_, layout, copied_options, tile_sizes,
                                [&](const std::string& text) { host.print(text); }});
   });
   return report.value();
 }
 
 std::string Specialisation::source(Arguments arguments, std::string_view target) const {
-  if (target == "ir") return ir::to_text(*written_as_);
+  if (target == "ir") return ir::to_text(*source_graph_);
   if (target != "cpu" && target != "cuda" && !target.starts_with("ir:")) {
     throw ArgumentError(cat("target is '", target,
                             "', but must be 'cpu', 'cuda', 'ir', 'ir:PASS' or 'ir:cuda:PASS'"));
@@ -241,11 +205,13 @@ std::string Specialisation::source(Arguments arguments, std::string_view target)
   const passes::Layout layout = layout_of(*safe_, written_, arguments);
   if (target.starts_with("ir:")) {
     const bool for_gpu = target.starts_with("ir:cuda:");
-    return passes::text_after(target.substr(for_gpu ? 8 : 3), *written_as_, scales_, layout,
+    return passes::text_after(target.substr(for_gpu ? 8 : 3), *source_graph_, scales_, layout,
                               for_gpu ? passes::Processor::Gpu : passes::Processor::Cpu);
   }
   if (target == "cuda") return cuda::generate(*safe_, layout).source;
-  return cpu::generate(*lowered_copy(*safe_, layout), cpu::chosen_target()).source;
+  const std::shared_ptr<ir::Graph> lowered = safe_->clone();
+  passes::lower(*lowered, layout);
+  return cpu::generate(*lowered, cpu::chosen_target()).source;
 }
 
 void Specialisation::export_to(const std::filesystem::path& path, Arguments arguments,

@@ -5,9 +5,7 @@
 #include <memory>
 
 #include "ir/launch_values.h"
-#include "runtime/cuda/executable.h"
 #include "runtime/launch.h"
-#include "runtime/library.h"
 #include "support/append_only_list.h"
 #include "tilewright/check.h"
 
@@ -51,8 +49,6 @@ class Specialisation {
   void export_to(const std::filesystem::path& path, Arguments arguments,
                  std::string_view target) const;
 
-  // Tuning.
-
   /// The tile sizes that the author left to the compiler, as chosen for these arguments.
   std::vector<int64_t> open_tile_sizes(Arguments arguments) const;
 
@@ -69,41 +65,26 @@ class Specialisation {
     std::shared_ptr<Specialisation> kernel;
   };
 
-  Specialisation(const Specialisation& untuned, const passes::TileScales& scales);
-  void make_safe(const passes::TileScales& scales);
-
-  struct CpuVariant {
-    CpuVariant(const ir::Graph& safe, const passes::Layout& layout, const cpu::Target& target);
-
-    passes::Layout layout;
-    std::shared_ptr<ir::Graph> lowered;
-    cpu::Code code;
-    Library library;
-  };
-
-  struct GpuVariant {
-    GpuVariant(const ir::Graph& safe, const passes::Layout& layout, int device)
-        : layout(layout), device(device), executable(safe, layout, device) {}
-
-    passes::Layout layout;
-    int device;
-    cuda::Executable executable;
+  struct Variant {
+    CheckedCall call;
+    Executable launch;
   };
 
   /// Values that follow from a call's arguments, each with the result that it must have.
   struct ExpectedValues {
     ir::LaunchValues values;
-    std::vector<std::pair<int, int64_t>> expected;
+    std::vector<std::pair<int, int64_t>> expected;  ///< An index in `values`, and its result.
 
-    /// The index in `expected` of the first value that differs, or -1. `position` is that in a
-    /// list.
+    /// The index in `expected` of the first value that differs, or -1. A value that depends on a
+    /// member of a list is computed for the member at `position`.
     int first_unmet(Arguments arguments, int64_t position = 0) const;
   };
 
+  Specialisation(const Specialisation& untuned, const passes::TileScales& scales);
+  void make_safe(const passes::TileScales& scales);
   void check_preconditions(Arguments arguments) const;
-  void launch_on_cpu(Arguments arguments, const passes::Layout& layout, Host& host);
-  const cuda::Executable& executable_for(const passes::Layout& layout, int device);
-  std::shared_ptr<ir::Graph> written_as_;  ///< The kernel before any pass.
+
+  std::shared_ptr<ir::Graph> source_graph_;  ///< The kernel before any pass.
   passes::TileScales scales_;
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;
@@ -113,8 +94,7 @@ class Specialisation {
   ExpectedValues launch_checks_;  ///< `preconditions_`, ready to evaluate.
   std::vector<bool> read_;
   std::vector<bool> written_;
-  AppendOnlyList<CpuVariant> cpu_variants_;
-  AppendOnlyList<GpuVariant> gpu_variants_;
+  AppendOnlyList<Variant> variants_;
   Specialisation* untuned_ = this;
   AppendOnlyList<Preference> preferences_;
 };

@@ -19,8 +19,7 @@ struct SearchSpace {
   size_t choices = 0;
   /// How many tile sizes the kernel of a choice leaves to the compiler.
   std::function<int(size_t choice)> open_sizes;
-  /// The time of a call, or nothing if the setting cannot run or is no different from an earlier
-  /// one.
+  /// The time of a call, or nothing if the setting cannot run or repeats an earlier one.
   std::function<std::optional<double>(const Setting&)> measure;
   /// The fraction of the time limit that has passed.
   std::function<double()> spent;

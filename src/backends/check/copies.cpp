@@ -25,20 +25,18 @@ void PendingCopies::add_side(const ir::Node* site, const Region* buffer, const R
   // A copy can conflict only with a tensor that the kernel writes.
   if (region.is_tensor && !region.history) return;
   Side& side = sides_.emplace_back(Side{site, buffer, region.data, lanes.elements, is_target});
-  if (!std::is_sorted(side.elements.begin(), side.elements.end()))
-    std::sort(side.elements.begin(), side.elements.end());
+  if (!std::ranges::is_sorted(side.elements)) std::ranges::sort(side.elements);
 }
 
 void PendingCopies::check_access(const ir::Node* site, const Region& region,
                                  const Lanes& lanes) const {
+  if (region.is_tensor && !region.history) return;
   const bool writes = site->op == ir::Op::Store;
   for (const Side& side : sides_) {
-    if (side.memory != region.data || (!writes && !side.is_target) ||
-        (region.is_tensor && !region.history))
-      continue;
+    if (side.memory != region.data || (!writes && !side.is_target)) continue;
     lanes.each([&](size_t, int64_t element) {
       if (element < side.elements.front() || element > side.elements.back()) return;
-      if (!std::binary_search(side.elements.begin(), side.elements.end(), element)) return;
+      if (!std::ranges::binary_search(side.elements, element)) return;
       progress_.fail_with(
           site,
           cat(region.element_text(element), " is ", writes ? "written" : "read", " while a copy ",

@@ -38,6 +38,26 @@ void check_output_shapes(const std::string& name, std::span<const TensorView> go
                           " has shape ", shapes(outputs)));
 }
 
+Scalar element_at(const void* data, DType dtype, const int64_t* strides, const Extents& index) {
+  const int64_t offset = std::inner_product(index.begin(), index.end(), strides, int64_t{0});
+  return ir::read_element(static_cast<const char*>(data) + offset * size_of(dtype), dtype);
+}
+
+/// By how much the error exceeds the tolerance. It is not positive if the values match.
+double excess_error(Scalar got, DType dtype, Scalar wanted, DType wanted_dtype, double rtol,
+                    double atol) {
+  const double actual = ir::convert(got, dtype, DType::Float64).real();
+  const double expected = ir::convert(wanted, wanted_dtype, DType::Float64).real();
+  double error = std::abs(actual - expected);
+  if (!is_float(dtype) && !is_float(wanted_dtype)) {
+    // A double has too few digits to tell large integers apart.
+    error = std::abs(static_cast<double>(__int128{got.integer} - wanted.integer));
+  } else if (actual == expected || (std::isnan(actual) && std::isnan(expected))) {
+    return 0;
+  }
+  return std::isfinite(error) ? error - (atol + rtol * std::abs(expected)) : HUGE_VAL;
+}
+
 /// `golden` with `rank` axes, by dropping some of extent 1 if need be.
 TensorView with_rank(TensorView golden, size_t rank) {
   for (int axis = golden.rank - 1; axis >= 0 && golden.rank > static_cast<int>(rank); --axis) {
@@ -51,31 +71,28 @@ TensorView with_rank(TensorView golden, size_t rank) {
 
 }  // namespace
 
-Golden::Golden(const ir::Graph& graph, std::span<const Argument> arguments,
-               const std::vector<bool>& written, const CheckOptions& options)
-    : options_(options) {
-  for (const std::optional<double>& tolerance : {options.rtol, options.atol}) {
+Golden::Golden(const Job& job) : options_(job.options) {
+  for (const std::optional<double>& tolerance : {options_.rtol, options_.atol}) {
     if (tolerance && !(*tolerance >= 0))
       throw ArgumentError(cat("rtol and atol must be at least 0, not ", *tolerance));
   }
   std::map<std::string, const Argument*> known;
-  ir::walk(graph.body, [&](const ir::Node* node) {
+  ir::walk(job.graph.body, [&](const ir::Node* node) {
     if (node->op == ir::Op::Probe) known[node->get<ir::attr::Probe>().name] = nullptr;
   });
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (written[i]) known[graph.parameters[i].name] = &arguments[i];
+  for (size_t i = 0; i < job.arguments.size(); ++i) {
+    if (job.written[i]) known[job.graph.parameters[i].name] = &job.arguments[i];
   }
-  for (const auto& entry : options.expect) {
-    const std::string& name = entry.first;
+  for (const auto& [name, expected] : options_.expect) {
     const auto found = known.find(name);
     if (found == known.end()) {
       throw ArgumentError(
-          cat("expect names '", name, "', but the outputs and probes of ", graph.name,
+          cat("expect names '", name, "', but the outputs and probes of ", job.graph.name,
               " are: ", join(known, ", ", [](const auto& other) { return other.first; })));
     }
     if (found->second) {
-      check_output_shapes(name, ir::tensors_of(entry.second), ir::tensors_of(*found->second));
-    } else if (const auto* golden = std::get_if<TensorView>(&entry.second)) {
+      check_output_shapes(name, ir::tensors_of(expected), ir::tensors_of(*found->second));
+    } else if (const auto* golden = std::get_if<TensorView>(&expected)) {
       if (golden->size() > 0) probes_.push_back(name);
     } else {
       throw ArgumentError(cat("expect['", name, "'] must be one tensor"));
@@ -83,41 +100,33 @@ Golden::Golden(const ir::Graph& graph, std::span<const Argument> arguments,
   }
 }
 
-Golden::Comparison& Golden::comparison_for(const std::string& name, DType dtype) {
-  const auto defaults = default_tolerances(dtype);
-  return comparisons_
-      .try_emplace(name, Comparison{name, options_.rtol.value_or(defaults.first),
-                                    options_.atol.value_or(defaults.second)})
-      .first->second;
-}
-
-bool Golden::compare(Comparison& comparison, Scalar got, DType dtype, const TensorView& golden,
-                     const Extents& index) {
-  const char* address = static_cast<const char*>(golden.data);
-  for (size_t axis = 0; axis < index.size(); ++axis)
-    address += index[axis] * golden.strides[axis] * size_of(golden.dtype);
-  const Scalar wanted = ir::read_element(address, golden.dtype);
-  const double actual = ir::convert(got, dtype, DType::Float64).real();
-  const double expected = ir::convert(wanted, golden.dtype, DType::Float64).real();
-  ++comparison.compared;
-
-  double error = std::abs(actual - expected);
-  if (!is_float(dtype) && !is_float(golden.dtype)) {
-    // A double has too few digits to tell large integers apart.
-    error = std::abs(static_cast<double>(__int128{got.integer} - wanted.integer));
-  } else if (actual == expected || (std::isnan(actual) && std::isnan(expected))) {
-    return false;
+void Golden::compare(const std::string& name, DType dtype, const TensorView& golden,
+                     const Extents& starts, const Extents& sizes, const auto& got,
+                     const auto& site_of) {
+  Comparison& comparison = comparisons_[name];
+  if (comparison.compared == 0) {
+    comparison.rtol = options_.rtol.value_or(default_tolerances(dtype).first);
+    comparison.atol = options_.atol.value_or(default_tolerances(dtype).second);
   }
-  const double excess = std::isfinite(error)
-                            ? error - (comparison.atol + comparison.rtol * std::abs(expected))
-                            : HUGE_VAL;
-  if (excess <= 0) return false;
-  if (comparison.wrong++ == 0) comparison.order = mismatched_++;
-  if (excess <= comparison.worst_excess) return false;
-  comparison.worst_excess = excess;
-  comparison.worst = cat(comparison.name, index_text(index), " = ", ir::to_text(got, dtype),
-                         ", where ", ir::to_text(wanted, golden.dtype), " is expected");
-  return true;
+  comparison.compared += volume(sizes);
+  Extents index(starts.size());
+  for (Rows row(sizes); row; ++row) {
+    std::transform(starts.begin(), starts.end(), row.at.begin(), index.begin(), std::plus<>());
+    for (int64_t i = 0; i < row.length; ++i) {
+      if (i > 0) ++index.back();
+      const Scalar actual = got(row.first + i, index);
+      const Scalar wanted = element_at(golden.data, golden.dtype, golden.strides, index);
+      const double excess =
+          excess_error(actual, dtype, wanted, golden.dtype, comparison.rtol, comparison.atol);
+      if (excess <= 0) continue;
+      if (comparison.wrong++ == 0) comparison.order = mismatched_++;
+      if (excess <= comparison.worst_excess) continue;
+      comparison.worst_excess = excess;
+      comparison.worst = cat(index_text(index), " = ", ir::to_text(actual, dtype), ", where ",
+                             ir::to_text(wanted, golden.dtype), " is expected");
+      comparison.site = site_of(row.first + i);
+    }
+  }
 }
 
 void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
@@ -125,7 +134,7 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   const auto given = options_.expect.find(name);
   if (given == options_.expect.end()) return;
   const Value& tile = *inputs[0];
-  Comparison& comparison = comparison_for(name, probe->input()->dtype);
+  comparisons_.try_emplace(name);  // the probe has been reached, even if its tile is empty
 
   // An axis that is always of extent 1, as keepdims leaves, need not be in the golden array.
   const TensorView& whole = std::get<TensorView>(given->second);
@@ -133,7 +142,7 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
   Extents starts;
   Extents sizes;
   for (int axis = 0; axis + 1 < std::ssize(inputs); ++axis) {
-    const auto own = std::find(axes.begin(), axes.end(), axis) - axes.begin();
+    const auto own = std::ranges::find(axes, axis) - axes.begin();
     const bool spans = own < std::ssize(axes);
     if (!has_every_axis && spans && ir::is_constant(probe->input()->shape[own], 1) &&
         ir::is_constant(probe->coordinates()[axis], 0))
@@ -152,46 +161,29 @@ void Golden::compare_probe(const ir::Node* probe, Inputs inputs) {
         ", but this probe gives a part of shape ", tuple_text(sizes), " at ", index_text(starts),
         "; the golden array holds all iterations, or at= says where each belongs")));
   }
-  Extents index(starts.size());
-  for (Rows row(sizes); row; ++row) {
-    std::transform(starts.begin(), starts.end(), row.at.begin(), index.begin(), std::plus<>());
-    for (int64_t i = 0; i < row.length; ++i) {
-      if (compare(comparison, tile.data[row.first + i], probe->input()->dtype, golden, index))
-        comparison.site = probe;
-      if (!index.empty()) ++index.back();
-    }
-  }
+  const auto got = [&](int64_t number, const Extents&) { return tile.data[number]; };
+  compare(name, probe->input()->dtype, golden, starts, sizes, got, [&](int64_t) { return probe; });
 }
 
 void Golden::compare_output(const std::string& parameter, size_t member, const Region& output,
                             const std::function<const ir::Node*(int64_t)>& writer_of) {
   const auto given = options_.expect.find(parameter);
   if (given == options_.expect.end()) return;
-  const TensorView& golden = ir::tensors_of(given->second)[member];
-  Comparison& comparison = comparison_for(output.name, output.dtype);
-  for (Rows row(output.shape); row; ++row) {
-    Extents index = row.at;
-    for (int64_t i = 0; i < row.length; ++i) {
-      const int64_t offset =
-          std::inner_product(index.begin(), index.end(), output.strides.begin(), int64_t{0});
-      const Scalar got =
-          ir::read_element(output.data + offset * size_of(output.dtype), output.dtype);
-      if (compare(comparison, got, output.dtype, golden, index))
-        comparison.site = writer_of(row.first + i);
-      if (!index.empty()) ++index.back();
-    }
-  }
+  const auto got = [&](int64_t, const Extents& index) {
+    return element_at(output.data, output.dtype, output.strides.data(), index);
+  };
+  compare(output.name, output.dtype, ir::tensors_of(given->second)[member],
+          Extents(output.shape.size()), output.shape, got, writer_of);
 }
 
 void Golden::finish() const {
   std::map<int64_t, std::string> failures;
-  for (const auto& entry : comparisons_) {
-    const Comparison& comparison = entry.second;
+  for (const auto& [name, comparison] : comparisons_) {
     if (comparison.wrong == 0) continue;
     const std::string problem =
-        cat(comparison.name, " differs from its golden value in ", comparison.wrong, " of ",
+        cat(name, " differs from its golden value in ", comparison.wrong, " of ",
             comparison.compared, " elements (rtol ", comparison.rtol, ", atol ", comparison.atol,
-            "); the worst is ", comparison.worst);
+            "); the worst is ", name, comparison.worst);
     failures[comparison.order] = comparison.site ? comparison.site->where.annotate(problem)
                                                  : problem + ", and it is never written";
   }

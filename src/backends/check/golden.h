@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 
+#include "backends/check/interpreter.h"
 #include "backends/check/region.h"
 
 namespace tilewright::check {
@@ -11,8 +12,7 @@ namespace tilewright::check {
 class Golden {
  public:
   /// Refuses names and shapes that match nothing, before the kernel runs.
-  Golden(const ir::Graph& graph, std::span<const Argument> arguments,
-         const std::vector<bool>& written, const CheckOptions& options);
+  explicit Golden(const Job& job);
 
   /// `inputs` are the tile and where it starts.
   void compare_probe(const ir::Node* probe, Inputs inputs);
@@ -25,23 +25,22 @@ class Golden {
 
  private:
   struct Comparison {
-    std::string name;
     double rtol = 0;
     double atol = 0;
     int64_t compared = 0;
     int64_t wrong = 0;
-    int64_t order = 0;
+    int64_t order = 0;  ///< How many comparisons failed before this one did.
 
-    double worst_excess = -1;
-    std::string worst = {};
+    double worst_excess = -1;  ///< The largest error beyond the tolerance.
+    std::string worst = {};    ///< The index and the values of that element.
     const ir::Node* site = nullptr;
   };
 
-  Comparison& comparison_for(const std::string& name, DType dtype);
-
-  /// Returns whether this is the worst mismatch so far.
-  bool compare(Comparison& comparison, Scalar got, DType dtype, const TensorView& golden,
-               const Extents& index);
+  /// Compares the part of `golden` that has the shape `sizes` and begins at `starts`. Each element
+  /// is `got(number, index)`, where `number` counts in row-major order within the part, and `index`
+  /// is its place in `golden`. `site_of(number)` is the statement that made it.
+  void compare(const std::string& name, DType dtype, const TensorView& golden,
+               const Extents& starts, const Extents& sizes, const auto& got, const auto& site_of);
 
   const CheckOptions& options_;
   std::map<std::string, Comparison> comparisons_;

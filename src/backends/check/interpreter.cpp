@@ -21,8 +21,8 @@ class Interpreter {
  public:
   explicit Interpreter(const Job& job)
       : job_(job),
-        golden_(job.graph, job.arguments, job.written, job.options),
-        machine_(job.graph, job.arguments, job.written, job.options, progress_),
+        golden_(job),
+        machine_(job, progress_),
         values_(job.graph.size()),
         computed_in_(job.graph.size()) {}
 
@@ -118,8 +118,7 @@ class Interpreter {
   }
 
   void check_divisor(const Node* node, const Value& divisor, const Value& result) const {
-    const auto zero = std::find_if(divisor.data.begin(), divisor.data.end(),
-                                   [](Scalar x) { return x.integer == 0; });
+    const auto zero = std::ranges::find(divisor.data, 0, &Scalar::integer);
     if (zero == divisor.data.end() || result.data.empty()) return;
     if (divisor.shape.empty()) fail_at(node, "division by zero");
     fail_at(node, "division by zero: the divisor is 0 at element " +
@@ -134,12 +133,10 @@ class Interpreter {
                            memory->args.empty() ? 0 : integer(memory->member()));
   }
 
-  /// Calls `use` with the evaluated operands of a Load or a Store.
-  template <class Use>
-  void with_access(const Node* node, Use use) {
-    const Extents shape = integers(node->shape);
-    const auto inputs = values(std::span(node->args).subspan(1, node->coordinates().size() + 1));
-    use(Machine::Access{node, region(node->memory(), node), shape, inputs});
+  /// Evaluates the operands of a Load or a Store.
+  Machine::Access access(const Node* node) {
+    const auto inputs = std::span(node->args).subspan(1, node->coordinates().size() + 1);
+    return {node, integers(node->shape), values(inputs), region(node->memory(), node)};
   }
 
   void index_tile(const Node* load) {
@@ -156,16 +153,13 @@ class Interpreter {
   void load(const Node* node) {
     if (!node->memory()->is_memory()) return index_tile(node);
     if (node->is_copy()) return;  // its store does both halves
-    with_access(node,
-                [&](const Machine::Access& access) { machine_.load(access, values_[node->id]); });
+    machine_.load(access(node), values_[node->id]);
   }
 
   void store(const Node* node) {
-    with_access(node, [&](const Machine::Access& target) {
-      if (!node->is_copy()) return machine_.store(target, value(node->stored()));
-      with_access(node->stored(),
-                  [&](const Machine::Access& source) { machine_.copy(source, target); });
-    });
+    const Machine::Access target = access(node);
+    if (node->is_copy()) return machine_.copy(access(node->stored()), target);
+    machine_.store(target, value(node->stored()));
   }
 
   // Statements.

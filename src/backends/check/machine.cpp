@@ -26,31 +26,27 @@ DType widest(DType dtype) { return is_float(dtype) ? DType::Float64 : DType::Int
 
 }  // namespace
 
-Machine::Machine(const ir::Graph& graph, std::span<const Argument> arguments,
-                 const std::vector<bool>& written, const CheckOptions& options,
-                 const Progress& progress)
-    : graph_(graph),
-      written_(written),
-      options_(options),
+Machine::Machine(const Job& job, const Progress& progress)
+    : job_(job),
       progress_(progress),
-      model_(options.device),
+      model_(job.options.device),
       races_(progress),
-      copies_(options.device, progress),
-      tensors_(arguments.size()) {
+      copies_(job.options.device, progress),
+      tensors_(job.arguments.size()) {
   // Whatever overlaps an output is the same view, so its first address identifies it.
   std::map<const char*, std::shared_ptr<History>> histories;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    for (const TensorView& view : ir::tensors_of(arguments[i])) {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    for (const TensorView& view : ir::tensors_of(job.arguments[i])) {
       const Region& tensor =
-          tensors_[i].emplace_back(graph.parameters[i].name_of(tensors_[i].size()), view);
-      if (!written[i] || view.size() == 0 || histories.contains(tensor.data)) continue;
+          tensors_[i].emplace_back(job.graph.parameters[i].name_of(tensors_[i].size()), view);
+      if (!job.written[i] || view.size() == 0 || histories.contains(tensor.data)) continue;
       histories[tensor.data] =
           std::make_shared<History>(History{std::vector<uint32_t>(view.size())});
     }
   }
   for (std::deque<Region>& list : tensors_) {
     for (Region& tensor : list) {
-      const bool is_empty = std::count(tensor.shape.begin(), tensor.shape.end(), 0) > 0;
+      const bool is_empty = std::ranges::count(tensor.shape, 0) > 0;
       if (!is_empty && histories.contains(tensor.data)) tensor.history = histories[tensor.data];
     }
   }
@@ -58,9 +54,8 @@ Machine::Machine(const ir::Graph& graph, std::span<const Argument> arguments,
 
 Region& Machine::local(const Node* memory, const Node* site) {
   if (memory->op == Op::Buffer || memory->op == Op::Scratch) return locals_.at(memory);
-  const Ring::Lease& lease = *leases_.at(memory);
-  lease.check(site, progress_);
-  return *lease.buffer;
+  const Ring::Lease& lease = leases_.at(memory);
+  return lease.ring->use(site, lease);
 }
 
 void Machine::allocate(const Node* node, const Extents& shape) {
@@ -69,12 +64,12 @@ void Machine::allocate(const Node* node, const Extents& shape) {
     staged_.push_back({node, volume(shape) * size_of(node->dtype) * buffers});
     int64_t bytes = 0;
     for (const Allocation& allocation : staged_) bytes += allocation.bytes;
-    if (bytes > options_.device.local_bytes) {
+    if (bytes > job_.options.device.local_bytes) {
       const auto item = [](const Allocation& each) {
         return cat(each.bytes, " for ", ir::describe(each.node));
       };
       progress_.fail(node, "local memory is over capacity: a core has ",
-                     options_.device.local_bytes, " bytes, but needs ", bytes, " (",
+                     job_.options.device.local_bytes, " bytes, but needs ", bytes, " (",
                      join(staged_, ", ", item), ")");
     }
     report_.scratch_bytes = std::max(report_.scratch_bytes, bytes);
@@ -105,9 +100,9 @@ void Machine::use_queue(const Node* node) {
   if (node->op == Op::Acquire || node->op == Op::Pop) {
     Ring& ring = rings_.at(node->queue());
     leases_[node] = node->op == Op::Acquire ? ring.acquire(node) : ring.pop(node);
-    return copies_.wait_for(*leases_[node]->buffer);
+    return copies_.wait_for(ring.buffers[leases_[node].position]);
   }
-  Ring::Lease& lease = *leases_.at(node->memory());
+  Ring::Lease& lease = leases_.at(node->memory());
   node->op == Op::Push ? lease.ring->push(node, lease) : lease.ring->release(node, lease);
 }
 
@@ -130,12 +125,11 @@ void Machine::read(const Access& access, const Lanes& lanes, Value& result) {
     });
   }
   result.resize(access.shape);
-  if (lanes.active < std::ssize(result.data))
-    std::fill(result.data.begin(), result.data.end(), Scalar{});
+  if (lanes.active < std::ssize(result.data)) std::ranges::fill(result.data, Scalar{});
   lanes.each([&](size_t lane, int64_t) {
     result.data[lane] = ir::read_element(region.data + lanes.offsets[lane] * size, region.dtype);
   });
-  if (options_.finite && region.is_tensor && is_float(region.dtype)) {
+  if (job_.options.finite && region.is_tensor && is_float(region.dtype)) {
     lanes.each([&](size_t lane, int64_t element) {
       if (std::isnan(result.data[lane].real()))
         progress_.fail(access.site, region.element_text(element), " is already nan");
@@ -149,7 +143,7 @@ void Machine::add_at(const Node* site, Region& region, int64_t element, int64_t 
   const Scalar old = ir::read_element(address, region.dtype);
   const Scalar sum = ir::convert(plus(old, term, arithmetic), arithmetic, region.dtype);
   ir::write_element(address, region.dtype, sum);
-  if (options_.finite && is_float(region.dtype) && !std::isfinite(sum.real()) &&
+  if (job_.options.finite && is_float(region.dtype) && !std::isfinite(sum.real()) &&
       std::isfinite(old.real()) && std::isfinite(term.real())) {
     progress_.fail(site, "the sum in ", region.element_text(element), " is ",
                    ir::to_text(sum, region.dtype));
@@ -212,9 +206,8 @@ void Machine::copy(const Access& source, const Access& target) {
   read(source, lanes_[0], in_transit_);
   write(target, lanes_[1], in_transit_);
   const bool inbound = source.region.is_tensor;
-  if (const int64_t bytes = lanes_[0].active * size_of(source.region.dtype)) {
+  if (const int64_t bytes = lanes_[0].active * size_of(source.region.dtype))
     model_.copy((inbound ? target : source).region.usage, inbound ? kCopyIn : kCopyOut, bytes);
-  }
 }
 
 void Machine::compute(int64_t operations) {
@@ -239,38 +232,33 @@ void Machine::begin_iteration(int64_t number) {
   races_.begin_iteration(number);
 }
 
-void Machine::add_sums(Region& tensor, const std::vector<Sum>& sums) {
-  for (Rows row(tensor.shape); row; ++row) {
-    const int64_t first =
-        std::inner_product(row.at.begin(), row.at.end(), tensor.strides.begin(), int64_t{0});
-    for (int64_t i = 0; i < row.length; ++i) {
-      const Sum& sum = sums[row.first + i];
-      if (!sum.site) continue;
-      const int64_t offset = first + (i == 0 ? 0 : i * tensor.strides.back());
-      add_at(sum.site, tensor, row.first + i, offset, sum.total, widest(tensor.dtype));
-      races_.write_after_loop(sum.site, tensor, row.first + i);
+void Machine::end_sums() {
+  for (const auto& [tensor, sums] : std::exchange(sums_, {})) {
+    for (Rows row(tensor->shape); row; ++row) {
+      const int64_t first =
+          std::inner_product(row.at.begin(), row.at.end(), tensor->strides.begin(), int64_t{0});
+      for (int64_t i = 0; i < row.length; ++i) {
+        const Sum& sum = sums[row.first + i];
+        if (!sum.site) continue;
+        const int64_t offset = first + (i == 0 ? 0 : i * tensor->strides.back());
+        add_at(sum.site, *tensor, row.first + i, offset, sum.total, widest(tensor->dtype));
+        races_.write_after_loop(sum.site, *tensor, row.first + i);
+      }
     }
   }
 }
 
-void Machine::end_parallel_loop() { begin_parallel_loop({}); }
-
-void Machine::end_sums() {
-  for (const auto& entry : std::exchange(sums_, {})) add_sums(*entry.first, entry.second);
-}
-
 CheckReport Machine::finish(Golden& golden) {
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    for (size_t member = 0; member < tensors_[i].size() && written_[i]; ++member) {
+    for (size_t member = 0; member < tensors_[i].size() && job_.written[i]; ++member) {
       const Region& output = tensors_[i][member];
       if (!output.history) continue;
-      golden.compare_output(graph_.parameters[i].name, member, output,
+      golden.compare_output(job_.graph.parameters[i].name, member, output,
                             [&](int64_t element) { return races_.writer_of(output, element); });
       const std::vector<uint32_t>& writes = output.history->writes;
-      if (const int64_t count = std::count(writes.begin(), writes.end(), 0)) {
-        report_.unwritten.push_back(
-            {output.name, count,
-             unflatten(std::find(writes.begin(), writes.end(), 0) - writes.begin(), output.shape)});
+      if (const int64_t count = std::ranges::count(writes, 0)) {
+        const int64_t first = std::ranges::find(writes, 0) - writes.begin();
+        report_.unwritten.push_back({output.name, count, unflatten(first, output.shape)});
       }
     }
   }

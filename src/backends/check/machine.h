@@ -18,13 +18,12 @@ class Machine {
   /// One side of a load, a store or a copy. `inputs` are the mask and the coordinates.
   struct Access {
     const ir::Node* site;
+    Extents shape;
+    std::vector<const Value*> inputs;
     Region& region;
-    const Extents& shape;
-    Inputs inputs;
   };
 
-  Machine(const ir::Graph& graph, std::span<const Argument> arguments,
-          const std::vector<bool>& written, const CheckOptions& options, const Progress& progress);
+  Machine(const Job& job, const Progress& progress);
 
   Region& tensor(int64_t parameter, int64_t member) { return tensors_[parameter][member]; }
 
@@ -53,7 +52,7 @@ class Machine {
 
   void begin_parallel_loop(Races::Iterations iterations);
   void begin_iteration(int64_t number);
-  void end_parallel_loop();
+  void end_parallel_loop() { begin_parallel_loop({}); }
 
   CheckReport finish(Golden& golden);
 
@@ -74,11 +73,8 @@ class Machine {
   /// Adds in `arithmetic`, and rounds to the type of the memory.
   void add_at(const ir::Node* site, Region& region, int64_t element, int64_t offset, Scalar term,
               DType arithmetic) const;
-  void add_sums(Region& tensor, const std::vector<Sum>& sums);
 
-  const ir::Graph& graph_;
-  const std::vector<bool>& written_;
-  const CheckOptions& options_;
+  const Job& job_;
   const Progress& progress_;
   DeviceModel model_;
   Races races_;
@@ -88,11 +84,11 @@ class Machine {
   std::vector<std::deque<Region>> tensors_;
   std::unordered_map<const ir::Node*, Region> locals_;
   std::unordered_map<const ir::Node*, Ring> rings_;
-  std::unordered_map<const ir::Node*, Ring::Held> leases_;
+  std::unordered_map<const ir::Node*, Ring::Lease> leases_;
   std::vector<Allocation> staged_;
   std::unordered_set<const ir::Node*> private_stores_;
   std::map<Region*, std::vector<Sum>> sums_;
-  Lanes lanes_[2];
+  Lanes lanes_[2];  ///< Kept between accesses, as is `in_transit_`, to save allocations.
   Value in_transit_;
 };
 

@@ -29,14 +29,11 @@ DeviceModel::Core& DeviceModel::core() {
   while (cores_.size() <= current_) {
     const std::string name = cat("core ", cores_.size());
     Core& added = cores_.emplace_back();
-    for (const Engine engine : {kCopyIn, kCompute, kCopyOut}) {
+    for (const Engine engine : {kCopyIn, kCompute, kCopyOut})
       added.engines[engine] = {timeline_.add_resource(kEngineNames[engine], name), {}, joined_};
-    }
   }
   return cores_[current_];
 }
-
-void DeviceModel::move_to(int64_t iteration) { current_ = iteration % device_.cores; }
 
 double DeviceModel::copy_time(int64_t bytes) const {
   const auto unit = static_cast<double>(device_.preferred_copy_bytes);
@@ -47,12 +44,12 @@ double DeviceModel::copy_time(int64_t bytes) const {
 // The timeline counts microseconds, as trace viewers do.
 void DeviceModel::add_task(Core& core, Engine engine, double seconds) {
   constexpr const char* kKinds[] = {"in", "compute", "out"};
-  EngineQueue& lane = core.engines[engine];
-  const timeline::TaskId task = timeline_.add_task(lane.resource, seconds * 1e6, kKinds[engine],
-                                                   static_cast<int32_t>(lane.tasks.size()));
-  for (const timeline::TaskId earlier : std::exchange(lane.waits, {}))
+  EngineQueue& queue = core.engines[engine];
+  const timeline::TaskId task = timeline_.add_task(queue.resource, seconds * 1e6, kKinds[engine],
+                                                   static_cast<int32_t>(queue.tasks.size()));
+  for (const timeline::TaskId earlier : std::exchange(queue.waits, {}))
     timeline_.depend(task, earlier);
-  lane.tasks.push_back(task);
+  queue.tasks.push_back(task);
 }
 
 void DeviceModel::end_compute_task(Core& core) {
@@ -98,8 +95,8 @@ void DeviceModel::copy(Buffer& buffer, Engine engine, int64_t bytes) {
 
 std::vector<timeline::TaskId> DeviceModel::last_tasks(const Core& core) {
   std::vector<timeline::TaskId> tasks;
-  for (const EngineQueue& lane : core.engines) {
-    if (!lane.tasks.empty()) tasks.push_back(lane.tasks.back());
+  for (const EngineQueue& queue : core.engines) {
+    if (!queue.tasks.empty()) tasks.push_back(queue.tasks.back());
   }
   return tasks;
 }
@@ -107,8 +104,8 @@ std::vector<timeline::TaskId> DeviceModel::last_tasks(const Core& core) {
 void DeviceModel::barrier() {
   if (cores_.size() <= current_ || !std::exchange(core().copied, false)) return;
   end_compute_task(core());
-  for (EngineQueue& lane : core().engines) {
-    for (const timeline::TaskId task : last_tasks(core())) lane.waits.push_back(task);
+  for (EngineQueue& queue : core().engines) {
+    for (const timeline::TaskId task : last_tasks(core())) queue.waits.push_back(task);
   }
 }
 
@@ -119,7 +116,7 @@ void DeviceModel::join_cores() {
     for (const timeline::TaskId task : last_tasks(each)) joined_.push_back(task);
   }
   for (Core& each : cores_) {
-    for (EngineQueue& lane : each.engines) lane.waits = joined_;
+    for (EngineQueue& queue : each.engines) queue.waits = joined_;
   }
   current_ = 0;
 }

@@ -23,13 +23,14 @@ class DeviceModel {
   explicit DeviceModel(const Device& device) : device_(device) {}
 
   /// Later work runs on the core that this parallel iteration is assigned to.
-  void move_to(int64_t iteration);
+  void move_to(int64_t iteration) { current_ = iteration % device_.cores; }
 
   void compute(int64_t operations);
 
   /// A load or store that goes straight to a tensor, and stalls the compute engine.
   void access(int64_t bytes);
 
+  /// The compute engine reads or writes a local buffer.
   void touch(Buffer& buffer, bool writes);
   void copy(Buffer& buffer, Engine engine, int64_t bytes);
 

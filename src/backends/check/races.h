@@ -24,7 +24,7 @@ class Races {
 
   /// Starts a parallel loop, whose accesses cannot race with earlier ones. Code between parallel
   /// loops is a loop of one iteration.
-  void begin_loop(Iterations iterations = {});
+  void begin_loop(Iterations iterations);
   void begin_iteration(int64_t number);
 
   void read(const ir::Node* load, const Region& tensor, const Lanes& lanes);

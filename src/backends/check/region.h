@@ -36,8 +36,8 @@ struct Region {
   std::shared_ptr<History> history;  ///< Shared by all names of a written tensor.
 
   bool staged = false;
-  Extents valid;
-  std::vector<char> defined;
+  Extents valid;              ///< The shape of the data that a staged buffer holds.
+  std::vector<char> defined;  ///< Whether each element of a staged buffer has been written.
   DeviceModel::Buffer usage = {};
 };
 

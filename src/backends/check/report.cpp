@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/check/model.h"
-#include "backends/check/value.h"
+#include "backends/check/tiles.h"
 #include "support/text.h"
 #include "timeline/render.h"
 

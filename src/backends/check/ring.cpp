@@ -10,45 +10,38 @@ namespace tilewright::check {
 using ir::Node;
 using ir::Op;
 
-void Ring::Lease::check(const Node* site, const Progress& progress) const {
-  if (!ended) return;
-  const bool pushed = ended->op == Op::Push;
-  progress.fail_with(site, cat(buffer->name, " is used after ", name_of(ended->op)), ended,
-                     pushed ? "it was pushed here; use the buffer that pop gives"
-                            : "it was released here; release it after its last use");
-}
-
 Ring::Ring(const Node* queue, const Extents& shape, const Progress& progress)
     : queue_(queue), progress_(progress), last_(queue->get<ir::attr::Queue>().depth) {
-  for (int64_t i = 0; i < queue->get<ir::attr::Queue>().depth; ++i) {
+  for (size_t i = 0; i < last_.size(); ++i)
     buffers.emplace_back(cat("buffer ", i, " of ", ir::describe(queue)), queue->dtype, shape, true);
-  }
 }
 
-size_t Ring::position_of(const Region* buffer) const {
-  return std::find_if(buffers.begin(), buffers.end(),
-                      [&](const Region& own) { return &own == buffer; }) -
-         buffers.begin();
+Region& Ring::use(const Node* site, const Lease& lease) {
+  Region& buffer = buffers[lease.position];
+  if (!lease.ended) return buffer;
+  const bool pushed = lease.ended->op == Op::Push;
+  progress_.fail_with(site, cat(buffer.name, " is used after ", name_of(lease.ended->op)),
+                      lease.ended,
+                      pushed ? "it was pushed here; use the buffer that pop gives"
+                             : "it was released here; release it after its last use");
 }
 
 std::string Ring::state_of(size_t position) const {
   const Node* last = last_[position];
   if (!last) return cat("buffer ", position, " is free");
-  const char* deed = last->op == Op::Acquire ? "acquired"
-                     : last->op == Op::Push  ? "pushed"
-                                             : "popped";
-  const char* missing = last->op == Op::Acquire ? "pushed or released"
-                        : last->op == Op::Push  ? "popped"
-                                                : "released";
-  return cat("buffer ", position, " was ", deed, " on ", line_of(last), " and not ", missing);
+  const auto state = [&](const char* done, const char* missing) {
+    return cat("buffer ", position, " was ", done, " on ", line_of(last), " and not ", missing);
+  };
+  if (last->op == Op::Acquire) return state("acquired", "pushed or released");
+  return last->op == Op::Push ? state("pushed", "popped") : state("popped", "released");
 }
 
-Ring::Held Ring::lend(const Node* site, size_t position) {
+Ring::Lease Ring::lend(const Node* site, size_t position) {
   last_[position] = site;
-  return std::make_shared<Lease>(Lease{this, &buffers[position], site});
+  return {this, position, site};
 }
 
-Ring::Held Ring::acquire(const Node* site) {
+Ring::Lease Ring::acquire(const Node* site) {
   if (last_[next_]) {
     progress_.fail_with(
         site,
@@ -58,11 +51,11 @@ Ring::Held Ring::acquire(const Node* site) {
   }
   Region& buffer = buffers[next_];
   buffer.valid = buffer.shape;
-  std::fill(buffer.defined.begin(), buffer.defined.end(), 0);
+  std::ranges::fill(buffer.defined, 0);
   return lend(site, std::exchange(next_, (next_ + 1) % last_.size()));
 }
 
-Ring::Held Ring::pop(const Node* site) {
+Ring::Lease Ring::pop(const Node* site) {
   if (pushed_.empty()) {
     std::vector<std::string> states;
     for (size_t position = 0; position < last_.size(); ++position)
@@ -76,18 +69,18 @@ Ring::Held Ring::pop(const Node* site) {
 }
 
 void Ring::push(const Node* site, Lease& lease) {
-  lease.check(site, progress_);
+  const Region& buffer = use(site, lease);
   if (lease.began->op == Op::Pop) {
-    progress_.fail_with(site, lease.buffer->name + " is pushed a second time", lease.began,
+    progress_.fail_with(site, buffer.name + " is pushed a second time", lease.began,
                         "it was popped here; release it instead");
   }
-  pushed_.push_back(position_of(lease.buffer));
-  last_[pushed_.back()] = lease.ended = site;
+  pushed_.push_back(lease.position);
+  last_[lease.position] = lease.ended = site;
 }
 
 void Ring::release(const Node* site, Lease& lease) {
-  lease.check(site, progress_);
-  last_[position_of(lease.buffer)] = nullptr;
+  use(site, lease);
+  last_[lease.position] = nullptr;
   lease.ended = site;
 }
 

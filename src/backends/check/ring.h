@@ -12,20 +12,20 @@ class Ring {
   /// The right to use one buffer, from an acquire or a pop until a push or a release.
   struct Lease {
     Ring* ring;
-    Region* buffer;
+    size_t position;
     const ir::Node* began;
     const ir::Node* ended = nullptr;
-
-    void check(const ir::Node* site, const Progress& progress) const;
   };
-  using Held = std::shared_ptr<Lease>;
 
   Ring(const ir::Node* queue, const Extents& shape, const Progress& progress);
 
-  Held acquire(const ir::Node* site);
-  Held pop(const ir::Node* site);
+  Lease acquire(const ir::Node* site);
+  Lease pop(const ir::Node* site);
   void push(const ir::Node* site, Lease& lease);
   void release(const ir::Node* site, Lease& lease);
+
+  /// The leased buffer, for `site` to use. Fails if the lease has ended.
+  Region& use(const ir::Node* site, const Lease& lease);
 
   /// Fails if a buffer has not been released.
   void check_all_released() const;
@@ -33,9 +33,8 @@ class Ring {
   std::deque<Region> buffers;
 
  private:
-  size_t position_of(const Region* buffer) const;
   std::string state_of(size_t position) const;
-  Held lend(const ir::Node* site, size_t position);
+  Lease lend(const ir::Node* site, size_t position);
 
   const ir::Node* queue_;
   const Progress& progress_;

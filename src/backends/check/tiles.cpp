@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <new>
 #include <numeric>
 
-#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace tilewright::check {
@@ -123,13 +123,41 @@ void dot(const Value& a, const Value& b, DType dtype, Value& result) {
   round_sums(result, dtype);
 }
 
-/// Finite is 0, infinite 1, and NaN 2. An operation is reported if its result ranks above its
-/// inputs.
+/// Finite is 0, infinite 1, and NaN 2. A result that ranks above its inputs is reported.
 int severity(Scalar value, DType dtype) {
   return !is_float(dtype) ? 0 : std::isnan(value.real()) ? 2 : std::isinf(value.real()) ? 1 : 0;
 }
 
 }  // namespace
+
+int64_t volume(const Extents& shape) {
+  if (std::ranges::count(shape, 0) > 0) return 0;
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(count, extent, &count) || count > ir::kMaxExtent)
+      throw std::bad_alloc();
+  }
+  return count;
+}
+
+Extents dense_strides(const Extents& shape) {
+  Extents strides(shape.size());
+  uint64_t stride = 1;  // may wrap where another axis is empty
+  for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis])
+    strides[axis] = static_cast<int64_t>(stride);
+  return strides;
+}
+
+Extents unflatten(int64_t flat, const Extents& shape) {
+  Extents index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; flat /= shape[axis])
+    index[axis] = flat % shape[axis];
+  return index;
+}
+
+std::string index_text(const Extents& index) {
+  return "[" + (index.empty() ? "()" : join(index, ", ")) + "]";
+}
 
 int64_t compute_tile(const Node* node, Inputs inputs, Value& result) {
   const Value& x = *inputs[0];
@@ -175,12 +203,11 @@ std::string find_new_nonfinite(const Node* node, Inputs inputs, const Value& res
       }
       if (severity(value, node->dtype) <= cause) continue;
       const std::string_view name = node->op == Op::Cast ? name_of(node->dtype) : name_of(node->op);
-      return cat(is_sum ? "a sum" : cat(name, "(", join(operands, ", "), ")"), " is ",
-                 ir::to_text(value, node->dtype),
-                 result.shape.empty()
-                     ? ""
-                     : ", at element " + index_text(unflatten(row.first + i, result.shape)) +
-                           " of the tile");
+      const std::string problem = cat(is_sum ? "a sum" : cat(name, "(", join(operands, ", "), ")"),
+                                      " is ", ir::to_text(value, node->dtype));
+      if (result.shape.empty()) return problem;
+      return cat(problem, ", at element ", index_text(unflatten(row.first + i, result.shape)),
+                 " of the tile");
     }
   }
   return "";

@@ -4,9 +4,12 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
+#include "backends/cuda/codegen.h"
 #include "runtime/cache.h"
+#include "runtime/cuda/device_state.h"
 #include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
@@ -53,26 +56,20 @@ std::string output(Program program, const Api::Symbol<Program, size_t*>& measure
 }
 
 /// Polls for an interrupt on behalf of NVRTC, through which no exception may pass.
-class Cancellation {
- public:
+struct Cancellation {
   static int is_wanted(void* payload, void*) {
-    auto& self = *static_cast<Cancellation*>(payload);
-    const std::lock_guard lock(self.mutex_);
+    auto& [mutex, interrupt] = *static_cast<Cancellation*>(payload);
+    const std::lock_guard lock(mutex);
     try {
-      if (!self.interrupt_) poll_interrupt();
+      if (!interrupt) poll_interrupt();
     } catch (...) {
-      self.interrupt_ = std::current_exception();
+      interrupt = std::current_exception();
     }
-    return self.interrupt_ ? 1 : 0;
+    return interrupt ? 1 : 0;
   }
 
-  void rethrow() const {
-    if (interrupt_) std::rethrow_exception(interrupt_);
-  }
-
- private:
-  std::mutex mutex_;
-  std::exception_ptr interrupt_;
+  std::mutex mutex;
+  std::exception_ptr interrupt;
 };
 
 std::string compile(const std::string& source, const NvrtcTarget& target) {
@@ -87,7 +84,7 @@ std::string compile(const std::string& source, const NvrtcTarget& target) {
   Cancellation cancellation;
   if (api.set_flow_callback) api.set_flow_callback(program, Cancellation::is_wanted, &cancellation);
   const Status status = api.compile.unchecked(program, std::ssize(pointers), pointers.data());
-  cancellation.rethrow();
+  if (cancellation.interrupt) std::rethrow_exception(cancellation.interrupt);
   if (status == kSuccess) {
     return target.exact ? output(program, api.cubin_size, api.cubin)
                         : output(program, api.ptx_size, api.ptx);
@@ -99,14 +96,8 @@ std::string compile(const std::string& source, const NvrtcTarget& target) {
   throw Error(cat("NVRTC cannot compile (status ", status, "); reinstall ", api.path, "\n", log));
 }
 
-}  // namespace
-
-void check_supported(const GpuInfo& card) {
-  if (card.architecture >= kOldestArchitecture) return;
-  throw Error(cat(card.description(), " is too old: kernels need sm_", kOldestArchitecture,
-                  " (Ampere) or later. Use a newer card, or move the tensors to the CPU"));
-}
-
+/// Compiles CUDA C++ for the current context's GPU, or finds it in the cache, and loads it. The
+/// module is never unloaded, as a CUDA graph may launch it at any later time.
 Module load(const std::string& source, const GpuInfo& card) {
   const NvrtcTarget target(card);
   const runtime::Cache cache;
@@ -119,6 +110,43 @@ Module load(const std::string& source, const GpuInfo& card) {
   driver().load_module(&module, image->c_str());
   if (fresh) cache.insert(key, *image);
   return module;
+}
+
+}  // namespace
+
+runtime::Executable compile_for_gpu(const ir::Graph& safe, const passes::Layout& layout,
+                                    int device) {
+  if (const GpuInfo card(device); card.architecture < kOldestArchitecture) {
+    throw Error(cat(card.description(), " is too old: kernels need sm_", kOldestArchitecture,
+                    " (Ampere) or later. Use a newer card, or move the tensors to the CPU"));
+  }
+  DeviceState& state = DeviceState::on(device);
+  Code code = generate(safe, layout);
+  const OnGpu loading(state.gpu);
+  const RelaxedCaptureMode relaxed;
+  Module module = load(std::exchange(code.source, {}), state.gpu);
+  std::vector<Function> entries;
+  for (const std::string& name : code.entries) {
+    driver().find_function(&entries.emplace_back(), module, name.c_str());
+    driver().set_function_attribute(entries.back(), kDynamicSharedLimit, state.gpu.shared_bytes);
+  }
+  const int64_t sender = code.uses_mailbox ? state.register_sender(safe.name, code) : 0;
+
+  return [&state, code, entries, sender](runtime::Arguments arguments, runtime::Host& host,
+                                         void* handle) {
+    const auto stream = static_cast<Stream>(handle);
+    state.deliver_messages(host);
+    Plan plan(code, arguments, {state.gpu.multiprocessors, state.gpu.shared_bytes});
+    const OnGpu on_gpu(state.gpu);
+    const Workspace workspace(plan.workspace_bytes(), state, stream);
+    host.started = true;
+    for (Launch& launch :
+         std::move(plan).launches(workspace.address, state.mailbox_address(), sender)) {
+      void* parameters[] = {launch.words.data()};
+      driver().launch(entries[launch.entry], launch.blocks, 1, 1, abi::kThreads, 1, 1,
+                      launch.shared_bytes, stream, parameters, nullptr);
+    }
+  };
 }
 
 std::string describe_gpus() {

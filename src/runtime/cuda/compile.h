@@ -2,16 +2,14 @@
 
 #include <string>
 
-#include "runtime/cuda/gpu.h"
+#include "runtime/launch.h"
 
 namespace tilewright::cuda {
 
-/// Throws an Error that says what to do if kernels cannot be compiled for `card`.
-void check_supported(const GpuInfo& card);
-
-/// Compiles CUDA C++ for the current context's GPU, or finds it in the cache, and loads it. The
-/// module is never unloaded, as a CUDA graph may launch it at any later time.
-Module load(const std::string& source, const GpuInfo& card);
+/// Compiles a kernel that has been through `make_safe`, and loads it on a GPU. A launch queues it
+/// without waiting, or throws if the report of a fault in an earlier kernel has arrived.
+runtime::Executable compile_for_gpu(const ir::Graph& safe, const passes::Layout& layout,
+                                    int device);
 
 /// One line on the cards, the driver and NVRTC, or on why kernels cannot run on a GPU.
 std::string describe_gpus();

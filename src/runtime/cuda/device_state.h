@@ -1,13 +1,17 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
+#include <mutex>
 
+#include "backends/cuda/codegen.h"
 #include "runtime/cuda/gpu.h"
-#include "runtime/cuda/message_reader.h"
+#include "runtime/launch.h"
 
 namespace tilewright::cuda {
 
-/// The message reader and the memory pool that the kernels on one GPU share. They are never freed.
+/// What the kernels on one GPU share: a memory pool, and the mailbox, whose ring buffers carry
+/// their prints and faults to the host. Neither is ever freed.
 class DeviceState {
  public:
   static DeviceState& on(int device);
@@ -26,12 +30,47 @@ class DeviceState {
   /// The pool from which workspaces are allocated. The GPU's context must be current.
   Pool pool();
 
+  /// Returns the id that a kernel must put in its messages. The GPU's context must be current.
+  int64_t register_sender(const std::string& name, const Code& code);
+
+  /// The address on the GPU. It is zero until a sender has been registered.
+  Address mailbox_address() const { return mailbox_address_; }
+
+  /// Prints the messages that have arrived, and throws an ArgumentError for a fault. Never waits.
+  void deliver_messages(runtime::Host& host);
+
   const Gpu& gpu;
-  MessageReader messages;
 
  private:
+  struct Sender {
+    std::string name;
+    Code code;
+  };
+
+  std::string take_prints();
+  std::string take_fault();
+
   const int process_;  ///< The creator's id, since a forked child must not use this GPU.
   std::atomic<Pool> pool_ = nullptr;
+  std::mutex mutex_;  ///< For registering senders and taking messages.
+  std::deque<Sender> senders_;
+  abi::Mailbox* mailbox_ = nullptr;
+  std::atomic<Address> mailbox_address_ = 0;
+};
+
+/// Device memory that is allocated and freed in stream order, so the host need not wait for it.
+/// The GPU's context must be current for both.
+class Workspace {
+ public:
+  Workspace(int64_t bytes, DeviceState& state, Stream stream);
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  Address address = 0;
+
+ private:
+  Stream stream_;
 };
 
 }  // namespace tilewright::cuda

@@ -23,15 +23,13 @@ fs::path file_holding(const void* address) {
 }
 
 void* open_driver() {
-  void* library = open_library("libcuda.so.1");
-  if (library) return library;
+  if (void* library = open_library("libcuda.so.1")) return library;
   throw Error(cat("there is no NVIDIA driver (", dlerror(),
                   "). Install one, or start the container with its GPUs, until nvidia-smi works"));
 }
 
 void* open_nvrtc(int major) {
-  // The empty folder comes first: with it, dlopen finds a loaded copy or searches the system's
-  // path.
+  // The empty folder comes first, so that dlopen finds a loaded copy or searches the system path.
   std::vector<fs::path> folders = {""};
   const fs::path packages = file_holding(&kOldestVersion).parent_path().parent_path();
   if (packages.is_absolute()) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // All that Tilewright uses of the CUDA driver and of NVRTC. Both are loaded on first use, so that
-// it builds and runs where they are absent. tests/python/test_cuda_headers.py compares each
+// it builds and runs where they are absent. tests/python/runtime/test_cuda_headers.py compares each
 // signature, symbol and constant here with NVIDIA's headers.
 
 #include <cstddef>
@@ -176,8 +176,7 @@ class Nvrtc final : public Api {
   int version = 0;
   std::string path;
 
-  /// nvrtcSetFlowCallback, or null before NVRTC 12.8. A callback that gives 1 cancels a
-  /// compilation.
+  /// nvrtcSetFlowCallback, or null before NVRTC 12.8. The callback cancels by returning 1.
   Status (*set_flow_callback)(Program, int (*callback)(void*, void*), void* payload);
 
   Symbol<int*, int*> get_version{this, "nvrtcVersion"};

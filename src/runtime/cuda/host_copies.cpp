@@ -57,30 +57,34 @@ class PinnedCopy {
 
 }  // namespace
 
-void HostCopies::add(Argument& argument, bool written) {
-  for (const TensorView& view : ir::tensors_of(argument)) {
-    if (view.device != kCpu && view.size() > 0)
-      tensors_.push_back({const_cast<TensorView*>(&view), written});
+void with_host_copies(const std::vector<CopiedArgument>& arguments, runtime::Host& host,
+                      const std::function<void()>& work) {
+  struct GpuTensor {
+    TensorView* view;
+    ByteRange bytes;
+    bool written;
+  };
+  std::vector<GpuTensor> tensors;
+  for (const auto& [argument, written] : arguments) {
+    for (const TensorView& view : ir::tensors_of(*argument)) {
+      if (view.device != kCpu && view.size() > 0)
+        tensors.push_back({const_cast<TensorView*>(&view), ByteRange(view), written});
+    }
   }
-}
-
-void HostCopies::on_host(runtime::Host& host, const std::function<void()>& work) {
   // All GPUs and the host share one address space, so overlapping views are on one device.
-  std::sort(tensors_.begin(), tensors_.end(), [](GpuTensor a, GpuTensor b) {
-    return ByteRange(*a.view).begin < ByteRange(*b.view).begin;
-  });
+  std::ranges::sort(tensors, {}, [](const GpuTensor& tensor) { return tensor.bytes.begin; });
   std::deque<PinnedCopy> buffers;
   std::vector<std::pair<const PinnedCopy*, ByteRange>> outputs;
-  for (auto first = tensors_.begin(); first != tensors_.end();) {
-    ByteRange bytes(*first->view);
+  for (auto first = tensors.begin(); first != tensors.end();) {
+    ByteRange bytes = first->bytes;
     auto last = first + 1;
-    for (; last != tensors_.end() && ByteRange(*last->view).begin < bytes.end; ++last)
-      bytes.end = std::max(bytes.end, ByteRange(*last->view).end);
+    for (; last != tensors.end() && last->bytes.begin < bytes.end; ++last)
+      bytes.end = std::max(bytes.end, last->bytes.end);
     DeviceState::on(first->view->device).synchronize(host);
     const PinnedCopy& buffer = buffers.emplace_back(first->view->device, bytes);
     for (; first != last; ++first) {
-      buffer.fetch(ByteRange(*first->view));
-      if (first->written) outputs.emplace_back(&buffer, ByteRange(*first->view));
+      buffer.fetch(first->bytes);
+      if (first->written) outputs.emplace_back(&buffer, first->bytes);
       first->view->data = buffer.copy_of(reinterpret_cast<intptr_t>(first->view->data));
       first->view->device = kCpu;
     }
