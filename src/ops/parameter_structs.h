@@ -29,6 +29,13 @@ auto members_of(const T& value) {
   }
 }
 
+/// The names of a struct's members, with commas between them. Null for any other type.
+template <class T>
+const char* member_names() {
+  if constexpr (requires { T::kNames; }) return T::kNames;
+  return nullptr;
+}
+
 /// One tuple of `values`, in which each struct of parameters is replaced by its members.
 template <class... Values>
 auto flatten(const Values&... values) {
@@ -54,14 +61,14 @@ auto with_flat_parameters(void (*body)(const Parameters&...), std::tuple<Flat...
   };
 }
 
-/// A kernel whose `body` may take structs of parameters. Each of `names` is a struct's `kNames`, or
-/// the names of other parameters with commas between them.
+/// A kernel whose `body` may take structs of parameters. `names` are those of its other parameters.
 template <class... Parameters>
-Kernel make_kernel(std::string name, std::initializer_list<const char*> names,
-                   void (*body)(const Parameters&...)) {
+Kernel make_kernel(std::string name, void (*body)(const Parameters&...),
+                   const std::vector<std::string>& names = {}) {
   std::vector<std::string> flat_names;
-  for (const char* list : names) {
-    std::istringstream words(list);
+  size_t next = 0;
+  for (const char* members : {member_names<Parameters>()...}) {
+    std::istringstream words(members ? members : names.at(next++));
     for (std::string word; std::getline(words >> std::ws, word, ',');) flat_names.push_back(word);
   }
   return {std::move(name), flat_names, with_flat_parameters(body, kFlatTypes<Parameters...>)};

@@ -167,6 +167,13 @@ TEST_F(FusedJoint, RefusesBadInputBeforeWritingAnything) {
   EXPECT_CONTAINS(error({.dropout = 2}), "dropout is 2");
   EXPECT_CONTAINS(error({.loss = {.big_blank_durations = {2}}}), "no big_blank_durations");
   EXPECT_CONTAINS(error({.loss = {.blank = 2}}), "the blank\nin a call of transducer_joint_loss");
+  batch.network.weight.device = 0;
+  EXPECT_CONTAINS(error({}), "weight is on a GPU");
+  batch.network.weight = views_of(gradients).weight;
+  EXPECT_CONTAINS(error({}), "gradients.weight overlaps");
+  batch.network.weight.data = nullptr;
+  EXPECT_CONTAINS(error({}), "weight has elements but no memory");
+  batch.network = views_of(network);
   batch.network.weight.dtype = DType::Float32;
   EXPECT_CONTAINS(error({}), "weight is float32 (6, 5), but must be float64");
   EXPECT_EQ(costs, (std::vector<double>{0, 0}));

@@ -116,13 +116,12 @@ void merge_backward(const MergeInputs& in, const MergeGradients& grads) {
 
 const Kernel& attn_res_merge() {
   static const Kernel kernel =
-      make_kernel("attn_res_merge", {MergeInputs::kNames, "addend, merged, total"}, merge_forward);
+      make_kernel("attn_res_merge", merge_forward, {"addend", "merged", "total"});
   return kernel;
 }
 
 const Kernel& attn_res_merge_backward() {
-  static const Kernel kernel = make_kernel(
-      "attn_res_merge_backward", {MergeInputs::kNames, MergeGradients::kNames}, merge_backward);
+  static const Kernel kernel = make_kernel("attn_res_merge_backward", merge_backward);
   return kernel;
 }
 

@@ -1,5 +1,7 @@
 #include "tokens.h"
 
+#include "support/text.h"
+
 namespace tilewright::ops::residuals {
 namespace {
 
@@ -70,14 +72,11 @@ void Tokens::for_each_outer(const Indices& outer, const TokenBody& body) const {
 }
 
 void expect_shape(const std::string& name, const Tensor& tensor, const std::vector<Tile>& shape) {
-  if (tensor.rank() != std::ssize(shape)) {
-    throw ArgumentError(name + " has " + std::to_string(tensor.rank()) + " axes, but needs " +
-                        std::to_string(shape.size()));
-  }
+  if (tensor.rank() != std::ssize(shape))
+    throw ArgumentError(cat(name, " has ", tensor.rank(), " axes, but needs ", shape.size()));
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    require(tensor.shape(axis) == shape[axis],
-            {"axis " + std::to_string(axis) + " of " + name + " has length ", tensor.shape(axis),
-             ", but needs ", shape[axis]});
+    require(tensor.shape(axis) == shape[axis], {cat("axis ", axis, " of ", name, " has length "),
+                                                tensor.shape(axis), ", but needs ", shape[axis]});
   }
 }
 

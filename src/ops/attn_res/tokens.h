@@ -58,7 +58,7 @@ class Tokens {
 
  private:
   /// Parallel loops over all axes of tokens but the last.
-  void for_each_outer(const Indices& outer, const std::function<void(const Token&)>& body) const;
+  void for_each_outer(const Indices& outer, const TokenBody& body) const;
 
   std::vector<Tile> shape_;
   int64_t width_;

@@ -176,33 +176,26 @@ const Kernel& choose_runs() {
 }
 
 const Kernel& activate() {
-  static const Kernel kernel = make_kernel(
-      "joint_activate", {BlockPosition<>::kNames, HiddenLayer<>::kNames, "hidden"}, write_hidden);
+  static const Kernel kernel = make_kernel("joint_activate", write_hidden, {"hidden"});
   return kernel;
 }
 
 const Kernel& score_block() {
   static const Kernel kernel =
-      make_kernel("joint_score",
-                  {BlockPosition<>::kNames, BlockLogits<>::kNames, "sigma, normalisers, weights"},
-                  write_block_weights);
+      make_kernel("joint_score", write_block_weights, {"sigma", "normalisers", "weights"});
   return kernel;
 }
 
 const Kernel& gradient_block() {
   static const Kernel kernel =
-      make_kernel("joint_gradient",
-                  {BlockPosition<>::kNames, BlockLogits<>::kNames,
-                   "normalisers, posteriors, scales, fastemit_lambda, clamp"},
-                  write_block_gradient);
+      make_kernel("joint_gradient", write_block_gradient,
+                  {"normalisers", "posteriors", "scales", "fastemit_lambda", "clamp"});
   return kernel;
 }
 
 const Kernel& activate_backward() {
-  static const Kernel kernel = make_kernel(
-      "joint_activate_backward",
-      {BlockPosition<>::kNames, HiddenLayer<>::kNames, "grad_hidden, grad_encoder, grad_predictor"},
-      add_state_gradients);
+  static const Kernel kernel = make_kernel("joint_activate_backward", add_state_gradients,
+                                           {"grad_hidden", "grad_encoder", "grad_predictor"});
   return kernel;
 }
 

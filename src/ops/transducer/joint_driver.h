@@ -36,8 +36,8 @@ class JointDriver {
                 const MaybeArray& grad_predictor, const MaybeArray& grad_weight,
                 const MaybeArray& grad_bias) {
     const auto backward = lattice_.begin_backward(grad_costs);
-    const auto runs = lattice_.runs(backward.first, backward.second, skip_below);
-    for_each_block(runs, [&](auto& position, auto& block) {
+    const auto& [posteriors, scales] = backward;
+    for_each_block(lattice_.runs(posteriors, scales, skip_below), [&](auto& position, auto& block) {
       lattice_.backward_block(position, block.output, bias_, backward);
       linear_.add_parameter_gradients(block, grad_weight, grad_bias);
       if (!grad_encoder) return;

@@ -110,8 +110,7 @@ class LatticeDriver {
                     backward.first, backward.second, options_.fastemit_lambda, options_.clamp);
   }
 
-  /// With `scales`, each run leaves out the cells at its ends whose posterior is under
-  /// `skip_below`.
+  /// With `scales`, a run omits the cells at its ends whose posterior is under `skip_below`.
   Runs runs(const Array& posteriors, const MaybeArray& scales, double skip_below) {
     const Array firsts = executor.empty(DType::Int64, {executor.size(sizes_, 0) * frames_});
     const Array lengths = executor.empty_like(firsts);

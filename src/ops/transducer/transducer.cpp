@@ -4,6 +4,8 @@
 
 #include "ops/executor.h"
 #include "ops/transducer/joint_driver.h"
+#include "runtime/arguments.h"
+#include "runtime/overlap.h"
 
 namespace tilewright::ops {
 namespace {
@@ -13,12 +15,13 @@ using CpuLattice = transducer::LatticeDriver<CpuExecutor>;
 
 constexpr int64_t kAnySize = -1;
 
-Sizes shape_of(const TensorView& view) {
-  return {view.shape, view.shape + std::clamp(view.rank, 0, kMaxRank)};
-}
+Sizes shape_of(const TensorView& view) { return {view.shape, view.shape + view.rank}; }
 
 /// `type` is "floats", "integers" or the name of one type.
 void expect(const char* name, const TensorView& view, const Sizes& shape, std::string_view type) {
+  // Launches check this too, but the joint's weight and its gradient go only to the caller's BLAS.
+  runtime::check_argument(name, view);
+  if (view.device != kCpu) throw ArgumentError(cat(name, " is on a GPU, but must be on the CPU"));
   const Sizes given = shape_of(view);
   const auto fits = [](int64_t size, int64_t wanted) {
     return wanted == kAnySize ? size >= 0 : size == wanted;
@@ -112,6 +115,8 @@ void transducer_joint_loss(const JointBatch& batch, const MatrixProduct& multipl
     const auto expect_gradient = [&](const char* name, const TensorView& view, const auto& of) {
       expect(name, view, shape_of(of), type);
       if (!view.writable) throw ArgumentError(cat(name, " is read-only"));
+      if (view.size() > 0 && runtime::overlap(view, of))
+        throw ArgumentError(cat(name, " overlaps the tensor whose gradient it is"));
     };
     expect_gradient("gradients.encoder", gradients->encoder, encoder);
     expect_gradient("gradients.predictor", gradients->predictor, predictor);

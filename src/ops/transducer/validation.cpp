@@ -111,15 +111,15 @@ int64_t checked_blank(const TransducerOptions& options, int64_t classes) {
 }
 
 const Kernel& load_samples() {
-  static const Kernel kernel = make_kernel(
-      "transducer_load_samples", {Samples<>::kNames, "sizes, labels"}, write_sizes_and_labels);
+  static const Kernel kernel =
+      make_kernel("transducer_load_samples", write_sizes_and_labels, {"sizes", "labels"});
   return kernel;
 }
 
 const Kernel& refuse_bad_samples() {
   // A GPU's error ends with "in an earlier call of" and this name, so the name is for users.
-  static const Kernel kernel = make_kernel("a transducer loss or alignment",
-                                           {Samples<>::kNames, "joint"}, require_valid_samples);
+  static const Kernel kernel =
+      make_kernel("a transducer loss or alignment", require_valid_samples, {"joint"});
   return kernel;
 }
 
