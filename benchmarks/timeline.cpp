@@ -1,4 +1,4 @@
-// Times the simulator on a pipeline with transfer delays and a memory cap on every rank.
+// Times the simulator on a pipeline with transfer delays and a pool of memory on every rank.
 // Usage: timeline [tasks]
 
 #include "timeline/timeline.h"
@@ -31,7 +31,7 @@ Timeline build_pipeline(int microbatches) {
   for (int rank = 0; rank < kRanks; ++rank) {
     const int in_flight = std::min(kRanks - rank, microbatches);
     const ResourceId device = work.add_resource("rank " + std::to_string(rank));
-    const PoolId memory = work.add_pool("activations", in_flight);
+    const PoolId memory = work.add_pool("activations");
     std::vector<TaskId> forward, backward;
     for (int step = 0; step < microbatches + in_flight; ++step) {
       if (const int batch = step - in_flight; batch >= 0) {

@@ -58,9 +58,8 @@ std::string busy_text(const Schedule& schedule, ResourceId resource) {
 }
 
 std::string peak_text(const Schedule& schedule, PoolId pool) {
-  const auto& [name, capacity] = schedule.timeline.pools()[pool];
-  return cat(name, ": peak ", number_text(schedule.pools[pool].peak),
-             capacity == kUnlimited ? "" : " of " + number_text(capacity));
+  return cat(schedule.timeline.pools()[pool].name, ": peak ",
+             number_text(schedule.pools[pool].peak));
 }
 
 }  // namespace tilewright::timeline

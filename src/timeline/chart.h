@@ -45,7 +45,7 @@ std::string makespan_text(const Schedule& schedule, const RenderOptions& options
 /// "80% busy"
 std::string busy_text(const Schedule& schedule, ResourceId resource);
 
-/// "local memory: peak 3 of 4"
+/// "local memory: peak 3"
 std::string peak_text(const Schedule& schedule, PoolId pool);
 
 }  // namespace tilewright::timeline

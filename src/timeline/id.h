@@ -44,7 +44,7 @@ class IdTable {
   void reserve(size_t size) { rows_.reserve(size); }
 
   void require(Id<Thing> id) const {
-    if (!contains(id)) refuse_unknown_id(Thing::kNoun, id.index, rows_.size());
+    if (id.index >= rows_.size()) refuse_unknown_id(Thing::kNoun, id.index, rows_.size());
   }
 
   Row& operator[](Id<Thing> id) {
@@ -65,7 +65,6 @@ class IdTable {
     }
   }
 
-  bool contains(Id<Thing> id) const { return id.index < rows_.size(); }
   uint32_t size() const { return static_cast<uint32_t>(rows_.size()); }
   bool empty() const { return rows_.empty(); }
   auto begin() const { return rows_.begin(); }

@@ -22,7 +22,6 @@ struct RenderOptions {
   std::string time_unit = {};  ///< Follows each time, as in "ms" or "modelled cycles".
 
   int text_columns = 72;             ///< The width of the time axis, without the labels beside it.
-  bool memory = true;                ///< Whether to show the pools.
   double microseconds_per_unit = 1;  ///< Trace viewers need real time, in whole nanoseconds.
 
   std::vector<KindStyle> styles = {};  ///< In the legend's order. Other kinds follow.

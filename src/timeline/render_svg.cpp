@@ -63,7 +63,7 @@ std::vector<LevelRange> level_ranges(const PoolUse& use, const TimeAxis& axis) {
     poll_interrupt(at);
     const auto [time, level] = use.curve[at];
     const int column = axis.column(time);
-    if (found.empty() || found.back().column != column) found.push_back({column, kUnlimited, 0, 0});
+    if (found.empty() || found.back().column != column) found.push_back({column, INFINITY, 0, 0});
     LevelRange& range = found.back();
     // A dip that lasts no time is hidden, but such a spike is shown, since it may be the peak.
     const bool lasts = at + 1 == use.curve.size() || use.curve[at + 1].time > time;
@@ -90,9 +90,9 @@ class SvgWriter {
     draw_legend();
     draw_rows();
     draw_axis();
-    if (options_.memory && options_.compact_memory) {
+    if (options_.compact_memory) {
       draw_pools_compactly();
-    } else if (options_.memory) {
+    } else {
       timeline_.pools().for_each([&](PoolId pool, const Pool&) { draw_pool(pool); });
     }
 
@@ -220,16 +220,7 @@ class SvgWriter {
     y_ += kGap;
     text(left_, peak_text(schedule_, pool));
     y_ += kLineHeight;
-
-    // A capacity far above the peak would flatten the curve; the caption gives it anyway.
-    const PoolUse& use = schedule_.pools[pool];
-    const double capacity = timeline_.pools()[pool].capacity;
-    const bool show_capacity = capacity / 4 < use.peak;
-    draw_curve(use, show_capacity ? capacity : use.peak, kCurveHeight);
-    if (show_capacity) {
-      body_ += cat("<path d='M", left_, " ", y_, "H", right_, "' stroke='", kAlarm,
-                   "' stroke-dasharray='4 3'/>\n");
-    }
+    draw_curve(schedule_.pools[pool], schedule_.pools[pool].peak, kCurveHeight);
     y_ += kCurveHeight;
   }
 

@@ -18,8 +18,7 @@ constexpr char kOutOfLetters = '#';
 
 std::string spaces(int count) { return std::string(std::max(count, 0), ' '); }
 
-/// A different letter for each kind, preferably from its last word: "copy in" is I, "copy out" is
-/// O.
+/// A different letter for each kind, preferably from its last word: "copy in" is I.
 IdTable<Kind, char> choose_letters(const IdTable<Kind>& kinds) {
   constexpr std::string_view kAlphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   std::string unused(kAlphabet);
@@ -124,10 +123,8 @@ std::string render_text(const Schedule& schedule, const RenderOptions& options) 
   }
   add_line(draw_legend(timeline.kinds(), letters, options));
   add_line(printable(makespan_text(schedule, options)));
-  if (options.memory) {
-    timeline.pools().for_each(
-        [&](PoolId pool, const Pool&) { add_line(printable(peak_text(schedule, pool))); });
-  }
+  timeline.pools().for_each(
+      [&](PoolId pool, const Pool&) { add_line(printable(peak_text(schedule, pool))); });
   add_line(explain_deadlock(schedule));
   return text;
 }

@@ -44,7 +44,7 @@ class TraceWriter {
           << R"(,"time_unit":)" << json_string(options_.time_unit) << R"(,"microseconds_per_unit":)"
           << options_.microseconds_per_unit << R"(},"traceEvents":[)";
     write_tasks(write_threads());
-    if (options_.memory) write_counters();
+    write_counters();
     json_ << "\n]}\n";
     return std::move(json_).str();
   }
@@ -89,8 +89,7 @@ class TraceWriter {
     });
   }
 
-  /// Viewers hide a trace's title, which may say that times are modelled, so each process repeats
-  /// it.
+  /// Each process repeats the title, which viewers hide, since it may say that times are modelled.
   int add_process(std::string_view name) {
     const std::string_view colon = options_.title.empty() || name.empty() ? "" : ": ";
     event("M", "process_name", ++processes_, R"("args":{"name":)",

@@ -36,14 +36,11 @@ struct Wait {
     kQueued,      ///< `on` is the next task of the same resource.
     kDependency,  ///< The task depends on `on`.
     kRendezvous,  ///< The task must start together with `on`.
-    kMemory,      ///< `amount` does not fit in `pool`, some of which `on` would release.
   };
 
   TaskId task;
   Reason reason;
-  TaskId on;  ///< Unset for memory that no other task could supply.
-  PoolId pool = {};
-  double amount = 0;
+  TaskId on;
 };
 
 /// The result of simulating a timeline. After a deadlock the figures cover the tasks that did run.
@@ -58,7 +55,7 @@ struct Schedule {
   std::vector<TaskId> critical_path;
 
   /// Empty if every task ran. Otherwise a cycle: each task waits for the next, and the last for the
-  /// first. A request for memory that can never be met is instead a single wait, on no task.
+  /// first.
   std::vector<Wait> deadlock;
 
   bool deadlocked() const { return !deadlock.empty(); }
@@ -70,6 +67,10 @@ struct Schedule {
 /// reported in the result and is not thrown. Releasing more than a pool holds is an
 /// `ArgumentError`.
 Schedule simulate(Timeline timeline);
+
+/// The cycle of waits in a simulation that stopped with tasks left, for `Schedule::deadlock`. Tasks
+/// that only wait for the cycle are left out.
+std::vector<Wait> find_deadlock(const Schedule& schedule);
 
 /// Describes the deadlock, with one wait on each line. Empty if there is no deadlock.
 std::string explain_deadlock(const Schedule& schedule);

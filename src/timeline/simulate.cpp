@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <queue>
+#include <functional>
+#include <numeric>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -9,43 +10,70 @@
 #include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
-#include "timeline/by_task.h"
 #include "timeline/escape.h"
-#include "timeline/pool_tracker.h"
 #include "timeline/schedule.h"
 
 namespace tilewright::timeline {
 namespace {
 
-/// The order of events within an instant. Memory is handed out last, so that everything released
+// Amounts may be fractions. A pool counts as empty when only this share of its peak is left.
+constexpr double kRounding = 1e-12;
+
+// The tolerance for releasing more than is allocated. It is larger, because rounding errors
+// accumulate over a long run and must not make a valid timeline fail.
+constexpr double kReleaseTolerance = 1e-9;
+
+/// An index from each task to the rows of a table that name it, in compressed sparse row form. A
+/// vector for each task would take more memory than the rest of the simulation.
+template <class Row>
+class ByTask {
+ public:
+  ByTask(const IdTable<Row>& rows, size_t task_count)
+      : rows_(rows), first_(rows.empty() ? 0 : task_count + 1), order_(rows.size()) {
+    for (const Row& row : rows) ++first_[row.task.index];
+    std::partial_sum(first_.begin(), first_.end(), first_.begin());
+    // Filling backwards turns each task's end into its beginning, and keeps its rows in order.
+    for (uint32_t index = rows.size(); index-- > 0;) {
+      poll_interrupt(index);
+      order_[--first_[rows[{index}].task.index]] = {index};
+    }
+  }
+
+  template <class Visit>
+  void for_each(TaskId task, Visit visit) const {
+    if (first_.empty()) return;
+    for (uint32_t at = first_[task.index]; at < first_[task.index + 1]; ++at) {
+      visit(rows_[order_[at]]);
+    }
+  }
+
+ private:
+  const IdTable<Row>& rows_;
+  std::vector<uint32_t> first_;
+  std::vector<Id<Row>> order_;
+};
+
+/// The total that a task and its partner allocate from one pool.
+struct Allocation {
+  PoolId pool;
+  double amount = 0;
+};
+
+/// The order of events within an instant. Memory is allocated last, so that everything released
 /// at that instant counts first, even by a chain of tasks that take no time.
-enum class Phase : uint8_t { kFinish, kReady, kAdmit };
+enum class Phase : uint8_t { kFinish, kReady, kAllocate };
 
 struct Event {
   double time;
   Phase phase;
-  uint32_t subject;  ///< A pool for `kAdmit`, otherwise a task.
-
-  auto order() const { return std::tuple(time, phase, subject); }
-};
-
-/// A task that is waiting only for memory.
-struct MemoryWaiter {
-  double amount;
   TaskId task;
+  Allocation first = {};  ///< For `kAllocate`. A pool serves the smallest amount first.
 
-  auto order() const { return std::tuple(amount, task.index); }
+  auto order() const { return std::tuple(time, phase, first.pool.index, first.amount, task.index); }
 };
 
-struct ComesLater {
-  bool operator()(const auto& a, const auto& b) const { return a.order() > b.order(); }
-};
-
-template <class Item>
-using Queue = std::priority_queue<Item, std::vector<Item>, ComesLater>;
-
-/// The pending events. Only memory makes a task's start depend on what else happens at that time.
-/// Without memory changes the events are therefore not sorted, which saves most of the work.
+/// The pending events. Only the levels of memory depend on the order of events. Without memory
+/// changes the events are therefore not sorted, which saves most of the work.
 class EventQueue {
  public:
   explicit EventQueue(bool in_order) : in_order_(in_order) {}
@@ -54,11 +82,11 @@ class EventQueue {
 
   void add(Event event) {
     events_.push_back(event);
-    if (in_order_) std::ranges::push_heap(events_, ComesLater());
+    if (in_order_) std::ranges::push_heap(events_, std::greater(), &Event::order);
   }
 
   Event take() {
-    if (in_order_) std::ranges::pop_heap(events_, ComesLater());
+    if (in_order_) std::ranges::pop_heap(events_, std::greater(), &Event::order);
     const Event event = events_.back();
     events_.pop_back();
     return event;
@@ -69,7 +97,7 @@ class EventQueue {
   std::vector<Event> events_;
 };
 
-/// A discrete-event simulation. Only a resource's next task can be in a queue, so the queues stay
+/// A discrete-event simulation. Only a resource's next task has an event, so the queue stays
 /// as short as the list of resources however many tasks there are.
 class Simulator {
  public:
@@ -78,29 +106,34 @@ class Simulator {
         timeline_(schedule.timeline),
         tasks_(timeline_.tasks()),
         dependents_(timeline_.dependencies(), tasks_.size()),
-        tracker_(timeline_, schedule.pools),
+        changes_(timeline_.memory_changes(), tasks_.size()),
         progress_(tasks_.size()),
-        pools_(timeline_.pools().size()),
-        events_(!timeline_.memory_changes().empty()) {}
+        next_on_resource_(tasks_.size()),
+        events_(!timeline_.memory_changes().empty()) {
+    // The curves are the largest part of a result, so reserve exactly their size.
+    IdTable<Pool, size_t> steps(schedule.pools.size());
+    for (const MemoryChange& change : timeline_.memory_changes()) ++steps[change.pool];
+    steps.for_each([&](PoolId pool, size_t count) { schedule.pools[pool].curve.reserve(count); });
+  }
 
   void run() {
     count_prerequisites();
     tasks_.for_each([&](TaskId task, const Task&) {
-      if (leader(task) == task && progress_[task].unmet == 0) post(0, Phase::kReady, task);
+      if (leader(task) == task && progress_[task].unmet == 0) events_.add({0, Phase::kReady, task});
     });
 
     while (!events_.empty()) {
       const Event event = events_.take();
       now_ = event.time;
       switch (event.phase) {
-        case Phase::kFinish: finish({event.subject}); break;
-        case Phase::kReady: start_or_wait({event.subject}); break;
-        case Phase::kAdmit: admit({event.subject}); break;
+        case Phase::kFinish: finish(event.task); break;
+        case Phase::kReady: start_or_defer(event.task); break;
+        case Phase::kAllocate: allocate_and_start(event.task); break;
       }
     }
 
     summarise();
-    if (finished_ < tasks_.size()) schedule_.deadlock = find_deadlock(schedule_, tracker_);
+    if (finished_ < tasks_.size()) schedule_.deadlock = find_deadlock(schedule_);
   }
 
  private:
@@ -111,25 +144,13 @@ class Simulator {
     uint32_t unmet = 0;  ///< Dependencies, and the task ahead on the resource; then `kStarted`.
   };
 
-  /// Until a task starts, its start time holds the earliest that the prerequisites met so far
-  /// allow.
+  /// Until a task starts, its start time is the earliest that its finished prerequisites allow.
   double& ready(TaskId task) { return schedule_.start[task]; }
-
-  struct PoolQueue {
-    Queue<MemoryWaiter> waiters;
-    TaskId last_releaser;
-  };
 
   /// The two tasks of a rendezvous share one `Progress`, that of the task that was added first.
   TaskId leader(TaskId task) const { return {std::min(task.index, tasks_[task].partner.index)}; }
 
-  template <class Subject>
-  void post(double time, Phase phase, Id<Subject> subject) {
-    events_.add({time, phase, subject.index});
-  }
-
   void count_prerequisites() {
-    next_on_resource_ = IdTable<Task, TaskId>(tasks_.size());
     IdTable<Resource, TaskId> last_on_resource(timeline_.resources().size());
     tasks_.for_each([&](TaskId id, const Task& task) {
       if (const TaskId ahead = std::exchange(last_on_resource[task.resource], id)) {
@@ -142,30 +163,51 @@ class Simulator {
     }
   }
 
-  void start_or_wait(TaskId task) {
-    const std::vector<Request>& requests = tracker_.requests(task);
-    if (requests.empty()) return start(task);
-    const auto [pool, amount] = requests.front();
-    pools_[pool].waiters.push({amount, task});
-    post(now_, Phase::kAdmit, pool);
+  /// One for each pool that `task` or its partner allocates from. Valid until the next call.
+  const std::vector<Allocation>& allocations(TaskId task) {
+    const auto add = [&](const MemoryChange& change) {
+      if (change.amount < 0) return;
+      const auto same = std::ranges::find(allocations_, change.pool, &Allocation::pool);
+      if (same == allocations_.end()) return allocations_.push_back({change.pool, change.amount});
+      same->amount += change.amount;
+    };
+    allocations_.clear();
+    changes_.for_each(task, add);
+    if (const TaskId partner = tasks_[task].partner) changes_.for_each(partner, add);
+    return allocations_;
   }
 
-  /// Starts at most one waiting task, since that task may release memory before the next one
-  /// starts.
-  void admit(PoolId pool) {
-    auto& [waiters, last_releaser] = pools_[pool];
-    if (waiters.empty() || !tracker_.fits({pool, waiters.top().amount})) return;
-    const TaskId task = waiters.top().task;
-    waiters.pop();
-    if (!waiters.empty()) post(now_, Phase::kAdmit, pool);
+  void start_or_defer(TaskId task) {
+    const std::vector<Allocation>& needed = allocations(task);
+    if (needed.empty()) return start(task);
+    events_.add({now_, Phase::kAllocate, task, needed.front()});
+  }
 
-    if (const auto elsewhere = tracker_.first_unmet_request(task)) {
-      pools_[elsewhere->pool].waiters.push({elsewhere->amount, task});
-      return;
+  void allocate_and_start(TaskId task) {
+    for (const auto& [pool, amount] : allocations(task)) {
+      PoolUse& use = schedule_.pools[pool];
+      use.left += amount;
+      if (std::isinf(use.left)) {
+        throw ArgumentError(cat("timeline: the memory in ", in_quotes(timeline_.pools()[pool].name),
+                                " overflows; use a larger unit"));
+      }
+      use.peak = std::max(use.peak, use.left);
+      use.curve.push_back({now_, use.left});
     }
-    if (now_ > ready(task)) progress_[task].cause = last_releaser;
-    tracker_.allocate(task, now_);
     start(task);
+  }
+
+  void release(const MemoryChange& change) {
+    PoolUse& use = schedule_.pools[change.pool];
+    const double level = use.left + change.amount;
+    if (level < -kReleaseTolerance * use.peak) {
+      throw ArgumentError(cat(
+          "timeline: ", in_quotes(timeline_.label(change.task)), " releases ",
+          number_text(-change.amount), " of ", in_quotes(timeline_.pools()[change.pool].name),
+          " at time ", number_text(now_), ", when only ", number_text(use.left), " is allocated"));
+    }
+    use.left = level <= kRounding * use.peak ? 0 : level;
+    use.curve.push_back({now_, use.left});
   }
 
   void start(TaskId first) {
@@ -173,16 +215,15 @@ class Simulator {
       if (!task) continue;
       schedule_.start[task] = now_;
       progress_[task].unmet = kStarted;
-      post(from_now(tasks_[task].duration, task), Phase::kFinish, task);
+      events_.add({from_now(tasks_[task].duration, task), Phase::kFinish, task});
     }
   }
 
   void finish(TaskId task) {
     poll_interrupt(++finished_);
     if (finishes_after(task, last_to_finish_)) last_to_finish_ = task;
-    tracker_.release(task, now_, [&](PoolId pool) {
-      pools_[pool].last_releaser = task;
-      if (!pools_[pool].waiters.empty()) post(now_, Phase::kAdmit, pool);
+    changes_.for_each(task, [&](const MemoryChange& change) {
+      if (change.amount < 0) release(change);
     });
     if (const TaskId next = next_on_resource_[task]) satisfy(next, task, now_);
     dependents_.for_each(task, [&](const Dependency& dependency) {
@@ -204,7 +245,7 @@ class Simulator {
       ready(task) = time;
       progress.cause = prerequisite;
     }
-    if (--progress.unmet == 0) post(ready(task), Phase::kReady, task);
+    if (--progress.unmet == 0) events_.add({ready(task), Phase::kReady, task});
   }
 
   double from_now(double interval, TaskId task) const {
@@ -247,10 +288,10 @@ class Simulator {
   const Timeline& timeline_;
   const IdTable<Task>& tasks_;
   ByTask<Dependency> dependents_;
-  PoolTracker tracker_;
+  ByTask<MemoryChange> changes_;
   IdTable<Task, Progress> progress_;
   IdTable<Task, TaskId> next_on_resource_;
-  IdTable<Pool, PoolQueue> pools_;
+  std::vector<Allocation> allocations_;
   EventQueue events_;
   double now_ = 0;
   uint32_t finished_ = 0;

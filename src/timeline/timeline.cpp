@@ -26,17 +26,22 @@ std::string task_label(std::string_view kind, int32_t number) {
 
 }  // namespace
 
+void refuse_unknown_id(std::string_view noun, uint32_t index, size_t count) {
+  if (index == Id<void>::kNone) throw ArgumentError(cat("timeline: the ", noun, " id is unset"));
+  throw ArgumentError(cat("timeline: there is no ", noun, " ", index, "; ids count from 0, and ",
+                          count, count == 1 ? " has" : " have", " been added"));
+}
+
+void refuse_too_many(std::string_view noun) {
+  throw ArgumentError(
+      cat("timeline: cannot add another ", noun, "; the limit is ", Id<void>::kNone));
+}
+
 ResourceId Timeline::add_resource(std::string name, std::string group) {
   return resources_.add({std::move(name), std::move(group)});
 }
 
-PoolId Timeline::add_pool(std::string name, double capacity) {
-  if (std::isnan(capacity) || capacity < 0) {
-    throw ArgumentError(cat("timeline: the capacity of ", in_quotes(name), " is ", capacity,
-                            "; it must be 0 or more"));
-  }
-  return pools_.add({std::move(name), capacity});
-}
+PoolId Timeline::add_pool(std::string name) { return pools_.add({std::move(name)}); }
 
 TaskId Timeline::add_task(ResourceId resource, double duration, std::string_view kind,
                           int32_t number) {

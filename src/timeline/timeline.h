@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <limits>
 #include <map>
 #include <string>
 #include <string_view>
@@ -16,7 +15,6 @@ using PoolId = Id<struct Pool>;
 using KindId = Id<struct Kind>;
 using TaskId = Id<struct Task>;
 
-inline constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 inline constexpr int32_t kUnnumbered = -1;
 
 /// Runs one task at a time, in the order they were added: an engine, a stream, a rank.
@@ -26,11 +24,10 @@ struct Resource {
   std::string group;  ///< The unit that the resource belongs to, such as "core 0". May be empty.
 };
 
-/// Memory that tasks allocate and release, in any one unit. It starts empty.
+/// Memory that tasks allocate and release, in any one unit. It starts empty, and has no limit.
 struct Pool {
   static constexpr std::string_view kNoun = "pool";
   std::string name;
-  double capacity;
 };
 
 /// A class of tasks, such as "load". Pictures give each kind its own colour or letter.
@@ -74,7 +71,7 @@ struct MemoryChange {
 class Timeline {
  public:
   ResourceId add_resource(std::string name, std::string group = {});
-  PoolId add_pool(std::string name, double capacity = kUnlimited);
+  PoolId add_pool(std::string name);
 
   /// Avoids spare capacity in the tables, which matters with millions of tasks.
   void reserve(size_t tasks, size_t dependencies) {
@@ -95,12 +92,10 @@ class Timeline {
   /// partner.
   void rendezvous(TaskId first, TaskId second);
 
-  /// `task` allocates `amount` as it starts, and waits until its own and its partner's allocations
-  /// fit. Tasks that wait for one pool are served smallest request first, and then in the order
-  /// added, so no task waits while its request would fit.
+  /// `task` allocates `amount` as it starts.
   void allocate(TaskId task, PoolId pool, double amount);
 
-  /// `task` gives `amount` back as it finishes, in time for a task that starts at that instant.
+  /// `task` gives `amount` back as it finishes, before any allocation at that instant.
   void release(TaskId task, PoolId pool, double amount);
 
   /// The kind and the number: "load 3", or "F3" for a kind of one letter.

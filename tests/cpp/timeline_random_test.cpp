@@ -23,7 +23,7 @@ Timeline random_timeline(uint32_t seed, uint32_t pools_per_task) {
   Timeline work;
   const uint32_t resources = 1 + below(6), pools = 2, tasks = 1 + below(24);
   for (uint32_t i = 0; i < resources; ++i) work.add_resource("resource");
-  for (uint32_t i = 0; i < pools; ++i) work.add_pool("pool", 4 + below(6));
+  for (uint32_t i = 0; i < pools; ++i) work.add_pool("pool");
   for (uint32_t i = 0; i < tasks; ++i) {
     const ResourceId resource{below(resources)};
     work.add_task(resource, below(4), "task");
@@ -67,7 +67,7 @@ struct Rules {
     return partner ? std::vector{task, partner} : std::vector{task};
   }
 
-  /// When all but memory allows the task and its partner to start.
+  /// When the task and its partner can start.
   double ready(TaskId task) const {
     double time = 0;
     for (const TaskId member : party(task)) {
@@ -99,14 +99,6 @@ struct Rules {
     }
     return total;
   }
-
-  bool fits(TaskId task, double now) const {
-    bool all = true;
-    work.pools().for_each([&](PoolId id, const Pool& pool) {
-      all = all && level(id, now) + request(task, id) <= pool.capacity;
-    });
-    return all;
-  }
 };
 
 struct Outcome {
@@ -114,7 +106,7 @@ struct Outcome {
   IdTable<Pool, double> peak;
 };
 
-/// Knows the order of service only for tasks that allocate from one pool.
+/// Knows the order of allocations only for tasks that allocate from one pool.
 Outcome simulate_naively(const Timeline& work) {
   Rules rules{work, IdTable<Task, double>(work.tasks().size(), kNever)};
   IdTable<Pool, double> peak(work.pools().size());
@@ -122,9 +114,9 @@ Outcome simulate_naively(const Timeline& work) {
   for (int now = 0, last_start = 0; now <= last_start + 5;) {
     std::vector<std::tuple<int, double, uint32_t>> candidates;  // pool, amount, task
     work.tasks().for_each([&](TaskId task, const Task&) {
-      if (rules.start[task] != kNever || rules.ready(task) > now || !rules.fits(task, now)) return;
+      if (rules.start[task] != kNever || rules.ready(task) > now) return;
       auto& [pool, amount, index] = candidates.emplace_back(-1, 0, task.index);
-      for (PoolId id{0}; work.pools().contains(id) && amount == 0; ++id.index) {
+      for (PoolId id{0}; id.index < work.pools().size() && amount == 0; ++id.index) {
         amount = rules.request(task, id);
         if (amount > 0) pool = static_cast<int>(id.index);
       }
@@ -144,15 +136,7 @@ Outcome simulate_naively(const Timeline& work) {
   return {rules.start, peak};
 }
 
-bool releases(const Timeline& work, TaskId task, PoolId pool) {
-  return std::any_of(work.memory_changes().begin(), work.memory_changes().end(),
-                     [&](const MemoryChange& change) {
-                       return change.task == task && change.pool == pool && change.amount < 0;
-                     });
-}
-
-bool is_true(const Wait& wait, const Rules& rules, double end) {
-  const Timeline& work = rules.work;
+bool is_true(const Wait& wait, const Timeline& work) {
   const Task& task = work.tasks()[wait.task];
   switch (wait.reason) {
     case Wait::Reason::kQueued:
@@ -163,10 +147,6 @@ bool is_true(const Wait& wait, const Rules& rules, double end) {
                            return edge.task == wait.on && edge.dependent == wait.task;
                          });
     case Wait::Reason::kRendezvous: return task.partner == wait.on;
-    case Wait::Reason::kMemory:
-      return wait.amount == rules.request(wait.task, wait.pool) &&
-             rules.level(wait.pool, end) + wait.amount > work.pools()[wait.pool].capacity &&
-             (!wait.on || releases(work, wait.on, wait.pool));
   }
   return false;
 }
@@ -189,20 +169,14 @@ TEST(TimelineRandom, MatchesANaiveSimulator) {
   EXPECT_LT(deadlocks, kSeeds - kSeeds / 5);
 }
 
-TEST(TimelineRandom, WithSeveralPoolsATaskWaitsExactlyWhileItDoesNotFit) {
+TEST(TimelineRandom, WithSeveralPoolsTasksStartWhenReady) {
   for (uint32_t seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);
     const Schedule schedule = simulate(random_timeline(seed, 2));
     const Rules rules{schedule.timeline, schedule.start};
-    schedule.start.for_each([&](TaskId task, double start) {
-      const double ready = rules.ready(task);
-      EXPECT_GE(start, ready);
-      for (int now = 0; now <= schedule.makespan && now < start; ++now) {
-        EXPECT_FALSE(now >= ready && rules.fits(task, now));
-      }
-    });
-    schedule.timeline.pools().for_each([&](PoolId id, const Pool& pool) {
-      EXPECT_LE(schedule.pools[id].peak, pool.capacity);
+    schedule.start.for_each(
+        [&](TaskId task, double start) { EXPECT_EQ(start, rules.ready(task)); });
+    schedule.timeline.pools().for_each([&](PoolId id, const Pool&) {
       EXPECT_EQ(schedule.pools[id].left, rules.level(id, schedule.makespan));
     });
   }
@@ -212,12 +186,10 @@ TEST(TimelineRandom, ADeadlockIsAClosedCycleOfTrueWaits) {
   for (uint32_t seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);
     const Schedule schedule = simulate(random_timeline(seed, 2));
-    const Rules rules{schedule.timeline, schedule.start};
     const std::vector<Wait>& waits = schedule.deadlock;
     for (size_t at = 0; at < waits.size(); ++at) {
       EXPECT_FALSE(schedule.ran(waits[at].task));
-      EXPECT_TRUE(is_true(waits[at], rules, schedule.makespan));
-      if (waits.size() == 1 && !waits[at].on) continue;
+      EXPECT_TRUE(is_true(waits[at], schedule.timeline));
       EXPECT_EQ(waits[at].on, waits[(at + 1) % waits.size()].task);
     }
   }
@@ -238,9 +210,6 @@ TEST(TimelineRandom, TheCriticalPathHasNoSlack) {
           found |= on == cause && dependent == member && gap == delay;
         }
       }
-      work.pools().for_each([&](PoolId pool, const Pool&) {
-        found |= gap == 0 && rules.request(task, pool) > 0 && releases(work, cause, pool);
-      });
       return found;
     };
 

@@ -21,7 +21,7 @@ Schedule two_tiles() {
   Timeline work;
   const ResourceId copier = work.add_resource("copy in", "core 0");
   const ResourceId vector = work.add_resource("compute", "core 0");
-  const PoolId local = work.add_pool("local", 1024);
+  const PoolId local = work.add_pool("local");
   for (int tile = 0; tile < 2; ++tile) {
     const TaskId load = work.add_task(copier, 1, "load", tile);
     const TaskId gelu = work.add_task(vector, 2, "gelu", tile);
@@ -41,7 +41,7 @@ TEST(TimelineText, DrawsRowsLegendAndPeaks) {
             "                0                  5\n"
             "L load, G gelu\n"
             "makespan 5 modelled cycles\n"
-            "local: peak 512 of 1024\n");
+            "local: peak 512\n");
 }
 
 TEST(TimelineText, NeitherCutsNumbersShortNorHidesShortTasks) {
@@ -58,12 +58,11 @@ TEST(TimelineText, NeitherCutsNumbersShortNorHidesShortTasks) {
             "makespan 5\n");
 }
 
-TEST(TimelineSvg, ShowsUnitsAndOptionalMemory) {
+TEST(TimelineSvg, ShowsUnitsAndMemory) {
   const std::string svg = render_svg(two_tiles(), {.time_unit = "modelled cycles"});
   EXPECT_TRUE(contains(svg, ">makespan 5 modelled cycles</text>"));
   EXPECT_TRUE(contains(svg, "<title>gelu 1: 3 to 5</title>"));
-  EXPECT_TRUE(contains(svg, ">local: peak 512 of 1024</text>"));
-  EXPECT_FALSE(contains(render_svg(two_tiles(), {.memory = false}), "local"));
+  EXPECT_TRUE(contains(svg, ">local: peak 512</text>"));
 }
 
 TEST(TimelineSvg, DoesNotGrowWithTheNumberOfTasks) {
@@ -92,7 +91,7 @@ TEST(TimelineRender, CopesWithNothingToDraw) {
   Timeline stuck;
   const TaskId task = stuck.add_task(stuck.add_resource("engine"), 1, "loop");
   stuck.depend(task, task);
-  stuck.add_pool("unused", 0);
+  stuck.add_pool("unused");
   for (const Schedule& schedule : {simulate({}), simulate(stuck)}) {
     for (const auto render : {render_text, render_svg, render_trace}) {
       EXPECT_FALSE(contains(render(schedule, {}), "nan"));
@@ -114,7 +113,7 @@ TEST(TimelineRender, NamesStayTextEverywhere) {
   const std::string name = "<b>\"\x1b[2J\xff";
   Timeline work;
   const ResourceId resource = work.add_resource(name, name);
-  const PoolId pool = work.add_pool(name, 1);
+  const PoolId pool = work.add_pool(name);
   for (int i = 0; i < 2; ++i) work.allocate(work.add_task(resource, 1, name), pool, 1);
   const Schedule schedule = simulate(work);
   const RenderOptions options{.title = name, .time_unit = name};

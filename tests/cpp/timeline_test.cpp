@@ -22,18 +22,18 @@ Schedule staged_kernel(int tiles, int depth, double load, double compute, double
   const ResourceId copy_in = work.add_resource("copy in");
   const ResourceId vector = work.add_resource("compute");
   const ResourceId copy_out = work.add_resource("copy out");
-  const PoolId inbound = work.add_pool("inbound", depth);
-  const PoolId outbound = work.add_pool("outbound", depth);
+  std::vector<TaskId> computed, stored;
   for (int tile = 0; tile < tiles; ++tile) {
     const TaskId loading = work.add_task(copy_in, load, "load", tile);
     const TaskId computing = work.add_task(vector, compute, "compute", tile);
     const TaskId storing = work.add_task(copy_out, store, "store", tile);
     work.depend(computing, loading);
     work.depend(storing, computing);
-    work.allocate(loading, inbound, 1);
-    work.release(computing, inbound, 1);
-    work.allocate(computing, outbound, 1);
-    work.release(storing, outbound, 1);
+    computed.push_back(computing);
+    stored.push_back(storing);
+    if (tile < depth) continue;
+    work.depend(loading, computed[tile - depth]);
+    work.depend(computing, stored[tile - depth]);
   }
   return simulate(std::move(work));
 }
@@ -107,17 +107,11 @@ class TimelineTest : public testing::Test {
   const ResourceId left = work.add_resource("left");
   const ResourceId middle = work.add_resource("middle");
   const ResourceId right = work.add_resource("right", "core 1");
-  const PoolId memory = work.add_pool("memory", 10);
+  const PoolId memory = work.add_pool("memory");
 
   TaskId allocating(ResourceId resource, double duration, const char* kind, double amount) {
     const TaskId task = work.add_task(resource, duration, kind);
     work.allocate(task, memory, amount);
-    return task;
-  }
-
-  TaskId borrowing(ResourceId resource, double duration, const char* kind, double amount) {
-    const TaskId task = allocating(resource, duration, kind, amount);
-    work.release(task, memory, amount);
     return task;
   }
 };
@@ -148,18 +142,6 @@ TEST_F(TimelineTest, PartnersStartTogetherAndFinishApart) {
   EXPECT_EQ(schedule.critical_path, (std::vector{before, send, after}));
 }
 
-TEST_F(TimelineTest, ASmallRequestPassesALargeOneThatWaits) {
-  const TaskId holder = borrowing(left, 5, "holder", 6);
-  const TaskId large = borrowing(middle, 1, "large", 8);
-  work.add_task(right, 1, "pause");
-  const TaskId small = borrowing(right, 1, "small", 4);
-  const Schedule schedule = simulate(work);
-  EXPECT_EQ(schedule.start[small], 1);
-  EXPECT_EQ(schedule.start[large], 5);
-  EXPECT_EQ(schedule.pools[memory].peak, 10);
-  EXPECT_EQ(schedule.critical_path, (std::vector{holder, large}));
-}
-
 TEST_F(TimelineTest, AReleaseCountsBeforeAnAllocationAtTheSameInstant) {
   work.add_task(left, 2, "pause");
   allocating(left, 1, "second", 3);
@@ -171,7 +153,7 @@ TEST_F(TimelineTest, AReleaseCountsBeforeAnAllocationAtTheSameInstant) {
 }
 
 TEST_F(TimelineTest, FractionsFillAPoolAndEmptyItAgain) {
-  const PoolId pool = work.add_pool("fractions", 0.3);
+  const PoolId pool = work.add_pool("fractions");
   for (int i = 0; i < 3; ++i) work.allocate(work.add_task(left, 1, "take"), pool, 0.1);
   for (int i = 0; i < 3; ++i) work.release(work.add_task(left, 1, "give"), pool, 0.1);
   const Schedule schedule = simulate(work);
@@ -211,36 +193,6 @@ TEST_F(TimelineTest, TwoSendsBeforeTheirReceivesDeadlock) {
             "  'receive 1' on left is queued behind 'send 0'");
 }
 
-TEST_F(TimelineTest, WaitingForMemoryCanCloseACycle) {
-  allocating(left, 1, "first", 7);
-  const TaskId second = allocating(left, 1, "second", 4);
-  const TaskId consume = work.add_task(middle, 1, "consume");
-  work.depend(consume, second);
-  work.release(consume, memory, 11);
-  EXPECT_EQ(explain_deadlock(simulate(work)),
-            "deadlock at time 1, with 2 of 3 tasks left:\n"
-            "  'second' on left needs 4 of 'memory', where 7 of 10 is in use, and waits for "
-            "'consume' on middle to release some\n"
-            "  'consume' on middle depends on 'second' on left");
-}
-
-TEST_F(TimelineTest, ARequestOverTheCapacityIsBlamedOnNoTask) {
-  allocating(left, 1, "huge", 11);
-  work.release(work.add_task(left, 1, "free"), memory, 11);
-  EXPECT_EQ(explain_deadlock(simulate(work)),
-            "deadlock at time 0, with 2 of 2 tasks left:\n"
-            "  'huge' on left needs 11 of 'memory', whose capacity is only 10");
-}
-
-TEST_F(TimelineTest, ALeakIsBlamedOnNoTask) {
-  allocating(left, 1, "leak", 7);
-  borrowing(left, 1, "victim", 4);
-  EXPECT_EQ(explain_deadlock(simulate(work)),
-            "deadlock at time 1, with 1 of 2 tasks left:\n"
-            "  'victim' on left needs 4 of 'memory', where 7 of 10 is in use, and no other task "
-            "will release any");
-}
-
 template <class Action>
 void expect_refusal(Action action, const std::string& words) {
   try {
@@ -253,15 +205,13 @@ void expect_refusal(Action action, const std::string& words) {
 
 TEST_F(TimelineTest, RefusesBadQuantities) {
   const TaskId task = work.add_task(left, 1, "F", 3);
-  for (const double bad : {-1.0, std::nan(""), kUnlimited}) {
+  for (const double bad : {-1.0, std::nan(""), kNever}) {
     expect_refusal([&] { work.add_task(left, bad, "load", 2); }, "duration of 'load 2' is");
     expect_refusal([&] { work.depend(task, task, bad); }, "delay of 'F3' is");
     expect_refusal([&] { work.allocate(task, memory, bad); }, "memory amount of 'F3' is");
     expect_refusal([&] { work.release(task, memory, bad); }, "must be finite and not negative");
   }
   expect_refusal([&] { work.add_task(left, 1, "load", -2); }, "number of 'load' is -2");
-  expect_refusal([&] { work.add_pool("host", -1); }, "capacity of 'host' is -1");
-  expect_refusal([&] { work.add_pool("host", std::nan("")); }, "must be 0 or more");
   EXPECT_EQ(simulate(work).makespan, 1);
 }
 
