@@ -102,8 +102,7 @@ void bind_costs(nb::module_& module) {
   nb::class_<Costs> costs(
       module, "Costs",
       "What one microbatch costs in all of one rank's layers. Each cost is a number, or a list "
-      "with "
-      "a number for each rank (with `per_stage`, for each stage).\n\n"
+      "with a number for each rank (with `per_stage`, for each stage).\n\n"
       "`forward`, `backward_input` and `backward_weight` are times in any one unit, and `backward` "
       "is the time of both gradients in one pass, if that is not their sum. `transfer` delays the "
       "receiver. `activations` sets the unit of memory, and `held` is the share of it that stays "
@@ -183,7 +182,9 @@ void bind_action(nb::module_& module) {
       .def("__repr__", [](const Action& self) { return cat("Action('", self.text(), "')"); });
 }
 
-Schedule from_cells(const std::vector<std::vector<std::variant<Action, std::string>>>& cells) {
+using Cells = std::vector<std::vector<std::variant<Action, std::string>>>;
+
+void init_schedule(Schedule* self, const Cells& cells) {
   Rows rows(cells.size());
   for (int rank = 0; rank < std::ssize(cells); ++rank) {
     for (const auto& cell : cells[rank]) {
@@ -196,7 +197,7 @@ Schedule from_cells(const std::vector<std::vector<std::variant<Action, std::stri
       }
     }
   }
-  return Schedule(std::move(rows));
+  new (self) Schedule(std::move(rows));
 }
 
 void bind_schedule(nb::module_& module) {
@@ -205,14 +206,8 @@ void bind_schedule(nb::module_& module) {
       module, "Schedule",
       "What each rank does, in order. Every schedule has passed the checker: each action appears "
       "once, memory returns to zero, and nothing deadlocks.")
-      .def(
-          "__init__",
-          [](Schedule* self,
-             const std::vector<std::vector<std::variant<Action, std::string>>>& rows) {
-            new (self) Schedule(from_cells(rows));
-          },
-          "rows"_a, nb::call_guard<HandlingSignals>(),
-          "Checks a row of actions for each rank, with all of its transfers or none.")
+      .def("__init__", init_schedule, "rows"_a, nb::call_guard<HandlingSignals>(),
+           "Checks a row of actions for each rank, with all of its transfers or none.")
       .def_prop_ro("name", &Schedule::name, "One of `NAMES`, 'search' or 'custom'.")
       .def_prop_ro("ranks", &Schedule::ranks, "How many ranks run it.")
       .def_prop_ro("stages", &Schedule::stages, "How many stages all ranks have together.")
@@ -233,7 +228,7 @@ void bind_schedule(nb::module_& module) {
           [](const Schedule& self, int64_t rank) {
             Row row;
             for (const Action action : self.row(rank)) {
-              if (computes(action)) row.push_back(with_kind(action, action.kind));
+              if (computes(action)) row.push_back(without_overlap(action));
             }
             return row;
           },
@@ -245,9 +240,8 @@ void bind_schedule(nb::module_& module) {
           },
           "rank"_a, "costs"_a = nb::none(), nb::kw_only(), "training"_a = true, LongCall(),
           "The actions that the rank executes, with its sends, receives and offloads, in an order "
-          "that "
-          "cannot deadlock. `costs` only decide when receives are posted, and must be the same on "
-          "every rank. Unless `training`, there are only forwards.")
+          "that cannot deadlock. `costs` only decide when receives are posted, and must be the "
+          "same on every rank. Unless `training`, there are only forwards.")
       .def("csv", &Schedule::csv, nb::kw_only(), "transfers"_a = false, LongCall(),
            "The text that `to_csv` writes.")
       .def(

@@ -65,7 +65,7 @@ class ScheduleChecker {
   }
 
   Position find_action(Action wanted) const {
-    return find([&](Action action) { return with_kind(action, action.kind) == wanted; });
+    return find([&](Action action) { return without_overlap(action) == wanted; });
   }
 
   void infer_shape() {
@@ -233,14 +233,12 @@ class ScheduleChecker {
   }
 
   void check_deadlock() const {
-    const Costs any{.offload_bandwidth = 1.0};
-    const TaskGraph tasks(plan_);
-    const timeline::Schedule outcome =
-        timeline::simulate(tasks.to_timeline(CostModel(shape_, any)));
-    if (!outcome.deadlocked()) return;
+    const CostModel any(shape_, {.offload_bandwidth = 1.0});
+    const TaskGraph tasks(plan_.rows, any);
+    if (!tasks.times().deadlocked()) return;
 
     std::string text = "deadlock, with this cycle of waits:";
-    for (const timeline::Wait& wait : outcome.deadlock) {
+    for (const timeline::Wait& wait : tasks.times().deadlock) {
       const Position position = tasks.position(wait.task);
       const Position on = tasks.position(wait.on);
       text +=

@@ -26,26 +26,22 @@ struct Dimensions {
 class RowWriter {
  public:
   RowWriter(Dimensions size, std::vector<int> stages)
-      : microbatches_(size.microbatches), stages_(std::move(stages)), counts_(stages_.size()) {
+      : microbatches_(size.microbatches), stages_(std::move(stages)) {
     row_.reserve(3 * stages_.size() * microbatches_);
   }
 
   /// Returns false if the action was dropped.
   bool add(int chunk, Kind kind) {
     poll_interrupt(steps_++);
-    auto& [forwards, backwards, waiting] = counts_[chunk];
     int microbatch = 0;
     if (kind == Weight) {
-      microbatch = waiting.front();
-      waiting.pop_front();
-      splits_.erase(std::ranges::find(splits_, chunk));
+      const auto oldest = std::ranges::find(pending_, chunk, &PendingWeight::chunk);
+      microbatch = oldest->microbatch;
+      pending_.erase(oldest);
     } else {
-      microbatch = kind == Forward ? forwards++ : backwards++;
+      microbatch = kind == Forward ? forwards_[chunk]++ : backwards_[chunk]++;
     }
-    if (kind == Input) {
-      waiting.push_back(microbatch);
-      splits_.push_back(chunk);
-    }
+    if (kind == Input) pending_.push_back({chunk, microbatch});
     if (microbatch < microbatches_) row_.push_back(act(stages_[chunk], kind, microbatch));
     return microbatch < microbatches_;
   }
@@ -63,24 +59,26 @@ class RowWriter {
 
   /// Adds the weight gradient that has waited longest, if there is one.
   void add_oldest_weight() {
-    if (!splits_.empty()) add(splits_.front(), Weight);
+    if (!pending_.empty()) add(pending_.front().chunk, Weight);
   }
 
-  int forwards(int chunk) const { return counts_[chunk].forwards; }
-  int waiting(int chunk) const { return static_cast<int>(counts_[chunk].waiting.size()); }
+  int forwards(int chunk) const { return forwards_[chunk]; }
+  int waiting(int chunk) const {
+    return std::ranges::count(pending_, chunk, &PendingWeight::chunk);
+  }
   Row finish() { return std::move(row_); }
 
  private:
-  struct Counts {
-    int forwards = 0;
-    int backwards = 0;
-    std::deque<int> waiting;
+  struct PendingWeight {
+    int chunk;
+    int microbatch;
   };
 
   int microbatches_;
   std::vector<int> stages_;
-  std::vector<Counts> counts_;
-  std::deque<int> splits_;  ///< The chunk of each waiting weight gradient, oldest first.
+  std::vector<int> forwards_ = std::vector<int>(stages_.size());
+  std::vector<int> backwards_ = forwards_;
+  std::deque<PendingWeight> pending_;  ///< Oldest first.
   Row row_;
   uint64_t steps_ = 0;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -28,6 +29,9 @@ inline Action act(int stage, Kind kind, int microbatch) {
 inline Action with_kind(Action action, Kind kind) {
   return act(action.stage, kind, action.microbatch);
 }
+
+/// The action as if it had a cell of its own.
+inline Action without_overlap(Action action) { return with_kind(action, action.kind); }
 
 inline bool computes(Action action) { return action.kind <= Kind::Backward; }
 
@@ -94,14 +98,8 @@ struct Plan {
   std::optional<double> lower_bound = {};
 };
 
-template <class Test>
-bool any_action(const Rows& rows, Test test) {
-  for (const Row& row : rows) {
-    for (const Action action : row) {
-      if (test(action)) return true;
-    }
-  }
-  return false;
+bool any_action(const Rows& rows, auto test) {
+  return std::ranges::any_of(rows, [&](const Row& row) { return std::ranges::any_of(row, test); });
 }
 
 /// The receive that matches a send, or the send that matches a receive.

@@ -20,8 +20,7 @@ bool is_forward(Action action) {
          action.kind == Kind::ReceiveForward;
 }
 
-/// Gives every computation a positive duration, so that it finishes strictly after its
-/// dependencies.
+/// Gives every computation a positive duration, so that it ends strictly after its dependencies.
 CostModel with_positive_durations(CostModel model) {
   double longest = 0;
   for (const StageCosts& stage : model.stages) {
@@ -39,11 +38,10 @@ CostModel with_positive_durations(CostModel model) {
   return model;
 }
 
-Rows with_transfers(const Plan& plan, const Costs& costs) {
-  const Shape& shape = plan.shape;
-  const TaskGraph tasks(plan);
-  const timeline::Schedule times =
-      timeline::simulate(tasks.to_timeline(with_positive_durations(CostModel(shape, costs))));
+Rows with_transfers(const Shape& shape, const Rows& computations, const Costs& costs) {
+  const CostModel model = with_positive_durations(CostModel(shape, costs));
+  const TaskGraph tasks(computations, model);
+  const timeline::Schedule& times = tasks.times();
 
   std::vector<timeline::TaskId> order;
   times.timeline.tasks().for_each([&](timeline::TaskId task, const timeline::Task&) {
@@ -58,9 +56,9 @@ Rows with_transfers(const Plan& plan, const Costs& costs) {
   Rows rows(shape.ranks);
   for (const timeline::TaskId task : order) {
     poll_interrupt(++steps);
-    const auto [rank, index] = tasks.position(task);
-    const Action action = plan.rows[rank][index];
-    const auto send = [&, rank = rank](Kind kind) {
+    const Action action = tasks.action(task);
+    const int rank = shape.placement[action.stage];
+    const auto send = [&](Kind kind) {
       rows[rank].push_back(with_kind(action, kind));
       const Action receive = matching_transfer(rows[rank].back());
       rows[shape.placement[receive.stage]].push_back(receive);
@@ -76,8 +74,9 @@ Rows with_transfers(const Plan& plan, const Costs& costs) {
 }  // namespace
 
 Rows programs(const Plan& plan, const Costs& costs, bool training) {
-  const Plan work = filtered(plan, [](Action action) { return !is_bookkeeping(action); });
-  Rows rows = any_action(work.rows, is_transfer) ? work.rows : with_transfers(work, costs);
+  Rows rows = plan.rows;
+  for (Row& row : rows) std::erase_if(row, is_bookkeeping);
+  if (!any_action(rows, is_transfer)) rows = with_transfers(plan.shape, rows, costs);
   for (Row& row : rows) {
     // Removing steps from the global sequence cannot make it deadlock.
     if (!training) std::erase_if(row, [](Action action) { return !is_forward(action); });

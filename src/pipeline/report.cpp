@@ -13,22 +13,12 @@
 namespace tilewright::pipeline {
 
 struct Simulation {
-  Simulation(std::shared_ptr<const Plan> timed_plan, const Costs& costs)
-      : plan(std::move(timed_plan)),
-        model(plan->shape, costs),
-        tasks(*plan),
-        times(timeline::simulate(tasks.to_timeline(model))) {}
-
-  Action action(timeline::TaskId task) const {
-    const auto [rank, index] = tasks.position(task);
-    const Action found = plan->rows[rank][index];
-    return with_kind(found, found.kind);
-  }
+  Simulation(std::shared_ptr<const Plan> timed, const Costs& costs)
+      : plan(std::move(timed)), model(plan->shape, costs), tasks(plan->rows, model) {}
 
   std::shared_ptr<const Plan> plan;
   CostModel model;
   TaskGraph tasks;
-  timeline::Schedule times;
 };
 
 namespace {
@@ -36,7 +26,7 @@ namespace {
 constexpr int kMaxTracedPasses = 1 << 20;
 
 /// A transfer is simulated as a delay, so explicit sends and receives need no tasks.
-bool is_timed(Action action) { return computes(action) || is_offloading(action); }
+bool is_untimed(Action action) { return is_transfer(action) || is_bookkeeping(action); }
 
 double idle_share(double busy, double time) {
   const double share = time > 0 ? 1 - busy / time : 0;
@@ -67,18 +57,16 @@ timeline::RenderOptions picture_options(const Plan& plan) {
   };
 }
 
-timeline::Schedule with_memory_curves(const Simulation& simulation) {
+TaskGraph with_memory_curves(const Simulation& simulation) {
   const size_t passes = simulation.plan->shape.passes();
   if (passes > kMaxTracedPasses) {
     throw ScheduleError(cat("stages x microbatches is ", passes,
                             "; the limit for a picture or a trace is ", kMaxTracedPasses));
   }
-  return timeline::simulate(
-      simulation.tasks.to_timeline(simulation.model, TaskGraph::Memory::kInPools));
+  return {simulation.plan->rows, simulation.model, TaskGraph::Memory::kInPools};
 }
 
-/// The width in columns at which the longest three quarters of the tasks have room for their
-/// labels.
+/// The columns needed for the longest three quarters of the tasks to have room for their labels.
 double legible_width(const Simulation& simulation) {
   std::vector<double> times;
   for (const Row& row : simulation.plan->rows) {
@@ -90,14 +78,14 @@ double legible_width(const Simulation& simulation) {
   if (times.empty()) return 0;
   std::ranges::sort(times);
   const auto label = static_cast<double>(cat("F", simulation.plan->shape.microbatches - 1).size());
-  return label * simulation.times.makespan / times[times.size() / 4];
+  return label * simulation.tasks.times().makespan / times[times.size() / 4];
 }
 
 bool has_whole_columns(const Simulation& simulation, int columns) {
   return std::ranges::all_of(simulation.model.stages, [&](const StageCosts& stage) {
     return std::ranges::all_of(
         std::array{Kind::Forward, Kind::Input, Kind::Weight}, [&](Kind kind) {
-          const double width = stage.time(kind) / simulation.times.makespan * columns;
+          const double width = stage.time(kind) / simulation.tasks.times().makespan * columns;
           return std::abs(width - std::round(width)) < 1e-6;
         });
   });
@@ -108,7 +96,7 @@ bool has_whole_columns(const Simulation& simulation, int columns) {
 void fit_to_width(const Simulation& simulation, int most, timeline::RenderOptions& options) {
   constexpr double kMaxBands = 6;
   constexpr double kMaxLines = 50;
-  const auto lines = static_cast<double>(simulation.times.timeline.resources().size() + 1);
+  const auto lines = static_cast<double>(simulation.tasks.times().timeline.resources().size() + 1);
   const double legible = legible_width(simulation);
   const double bands = std::max(std::ceil(legible / most), 1.0);
   const bool affordable = bands <= kMaxBands && bands * lines <= kMaxLines;
@@ -126,12 +114,15 @@ void fit_to_width(const Simulation& simulation, int most, timeline::RenderOption
 
 Report simulate(const Schedule& schedule, const Costs& costs) {
   std::shared_ptr<const Plan> plan = Plan::of(schedule);
-  if (any_action(plan->rows, [](Action action) { return !is_timed(action); })) {
-    plan = std::make_shared<const Plan>(filtered(*plan, is_timed));
+  if (any_action(plan->rows, is_untimed)) {
+    const auto timed = std::make_shared<Plan>(*plan);
+    for (Row& row : timed->rows) std::erase_if(row, is_untimed);
+    plan = timed;
   }
   Report report;
   report.simulation_ = std::make_shared<const Simulation>(plan, costs);
-  const auto& [same_plan, model, tasks, times] = *report.simulation_;
+  const auto& [same_plan, model, tasks] = *report.simulation_;
+  const timeline::Schedule& times = tasks.times();
   if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
 
   report.makespan = times.makespan;
@@ -147,24 +138,25 @@ Report simulate(const Schedule& schedule, const Costs& costs) {
   report.span_bubble = idle_share(busy, report.span);
   for (const timeline::TaskId task : times.critical_path) {
     poll_interrupt(report.critical_path.size());
-    const Action action = report.simulation_->action(task);
+    const Action action = tasks.action(task);
     if (computes(action) || tasks.is_copy(task)) report.critical_path.push_back(action);
   }
   return report;
 }
 
 std::vector<Report::Interval> Report::times(int64_t rank) const {
-  const Simulation& step = *simulation_;
-  require_rank(step.plan->shape, rank);
+  const TaskGraph& tasks = simulation_->tasks;
+  require_rank(simulation_->plan->shape, rank);
   std::vector<Interval> intervals;
   const auto add = [&](timeline::TaskId task) {
-    intervals.push_back({step.action(task), step.times.start[task], step.times.finish(task)});
+    intervals.push_back(
+        {tasks.action(task), tasks.times().start[task], tasks.times().finish(task)});
   };
-  const Row& row = step.plan->rows[rank];
+  const Row& row = simulation_->plan->rows[rank];
   for (size_t index = 0; index < row.size(); ++index) {
-    if (computes(row[index])) add(step.tasks.task({static_cast<int>(rank), index}));
+    if (computes(row[index])) add(tasks.task({static_cast<int>(rank), index}));
   }
-  step.tasks.for_each_copy([&](timeline::TaskId task, Position position) {
+  tasks.for_each_copy([&](timeline::TaskId task, Position position) {
     if (position.rank == rank) add(task);
   });
   return intervals;
@@ -173,24 +165,24 @@ std::vector<Report::Interval> Report::times(int64_t rank) const {
 std::string Report::timeline(int columns) const {
   constexpr int kMinColumns = 20;
   constexpr int kMaxColumns = 10'000;
-  const int margins = timeline::widest_resource_label(simulation_->times.timeline) +
+  const int margins = timeline::widest_resource_label(simulation_->tasks.times().timeline) +
                       timeline::display_width("    100% busy");
   timeline::RenderOptions options = picture_options(*simulation_->plan);
   fit_to_width(*simulation_, std::clamp(columns, margins + kMinColumns, kMaxColumns) - margins,
                options);
-  return timeline::render_text(simulation_->times, options);
+  return timeline::render_text(simulation_->tasks.times(), options);
 }
 
 std::string Report::svg() const {
   timeline::RenderOptions options = picture_options(*simulation_->plan);
   options.compact_memory = true;
-  return timeline::render_svg(with_memory_curves(*simulation_), options);
+  return timeline::render_svg(with_memory_curves(*simulation_).times(), options);
 }
 
 std::string Report::trace(double microseconds_per_unit) const {
   timeline::RenderOptions options = picture_options(*simulation_->plan);
   options.microseconds_per_unit = microseconds_per_unit;
-  return timeline::render_trace(with_memory_curves(*simulation_), options);
+  return timeline::render_trace(with_memory_curves(*simulation_).times(), options);
 }
 
 }  // namespace tilewright::pipeline

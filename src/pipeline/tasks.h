@@ -7,23 +7,23 @@
 
 namespace tilewright::pipeline {
 
-/// Where an action is in a plan.
+/// Where an action is in a schedule's rows.
 struct Position {
   int rank;
   size_t index;
 };
 
-/// Translates a plan into a timeline. Each action is a task on its rank, and only computations take
-/// time. If the plan has sends and receives, each blocks until its partner is ready. An offload or
-/// a reload also starts a second task, the copy, on the rank's link to the offload store.
+/// A schedule's rows, simulated on a timeline. Each action is a task on its rank, and only
+/// computations take time. If there are sends and receives, each blocks until its partner is ready.
+/// An offload or a reload also starts a second task, the copy, on the rank's link to the store.
 class TaskGraph {
  public:
   enum class Memory { kLeftOut, kInPools };
 
-  /// `plan` must outlive this.
-  explicit TaskGraph(const Plan& plan);
+  /// `rows` and `model` must outlive this.
+  TaskGraph(const Rows& rows, const CostModel& model, Memory memory = Memory::kLeftOut);
 
-  timeline::Timeline to_timeline(const CostModel& model, Memory memory = Memory::kLeftOut) const;
+  const timeline::Schedule& times() const { return times_; }
 
   timeline::TaskId task(Position position) const {
     return {first_[position.rank] + static_cast<uint32_t>(position.index)};
@@ -31,6 +31,7 @@ class TaskGraph {
 
   /// The position of a task's action. For a copy, that is the action that started the copy.
   Position position(timeline::TaskId task) const;
+  Action action(timeline::TaskId task) const;
   bool is_copy(timeline::TaskId task) const { return task.index >= first_.back(); }
 
   /// Calls `visit(task, position)` for each copy.
@@ -41,18 +42,18 @@ class TaskGraph {
   }
 
  private:
-  void add_tasks(timeline::Timeline& work, const CostModel& model) const;
-  void add_dependencies(timeline::Timeline& work, const CostModel& model) const;
+  void add_tasks(timeline::Timeline& work) const;
+  void add_dependencies(timeline::Timeline& work) const;
   void add_rendezvous(timeline::Timeline& work) const;
-  void add_memory(timeline::Timeline& work, const CostModel& model) const;
+  void add_memory(timeline::Timeline& work) const;
   void for_each_action(auto visit) const;
 
-  const Plan& plan_;
-  std::vector<uint32_t> first_;  ///< Each rank's first task, and then the first copy.
+  const Rows& rows_;
+  const CostModel& model_;
+  const Shape& shape_ = model_.shape;
+  std::vector<uint32_t> first_ = {0};  ///< Each rank's first task, and then the first copy.
   std::vector<Position> copies_;
+  timeline::Schedule times_;
 };
-
-/// `plan` with only the actions that pass `keep`.
-Plan filtered(const Plan& plan, bool (*keep)(Action));
 
 }  // namespace tilewright::pipeline

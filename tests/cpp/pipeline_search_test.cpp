@@ -40,7 +40,7 @@ Problem random_problem(Random& random, int max_ranks, int max_chunks, int max_mi
   Problem problem(model, std::vector<double>(ranks), objective);
   for (int rank = 0; rank < ranks; ++rank) {
     problem.capacity[rank] =
-        problem.activations(rank) * random.between(1, 4) + problem.temporary(rank);
+        problem.activations[rank] * random.between(1, 4) + problem.temporary[rank];
   }
   return problem;
 }

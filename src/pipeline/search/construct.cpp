@@ -33,8 +33,7 @@ Policy random_policy(const Problem& problem, Random& random) {
     slowest_forward = std::max(slowest_forward, forward);
   }
   // The depth of a warm-up that runs forwards without a pause until the first gradient returns.
-  const double full_warm_up =
-      problem.interval() / std::max(slowest_forward, problem.interval() / 8);
+  const double full_warm_up = problem.interval / std::max(slowest_forward, problem.interval / 8);
   const double depth = std::min(affordable, full_warm_up);
 
   Policy policy;
@@ -124,9 +123,9 @@ struct OffloadPolicy {
 
 Problem with_extra_capacity(Problem problem, double microbatches) {
   for (int rank = 0; rank < problem.shape().ranks; ++rank) {
-    const double size = problem.activations(rank) * (1 + 1e-12);
+    const double size = problem.activations[rank] * (1 + 1e-12);
     problem.capacity[rank] =
-        std::max(problem.capacity[rank] + microbatches * size, size + problem.temporary(rank));
+        std::max(problem.capacity[rank] + microbatches * size, size + problem.temporary[rank]);
   }
   problem.bound = lower_bound(problem);
   return problem;

@@ -26,7 +26,7 @@ class ExactSearch {
         stages_(shape_.stages()),
         chains_(shape_.microbatches) {
     for (int rank = 0; rank < shape_.ranks; ++rank) {
-      ranks_.push_back({.work_left = problem.work(rank) * shape_.microbatches});
+      ranks_.push_back({.work_left = problem.work[rank] * shape_.microbatches});
     }
   }
 
@@ -40,8 +40,7 @@ class ExactSearch {
     double free = 0;
     double level = 0;
     double work_left = 0;
-    /// The rank's next action must start before this, or a barred action would have fitted before
-    /// it.
+    /// The rank's next action must start before this, or a barred action would fit ahead of it.
     double deadline = kNoDeadline;
   };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <queue>
 #include <utility>
+
 #include "support/interrupt.h"
 
 namespace tilewright::pipeline {
@@ -21,21 +22,19 @@ class ListScheduler {
         chains_(microbatches_),
         last_run_(problem.steps()),
         rows_(problem.shape().ranks) {
-    const double period = problem.interval();
-    score_bound_ = problem.bound;
-    tolerance_ = policy.tolerance * period;
+    const double interval = problem.interval;
     const std::vector<double> in_flight = full_speed_in_flight(problem);
     for (int stage = 0; stage < problem.shape().stages(); ++stage) {
       const Policy::Stage& own = policy.stages[stage];
       const double window = in_flight[stage] * policy.depth + policy.extra + own.extra;
-      const auto due = [&](int step) { return problem.distance[step] * policy.stretch / period; };
+      const auto due = [&](int step) { return problem.distance[step] * policy.stretch / interval; };
       stages_.push_back({.window = static_cast<int>(std::clamp<double>(window, 1, microbatches_)),
                          .forward_due = due(stage) - own.lead,
                          .backward_due = due(problem.backward_step(stage)) - policy.backward_lead});
     }
     for (int rank = 0; rank < problem.shape().ranks; ++rank) {
-      ranks_.push_back({.end = problem.work(rank) * microbatches_ + problem.offset[rank],
-                        .usable = problem.capacity[rank] - problem.temporary(rank)});
+      ranks_.push_back({.end = problem.work[rank] * microbatches_ + problem.offset[rank],
+                        .usable = problem.capacity[rank] - problem.temporary[rank]});
       rows_[rank].reserve(3 * problem.stages_of[rank].size() * microbatches_);
     }
   }
@@ -209,19 +208,19 @@ class ListScheduler {
   std::priority_queue<Decision, std::vector<Decision>, std::greater<>> decisions_;
   Rows rows_;
   double now_ = 0;
-  double score_bound_;  ///< The lowest score that is still possible.
-  double tolerance_;
+  double score_bound_ = problem_.bound;  ///< The lowest score that is still possible.
+  const double tolerance_ = policy_.tolerance * problem_.interval;
 };
 
 }  // namespace
 
 std::vector<double> full_speed_in_flight(const Problem& problem) {
-  const double period = problem.interval();
   std::vector<double> in_flight;
   for (int stage = 0; stage < problem.shape().stages(); ++stage) {
     const int back = problem.backward_step(stage);
     const double trip = problem.distance[back] - problem.distance[stage];
-    in_flight.push_back((trip + problem.model.stages[stage].quickest_backward()) / period);
+    in_flight.push_back((trip + problem.model.stages[stage].quickest_backward()) /
+                        problem.interval);
   }
   return in_flight;
 }

@@ -17,8 +17,7 @@ struct KnapsackItem {
   double count;
 };
 
-/// The fractional knapsack problem: the most work that fits in `capacity` if an item may be
-/// divided.
+/// The fractional knapsack problem: the most work that fits in `capacity` if items may be divided.
 double max_work(std::vector<KnapsackItem> items, double capacity) {
   const double size = items.front().size;
   const bool alike =
@@ -43,16 +42,13 @@ class RankBound {
  public:
   RankBound(const Problem& problem, int rank, bool may_offload)
       : problem_(problem),
-        costs_(problem.model.stages),
         stages_(problem.stages_of[rank]),
-        remainder_(problem.remainder),
-        microbatches_(problem.shape().microbatches),
         capacity_(may_offload ? INFINITY : problem.capacity[rank]),
         capacity_for_held_(problem.capacity[rank]),
-        one_microbatch_(problem.activations(rank)),
+        one_microbatch_(problem.activations[rank]),
         first_start_(problem.distance[stages_.front()]),
         offset_(problem.offset[rank]),
-        busy_(problem.work(rank) * microbatches_) {}
+        busy_(problem.work[rank] * microbatches_) {}
 
   double best() const {
     return std::max({first_start_ + warm_up_idle() + busy_ + offset_, through_last_forward(),
@@ -60,8 +56,7 @@ class RankBound {
   }
 
  private:
-  /// Until its first gradient returns, the rank can run only the forwards that have arrived and
-  /// fit.
+  /// Until its first gradient returns, the rank can run only forwards that have arrived and fit.
   double warm_up_idle() const {
     std::vector<KnapsackItem> forwards;
     double idle = 0;
@@ -130,10 +125,10 @@ class RankBound {
   }
 
   const Problem& problem_;
-  const std::vector<StageCosts>& costs_;
+  const std::vector<StageCosts>& costs_ = problem_.model.stages;
   const std::vector<int>& stages_;
-  const std::vector<double>& remainder_;
-  const double microbatches_;
+  const std::vector<double>& remainder_ = problem_.remainder;
+  const double microbatches_ = problem_.shape().microbatches;
   const double capacity_;
   const double capacity_for_held_;  ///< Memory held for a weight gradient is never offloaded.
   const double one_microbatch_;

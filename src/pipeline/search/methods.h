@@ -12,8 +12,7 @@ namespace tilewright::pipeline {
 /// No schedule that fits in memory has a lower score.
 double lower_bound(const Problem& problem, bool may_offload = false);
 
-/// The best schedule from list scheduling, with the policy tuned. One microbatch must fit in
-/// memory.
+/// The best schedule from list scheduling with a tuned policy. One microbatch must fit in memory.
 Solution construct(const Problem& problem, int64_t effort, Random& random);
 
 /// Like `construct`, but schedules for more memory than there is and offloads the excess. Each

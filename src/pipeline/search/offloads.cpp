@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 #include <tuple>
 
 #include "pipeline/search/methods.h"
@@ -65,12 +66,9 @@ struct Lifetime {
 
 class RowOffloader {
  public:
-  RowOffloader(const CostModel& model, const Row& row, double capacity, std::vector<double> starts)
-      : model_(model),
-        row_(row),
-        capacity_(capacity),
-        starts_(std::move(starts)),
-        reloaded_(row.size()) {
+  RowOffloader(const CostModel& model, const Row& row, double capacity,
+               std::span<const double> starts)
+      : model_(model), row_(row), capacity_(capacity), starts_(starts), reloaded_(row.size()) {
     std::map<size_t, size_t> open;
     for (size_t at = 0; at < row.size(); ++at) {
       finishes_.push_back(starts_[at] + model.cost(row[at]).duration);
@@ -177,7 +175,7 @@ class RowOffloader {
   const CostModel& model_;
   const Row& row_;
   const double capacity_;
-  const std::vector<double> starts_;
+  const std::span<const double> starts_;
   std::vector<double> finishes_;
   std::vector<double> reloaded_;  ///< The memory that reloads take at each place.
   std::vector<Lifetime> lifetimes_;
@@ -188,15 +186,12 @@ class RowOffloader {
 }  // namespace
 
 std::optional<Rows> add_offloads(const Problem& problem, const Rows& rows) {
-  const Plan plan{.shape = problem.shape(), .rows = rows};
-  const TaskGraph tasks(plan);
-  const timeline::Schedule times = timeline::simulate(tasks.to_timeline(problem.model));
+  const TaskGraph tasks(rows, problem.model);
   Rows result;
-  for (int rank = 0; rank < plan.shape.ranks; ++rank) {
-    const auto first = times.start.begin() + tasks.task({rank, 0}).index;
-    std::optional<Row> row = RowOffloader(problem.model, rows[rank], problem.capacity[rank],
-                                          {first, first + std::ssize(rows[rank])})
-                                 .run();
+  for (int rank = 0; rank < problem.shape().ranks; ++rank) {
+    const std::span starts(tasks.times().start.begin() + tasks.task({rank, 0}).index,
+                           rows[rank].size());
+    auto row = RowOffloader(problem.model, rows[rank], problem.capacity[rank], starts).run();
     if (!row) return std::nullopt;
     result.push_back(std::move(*row));
   }

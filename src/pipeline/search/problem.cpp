@@ -20,6 +20,15 @@ Problem::Problem(CostModel of_costs, const std::vector<double>& cap, Objective o
     capacity.push_back(cap[rank] * (1 + 1e-12) - model.fixed_memory[rank]);
     offset.push_back(objective == Objective::Span ? -distance[stages_of[rank].front()] : 0);
   }
+  work = activations = temporary = std::vector<double>(shape().ranks);
+  for (int stage = 0; stage < shape().stages(); ++stage) {
+    const StageCosts& costs = model.stages[stage];
+    const int rank = shape().placement[stage];
+    work[rank] += costs.time(Kind::Forward) + costs.quickest_backward();
+    activations[rank] += costs.activations();
+    temporary[rank] = std::max(temporary[rank], costs.temporary());
+  }
+  if (const double longest = std::ranges::max(work); longest > 0) interval = longest;
   remainder.assign(steps() + 1, -std::numeric_limits<double>::infinity());
   for (int step = steps(); step-- > 0;) {
     remainder[step] = distance[step + 1] - distance[step] + remainder[step + 1];
@@ -35,33 +44,6 @@ bool Problem::may_fuse(int stage) const {
          costs[Kind::Input].taken > 0;
 }
 
-double Problem::work(int rank) const {
-  double total = 0;
-  for (const int stage : stages_of[rank]) {
-    total += model.stages[stage].time(Kind::Forward) + model.stages[stage].quickest_backward();
-  }
-  return total;
-}
-
-double Problem::interval() const {
-  double longest = 0;
-  for (int rank = 0; rank < shape().ranks; ++rank) longest = std::max(longest, work(rank));
-  return longest > 0 ? longest : 1;
-}
-
-double Problem::activations(int rank) const {
-  double total = 0;
-  for (const int stage : stages_of[rank]) total += model.stages[stage].activations();
-  return total;
-}
-
-double Problem::temporary(int rank) const {
-  double largest = 0;
-  for (const int stage : stages_of[rank])
-    largest = std::max(largest, model.stages[stage].temporary());
-  return largest;
-}
-
 bool Problem::fits(const Rows& rows) const {
   for (int rank = 0; rank < shape().ranks; ++rank) {
     if (!allows(rank, model.peak(rank, rows[rank]))) return false;
@@ -70,9 +52,8 @@ bool Problem::fits(const Rows& rows) const {
 }
 
 double Problem::score(const Rows& rows) const {
-  const Plan plan{.shape = shape(), .rows = rows};
-  const TaskGraph tasks(plan);
-  const timeline::Schedule times = timeline::simulate(tasks.to_timeline(model));
+  const TaskGraph tasks(rows, model);
+  const timeline::Schedule& times = tasks.times();
   if (times.deadlocked()) throw InternalError(timeline::explain_deadlock(times));
   double worst = 0;
   for (int rank = 0; rank < shape().ranks; ++rank) {

@@ -34,21 +34,10 @@ struct Problem {
   /// Whether a whole backward can be better than a split one. If not, the search always splits.
   bool may_fuse(int stage) const;
 
-  /// The least time that a microbatch takes on the rank.
-  double work(int rank) const;
-
-  /// The time between microbatches at full speed, or 1 if every action takes no time.
-  double interval() const;
-
-  /// The memory that a microbatch takes on the rank.
-  double activations(int rank) const;
-
-  /// The largest `StageCosts::temporary` on the rank.
-  double temporary(int rank) const;
-
   /// The number of actions, by which the search measures its effort.
   int64_t size() const { return 3 * static_cast<int64_t>(shape().passes()); }
 
+  /// Whether a peak of memory on one rank, or the peak of every row, is within the cap.
   bool allows(int rank, double peak) const {
     return peak <= model.fixed_memory[rank] + capacity[rank];
   }
@@ -58,8 +47,16 @@ struct Problem {
   double score(const Rows& rows) const;
 
   CostModel model;
+
+  // For each rank:
   std::vector<std::vector<int>> stages_of;
-  std::vector<double> capacity;  ///< Each rank's memory for activations, plus a rounding margin.
+  std::vector<double> capacity;     ///< The memory for activations, plus a rounding margin.
+  std::vector<double> work;         ///< The least time that a microbatch takes.
+  std::vector<double> activations;  ///< The memory that a microbatch takes.
+  std::vector<double> temporary;    ///< The largest `StageCosts::temporary`.
+
+  /// The time between microbatches at full speed, or 1 if every action takes no time.
+  double interval = 1;
 
   /// For each step, and then for the chain's end, the least time since the chain's start.
   std::vector<double> distance;

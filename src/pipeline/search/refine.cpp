@@ -35,7 +35,7 @@ void refine(const Problem& problem, Solution& best, int64_t effort, Random& rand
   if (sweeps < 2 || !beats(problem.bound, best.score)) return;
   double unit = 0;
   for (int rank = 0; rank < problem.shape().ranks; ++rank) {
-    unit += problem.work(rank) / (3 * problem.shape().stages());
+    unit += problem.work[rank] / (3 * problem.shape().stages());
   }
   const Perturbation ties_only{.noise = 1e-6 * unit};
 

@@ -78,9 +78,8 @@ void for_each_named(const Problem& problem, auto visit) {
   for (int parts = 1; parts <= chunks; ++parts) {
     for (const std::string_view name : names()) {
       if (chunks % parts != 0 || !has_chunks(name, chunks / parts)) continue;
-      if (repeated(build(name, shape.ranks, 1, chunks / parts).placement(), parts) !=
-          shape.placement)
-        continue;
+      const Schedule smallest = build(name, shape.ranks, 1, chunks / parts);
+      if (repeated(smallest.placement(), parts) != shape.placement) continue;
       const Schedule named = build(name, shape.ranks, shape.microbatches, chunks / parts);
       visit(subdivided(Plan::of(named)->rows, parts));
     }
@@ -105,8 +104,8 @@ double least_memory(const Problem& problem, int rank, bool may_offload) {
   for (const int stage : problem.stages_of[rank]) {
     largest = std::max(largest, problem.model.stages[stage].activations());
   }
-  return without_rounding_error(problem.model.fixed_memory[rank] + problem.temporary(rank) +
-                                (may_offload ? largest : problem.activations(rank)));
+  return without_rounding_error(problem.model.fixed_memory[rank] + problem.temporary[rank] +
+                                (may_offload ? largest : problem.activations[rank]));
 }
 
 bool is_feasible(const Problem& problem, bool may_offload) {
@@ -133,14 +132,11 @@ std::string exact_text(double value) {
   };
   const std::vector<double> least = needs(*std::ranges::min_element(
       problems, {}, [&](const Problem& problem) { return std::ranges::max(needs(problem)); }));
-  if (const double* cap = std::get_if<double>(&memory)) {
-    throw ScheduleError(cat("memory is ", exact_text(*cap),
-                            ", which no schedule fits; the least that would do is ",
-                            exact_text(std::ranges::max(least))));
-  }
-  throw ScheduleError(cat("memory is ", tuple_text(std::get<1>(memory), exact_text),
-                          ", which no schedule fits; the least that would do is ",
-                          tuple_text(least, exact_text)));
+  const double* cap = std::get_if<double>(&memory);
+  throw ScheduleError(
+      cat("memory is ", cap ? exact_text(*cap) : tuple_text(numbers(memory), exact_text),
+          ", which no schedule fits; the least that would do is ",
+          cap ? exact_text(std::ranges::max(least)) : tuple_text(least, exact_text)));
 }
 
 class Search {

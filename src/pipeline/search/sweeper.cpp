@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+
 #include "support/interrupt.h"
 
 namespace tilewright::pipeline {
