@@ -26,8 +26,8 @@ const BackwardUse* first_pending_use(const StorageEntry& entry, const ForwardPas
 }  // namespace
 
 void BackwardOrder::begin_forward(std::optional<ScheduledBackward> scheduled) {
-  const int64_t rank = scheduled ? scheduled->needed_at : --lowest_rank_;
-  current_ = std::make_shared<ForwardPass>(ForwardPass{rank, scheduled, uses_ + 1});
+  const int64_t order = scheduled ? scheduled->needed_at : --lowest_order_;
+  current_ = std::make_shared<ForwardPass>(ForwardPass{order, scheduled, uses_ + 1});
   if (recent_.size() == kMostOutstanding) recent_.erase(recent_.begin());
   recent_.push_back(current_);
 }
@@ -48,7 +48,6 @@ void BackwardOrder::remove_use(BackwardUse& use) {
 }
 
 std::vector<StorageEntry*> BackwardOrder::note_load(BackwardUse& use) {
-  ForwardPass& forward = *use.forward;
   std::vector<StorageEntry*> changed;
   const auto move_uses = [&](auto& from, auto first, auto last, auto& to) {
     while (first != last) {
@@ -56,9 +55,9 @@ std::vector<StorageEntry*> BackwardOrder::note_load(BackwardUse& use) {
       to.insert(from.extract(first++));
     }
   };
-  auto& [rank, scheduled, first_use, pending, passed, last_loaded] = forward;
-  if (!scheduled && rank != lowest_rank_) {
-    rank = --lowest_rank_;
+  auto& [order, scheduled, first_use, pending, passed, last_loaded] = *use.forward;
+  if (!scheduled && order != lowest_order_) {
+    order = --lowest_order_;
     for (const auto& [number, other] : pending) changed.push_back(other->entry);
   }
   if (last_loaded && use.number < *last_loaded) {
@@ -82,7 +81,7 @@ ResidencyHint BackwardOrder::hint_for(const StorageEntry& entry) {
     later = entry.uses.lower_bound(forward.first_use);
     const BackwardUse* const use = first_pending_use(entry, forward);
     if (!use) continue;
-    const NextUse next_use = {forward.rank, -use->number};
+    const NextUse next_use = {forward.order, -use->number};
     if (next_use >= hint.next_use) continue;
     hint = {next_use};
     if (const auto& scheduled = forward.scheduled) {

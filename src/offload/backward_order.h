@@ -17,11 +17,12 @@ struct ScheduledBackward {
 
 /// One forward pass. Its backward is expected to load the saves from the last to the first.
 struct ForwardPass {
-  int64_t rank;  ///< The pass with the lowest rank is expected to run its backward first.
+  int64_t order;  ///< The pass with the lowest order is expected to run its backward first.
   std::optional<ScheduledBackward> scheduled;
-  int64_t first_use;  ///< Its uses are numbered consecutively from this.
-  std::map<int64_t, BackwardUse*> pending = {}, passed = {};  ///< By number.
-  std::optional<int64_t> last_loaded = {};
+  int64_t first_use;                             ///< Its uses are numbered consecutively from this.
+  std::map<int64_t, BackwardUse*> pending = {};  ///< The uses that backward has yet to reach.
+  std::map<int64_t, BackwardUse*> passed = {};   ///< Those that it has loaded or skipped.
+  std::optional<int64_t> last_loaded = {};       ///< The number of the latest use that was loaded.
 };
 
 /// One save of a storage, and so one load that backward is expected to make.
@@ -54,7 +55,7 @@ class BackwardOrder {
  private:
   std::shared_ptr<ForwardPass> current_;
   std::vector<std::weak_ptr<ForwardPass>> recent_;
-  int64_t lowest_rank_ = 0, uses_ = 0;
+  int64_t lowest_order_ = 0, uses_ = 0;
 };
 
 }  // namespace tilewright::offload

@@ -109,9 +109,9 @@ std::unique_ptr<StoredCopy> DiskStore::write(std::span<const std::byte> bytes, S
     throw Error("no usual temporary folder is writable and on a disk; name one with to=");
   }
   SpillFile& file = file_ ? *file_ : file_.emplace(options_.folder, options_.io);
-  auto extent = std::make_unique<FileCopy>(*this, file, bytes);
-  extent->write(bytes);
-  return extent;
+  auto copy = std::make_unique<FileCopy>(*this, file, bytes);
+  copy->write(bytes);
+  return copy;
 }
 
 Timestamp DiskStore::now(Stream) { return at(clock_seconds()); }

@@ -10,7 +10,7 @@ namespace tilewright::offload {
 
 /// When backward will next load a storage. A smaller value is sooner. Only the order has meaning.
 struct NextUse {
-  int64_t coarse = INT64_MAX;  ///< The rank of a forward pass, or the tick that a forecast gives.
+  int64_t coarse = INT64_MAX;  ///< A `ForwardPass::order`, or the tick that a forecast gives.
   int64_t fine = 0;            ///< Orders the uses within one forward pass.
 
   bool is_expected() const { return coarse != INT64_MAX; }

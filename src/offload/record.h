@@ -68,7 +68,8 @@ class StepRecord {
   /// Logs a storage that stays outside the budget. Each nonzero `identity` is counted once.
   void add_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes);
 
-  // `Residency` logs its changes with these.
+  // `Residency` logs its changes with these. A storage is "counted" while it is charged to the
+  // budget, and "exempt" while it is in memory but not charged.
   void note_counted(StorageId storage);
   void note_idle(StorageId storage);
   void note_exempt(StorageId storage);

@@ -97,8 +97,8 @@ class EventQueue {
   std::vector<Event> events_;
 };
 
-/// A discrete-event simulation. Only a resource's next task has an event, so the queue stays
-/// as short as the list of resources however many tasks there are.
+/// A discrete-event simulation. Only a resource's next task has an event, so the queue stays as
+/// short as the list of resources however many tasks there are.
 class Simulator {
  public:
   explicit Simulator(Schedule& schedule)

@@ -42,13 +42,8 @@ class RankBound {
  public:
   RankBound(const Problem& problem, int rank, bool may_offload)
       : problem_(problem),
-        stages_(problem.stages_of[rank]),
-        capacity_(may_offload ? INFINITY : problem.capacity[rank]),
-        capacity_for_held_(problem.capacity[rank]),
-        one_microbatch_(problem.activations[rank]),
-        first_start_(problem.distance[stages_.front()]),
-        offset_(problem.offset[rank]),
-        busy_(problem.work[rank] * microbatches_) {}
+        rank_(rank),
+        capacity_(may_offload ? INFINITY : problem.capacity[rank]) {}
 
   double best() const {
     return std::max({first_start_ + warm_up_idle() + busy_ + offset_, through_last_forward(),
@@ -81,12 +76,13 @@ class RankBound {
       left.push_back({costs.quickest_backward(), costs.activations(), microbatches_ - 1});
       left.push_back({costs.time(Kind::Weight), costs.held(), microbatches_ - 1});
     }
+    const double one_microbatch = problem_.activations[rank_];
     const double after =
-        std::min(certain * microbatches_, certain + max_work(left, capacity_ - one_microbatch_));
-    const bool follows_warm_up = one_microbatch_ * microbatches_ > capacity_;
+        std::min(certain * microbatches_, certain + max_work(left, capacity_ - one_microbatch));
+    const bool follows_warm_up = one_microbatch * microbatches_ > capacity_;
     const int last = stages_.back();
     return first_start_ + (follows_warm_up ? warm_up_idle() : 0) + busy_ - after -
-           costs_[last].time(Kind::Forward) + remainder_[last];
+           costs_[last].time(Kind::Forward) + problem_.remainder[last];
   }
 
   /// After its last input gradient, the rank can run only the weight gradients whose memory fits.
@@ -97,10 +93,11 @@ class RankBound {
       const double spared = costs.quickest_backward() - costs.quickest_input();
       left.push_back({spared, costs.held(), microbatches_});
     }
+    // Memory held for a weight gradient is never offloaded, so the rank's own capacity applies.
+    const double after = max_work(left, problem_.capacity[rank_]);
     const int step = problem_.backward_step(stages_.front());
-    return first_start_ + warm_up_idle() + busy_ - max_work(left, capacity_for_held_) +
-           problem_.delay_after(step) +
-           (step + 1 < problem_.steps() ? remainder_[step + 1] : offset_);
+    return first_start_ + warm_up_idle() + busy_ - after + problem_.delay_after(step) +
+           (step + 1 < problem_.steps() ? problem_.remainder[step + 1] : offset_);
   }
 
   /// A forward's activations stay for at least one round trip, and only so many fit at once.
@@ -119,22 +116,20 @@ class RankBound {
       bound =
           std::max(bound, problem_.distance[stage] + rounds * life +
                               (microbatches_ - 1 - rounds * at_once) * costs.time(Kind::Forward) +
-                              remainder_[stage]);
+                              problem_.remainder[stage]);
     }
     return area > 0 ? std::max(bound, first_start_ + area / capacity_ + offset_) : 0;
   }
 
   const Problem& problem_;
-  const std::vector<StageCosts>& costs_ = problem_.model.stages;
-  const std::vector<int>& stages_;
-  const std::vector<double>& remainder_ = problem_.remainder;
-  const double microbatches_ = problem_.shape().microbatches;
+  const int rank_;
   const double capacity_;
-  const double capacity_for_held_;  ///< Memory held for a weight gradient is never offloaded.
-  const double one_microbatch_;
-  const double first_start_;
-  const double offset_;
-  const double busy_;
+  const std::vector<StageCosts>& costs_ = problem_.model.stages;
+  const std::vector<int>& stages_ = problem_.stages_of[rank_];
+  const double microbatches_ = problem_.shape().microbatches;
+  const double first_start_ = problem_.distance[stages_.front()];
+  const double offset_ = problem_.offset[rank_];
+  const double busy_ = problem_.work[rank_] * microbatches_;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace tilewright::pipeline {
 /// order. Each microbatch follows one *chain* of *steps*: the forwards from the first stage to the
 /// last, and then the input gradients from the last stage to the first.
 struct Problem {
+  /// `cap` is the most memory that each rank may use.
   Problem(CostModel model, const std::vector<double>& cap, Objective objective);
 
   const Shape& shape() const { return model.shape; }
