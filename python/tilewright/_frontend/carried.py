@@ -50,7 +50,7 @@ class _Sequence:
 
 
 class CarriedValues:
-    """Keeps the names that a sequential loop carries in variables. A parallel one carries none."""
+    """The names that a sequential loop carries between iterations. A parallel one carries none."""
 
     def __init__(
         self, frame: Frame, loop: ast.For | ast.While, live: Names, parallel: bool

@@ -171,27 +171,27 @@ class AttnResStream:
     #: The next layer's input or, after the last layer, the stack's output.
     hidden: Tensor
 
-    _stack: _Stack
+    _plan: _Stack
     _layer: int
     _blocks: tuple[Tensor, ...]  # the embedding, and the sum of each finished block
     _running_sum: Tensor | None
-    _pending: tuple[tuple[Tensor, Tensor], ...]  # phase one's results for the block's later layers
+    _ahead: tuple[tuple[Tensor, Tensor], ...]  # phase one's results for the block's later layers
 
     # Not __add__: torch.compile takes any sum with a tensor for an operation of its graph.
     def add(self, output: Tensor) -> AttnResStream:
         """The stream after one more layer, whose result was `output`."""
         self._check(output)
-        stack, layer, total = self._stack, self._layer + 1, self._running_sum
+        stack, layer, total = self._plan, self._layer + 1, self._running_sum
         if not stack.queries:
             total = output if total is None else total + output
             if layer % stack.block_size:
                 return _call_mix(stack, layer, self._blocks, total)
             return _call_mix(stack, layer, (*self._blocks, total), None)
-        if not self._pending:
+        if not self._ahead:
             block = output if total is None else total + output
             return _open_block(stack, layer, (*self._blocks, block))
 
-        mix, log_sum = self._pending[0]
+        mix, log_sum = self._ahead[0]
         query, gain = stack.queries[layer], stack.gains[layer]
         if total is None:
             total = output
@@ -202,16 +202,16 @@ class AttnResStream:
             hidden, total = ops.attn_res_merge(
                 mix, log_sum, total, query, None, stack.eps, output_weight=gain, addend=output
             )
-        return AttnResStream(hidden, stack, layer, self._blocks, total, self._pending[1:])
+        return AttnResStream(hidden, stack, layer, self._blocks, total, self._ahead[1:])
 
     def __repr__(self) -> str:
-        layers = len(self._stack.mixes) - 1
+        layers = len(self._plan.mixes) - 1
         return (
             f"<AttnResStream of {tuple(self.hidden.shape)} after {self._layer} of {layers} layers>"
         )
 
     def _check(self, output: Tensor) -> None:
-        if self._layer + 1 == len(self._stack.mixes):
+        if self._layer + 1 == len(self._plan.mixes):
             raise ArgumentError(
                 f"BlockAttnRes was made for {self._layer} layers, but this is the output of one "
                 "more; attention and MLP each count as a layer"

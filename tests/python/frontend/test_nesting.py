@@ -9,6 +9,15 @@ import tilewright as tw
 from frontend.python_programs import load
 
 
+@pytest.fixture(autouse=True)
+def default_recursion_limit():
+    """torch.compile raises the limit, and leaves it so."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield
+    sys.setrecursionlimit(limit)
+
+
 def nested(kind, depth=5000):
     value = 1.0
     for _ in range(depth):
