@@ -23,7 +23,7 @@ constexpr int64_t kOnePage = 1024;
 constexpr int64_t kProductSide = 256;
 
 constexpr int64_t kReusedElements = 1 << 16;  // a few such tiles fit a second-level cache
-constexpr int64_t kTasksPerThread = 2;
+
 constexpr size_t kLongestProductLoop = 64;  // statements
 
 /// How the body of a parallel loop uses one index. The *depth* of a statement counts the loops and
@@ -107,6 +107,8 @@ Node* round_up(Node* size, Node* unit) { return mul(ceildiv(size, unit), unit); 
 /// A multiple of the step of `index` that is about `widest`, if that leaves enough tasks.
 Node* shared_step(const Node* loop, Node* index, Node* widest) {
   Graph& graph = *index->graph;
+  // Products take long enough to repay some slack. Otherwise long runs of memory matter more.
+  const int64_t tasks_per_thread = is_constant(widest, kProductSide) ? 2 : 1;
   Node* other_tasks = graph.integer(1);
   for (Node* other : loop->indices()) {
     if (other != index) other_tasks = mul(other_tasks, trip_count(other));
@@ -114,7 +116,7 @@ Node* shared_step(const Node* loop, Node* index, Node* widest) {
   Node* threads = graph.intern({.op = Op::Threads, .dtype = DType::Int64});
   Node* length = max(sub(index->stop(), index->start()), 1);
   Node* pieces =
-      max(ceildiv(mul(threads, kTasksPerThread), max(other_tasks, 1)), ceildiv(length, widest));
+      max(ceildiv(mul(threads, tasks_per_thread), max(other_tasks, 1)), ceildiv(length, widest));
   Node* width = round_up(ceildiv(length, max(pieces, 1)), graph.integer(kWidestVector));
   return max(round_up(width, index->step()), kWidestVector);
 }

@@ -7,6 +7,9 @@
 
 namespace tilewright::runtime {
 
+/// For a range of addresses that is about to be filled, which page faults would slow down most.
+void ask_for_huge_pages(intptr_t begin, intptr_t end);
+
 /// A thread's memory for a kernel's buffers, one slot each. The memory stays with the thread
 /// between launches, so a launch allocates only when it needs more than the last one did.
 class ScratchMemory {

@@ -1,7 +1,5 @@
 #include "runtime/specialisation.h"
 
-#include <sys/mman.h>
-
 #include "backends/check/interpreter.h"
 #include "backends/cpu/codegen.h"
 #include "backends/cpu/export.h"
@@ -12,6 +10,7 @@
 #include "runtime/cuda/compile.h"
 #include "runtime/cuda/host_copies.h"
 #include "runtime/overlap.h"
+#include "runtime/scratch.h"
 #include "support/replace_files.h"
 
 namespace tilewright::runtime {
@@ -39,16 +38,9 @@ int device_of(const ir::Graph& graph, Arguments arguments) {
   return device.value_or(kCpu);
 }
 
-// Page faults are most of the cost of filling a large, fresh tensor.
-void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
-#ifdef MADV_HUGEPAGE
-  constexpr intptr_t kHugePage = 2 << 20;
-  if (view.size() < 2 * kHugePage / size_of(view.dtype)) return;
+void prepare_output(const TensorView& view) {
   const ByteRange bytes(view);
-  if (bytes.size() / size_of(view.dtype) != view.size()) return;
-  const intptr_t begin = (bytes.begin + kHugePage - 1) & -kHugePage;
-  madvise(reinterpret_cast<void*>(begin), (bytes.end & -kHugePage) - begin, MADV_HUGEPAGE);
-#endif
+  if (bytes.size() == view.size() * size_of(view.dtype)) ask_for_huge_pages(bytes.begin, bytes.end);
 }
 
 }  // namespace
@@ -166,7 +158,7 @@ void Specialisation::launch(Arguments arguments, Host& host, void* stream) {
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (call.device != kCpu || !written_[i] || read_[i]) continue;
-    for (const TensorView& view : ir::tensors_of(arguments[i])) ask_for_huge_pages(view);
+    for (const TensorView& view : ir::tensors_of(arguments[i])) prepare_output(view);
   }
   variant->launch(arguments, host, stream);
 }

@@ -18,6 +18,7 @@ template <class S, class V>
 __attribute__((noinline)) void atomic_add_to(S* p, V x, u32 live) {
   Value<S> terms[lanes<V>];
   store(terms, x);
+  __builtin_prefetch(p + 4 * lanes<V>, 1);  // an atomic would wait for each line in turn
 #if AVX2
   constexpr int M = 16 / sizeof(S);
   if constexpr (M <= lanes<V>) {
