@@ -106,8 +106,16 @@ class Fusion {
         .base();
   }
 
+  /// Whether two accesses to a tensor take different elements of its rows, as [0::2] and [1::2] do.
+  static bool are_interleaved(const Node* a, const Node* b, const Node* nest) {
+    const Node* rate = slope(a->offset(), nest_axis(*nest->graph, nest->rank() - 1));
+    const int64_t step = rate ? constant_value(rate).value_or(0) : 0;
+    const std::optional<int64_t> distance = constant_value(sub(a->offset(), b->offset()));
+    return a->memory()->op == Op::Tensor && step > 1 && distance && *distance % step != 0;
+  }
+
   /// Whether two accesses touch the same element only at the same point of a nest.
-  static bool overlap_only_pointwise(const Node* earlier, const Node* later) {
+  static bool overlap_only_pointwise(const Node* earlier, const Node* later, const Node* nest) {
     const auto is_pointwise = [](const Node* access) {
       return access->op == Op::Read ||
              (access->op == Op::Write && access->get<attr::Write>().distinct &&
@@ -115,9 +123,10 @@ class Fusion {
     };
     // An offset that is itself read from memory need not mean the same in both nests.
     if (!is_pointwise(earlier) || !is_pointwise(later) || earlier->memory() != later->memory() ||
-        earlier->offset() != later->offset() || later->offset()->uses(Op::Read)) {
+        later->offset()->uses(Op::Read)) {
       return false;
     }
+    if (earlier->offset() != later->offset()) return are_interleaved(earlier, later, nest);
     return later->op != Op::Read ||
            (is_constant(earlier->mask(), true) && is_constant(later->mask(), true));
   }
@@ -131,13 +140,15 @@ class Fusion {
       Node* earlier = candidate->node;
       if (earlier->op != Op::Nest || earlier->shape != nest->shape || candidate->barrier) continue;
       Nodes& sinks = earlier->blocks[0].nodes;
-      if (sinks.size() >= kMostSinks ||
-          !all_conflicts(*candidate, statement, overlap_only_pointwise))
-        continue;
+      const auto allowed = [&](const Node* a, const Node* b) {
+        return overlap_only_pointwise(a, b, nest);
+      };
+      if (sinks.size() >= kMostSinks || !all_conflicts(*candidate, statement, allowed)) continue;
       Substitution forward([](Node* node) { return node->uses(Op::Read) ? nullptr : node; });
       for (const Node* sink : sinks) {
         for (Node* read : statement.reads) {
-          if (sink->op == Op::Write && sink->memory() == read->memory())
+          if (sink->op == Op::Write && sink->memory() == read->memory() &&
+              sink->offset() == read->offset())
             forward.bind(read, sink->stored());
         }
       }

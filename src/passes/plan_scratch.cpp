@@ -23,6 +23,10 @@ using namespace ir;
 constexpr int kWorthKeeping = 8;
 constexpr size_t kMostViews = 4;
 
+bool is_stretched(const Node* operand, const Node* user) {
+  return long_extents(operand->shape).size() < long_extents(user->shape).size();
+}
+
 bool moves_last_axis(const Node* node) {
   return node->op == Op::Permute && node->get<attr::Permutation>().order.back() != node->rank() - 1;
 }
@@ -97,7 +101,11 @@ class ScratchPlanner {
     if (node->op == Op::Load && !is_contiguous(node)) cost = kWorthKeeping;
     if (on_gpu_ && moves_last_axis(node)) cost = kWorthKeeping;
     for (const Node* arg : node->args) {
-      if (is_tile(arg)) cost += facts_[arg].cost;
+      if (!is_tile(arg)) continue;
+      // A costly operand that is broadcast will be kept itself.
+      const bool is_kept =
+          facts_[arg].cost >= kWorthKeeping && is_elementwise(node->op) && is_stretched(arg, node);
+      cost += is_kept ? 1 : facts_[arg].cost;
     }
     return std::min(cost, kWorthKeeping);
   }
@@ -173,8 +181,7 @@ class ScratchPlanner {
       const bool aligned = is_elementwise(node->op) || node->op == Op::Store ||
                            node->op == Op::Check || node->op == Op::Broadcast ||
                            (node->op == Op::Load && !is_source);
-      const bool stretched =
-          aligned && long_extents(arg->shape).size() < long_extents(node->shape).size();
+      const bool stretched = aligned && is_stretched(arg, node);
       const bool in_inner_loop = user.loops.size() > facts.loops.size();
       facts.repeated |= stretched || in_inner_loop || (!is_sink && user.repeated);
       facts.moved |= stretched || !aligned || (!is_sink && user.moved);

@@ -273,12 +273,16 @@ class NestWriter {
     for (const auto& [read, name] : loaded) body.bind(read, name);
     std::vector<Node*> shifted;
     for (const Node* sink : sinks) {
-      body.interleave(sink, shifts);
       for (ir::Substitution& shift : shifts) {
         Node copy = *sink;
         copy.args = shift(sink->args);
-        body.prepare(shifted.emplace_back(nest_->graph->add(std::move(copy), sink->scope)));
+        shifted.push_back(nest_->graph->add(std::move(copy), sink->scope));
       }
+    }
+    body.find_pairs(shifted);
+    for (size_t i = 0; i < shifted.size(); ++i) {
+      if (i % copies == 0) body.interleave(sinks[i / copies], shifts);
+      body.prepare(shifted[i]);
     }
     for (size_t i = 0; i < sinks.size() * copies; ++i) {
       // In the order of the points, where two of them write one address.

@@ -1,6 +1,7 @@
 #include "backends/cpu/vector_body.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_set>
 
 #include "backends/cpu/tables.h"
@@ -138,6 +139,34 @@ std::string VectorBody::address(const Node* access) {
   return ir::slope(access->offset(), axis_) ? out_.address(access) : out_.scalar(access->memory());
 }
 
+void VectorBody::find_pairs(const Nodes& sinks) {
+  std::set<Node*> written_otherwise;
+  const auto note = [&](const Node* access) {
+    const bool alternates = is_full(access->mask()) && access->update() == ir::Update::Assign &&
+                            has_slope(access->offset(), axis_, 2);
+    const bool is_new =
+        alternates &&
+        alternating_.try_emplace({access->op, access->memory(), access->offset()}, access).second;
+    if (!is_new && access->op == Op::Write) written_otherwise.insert(access->memory());
+  };
+  for (const Node* sink : sinks) {
+    if (sink->op == Op::Write) note(sink);
+    for (Node* operand : sink->args) ir::walk_uses(operand, Op::Read, note);
+  }
+  // A pair is written in the place of its even half, which is right only if the order is free.
+  std::erase_if(alternating_, [&](const auto& entry) {
+    return entry.second->op == Op::Write && written_otherwise.contains(entry.second->memory());
+  });
+}
+
+const Node* VectorBody::neighbour(const Node* access, int64_t distance) const {
+  const auto at = [&](Node* offset) {
+    const auto found = alternating_.find({access->op, access->memory(), offset});
+    return found == alternating_.end() ? nullptr : found->second;
+  };
+  return at(access->offset()) == access ? at(ir::add(access->offset(), distance)) : nullptr;
+}
+
 std::string VectorBody::spell_raw(const Node* read) {
   if (is_lookup(read))
     return cat(out_.scalar(read->memory()), ".at(", address(read->offset()), ")");
@@ -153,6 +182,9 @@ std::string VectorBody::spell_read(const Node* read) {
   if (!step)
     return cat("gather", start, ", ", lanes, ", [&](int lane) { return ", in_lane(read->offset()),
                "; })");
+  if (neighbour(read, 1)) return cat("load_of_pairs<", lanes_, ", 0>(", address(read), ")");
+  if (const Node* even = neighbour(read, -1))
+    return cat("load_of_pairs<", lanes_, ", 1>(", address(even), ")");
   if (is_shuffled(read, axis_))
     return cat("load_every<", lanes_, ", ", step->value().integer, ">(", address(read), ", ", lanes,
                ")");
@@ -212,7 +244,10 @@ void VectorBody::write(const Node* sink) {
     out_.line(cat(streaming_.name, ".put(", to, ", ", value, ");"));
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
+  } else if (const Node* odd = neighbour(sink, 1)) {
+    out_.line(cat("store_pairs(", to, ", ", value, ", ", vector(value_to_write(odd)), ");"));
   } else if (is_shuffled(sink, axis_)) {
+    if (neighbour(sink, -1)) return;
     out_.line(cat("store_every<", step->value().integer, ">(", to, ", ", value, ", ", lanes, ");"));
   } else if (step) {
     out_.line(cat("store_strided(", to, ", ", value, ", ", out_.scalar(step), ", ", lanes, ");"));

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 
 #include "backends/cpu/streaming.h"
@@ -31,6 +33,9 @@ class VectorBody {
   /// `count` is how many lanes are inside the nest; empty means all.
   VectorBody(Writer& out, ir::Node* axis, int lanes, const std::string& count, Streaming streaming);
 
+  /// Looks among the sinks for accesses that take the even and the odd elements of one row.
+  void find_pairs(const ir::Nodes& sinks);
+
   /// Computes the operands of `node` for several vectors, one operation of each in turn. A shift
   /// turns an expression for the first vector into that for another.
   void interleave(const ir::Node* node, std::span<ir::Substitution> shifts);
@@ -56,6 +61,7 @@ class VectorBody {
   std::string spell_raw(const ir::Node* read);
   std::string spell_ramp_comparison(const ir::Node* comparison);
   std::string address(const ir::Node* access);
+  const ir::Node* neighbour(const ir::Node* access, int64_t distance) const;
   bool moves_bits(const ir::Node* sink) const;
   void write(const ir::Node* sink);
   void check(const ir::Node* sink);
@@ -73,6 +79,8 @@ class VectorBody {
   std::string count_;
   std::string inside_;
   Streaming streaming_;
+  /// The accesses that take every second element, by operation, memory and offset.
+  std::map<std::tuple<ir::Op, ir::Node*, ir::Node*>, const ir::Node*> alternating_;
   Names vectors_;
   Names moved_;  ///< By sink: bits that need no widening.
 };

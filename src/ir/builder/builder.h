@@ -85,8 +85,8 @@ class Builder {
   void seal(bool sealed) { frames_.back().sealed = sealed; }
   bool sealed() const { return frames_.back().sealed; }
 
-  /// Records that `dim` equals `same`, from here to the end of the open block.
-  void learn(Node* dim, Node* same) { frames_.back().facts[dim] = same; }
+  /// Records that `size` equals `same`, from here to the end of the open block.
+  void learn(Node* size, Node* same) { frames_.back().facts[size] = same; }
 
   /// The simplest node that is known to equal a size.
   Node* resolve(Node* extent) const;

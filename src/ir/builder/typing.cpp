@@ -94,7 +94,9 @@ Node* equate(Node* a, Node* b, const std::string& problem) {
   name(name(message << problem << ": ", a) << " but ", b);
   check(same, message);
   if (b->op == Op::Const || (a->op == Op::Dim && b->range.high < a->range.high)) std::swap(a, b);
-  if (b->op == Op::Dim && a->uniform && !varies_with(a, b)) in.learn(b, a);
+  // Tiles whose extents are one node can share a nest.
+  const bool says_no_more = b->op == Op::Dim || (b->uniform && b->range.contains(a->range));
+  if (says_no_more && a->uniform && !varies_with(a, b)) in.learn(b, a);
   return a;
 }
 

@@ -16,7 +16,7 @@ class Sums {
   // Adding -0.0 changes nothing, while adding 0.0 would change -0.0.
   static constexpr f64 kNothing = -0.0;
 
-  /// Terms for neighbouring elements of one page. They follow it in the list.
+  /// Terms for neighbouring elements of one stripe. They follow it in the list.
   struct Run {
     i64 position;
     u32 count;
@@ -39,7 +39,15 @@ class Sums {
 
     template <class V>
     INLINE void add(i64 offset, V x, u32 live) {
-      if (!copy_) return append_lanes(offset, x, live);
+      if (!copy_) {
+        if (live != kAllLanes<lanes<V>> || offset != next_ || offset + lanes < V >> limit_)
+          return append_lanes(offset, x, live);
+        Run* run = run_at(last_);
+        store(run->terms() + run->count, x);
+        run->count += lanes<V>;
+        next_ += lanes<V>;
+        return;
+      }
       P* to = copy_ + offset;
       if (live == kAllLanes<lanes<V>>)
         store(to, load<lanes<V>>(to) + convert<P>(x));
@@ -70,11 +78,12 @@ class Sums {
         if (!copy_ && end() + 2 + count > capacity_ && !grow()) return;
         if (copy_) return add_terms(copy_ + offset + done, terms + done, count - done);
         const i64 position = offset + done - sums_->lowest_;
-        const bool continues = last_ && position % kPage != 0 &&
-                               run_at(last_)->position + run_at(last_)->count == position;
-        if (!continues) start_run(position);
+        if (!last_ || offset + done != next_ || position % kStripe == 0) start_run(position);
         Run* run = run_at(last_);
-        taken = lesser(count - done, kPage - position % kPage);
+        const i64 room = (capacity_ - last_ - 2) * (8 / sizeof(Term)) - run->count;
+        limit_ = offset + done + lesser(room, kStripe - position % kStripe);
+        taken = lesser(count - done, limit_ - offset - done);
+        next_ = offset + done + taken;
         __builtin_memcpy(run->terms() + run->count, terms + done, taken * sizeof(Term));
         run->count += taken;
       }
@@ -128,6 +137,7 @@ class Sums {
     const Sums* sums_;
     i64* list_;
     i64 last_, capacity_, allocated_;  // in words
+    i64 next_, limit_;                 ///< The offsets with which the last run may go on.
     bool failed_;
   };
 
@@ -139,6 +149,7 @@ class Sums {
         lowest_(lowest),
         size_(highest + 1 - lowest) {
     while (owners_ < worker->threads && owners_ * kStripe < size_) owners_ *= 2;
+    stripes_per_owner_ = size_ / kStripe / owners_ + 1;
   }
 
   ~Sums() { free_parts(); }
@@ -148,7 +159,7 @@ class Sums {
   }
 
   bool allocate(i64 wave) {
-    const i64 totals = owners_ * stripes_per_owner() * kStripe;
+    const i64 totals = owners_ * stripes_per_owner_ * kStripe;
     const i64 pages = totals / kPage;
     const i64 copies = starts_as_copy() ? wave * copy_stride() : 0;
     char* next = scratch<char>(worker_, slot_,
@@ -170,7 +181,7 @@ class Sums {
     Part& part = parts_[number];
     part.sums_ = this;
     part.copy_ = nullptr;
-    part.last_ = part.capacity_ = 0;
+    part.last_ = part.capacity_ = part.next_ = part.limit_ = 0;
     if (starts_as_copy()) part.use_copy(copies_ + number * copy_stride());
     return &part;
   }
@@ -205,7 +216,6 @@ class Sums {
  private:
   bool starts_as_copy() const { return sizeof(P) < sizeof(Total) || size_ <= kStripe; }
   i64 copy_stride() const { return (size_ + kPage) / kPage * kPage; }
-  i64 stripes_per_owner() const { return size_ / kStripe / owners_ + 1; }
 
   void free_parts() {
     for (; wave_ > 0; --wave_) {
@@ -228,27 +238,29 @@ class Sums {
   }
 
   /// An owner's pages lie side by side, in the order in which they get their first term.
-  INLINE Total* total_at(i64 position, i64 owner) {
-    Total*& page = pages_[position / kPage];
-    if (!page) {
-      page = totals_ + owner * stripes_per_owner() * kStripe + pages_used_[8 * owner]++ * kPage;
-      for (int i = 0; i < kPage; i += N) store(page + i, splat<N>(Total(kNothing)));
+  template <class From>
+  void add_to_totals(i64 owner, i64 position, const From* terms, i64 count) {
+    for (i64 taken; count > 0; position += taken, terms += taken, count -= taken) {
+      Total*& page = pages_[position / kPage];
+      if (!page) {
+        page = totals_ + owner * stripes_per_owner_ * kStripe + pages_used_[8 * owner]++ * kPage;
+        for (int i = 0; i < kPage; i += N) store(page + i, splat<N>(Total(kNothing)));
+      }
+      taken = lesser(count, kPage - position % kPage);
+      add_terms(page + position % kPage, terms, taken);
     }
-    return page + position % kPage;
   }
 
   void merge(const Part& part, i64 owner) {
     if (!part.copy_) {
       for (i64 word = part.last_ ? part.first_of(owner) : 0; word; word = part.run_at(word)->next) {
         Run* run = part.run_at(word);
-        add_terms(total_at(run->position, owner), run->terms(), run->count);
+        add_to_totals(owner, run->position, run->terms(), run->count);
       }
       return;
     }
-    for (i64 stripe = owner * kStripe; stripe < size_; stripe += owners_ * kStripe) {
-      for (i64 at = stripe; at < lesser(stripe + kStripe, size_); at += kPage)
-        add_terms(total_at(at, owner), part.copy_ + lowest_ + at, lesser(size_ - at, kPage));
-    }
+    for (i64 at = owner * kStripe; at < size_; at += owners_ * kStripe)
+      add_to_totals(owner, at, part.copy_ + lowest_ + at, lesser(size_ - at, kStripe));
   }
 
   /// An element without terms is not touched, since it may lie between those of a strided target.
@@ -269,6 +281,7 @@ class Sums {
   S* target_;
   i64 lowest_, size_;
   i64 owners_ = 1;  ///< A power of two. Stripe i belongs to owner i % owners_.
+  i64 stripes_per_owner_;
   i64 wave_ = 0;
   Part* parts_;
   Total** pages_;

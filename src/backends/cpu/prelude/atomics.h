@@ -13,30 +13,33 @@ INLINE void atomic_add_to(S* p, Value<S> x) {
   }
 }
 
-/// Adds to neighbouring elements. An x86 processor can exchange 16 aligned bytes at once.
+/// Adds to neighbouring elements. An x86 processor can exchange 16 aligned bytes at once. If
+/// another thread gets between, they are added one at a time.
 template <class S, class V>
 __attribute__((noinline)) void atomic_add_to(S* p, V x, u32 live) {
-  Value<S> terms[lanes<V>];
-  store(terms, x);
   __builtin_prefetch(p + 4 * lanes<V>, 1);  // an atomic would wait for each line in turn
 #if AVX2
   constexpr int M = 16 / sizeof(S);
   if constexpr (M <= lanes<V>) {
+    // Each exchange waits for all that precedes it, so the sums are prepared first.
+    using Words = Vec<u64, 2>;
+    S old[lanes<V>], sums[lanes<V>];
+    const auto found = narrow<S>(load<lanes<V>>(p, live));
+    __builtin_memcpy(old, &found, sizeof old);
+    store(sums, widen<S, lanes<V>>(found) + x);
     for (int i = -reinterpret_cast<u64>(p) % 16 / sizeof(S); i + M <= lanes<V>; i += M) {
       if ((live >> i & kAllLanes<M>) != kAllLanes<M>) continue;
-      live &= ~(kAllLanes<M> << i);
-      using Halves = Vec<u64, 2>;
-      Halves* place = reinterpret_cast<Halves*>(p + i);
-      u64 low = (*place)[0], high = (*place)[1];
-      for (bool done = false; !done;) {
-        const auto old = widen<S, M>(as<Raw<S, M>>(Halves{low, high}));
-        const Halves sum = as<Halves>(narrow<S>(old + load<M>(terms + i)));
-        asm volatile("lock cmpxchg16b %1"
-                     : "=@ccz"(done), "+m"(*place), "+a"(low), "+d"(high)
-                     : "b"(sum[0]), "c"(sum[1]));
-      }
+      u64 expected[2], wanted[2];
+      __builtin_memcpy(expected, old + i, 16);
+      __builtin_memcpy(wanted, sums + i, 16);
+      bool done;
+      asm volatile("lock cmpxchg16b %1"
+                   : "=@ccz"(done), "+m"(*reinterpret_cast<Words*>(p + i)), "+a"(expected[0]),
+                     "+d"(expected[1])
+                   : "b"(wanted[0]), "c"(wanted[1]));
+      if (done) live &= ~(kAllLanes<M> << i);
     }
   }
 #endif
-  for_lanes(live, [&](int lane) { atomic_add_to(p + lane, terms[lane]); });
+  for_lanes(live, [&](int lane) { atomic_add_to(p + lane, x[lane]); });
 }

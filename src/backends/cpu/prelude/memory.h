@@ -324,6 +324,20 @@ INLINE void store_every(S* p, V x, u32 live) {
   }
 }
 
+/// The first or the second of each of N pairs.
+template <int N, int kWhich, class S>
+INLINE auto load_of_pairs(const S* p) {
+  return shuffle(load<N>(p), load<N>(p + N), 2 * lane_numbers<Vec<Value<S>, N>>() + kWhich);
+}
+
+template <class S, class V>
+INLINE void store_pairs(S* p, V first, V second) {
+  constexpr int N = lanes<V>;
+  const auto low = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * N;
+  store(p, shuffle(first, second, low));
+  store(p + N, shuffle(first, second, low + N / 2));
+}
+
 template <class S>
 INLINE void add_to(S* p, Value<S> x) {
   write(p, read(p) + x);
