@@ -9,6 +9,8 @@ from torch import Tensor
 
 from benchmarks.harness import TOLERANCES, assert_near, fast_times, print_header, print_times, sized
 
+Results = Tensor | tuple[Tensor, ...]
+
 
 @dataclass
 class Case:
@@ -16,8 +18,8 @@ class Case:
 
     label: str
     inputs: Callable[[], Sequence[object]]
-    ours: Callable[..., Tensor]
-    peers: Sequence[Callable[..., Tensor]]
+    ours: Callable[..., Results]
+    peers: Sequence[Callable[..., Results]]
 
 
 def size(full: int) -> int:
@@ -44,9 +46,9 @@ def filling(
 def _gain(case: Case) -> float:
     inputs = case.inputs()
     calls = [lambda f=f: f(*inputs) for f in (case.ours, *case.peers)]
-    found = calls[0]()
-    for peer in calls[1:]:
-        assert_near([found], [peer()], TOLERANCES.get(found.dtype, 1e-6))
+    found, *expected = ((r,) if isinstance(r, Tensor) else r for r in [call() for call in calls])
+    for results in expected:
+        assert_near(found, results, TOLERANCES.get(found[0].dtype, 1e-6))
     ours, *peers = fast_times(calls, seconds=0.15 * len(calls))
     print_times(case.label, [ours, min(peers)])
     return min(peers) / ours

@@ -88,11 +88,13 @@ class ScratchPlanner {
     return &layout_.parameters[layout_.parameters[memory->parameter()].memory];
   }
 
-  /// Whether the load can take neighbours in memory together. Only the CPU can choose the axis.
+  /// Whether the load can take neighbours in memory together. Only the CPU can choose the axis,
+  /// and shuffle every second element into place.
   bool is_contiguous(const Node* load) const {
     if (load->coordinates().empty()) return true;
     const Node* unit = layout_.unit_coordinate(load);
-    return is_unit_ramp(unit) && (!on_gpu_ || unit == load->coordinates().back());
+    if (on_gpu_) return is_unit_ramp(unit) && unit == load->coordinates().back();
+    return unit && unit->op == Op::Ramp && std::abs(unit->get<attr::Ramp>().step) <= 2;
   }
 
   int inline_cost(const Node* node) {

@@ -186,8 +186,14 @@ class NestWriter {
     const auto may_stream = [&](const Node* sink) {
       return sink->op != Op::Check && streamable_.contains(sink->memory());
     };
-    if (std::any_of(sinks_.begin(), sinks_.end(), may_stream))
-      streams_ = out_.declare("Streams", "streams", cat("{worker, ", extent, "}"));
+    const auto fills_a_line = [&](const Node* sink) {
+      return lanes_ * size_of(sink->memory()->dtype) == kCacheLine;
+    };
+    // Ordinary stores to the many rows of a square would compete for one cache set.
+    const bool any_row_pays = transposed_ && std::ranges::all_of(sinks_, fills_a_line);
+    if (std::ranges::any_of(sinks_, may_stream))
+      streams_ = out_.declare("Streams", "streams",
+                              any_row_pays ? "{worker}" : cat("{worker, ", extent, "}"));
     const int64_t block = int64_t{kTermsPerBlock} * copies_ * lanes_;
     if (nest_->shape.back()->range.high <= block ||
         std::none_of(reductions_.begin(), reductions_.end(), is_float_sum)) {

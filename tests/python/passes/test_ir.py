@@ -82,12 +82,13 @@ def test_a_dot_keeps_its_types_and_its_accumulator_until_a_back_end_decides():
     def after(target):
         text = matmul.source(a, a.T, c, target=target)
         (dot,) = lines_with("dot", text)
-        operands = dot.split(" = dot ")[1].split(", ")
+        operands = re.findall(r"%\w+", dot.split(" = dot ")[1])
         return [re.search(rf"{name}: (\w+)", text)[1] for name in operands]
 
     assert after("ir") == ["bfloat16", "bfloat16"]
     assert after("ir:fuse_dots") == ["bfloat16", "bfloat16", "float32"]
-    assert after("ir:legalise_dots") == ["float32", "float32"]
+    assert after("ir:legalise_dots") == ["bfloat16", "bfloat16"]
+    assert "in place" in matmul.source(a, a.T, c, target="ir:legalise_dots")
     assert after("ir:cuda:legalise_dots") == ["bfloat16", "bfloat16"]
 
 

@@ -20,7 +20,7 @@ INLINE S* scratch(Worker* worker, int slot, Extents... extents) {
 class Streams {
  public:
   /// In short rows, too many lines would be shared with ordinary stores.
-  INLINE Streams(const Worker* worker, i64 row) : veto_(!worker->streams || row < 256) {}
+  INLINE Streams(const Worker* worker, i64 row = 256) : veto_(!worker->streams || row < 256) {}
 
   template <class S, class V>
   INLINE void put(S* p, V x) const {
