@@ -29,7 +29,7 @@ def forward(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor, log_sum: t
                 weighted = weighted * decay + tw.dot(weights, v[h, j, :])
                 largest = new_largest
             out[h, i, :] = weighted / total
-            log_sum[h, i, :] = largest + tw.log(total)
+            log_sum[h, i, None] = largest + tw.log(total)
 
 
 @tw.kernel
@@ -48,7 +48,7 @@ def backward(
         for j in tw.tiles(q.shape[1]):
             d_keys, d_values = tw.zeros((j, k.shape[2])), tw.zeros((j, v.shape[2]))
             for i in tw.steps(tw.span(j.start, q.shape[1])):
-                weights = tw.exp(_scores(q[h, i, :], k[h, j, :], i, j) - log_sum[h, i, :])
+                weights = tw.exp(_scores(q[h, i, :], k[h, j, :], i, j) - log_sum[h, i, None])
                 mean = tw.sum(out[h, i, :] * d_out[h, i, :], axis=1, keepdims=True)
                 d_weights = tw.dot(d_out[h, i, :], v[h, j, :].T)
                 d_scores = weights * (d_weights - mean) * (1 / math.sqrt(q.shape[2]))
@@ -59,7 +59,7 @@ def backward(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    out, log_sum = torch.empty_like(v), torch.empty(*q.shape[:2], 1)
+    out, log_sum = torch.empty_like(v), torch.empty(q.shape[:2])
     forward(q, k, v, out, log_sum)
     return out, log_sum
 

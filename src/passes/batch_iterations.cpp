@@ -59,8 +59,9 @@ class Batching {
     return found;
   }
 
+  /// It looks at all of them, so that `plan` meets any that is too large.
   bool any_varies(NodeSpan values) {
-    return std::ranges::any_of(values, [&](Node* value) { return varies(value); });
+    return std::ranges::count_if(values, [&](Node* value) { return varies(value); }) > 0;
   }
 
   bool plan(const Node* node) {

@@ -23,6 +23,7 @@ class TiledAxis {
     switch (node->op) {
       case Op::Load:
       case Op::Store: return is_pointwise_access(node, own);
+      case Op::Buffer: return true;
       case Op::Permute: return is_oblivious(node->input());
       case Op::Reshape: return is_oblivious(node->input()) && keeps_axis(node->input(), node);
       case Op::Dot: return is_pointwise_dot(node, own);

@@ -29,7 +29,8 @@ Accumulator accumulator_of(const Node* sink, const Node* nest) {
   }
   Node* any = ir::less(zero, ir::product(graph, shape));
   return {sink->memory(), of_a_tile, ir::select(any, lowest, zero),
-          ir::select(any, highest, graph.integer(-1))};
+          ir::select(any, highest, graph.integer(-1)),
+          of_a_tile ? ir::product(graph, shape) : zero};
 }
 
 }  // namespace
@@ -46,6 +47,7 @@ std::vector<Accumulator> accumulators_of(Node* statement) {
       } else {
         known->lowest = ir::min(known->lowest, found.lowest);
         known->highest = ir::max(known->highest, found.highest);
+        known->certain = ir::add(known->certain, found.certain);
       }
     }
   });

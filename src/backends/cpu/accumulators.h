@@ -12,6 +12,7 @@ struct Accumulator {
   bool of_a_tile;     ///< Each iteration adds float32 to the same tile.
   ir::Node* lowest;   ///< The least offset that may get a term.
   ir::Node* highest;  ///< The greatest. It is less than `lowest` if there is none.
+  ir::Node* certain;  ///< How many elements every iteration adds to.
 };
 
 std::vector<Accumulator> accumulators_of(ir::Node* statement);

@@ -137,7 +137,8 @@ class KernelWriter {
                     : is_float(dtype) ? "f64"
                                       : "i64",
                     "> ", name, "(worker, ", out_.new_slot(), ", ",
-                    out_.list(ir::Nodes{each.target, each.lowest, each.highest}), ");"));
+                    out_.list(ir::Nodes{each.target, each.lowest, each.highest, each.certain}),
+                    ");"));
       parameters += ", auto* " + (out_.private_sums[each.target] = out_.fresh_name("part"));
       arguments += ", &" + name;
     }

@@ -141,13 +141,15 @@ class Sums {
     bool failed_;
   };
 
-  /// The target's offsets from `lowest` to `highest` may get terms.
-  Sums(Worker* worker, int slot, S* target, i64 lowest, i64 highest)
+  /// The target's offsets from `lowest` to `highest` may get terms, and `certain` of them will get
+  /// one from every group.
+  Sums(Worker* worker, int slot, S* target, i64 lowest, i64 highest, i64 certain)
       : worker_(worker),
         slot_(slot),
         target_(target),
         lowest_(lowest),
-        size_(highest + 1 - lowest) {
+        size_(highest + 1 - lowest),
+        starts_as_copy_(size_ <= greater(kStripe, 2 * certain)) {
     while (owners_ < worker->threads && owners_ * kStripe < size_) owners_ *= 2;
     stripes_per_owner_ = size_ / kStripe / owners_ + 1;
   }
@@ -155,13 +157,13 @@ class Sums {
   ~Sums() { free_parts(); }
 
   i64 longest_wave() const {
-    return greater<i64>(kWaveBytes / sizeof(P) / (size_ + 1), worker_->threads);
+    return greater<i64>(kWaveBytes / (copy_stride() * sizeof(P) + sizeof(Part)), worker_->threads);
   }
 
   bool allocate(i64 wave) {
     const i64 totals = owners_ * stripes_per_owner_ * kStripe;
     const i64 pages = totals / kPage;
-    const i64 copies = starts_as_copy() ? wave * copy_stride() : 0;
+    const i64 copies = starts_as_copy_ ? wave * copy_stride() : 0;
     char* next = scratch<char>(worker_, slot_,
                                wave * sizeof(Part) + (pages + 8 * owners_) * sizeof(i64) +
                                    totals * sizeof(Total) + copies * sizeof(P));
@@ -182,7 +184,7 @@ class Sums {
     part.sums_ = this;
     part.copy_ = nullptr;
     part.last_ = part.capacity_ = part.next_ = part.limit_ = 0;
-    if (starts_as_copy()) part.use_copy(copies_ + number * copy_stride());
+    if (starts_as_copy_) part.use_copy(copies_ + number * copy_stride());
     return &part;
   }
 
@@ -214,7 +216,6 @@ class Sums {
   }
 
  private:
-  bool starts_as_copy() const { return sizeof(P) < sizeof(Total) || size_ <= kStripe; }
   i64 copy_stride() const { return (size_ + kPage) / kPage * kPage; }
 
   void free_parts() {
@@ -280,6 +281,7 @@ class Sums {
   int slot_;
   S* target_;
   i64 lowest_, size_;
+  bool starts_as_copy_;
   i64 owners_ = 1;  ///< A power of two. Stripe i belongs to owner i % owners_.
   i64 stripes_per_owner_;
   i64 wave_ = 0;

@@ -301,7 +301,7 @@ INLINE auto load_every(const S* p, u32 live) {
   auto places = lane * kStride;
 #pragma GCC unroll 4
   for (int i = 1; i < kStride; ++i) {
-    const int start = i + 1 < kStride ? i * N : (N - 1) * (kStride - 1);
+    const int start = lesser(i * N, (N - 1) * (kStride - 1));
     const auto wanted = lane * kStride - start;
     const auto is_new = (wanted >= 0) & (wanted < N);
     found = shuffle(found, load<N>(p + start), is_new ? wanted + N : places % N);
