@@ -16,6 +16,32 @@ struct Matrix {
   INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+/// Brings a part of a matrix into the second-level cache, a line at a time.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+
+  template <class S>
+  INLINE Prefetcher(Matrix<S> part, i64 rows, i64 columns) {
+    const bool by_rows = part.column_stride == 1;
+    run_ = reinterpret_cast<const char*>(part.data);
+    stride_ = (by_rows ? part.row_stride : part.column_stride) * sizeof(S);
+    bytes_ = (by_rows ? columns : rows) * sizeof(S) + (reinterpret_cast<u64>(run_) | stride_) % 64;
+    runs_ = rows <= 0 || columns <= 0 ? 0 : by_rows ? rows : columns;
+  }
+
+  INLINE void fetch_two_lines() {
+    if (runs_ <= 0) return;
+    __builtin_prefetch(run_ + done_, 0, 2);
+    __builtin_prefetch(run_ + done_ + 64, 0, 2);
+    if ((done_ += 128) >= bytes_) done_ = 0, run_ += stride_, --runs_;
+  }
+
+ private:
+  const char* run_ = nullptr;
+  i64 stride_ = 0, bytes_ = 0, runs_ = 0, done_ = 0;
+};
+
 /// What does not depend on the types of the operands.
 template <class T>
 struct Panels {
@@ -60,10 +86,11 @@ struct Panels {
     return {to, width * N, 1};
   }
 
-  /// c = a b, or c += a b, where b is one panel.
+  /// c = a b, or c += a b, where b is one panel. The `next` parts of a and b are fetched meanwhile.
   template <int kWidth>
   static __attribute__((noinline)) void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m,
-                                                 i64 n, i64 depth, bool adds) {
+                                                 i64 n, i64 depth, bool adds,
+                                                 Prefetcher (&next)[2]) {
     for (i64 row = 0; row < m; row += kRows) {
       // Rows past the end repeat the last one, and are not stored.
       const T* from[kRows];
@@ -76,8 +103,8 @@ struct Panels {
       }
       const T* line = b.data;
       for (i64 done = 0, offset = 0; done < depth; done += kLine) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kRows; ++i) __builtin_prefetch(from[i] + kRows * a.row_stride + offset);
+        next[0].fetch_two_lines();
+        next[1].fetch_two_lines();
         for (i64 left = lesser<i64>(depth - done, kLine); left > 0; --left) {
           V y[kWidth];
 #pragma GCC unroll 4
@@ -148,12 +175,22 @@ struct Product {
   __attribute__((noinline)) void run_blocks(T* packed) const {
     for (i64 left = 0; left < n; left += kColumns) {
       for (i64 top = 0; top == 0 || top < k; top += kDepth) {
-        for (i64 row = 0; row < m; row += kGroup) run_group(packed, row, left, top);
+        const i64 next_depth = lesser<i64>(k - top - kDepth, kDepth);
+        Prefetcher next[2] = {
+            {}, {b.from(top + kDepth, left), next_depth, lesser<i64>(n - left, kColumns)}};
+        for (i64 row = 0; row < m; row += kGroup) {
+          if (row + kGroup < m)
+            next[0] = {a.from(row + kGroup, top), lesser<i64>(m - row - kGroup, kGroup),
+                       lesser<i64>(k - top, kDepth)};
+          else
+            next[0] = {a.from(0, top + kDepth), lesser<i64>(m, kGroup), next_depth};
+          run_group(packed, row, left, top, next);
+        }
       }
     }
   }
 
-  INLINE void run_group(T* packed, i64 row, i64 left, i64 top) const {
+  INLINE void run_group(T* packed, i64 row, i64 left, i64 top, Prefetcher (&next)[2]) const {
     const i64 rows = lesser<i64>(m - row, kGroup);
     const i64 depth = lesser<i64>(k - top, kDepth);
     const Matrix<T> group = rows_of(a.from(row, top), rows, depth, packed + kDepth * kColumns);
@@ -169,7 +206,7 @@ struct Product {
       const auto multiply = width == 1   ? P::template multiply<1>
                             : width == 2 ? P::template multiply<2>
                                          : P::template multiply<P::kWidest>;
-      multiply(c.from(row, column), group, panel, rows, n - column, depth, adds || top > 0);
+      multiply(c.from(row, column), group, panel, rows, n - column, depth, adds || top > 0, next);
     }
   }
 
