@@ -83,19 +83,12 @@ def operator() -> None:
         _operator_case(dtype, *shape)
 
 
-def _two_phase(residuals: nn.BlockAttnRes, embedding: Tensor) -> Tensor:
+def _identity_layers(residuals: nn.BlockAttnRes, embedding: Tensor, two_phase: bool) -> Tensor:
+    residuals.two_phase = two_phase
     x = residuals(embedding)
     for _ in range(residuals.layers):
         x = x.add(x.hidden)
     return x.hidden
-
-
-def _call_by_call(residuals: nn.BlockAttnRes, embedding: Tensor) -> Tensor:
-    sources = [embedding]
-    for i in range(residuals.layers):
-        hidden = residuals.mixes[i](sources)
-        sources.append(sources.pop() + hidden if i % residuals.block_size else hidden)
-    return residuals.mixes[-1](sources)
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
@@ -114,12 +107,12 @@ def _stack_case(dtype: torch.dtype, tokens: int, width: int) -> None:
     embedding = torch.randn(tokens, width).to(dtype).requires_grad_()
     upstream = torch.randn(tokens, width).to(dtype)
 
-    def both_ways(stack: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        output = stack(residuals, embedding)
+    def both_ways(two_phase: bool) -> tuple[Tensor, ...]:
+        output = _identity_layers(residuals, embedding, two_phase)
         leaves = [embedding, *residuals.parameters()]
         return output, torch.autograd.grad(output, leaves, upstream)[0]
 
-    calls = [functools.partial(both_ways, stack) for stack in (_two_phase, _call_by_call)]
+    calls = [functools.partial(both_ways, two_phase) for two_phase in (True, False)]
     assert_near(calls[0](), calls[1](), TOLERANCES[dtype])
     ours, theirs = slow_times(calls, rounds=5)
     print_row(

@@ -193,7 +193,9 @@ class Encoder(torch.nn.Module):
         self.layers = torch.nn.ModuleList()
         for _ in range(size.layers):
             self.layers.extend([Attention(size.width), MLP(size.width, run)])
-        self.attn_res = nn.BlockAttnRes(size.width, len(self.layers), BLOCK_SIZE, output_norm=True)
+        self.attn_res = nn.BlockAttnRes(
+            size.width, len(self.layers), BLOCK_SIZE, output_norm=True, two_phase=True
+        )
 
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         real = torch.arange(features.shape[1]) < frames[:, None]

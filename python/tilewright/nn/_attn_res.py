@@ -84,7 +84,11 @@ class BlockAttnRes(torch.nn.Module):
     Attention and MLP each count as a layer. The last block may be short, and blocks of 1 are the
     Full variant. `mixes` holds an `AttnRes` for each layer's input, and one for the output. If
     one of them has a hook or has been replaced, each layer calls its own.
+
+    `two_phase` is quicker, but keeps one more tensor for each layer until backward.
     """
+
+    two_phase = False  # for a module that was pickled without it
 
     def __init__(
         self,
@@ -94,6 +98,7 @@ class BlockAttnRes(torch.nn.Module):
         eps: float = 1e-6,
         *,
         output_norm: bool = False,
+        two_phase: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -101,6 +106,7 @@ class BlockAttnRes(torch.nn.Module):
         _check_count("layers", layers)
         _check_count("block_size", block_size)
         self.width, self.layers, self.block_size = width, layers, block_size
+        self.two_phase = two_phase
         self.mixes = torch.nn.ModuleList(
             AttnRes(width, eps, output_norm=output_norm, device=device, dtype=dtype)
             for _ in range(layers + 1)
@@ -125,7 +131,7 @@ class BlockAttnRes(torch.nn.Module):
             )
         mixes = tuple(self.mixes)
         if not all(modules.calls_only(mix, _MIX_FORWARD) and mix.eps == self.eps for mix in mixes):
-            return _call_mix(_Stack(mixes, self.block_size), 0, (embedding,), None)
+            return _mix(_Stack(mixes, self.block_size), 0, (embedding,), None)
 
         # Parameters are read only here, since FSDP gathers them only during this call.
         def gathered(rows: Sequence[Tensor]) -> Tensor:
@@ -142,8 +148,10 @@ class BlockAttnRes(torch.nn.Module):
         eps = self.eps
         if torch.compiler.is_dynamo_compiling():  # a symbolic float cannot leave a checkpoint
             eps = torch.fx.experimental.symbolic_shapes.guard_scalar(eps)
-        stack = _Stack(mixes, self.block_size, queries.unbind(), gains, eps)
-        return _open_block(stack, 0, (embedding,))
+        stack = _Stack(mixes, self.block_size, queries.unbind(), gains, eps, self.two_phase)
+        if self.two_phase:
+            return _open_block(stack, 0, (embedding,))
+        return _mix(stack, 0, (embedding,), None)
 
     def extra_repr(self) -> str:
         return f"layers={self.layers}, block_size={self.block_size}"
@@ -159,6 +167,7 @@ class _Stack:
     queries: tuple[Tensor, ...] = ()
     gains: tuple[Tensor | None, ...] = ()
     eps: float = 0.0
+    two_phase: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -182,11 +191,11 @@ class AttnResStream:
         """The stream after one more layer, whose result was `output`."""
         self._check(output)
         stack, layer, total = self._plan, self._layer + 1, self._running_sum
-        if not stack.queries:
+        if not stack.two_phase:
             total = output if total is None else total + output
             if layer % stack.block_size:
-                return _call_mix(stack, layer, self._blocks, total)
-            return _call_mix(stack, layer, (*self._blocks, total), None)
+                return _mix(stack, layer, self._blocks, total)
+            return _mix(stack, layer, (*self._blocks, total), None)
         if not self._ahead:
             block = output if total is None else total + output
             return _open_block(stack, layer, (*self._blocks, block))
@@ -225,10 +234,15 @@ class AttnResStream:
             )
 
 
-def _call_mix(
+def _mix(
     stack: _Stack, layer: int, blocks: tuple[Tensor, ...], total: Tensor | None
 ) -> AttnResStream:
-    hidden = stack.mixes[layer]([*blocks] if total is None else [*blocks, total])
+    sources = [*blocks] if total is None else [*blocks, total]
+    if stack.queries:
+        query, gain = stack.queries[layer], stack.gains[layer]
+        hidden = ops.attn_res(sources, query, None, stack.eps, output_weight=gain)
+    else:
+        hidden = stack.mixes[layer](sources)
     return AttnResStream(hidden, stack, layer, blocks, total, ())
 
 
@@ -236,8 +250,7 @@ def _open_block(stack: _Stack, layer: int, blocks: tuple[Tensor, ...]) -> AttnRe
     """Phase one, for the block that starts at `layer`. The output's mix counts as a layer."""
     queries, gain = stack.queries[layer : layer + stack.block_size], stack.gains[layer]
     if len(queries) == 1:
-        hidden = ops.attn_res(blocks, queries[0], None, stack.eps, output_weight=gain)
-        return AttnResStream(hidden, stack, layer, blocks, None, ())
+        return _mix(stack, layer, blocks, None)
     mixes, log_sums = ops.attn_res_batched(blocks, torch.stack(queries), None, stack.eps)
     hidden = mixes[0]
     if gain is not None:  # a single source is its own mix, which leaves only the norm

@@ -14,11 +14,20 @@ from ops.test_attn_res import WIDTH, exact
 from tilewright import _core, nn
 
 
+@pytest.fixture(autouse=True, params=[False, True], ids=["one call a layer", "two phases"])
+def either_form(request, monkeypatch):
+    monkeypatch.setattr(Stack, "two_phase", request.param)
+
+
 class Stack(torch.nn.Module):
+    two_phase = False
+
     def __init__(self, layers, block_size, output_norm=False, dtype=torch.float32):
         super().__init__()
         self.layers = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers))
-        self.attn_res = nn.BlockAttnRes(WIDTH, layers, block_size, output_norm=output_norm)
+        self.attn_res = nn.BlockAttnRes(
+            WIDTH, layers, block_size, output_norm=output_norm, two_phase=self.two_phase
+        )
         with torch.no_grad():
             for parameter in self.attn_res.parameters():
                 parameter += torch.randn(WIDTH) / 10
@@ -232,3 +241,20 @@ def test_the_example_refuses_a_missing_text(tmp_path, capsys):
     with pytest.raises(SystemExit):
         train_attn_res.main([str(tmp_path / "absent.txt")])
     assert "cannot read" in capsys.readouterr().err
+
+
+def test_the_default_form_keeps_less_for_backward():
+    def saved_bytes(**options):
+        storages = {}
+
+        def pack(x):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            x = nn.BlockAttnRes(WIDTH, 8, 4, **options)(torch.randn(64, WIDTH, requires_grad=True))
+            for _ in range(8):
+                x = x.add(x.hidden * 2)
+        return sum(storages.values())
+
+    assert saved_bytes() < 0.7 * saved_bytes(two_phase=True)
