@@ -25,8 +25,9 @@ struct Tiling {
   int unroll;
 };
 
-/// A parallel loop over spans. Parallel loops must be at a kernel's top level, where perfectly
-/// nested ones count as a single loop. Each ends before the next statement begins.
+/// A parallel loop over spans. It stands at a kernel's top level, and ends before the next
+/// statement begins. Or it is the last statement of another, on which its extent may depend. The
+/// two then count as one loop, and each iteration repeats the statements between them.
 void tiles(const Tiling& tiling, const std::function<void(Span)>& body,
            const Location& where = Location::here());
 

@@ -3,6 +3,7 @@
 // Operations on tiles. Types promote as in PyTorch. Only axes known at compile time to be 1
 // broadcast; other extents must be equal, which is checked before the launch where possible.
 
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ Tile full(const Shape& shape, const Tile& value, std::optional<DType> dtype = {}
 Tile arange(const Tile& stop);
 Tile arange(const Tile& start, const Tile& stop, int64_t step = 1);
 Tile concat(const std::vector<Tile>& tiles, int axis = 0);
+
+/// Joins tiles of one shape along a new axis.
+Tile stack(const std::vector<Tile>& tiles, int axis = 0);
 
 /// Uniform float32 values in [0, 1) that depend on the two integers alone.
 Tile random(const Tile& seed, const Tile& index);
@@ -115,6 +119,29 @@ Tile argmax(const Tile& x, std::optional<int> axis = {}, bool keep = false);
 
 /// The running sum along an axis, or without one over the flattened tile.
 Tile cumsum(const Tile& x, std::optional<int> axis = {});
+
+using Tiles = std::vector<Tile>;
+
+/// The inclusive scan along an axis. `combine(earlier, later)` takes scalars, and must be
+/// associative, element-wise and free of side effects. With `reverse`, the higher index is the
+/// earlier. If `combine` gives a wider type, the scan has that type.
+Tile scan(const std::function<Tile(Tile, Tile)>& combine, const Tile& x, int axis,
+          bool reverse = false);
+
+/// The same for several tiles at once, which broadcast together.
+Tiles scan(const std::function<Tiles(Tiles, Tiles)>& combine, const Tiles& tiles, int axis,
+           bool reverse = false);
+
+struct Sorted {  // NOLINT(bugprone-exception-escape): as for Tile
+  Tile values;
+  Tile indices;  ///< Where along the axis each value was, as int64.
+};
+
+/// Equal elements keep their order, in either direction. NaN is the largest, and -0.0 equals 0.0.
+Sorted sort(const Tile& x, int axis = -1, bool descending = false);
+
+/// The first `k` of the descending sort. It is an error if the axis is shorter.
+Sorted topk(const Tile& x, const Tile& k, int axis = -1);
 
 /// The matrix product, as NumPy's matmul. Floats accumulate in float32, or float64 for float64.
 Tile dot(const Tile& a, const Tile& b);

@@ -79,6 +79,9 @@ class Tile : public detail::Handle {
   /// saturating at the type's limits; NaN becomes 0. Integers wrap.
   Tile to(DType dtype) const;
 
+  /// The same bits as another type of the same width. A NaN keeps its payload.
+  Tile bitcast(DType dtype) const;
+
   /// One extent may be the literal -1.
   Tile reshape(const Shape& shape) const;
   Tile permute(const std::vector<int>& axes) const;

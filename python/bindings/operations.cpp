@@ -14,6 +14,12 @@ struct Named {
 
 bool to_flag(nb::handle flag) { return to_constant(flag, "keepdims") != 0; }
 
+Tiles to_tiles(nb::handle objects) {
+  Tiles tiles;
+  for (const nb::handle object : as_tuple(objects)) tiles.push_back(to_tile(object));
+  return tiles;
+}
+
 /// Binds each function in the table of operations. They are also in the submodule `functions`, all
 /// of which the package exports.
 void bind_functions(nb::module_& module) {
@@ -91,6 +97,39 @@ void bind_reductions(nb::module_& module) {
       "x"_a, "axis"_a = nb::none(), "The running sum along an axis, or over the flattened tile.");
 }
 
+nb::object scan_objects(Any combine, Any tiles, Any axis, Any reverse) {
+  const bool several = nb::isinstance<nb::tuple>(tiles) || nb::isinstance<nb::list>(tiles);
+  const auto packed = [&](const Tiles& parts) -> nb::object {
+    return several ? nb::tuple(nb::cast(parts)) : nb::cast(parts[0]);
+  };
+  const auto on_tiles = [&](const Tiles& earlier, const Tiles& later) {
+    return to_tiles(combine(packed(earlier), packed(later)));
+  };
+  return packed(
+      scan(on_tiles, to_tiles(tiles), to_axis(axis), to_constant(reverse, "reverse") != 0));
+}
+
+void bind_orderings(nb::module_& module) {
+  module.def("scan", scan_objects, "combine"_a, "tiles"_a, "axis"_a, "reverse"_a = false,
+             "The inclusive scan of a tile or a tuple, by an associative combine(earlier, later).");
+  module.def(
+      "sort",
+      [](Value x, Any axis, Any descending) {
+        const Sorted sorted =
+            sort(to_tile(x), to_axis(axis), to_constant(descending, "descending") != 0);
+        return nb::make_tuple(sorted.values, sorted.indices);
+      },
+      "tile"_a, "axis"_a = -1, "descending"_a = false,
+      "The sorted values, and where they were. It is stable, and NaN is the largest.");
+  module.def(
+      "topk",
+      [](Value x, Value k, Any axis) {
+        const Sorted sorted = topk(to_tile(x), to_tile(k), to_axis(axis));
+        return nb::make_tuple(sorted.values, sorted.indices);
+      },
+      "tile"_a, "k"_a, "axis"_a = -1, "The first k values and indices of the descending sort.");
+}
+
 void bind_constructors(nb::module_& module) {
   module.def(
       "zeros",
@@ -116,13 +155,11 @@ void bind_constructors(nb::module_& module) {
       "start"_a, "stop"_a = nb::none(), "step"_a = 1, "dtype"_a = nb::none(),
       "The integers of a range, by default int64.");
   module.def(
-      "concat",
-      [](Any tiles, Any axis) {
-        std::vector<Tile> parts;
-        for (const nb::handle tile : as_tuple(tiles)) parts.push_back(to_tile(tile));
-        return concat(parts, to_axis(axis));
-      },
+      "concat", [](Any tiles, Any axis) { return concat(to_tiles(tiles), to_axis(axis)); },
       "tiles"_a, "axis"_a = 0, "Joins tiles along an axis that they have.");
+  module.def(
+      "stack", [](Any tiles, Any axis) { return stack(to_tiles(tiles), to_axis(axis)); }, "tiles"_a,
+      "axis"_a = 0, "Joins tiles of one shape along a new axis.");
   module.def(
       "span", [](Value start, Value stop) { return Span(to_tile(start), to_tile(stop)); },
       "start"_a, "stop"_a, "The indices from `start` up to `stop`.");
@@ -171,6 +208,7 @@ void bind_operations(nb::module_& module) {
   bind_functions(module);
   bind_elementwise(module);
   bind_reductions(module);
+  bind_orderings(module);
   bind_constructors(module);
   bind_memory(module);
 }

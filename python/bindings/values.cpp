@@ -75,6 +75,9 @@ void bind_tile(nb::module_& module) {
           "to", [](const Tile& x, Any dtype) { return x.to(to_dtype(dtype)); }, nb::arg("dtype"),
           "Converts. Floats round to nearest, ties to even; a float saturates as an integer.")
       .def(
+          "bitcast", [](const Tile& x, Any dtype) { return x.bitcast(to_dtype(dtype)); },
+          nb::arg("dtype"), "The same bits as another type of the same width.")
+      .def(
           "reshape",
           [](const Tile& x, const nb::args& shape) {
             return x.reshape(to_shape(only_or_all(shape)));

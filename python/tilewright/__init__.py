@@ -38,11 +38,15 @@ from tilewright._core import probe as probe
 from tilewright._core import queue as queue
 from tilewright._core import random as random
 from tilewright._core import rsqrt as rsqrt
+from tilewright._core import scan as scan
 from tilewright._core import scratch as scratch
+from tilewright._core import sort as sort
 from tilewright._core import span as span
+from tilewright._core import stack as stack
 from tilewright._core import static as static
 from tilewright._core import store as store
 from tilewright._core import sum as sum
+from tilewright._core import topk as topk
 from tilewright._core import where as where
 from tilewright._core import zeros as zeros
 from tilewright._core.functions import *  # noqa: F403

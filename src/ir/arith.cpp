@@ -170,6 +170,16 @@ Node* cast(Node* x, DType dtype) {
   return folded ? folded : plain(Op::Cast, dtype, {x});
 }
 
+Node* bitcast(Node* x, DType dtype) {
+  Node* folded = fold(Op::Bitcast, dtype, {x});
+  return folded ? folded : plain(Op::Bitcast, dtype, {x});
+}
+
+Node* compute_like(const Node* node, const Nodes& args) {
+  if (node->op == Op::Cast) return cast(args[0], node->dtype);
+  return node->op == Op::Bitcast ? bitcast(args[0], node->dtype) : compute(node->op, args);
+}
+
 Node* append_cast(Block& block, Node* x, DType dtype, const Location& where) {
   if (x->dtype == dtype || x->rank() == 0) return cast(x, dtype);
   return x->graph->append(
@@ -258,8 +268,7 @@ Node* rebuild(Node* node, const std::function<Node*(Node*)>& replace) {
   for (Node*& arg : args) arg = replace(arg);
   for (Node*& extent : shape) extent = replace(extent);
   if (args == node->args && shape == node->shape) return node;
-  if (node->op == Op::Cast) return cast(args[0], node->dtype);
-  if (is_elementwise(node->op)) return compute(node->op, args);
+  if (is_elementwise(node->op)) return compute_like(node, args);
   Node copy = *node;
   copy.args = std::move(args);
   copy.shape = std::move(shape);

@@ -11,9 +11,13 @@
 
 namespace tilewright::ir {
 
-/// An element-wise operation other than Cast, on scalars.
+/// An element-wise operation other than a conversion, on scalars.
 Node* compute(Op op, const Nodes& args);
 Node* cast(Node* x, DType dtype);
+Node* bitcast(Node* x, DType dtype);
+
+/// The element-wise operation of `node`, on other operands, which are scalars.
+Node* compute_like(const Node* node, const Nodes& args);
 
 /// `cast` for passes. A tile is converted by a node that is pinned to the end of `block`.
 Node* append_cast(Block& block, Node* x, DType dtype, const Location& where);

@@ -38,7 +38,7 @@ struct Parameter {
   bool operator==(const Parameter&) const = default;
 };
 
-/// Of Dim, Stride, Valid, Scan and Axis.
+/// Of Dim, Stride, Valid, CumSum, ArgSort and Axis.
 struct Axis {
   int axis;
   bool operator==(const Axis&) const = default;
@@ -73,6 +73,20 @@ struct Reduction {
   Op combiner;
   std::vector<int> axes = {};
   bool operator==(const Reduction&) const = default;
+};
+
+/// Of Scan.
+struct Scan {
+  int components;
+  int axis;
+  bool reverse = false;
+  bool operator==(const Scan&) const = default;
+};
+
+/// Of Component and Element: which one it is.
+struct Number {
+  int number;
+  bool operator==(const Number&) const = default;
 };
 
 /// Of Carried and Result: the name that the kernel's author gave to the value.
@@ -139,6 +153,6 @@ using Attributes =
     std::variant<std::monostate, attr::Constant, attr::Parameter, attr::Axis, attr::Ramp,
                  attr::Unroll, attr::ClosedSum, attr::Permutation, attr::Reduction, attr::Name,
                  attr::Staged, attr::Queue, attr::MemoryAccess, attr::Write, attr::AsyncCopy,
-                 attr::InPlace, attr::Message, attr::Probe>;
+                 attr::InPlace, attr::Message, attr::Probe, attr::Scan, attr::Number>;
 
 }  // namespace tilewright::ir

@@ -64,7 +64,8 @@ Node* Graph::intern(Node node) {
   inputs.insert(inputs.end(), node.shape.begin(), node.shape.end());
   constexpr int kNestScope = 1 << 30;
   int scope = node.op == Op::Axis ? kNestScope + node.axis() : 0;
-  bool uniform = node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp;
+  bool uniform =
+      node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp && node.op != Op::Element;
   for (const Node* input : inputs) {
     scope = std::max(scope, input->scope);
     uniform = uniform && input->uniform;
@@ -134,6 +135,12 @@ Nodes extents(Node* node) {
   for (int axis = 0; axis < parameter.rank; ++axis)
     dims.push_back(graph.along_axis(Op::Dim, node, axis));
   return dims;
+}
+
+bool has_half_bitcast(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
+    return node.op == Op::Bitcast && size_of(node.dtype) == 2;
+  });
 }
 
 Nodes terminators_of(const Node* owner) {

@@ -73,6 +73,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   int size() const { return static_cast<int>(nodes_.size()); }
   std::shared_ptr<Graph> clone() const;
 
+  /// All that were ever made, whether or not the kernel still uses them.
+  const std::deque<Node>& nodes() const { return nodes_; }
+
   std::string name;
   std::vector<Parameter> parameters;
   Block body;
@@ -102,6 +105,17 @@ Nodes extents(Node* node);
 inline bool ends_in_terminator(const Block& block) {
   return !block.nodes.empty() && is_terminator(block.nodes.back()->op);
 }
+
+/// The parallel loop that ends the body of a parallel loop and whose extents depend on it, or null.
+inline Node* ragged_loop_in(const Node* loop) {
+  if (loop->op != Op::Parallel || loop->blocks[0].nodes.empty()) return nullptr;
+  Node* last = loop->blocks[0].nodes.back();
+  return last->op == Op::Parallel ? last : nullptr;
+}
+
+/// Whether the kernel looks at the bits of a 16-bit float, so that no load or store may change a
+/// NaN.
+bool has_half_bitcast(const Graph& graph);
 
 /// The terminators that pass values to a loop or to an If.
 Nodes terminators_of(const Node* owner);

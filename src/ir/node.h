@@ -98,6 +98,7 @@ struct Node {
   const Scalar& value() const { return get<attr::Constant>().value; }
   int parameter() const { return get<attr::Parameter>().position; }
   int axis() const { return get<attr::Axis>().axis; }
+  int number() const { return get<attr::Number>().number; }
   Op combiner() const { return get<attr::Reduction>().combiner; }
 
   // Any node may be asked these.

@@ -31,6 +31,7 @@ enum class Op : uint8_t {
 
   // Element-wise. Operands are scalars, or of the result's rank with each extent equal or 1.
   Cast,
+  Bitcast,  ///< Between a float and the signed integer of its width.
   Neg,
   Abs,
   Not,
@@ -71,9 +72,16 @@ enum class Op : uint8_t {
   Broadcast,
   Reshape,
   Permute,
-  Reduce,  ///< The reduced axes stay, with extent 1.
-  Scan,    ///< The running sum along an axis.
-  Dot,     ///< left @ right in the node's type, whatever theirs, plus the accumulator if any.
+  Reduce,   ///< The reduced axes stay, with extent 1.
+  CumSum,   ///< The running sum along an axis.
+  Dot,      ///< left @ right in the node's type, whatever theirs, plus the accumulator if any.
+  ArgSort,  ///< Where the least integers along an axis are, in stable order. Its shape says how
+            ///< many.
+
+  // Scans. See scan.h.
+  Scan,
+  Component,  ///< One of the results of a Scan.
+  Element,    ///< A parameter of a Scan's function.
 
   // Memory. There is a coordinate for each axis, and each broadcasts to the access's shape.
   Buffer,  ///< Local memory of the node's shape.
@@ -82,7 +90,7 @@ enum class Op : uint8_t {
 
   // Control. A sequential loop carries values: its block has a Carried parameter for each, which
   // starts as the initial value. A loop or an If has a Result for each value that leaves it.
-  Parallel,  ///< Has one block. With zero groups, the runtime divides the iterations.
+  Parallel,  ///< Has one block, which may end in another. With no groups, the runtime divides it.
   For,       ///< Has one block.
   Loop,      ///< Has one block, which repeats until a Break.
   If,        ///< Has two blocks.
@@ -116,6 +124,7 @@ enum class Op : uint8_t {
   Let,       ///< Evaluates its input at this place, reads included.
   Matrix,    ///< A strided view of memory, of the node's shape.
   MatMul,    ///< output = left @ right, or += if its Update is Add, for three Matrix nodes.
+  SortRows,  ///< An ArgSort along the last axis, from one buffer to another.
 
   kEnd,  ///< Not an operation: it counts the others.
 };
@@ -271,6 +280,7 @@ inline constexpr OpInfo kRows[] = {
     {Op::Ramp, "ramp", Leaf, kResult, {Start}},
 
     arithmetic(Op::Cast, "cast", 1, Any),
+    arithmetic(Op::Bitcast, "bitcast", 1, Any),
     arithmetic(Op::Neg, "neg", 1, Numbers, "-", kInfix),
     arithmetic(Op::Abs, "abs", 1, Numbers, "abs"),
     arithmetic(Op::Not, "invert", 1, Bits, "~"),
@@ -312,8 +322,13 @@ inline constexpr OpInfo kRows[] = {
     {Op::Reshape, "reshape", Rearrangement, kResult, {Input}},
     {Op::Permute, "permute", Rearrangement, kResult, {Input}},
     {Op::Reduce, "reduce", Reduction, kResult, {Input}},
-    {Op::Scan, "scan", Reduction, kResult, {Input}},
+    {Op::CumSum, "cumsum", Reduction, kResult, {Input}},
     {Op::Dot, "dot", Reduction, kResult, {Left, Right, variadic(Accumulator)}},
+    {Op::ArgSort, "argsort", Reduction, kResult, {Input}},
+
+    {Op::Scan, "scan", Reduction, kResult, {variadic(Value)}, kPolynomial},
+    {Op::Component, "component", Reduction, kResult, {Input}},
+    {Op::Element, "element", Leaf, kResult, {variadic(Input)}},
 
     {Op::Buffer, "buffer", Storage, kResult},
     {Op::Load, "load", Storage, kResult, {Memory, Mask, variadic(Coordinate)}, kCheap},
@@ -351,6 +366,7 @@ inline constexpr OpInfo kRows[] = {
     {Op::Let, "let", Lowered, kResult, {Input}},
     {Op::Matrix, "matrix", Lowered, kResult, {Memory, Offset, RowStride, ColumnStride}},
     {Op::MatMul, "matmul", Lowered, kEffect, {Output, Left, Right}},
+    {Op::SortRows, "sort_rows", Lowered, kEffect, {Output, Input}},
 };
 
 constexpr bool is_complete() {
@@ -377,5 +393,8 @@ constexpr bool is_loop(Op op) { return kind_of(op) == OpKind::Loop; }
 /// How many operands an element-wise operation has, and 0 for any other.
 constexpr int arity(Op op) { return info(op).arity; }
 constexpr bool is_elementwise(Op op) { return arity(op) > 0; }
+
+/// Whether it is element-wise, and its result's type does not follow from its operand's.
+constexpr bool is_conversion(Op op) { return op == Op::Cast || op == Op::Bitcast; }
 
 }  // namespace tilewright::ir

@@ -60,6 +60,10 @@ struct AttributeText {
   std::string operator()(const attr::Ramp& a) const {
     return cat(" step ", a.step, " axis ", a.axis);
   }
+  std::string operator()(const attr::Number& a) const { return cat(" number ", a.number); }
+  std::string operator()(const attr::Scan& a) const {
+    return cat(" axis ", a.axis, a.reverse ? " reversed" : "");
+  }
   std::string operator()(const attr::Unroll& a) const { return cat(" unroll ", a.copies); }
   std::string operator()(const attr::Permutation& a) const {
     return " axes " + tuple_text(a.order);

@@ -16,8 +16,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// Rounds to the nearest value of a float type, with ties to even.
 double round_to(double x, DType dtype) {
-  if (dtype == DType::Float32) return static_cast<float>(x);
   if (dtype == DType::Float64 || x == 0 || !std::isfinite(x)) return x;
+  if (dtype == DType::Float32) return static_cast<float>(x);
   const detail::TypeInfo& type = detail::info(dtype);
   const int last_place = std::max(std::ilogb(x), 1 - type.max_exponent) - type.digits + 1;
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -last_place)), last_place);
@@ -155,9 +155,31 @@ void write_as(void* address, T value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+// The processor's conversions would make a signalling NaN quiet, so a NaN's bits are moved by hand.
+
+constexpr int kDoubleFraction = 52;
+
+int fraction_bits(DType dtype) { return detail::info(dtype).digits - 1; }
+
+/// `value`, which was decoded from `bits`, with the fraction of those if it is NaN.
+Scalar with_payload(double value, uint64_t bits, DType dtype) {
+  if (!std::isnan(value)) return Scalar::of(value);
+  const uint64_t sign = bits >> (8 * size_of(dtype) - 1) << 63;
+  const uint64_t fraction = bits << (64 - fraction_bits(dtype)) >> (64 - kDoubleFraction);
+  return {static_cast<int64_t>(sign | std::bit_cast<uint64_t>(kInfinity) | fraction)};
+}
+
+uint32_t encode_nan(Scalar value, DType dtype) {
+  const int kept = fraction_bits(dtype);
+  const uint32_t sign = 1U << (8 * size_of(dtype) - 1);
+  const uint32_t fraction = value.integer >> (kDoubleFraction - kept) & ((1U << kept) - 1);
+  const uint32_t exponent = (sign - 1) >> kept << kept;
+  return (value.integer < 0 ? sign : 0) | exponent | (fraction ? fraction : 1U << (kept - 1));
+}
+
 uint16_t encode_float16(double x) {
   const int sign = std::signbit(x) ? 0x8000 : 0;
-  if (!std::isfinite(x)) return sign | (std::isnan(x) ? 0x7E00 : 0x7C00);
+  if (std::isinf(x)) return sign | 0x7C00;
   // The leading 1 of a normal number carries into the exponent's field.
   const int exponent = x == 0 ? -14 : std::max(std::ilogb(x), -14);
   return sign |
@@ -182,6 +204,12 @@ void evaluate(Op op, DType from, DType to, const Operand* operands, int64_t coun
     for (int64_t i = 0; i < count; ++i) results[i] = first[i].integer ? operands[1][i] : last[i];
   } else if (op == Op::Cast) {
     for (int64_t i = 0; i < count; ++i) results[i] = convert(first[i], from, to);
+  } else if (op == Op::Bitcast) {
+    for (int64_t i = 0; i < count; ++i) {
+      char bytes[sizeof(Scalar)];
+      write_element(bytes, from, first[i]);
+      results[i] = read_element(bytes, to);
+    }
   } else if (is_float(from)) {
     evaluate_real(op, from, first, last, count, results);
   } else {
@@ -215,16 +243,26 @@ Scalar read_element(const void* address, DType dtype) {
     case DType::Int16: return {read_as<int16_t>(address)};
     case DType::Int32: return {read_as<int32_t>(address)};
     case DType::Int64: return {read_as<int64_t>(address)};
-    case DType::Float16: return Scalar::of(decode_float16(read_as<uint16_t>(address)));
-    case DType::BFloat16:
-      return Scalar::of(std::bit_cast<float>(uint32_t{read_as<uint16_t>(address)} << 16));
-    case DType::Float32: return Scalar::of(read_as<float>(address));
+    case DType::Float16: {
+      const auto bits = read_as<uint16_t>(address);
+      return with_payload(decode_float16(bits), bits, dtype);
+    }
+    case DType::BFloat16: {
+      const uint32_t bits = read_as<uint16_t>(address);
+      return with_payload(std::bit_cast<float>(bits << 16), bits, dtype);
+    }
+    case DType::Float32:
+      return with_payload(read_as<float>(address), read_as<uint32_t>(address), dtype);
     case DType::Float64: return Scalar::of(read_as<double>(address));
   }
   throw InternalError("unknown element type");
 }
 
 void write_element(void* address, DType dtype, Scalar value) {
+  if (is_float(dtype) && dtype != DType::Float64 && std::isnan(value.real())) {
+    const uint32_t bits = encode_nan(value, dtype);
+    return is_half(dtype) ? write_as<uint16_t>(address, bits) : write_as(address, bits);
+  }
   switch (dtype) {
     case DType::Bool:
     case DType::UInt8:

@@ -14,6 +14,7 @@ namespace tilewright::ir {
 inline bool is_half(DType dtype) { return arithmetic_type(dtype) != dtype; }
 
 /// One element. A float of any type is held as the bits of the equal double, and others as int64.
+/// A NaN keeps its sign and its fraction, from the highest bit down.
 struct Scalar {
   int64_t integer = 0;
 

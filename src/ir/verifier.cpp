@@ -27,7 +27,8 @@ class Verifier {
       const bool is_sink = kind_of(node->op) == OpKind::Sink;
       const bool in_nest = owner && owner->op == Op::Nest;
       expect(node->op == Op::Check || is_sink == in_nest, node, "is on the wrong side of a nest");
-      expect(node->op != Op::Parallel || !owner, node, "is not at the top level");
+      expect(node->op != Op::Parallel || !owner || ragged_loop_in(owner) == node, node,
+             "is not at the top level");
       expect(in_loop || (node->op != Op::Break && node->op != Op::Continue), node, "is in no loop");
       expect(node->op != Op::Yield || (owner && node == block.nodes.back()), node,
              "does not end an inner block");
@@ -124,7 +125,7 @@ class Verifier {
         const DType wanted = op == Op::Select && i == 0 ? DType::Bool : type;
         expect(node->args[i]->dtype == wanted, node, "mixes types");
       }
-      expect(op == Op::Cast || op == Op::Select || type == arithmetic_type(type), node,
+      expect(is_conversion(op) || op == Op::Select || type == arithmetic_type(type), node,
              "computes in a 16-bit float");
     } else if (op == Op::Load || op == Op::Store) {
       expect(node->coordinates().size() == extents(node->memory()).size(), node,

@@ -9,6 +9,7 @@ using namespace ir;
 // Where data decides, guess high: threads that were not needed cost little.
 constexpr int64_t kUnknownSize = 1024;
 constexpr int kScalarPenalty = 16;
+constexpr int kCostOfSorting = 64;  // for each element
 // Many statements may share one chain, and each would count all of it.
 constexpr size_t kLongestScalarChain = 256;
 
@@ -31,6 +32,9 @@ Node* work_of(Node* node) {
   } else if (node->op == Op::MatMul) {
     const Nodes& shape = node->operand(Role::Output)->shape;
     work = times(times(times(amount(1), shape[0]), shape[1]), node->left()->shape[1]);
+  } else if (node->op == Op::SortRows) {
+    work = amount(kCostOfSorting);
+    for (Node* extent : node->input()->shape) work = times(work, extent);
   } else if (!node->blocks.empty()) {
     work = work_of(graph, node->blocks[0]);
     if (node->op == Op::If) return add(work, work_of(graph, node->blocks[1]));
@@ -43,7 +47,8 @@ Node* work_of(Node* node) {
 Node* work_of(Graph& graph, const Block& block) {
   Node* total = graph.constant({}, DType::Float64);
   for (Node* node : block.nodes) {
-    if (!node->blocks.empty() || node->op == Op::MatMul) total = add(total, work_of(node));
+    if (!node->blocks.empty() || node->op == Op::MatMul || node->op == Op::SortRows)
+      total = add(total, work_of(node));
   }
   return total;
 }

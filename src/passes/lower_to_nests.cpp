@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "passes/bounds.h"
+#include "passes/lower_orderings.h"
 #include "passes/passes.h"
 #include "support/stack.h"
 
@@ -47,7 +48,10 @@ class Lowering {
       }
       case Op::Store: return lower_store(node);
       case Op::Reduce: return lower_reduce(node);
-      case Op::Scan: return lower_scan(node);
+      case Op::ArgSort:
+      case Op::CumSum:
+      case Op::Scan: return lower_along_axis(node);
+      case Op::Component: buffers_[node] = components_.at(node->input())[node->number()]; return;
       case Op::Dot:
         if (node->find<attr::InPlace>()) return;
         buffers_[node] = new_buffer(node->dtype, scalar_(node->shape));
@@ -135,28 +139,14 @@ class Lowering {
     });
   }
 
-  // Sequential up to the scanned axis, and a nest over those behind it.
-  void lower_scan(Node* scan) {
-    const Nodes shape = scalar_(scan->shape);
-    const auto along = shape.begin() + scan->axis();
-    const Nodes behind(along + 1, shape.end());
-    // A running float32 sum would soon be too large to notice its terms.
-    const DType wide = is_float(scan->dtype) ? DType::Float64 : scan->dtype;
-    Node* result = buffers_[scan] = new_buffer(scan->dtype, shape);
-    Node* running = new_buffer(wide, behind);
-    loops({shape.begin(), along}, {}, [&](const Point& outer) {
-      nest(behind, [&](const Point& at) { return write(running, at, graph_.constant({}, wide)); });
-      loops({*along}, outer, [&](const Point& front) {
-        nest(behind, [&](const Point& at) {
-          return write(
-              running, at,
-              add(read(running, at), cast(element(scan->input(), joined(front, at)), wide)));
-        });
-        nest(behind, [&](const Point& at) {
-          return write(result, joined(front, at), cast(read(running, at), scan->dtype));
-        });
-      });
-    });
+  void lower_along_axis(Node* node) {
+    const int inner = node->op == Op::ArgSort ? node->axis() : best_axis(node->args[0], node);
+    const Nodes& results = components_[node] = lower_ordering(
+        node, inner, [&](Node* tile, const Point& at) { return element(tile, at); },
+        on_gpu_ ? Processor::Gpu : Processor::Cpu, *block_);
+    buffers_[node] = results[0];
+    for (const Node* buffer : inner == node->rank() - 1 ? Nodes{} : results)
+      inner_axes_[buffer] = inner;
   }
 
   /// `target` gives a Read of the place where an element of the product belongs.
@@ -265,7 +255,6 @@ class Lowering {
         const auto [axis, step] = tile->get<attr::Ramp>();
         return add(scalar_(tile->start()), mul(at[axis], step));
       }
-      case Op::Cast: return cast(element(source, at), tile->dtype);
       case Op::Broadcast: return element(source, at);
       case Op::Reshape: return evaluate_reshape(tile, at);
       case Op::Permute: {
@@ -282,7 +271,7 @@ class Lowering {
         if (source->op != Op::Ramp) return read(buffers_.at(source), from, mask);
         return select(mask, element(source, from), zero());
       }
-      default: return compute(tile->op, elements(tile->args, at));
+      default: return compute_like(tile, elements(tile->args, at));
     }
   }
 
@@ -450,7 +439,8 @@ class Lowering {
   Location where_;
   std::unordered_set<const Node*> row_major_;  ///< Tiles that a reshape reads in that order.
   std::map<const Node*, Node*> buffers_;
-  std::map<const Node*, int> inner_axes_;  ///< Of the buffers that are not row-major.
+  std::map<const Node*, Nodes> components_;  ///< The buffers of each Scan.
+  std::map<const Node*, int> inner_axes_;    ///< Of the buffers that are not row-major.
   std::map<std::pair<Node*, Point>, Node*> elements_;
   Substitution scalar_{[this](Node* node) -> Node* {
     if (node->op == Op::TileSize) return scalar_(node->input());

@@ -78,7 +78,10 @@ bool iterations_own_their_parts(const Graph& graph, const std::function<bool(int
     size_t rank = kMaxRank;
     for (const NestedAccess& each : accesses)
       rank = std::min(rank, each.access->coordinates().size());
-    for (Node* index : loop->indices()) {
+    Nodes indices;
+    for (const Node* level = loop; level; level = ragged_loop_in(level))
+      indices.insert(indices.end(), level->indices().begin(), level->indices().end());
+    for (Node* index : indices) {
       bool separated = false;
       for (size_t axis = 0; axis < rank; ++axis) separated |= separates(index, axis, accesses);
       if (!separated) return false;

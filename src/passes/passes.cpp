@@ -36,6 +36,7 @@ Passes lowering_passes(const Layout& layout, Processor processor) {
   using enum Processor;
   return {
       {"lower_carried_values", lower_carried_values},
+      {"flatten_ragged_loops", flatten_ragged_loops},
       {"drop_waits", only_on(Cpu, drop_waits)},
       {"widen_tiles", only_on(Cpu, [&](Graph& g) { widen_tiles(g, layout); })},
       {"legalise_dots", [=, &layout](Graph& g) { legalise_dots(g, layout, processor); }},

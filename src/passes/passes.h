@@ -76,6 +76,10 @@ void fuse_dots(ir::Graph& graph);
 /// Keeps the values that loops carry, and that branches yield, in buffers.
 void lower_carried_values(ir::Graph& graph);
 
+/// Turns nested parallel loops into one loop over the innermost iterations, after a loop that
+/// counts them. It needs carried values in buffers.
+void flatten_ragged_loops(ir::Graph& graph);
+
 /// Merges the iterations of a loop whose tiles are too narrow along the contiguous axis, or too
 /// small for a product, where the kernel cannot tell.
 void widen_tiles(ir::Graph& graph, const Layout& layout);

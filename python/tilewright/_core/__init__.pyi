@@ -57,6 +57,9 @@ class Tile:
     def to(self, dtype: _DType) -> Tile:
         """Converts. Floats round to nearest, ties to even; a float saturates as an integer."""
 
+    def bitcast(self, dtype: _DType) -> Tile:
+        """The same bits as another type of the same width."""
+
     def reshape(self, *shape: _Shape) -> Tile:
         """As in NumPy; one extent may be -1."""
 
@@ -187,6 +190,20 @@ def argmax(x: Tile, axis: int | None = None, keepdims: bool = False) -> Tile:
 def cumsum(x: Tile, axis: int | None = None) -> Tile:
     """The running sum along an axis, or over the flattened tile."""
 
+def scan(
+    combine: Callable[[Any, Any], Any],
+    tiles: Tile | Sequence[_Value],
+    axis: int,
+    reverse: builtins.bool = False,
+) -> Any:
+    """The inclusive scan of a tile or a tuple, by an associative combine(earlier, later)."""
+
+def sort(tile: Tile, axis: int = -1, descending: builtins.bool = False) -> tuple[Tile, Tile]:
+    """The sorted values, and where they were. It is stable, and NaN is the largest."""
+
+def topk(tile: Tile, k: _Integer, axis: int = -1) -> tuple[Tile, Tile]:
+    """The first k values and indices of the descending sort."""
+
 def zeros(shape: _Shape, dtype: _DType = None) -> Tile:
     """A tile of zeros, by default float32. A span stands for its size."""
 
@@ -200,6 +217,9 @@ def arange(
 
 def concat(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     """Joins tiles along an axis that they have."""
+
+def stack(tiles: Sequence[_Value], axis: int = 0) -> Tile:
+    """Joins tiles of one shape along a new axis."""
 
 def span(start: _Integer, stop: _Integer) -> Span:
     """The indices from `start` up to `stop`."""

@@ -10,6 +10,7 @@ import operator
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -135,11 +136,28 @@ def _is_builder_function(function: Any) -> bool:
     return getattr(function, "__module__", None) == _core.__name__
 
 
+@dataclass(frozen=True)
+class _Combine:
+    """The function of a scan, for the builder to call. It is traced as the body of a loop is."""
+
+    trace: Trace
+    function: Any
+
+    def __call__(self, earlier: Any, later: Any) -> Any:
+        with self.trace.heap.enter("loop") as region:
+            result = self.trace.call(self.function, earlier, later)
+            self.trace.heap.check(result)
+        self.trace.heap.commit(region)
+        return result
+
+
 def _call_builder(
     trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
     def prepared(value: Any) -> Any:
         trace.heap.check(value)
+        if isinstance(value, _Combine):
+            return value
         if is_object(value) and not isinstance(value, tuple | int | float | str):
             if isinstance(value, Sequence):
                 return to_list(trace, value)  # which guards its items
@@ -149,6 +167,10 @@ def _call_builder(
         return to_list(trace, value) if isinstance(value, TracedIter) else value
 
     trace.captures.pin(function)
+    if function is _core.scan and arguments:
+        arguments = [_Combine(trace, arguments[0]), *arguments[1:]]
+    elif function is _core.scan and "combine" in keywords:
+        keywords = keywords | {"combine": _Combine(trace, keywords["combine"])}
     if function.__name__ in _WITH_EFFECTS:
         trace.heap.check_effect()
     try:

@@ -13,8 +13,9 @@ _SPELLINGS = {
     name: advice
     for names, advice in {
         "astype type float double half bfloat16 long int": "convert with .to(dtype)",
-        "view": "a kernel cannot reinterpret bits; .to(dtype) converts values, and .reshape(...) "
-        "changes the shape",
+        "view": "use .bitcast(dtype) for another type, or .reshape(...) for another shape",
+        "argsort": "use tw.sort, which gives the indices too",
+        "cumprod cummax cummin logcumsumexp": "use tw.scan",
         "flatten ravel squeeze": "use .reshape(...)",
         "unsqueeze expand_dims": "add an axis with None, as in v[:, None]",
         "transpose swapaxes t mT": "use .T or .permute(...)",
@@ -23,7 +24,7 @@ _SPELLINGS = {
         "clone copy": "tiles are values, so assignment copies",
         "zeros_like empty empty_like": "use tw.zeros",
         "ones ones_like full_like broadcast_to expand": "use tw.full",
-        "cat concatenate stack": "use tw.concat",
+        "cat concatenate": "use tw.concat",
         "matmul mm": "use tw.dot",
         "clip": "use tw.clamp",
         "pow power square": "use **",

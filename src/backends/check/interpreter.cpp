@@ -5,6 +5,7 @@
 #include "backends/check/machine.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
+#include "ir/scan.h"
 #include "support/interrupt.h"
 #include "support/stack.h"
 
@@ -49,7 +50,7 @@ class Interpreter {
   const Value& value(const Node* node) {
     Value& result = values_[node->id];
     if (!node->floats && node->op != Op::TileSize) return result;
-    const int64_t visit = visits_[node->scope];
+    const int64_t visit = node->uses(Op::Element) ? combination_ : visits_[node->scope];
     if (computed_in_[node->id] == visit) return result;
     if (stack_is_low()) return *on_new_stack([&] { return &value(node); });
     if (node->op == Op::Select) {
@@ -68,6 +69,7 @@ class Interpreter {
     switch (node->op) {
       case Op::Const: return node->value();
       case Op::Undefined: return {};
+      case Op::Element: return elements_[node->number()];
       case Op::Argument: return ir::scalar_of(job_.arguments[node->parameter()]);
       case Op::Count: return {std::ssize(ir::tensors_of(job_.arguments[node->parameter()]))};
       case Op::Dim: return {region(node->memory(), node).shape[node->axis()]};
@@ -108,6 +110,29 @@ class Interpreter {
     if (!job_.options.finite) return;
     if (const std::string found = find_new_nonfinite(node, inputs, result); !found.empty())
       fail_at(node, found);
+  }
+
+  /// Combines each element with the result before it, in order.
+  void scan(const Node* node) {
+    const auto [count, axis, reverse] = node->get<ir::attr::Scan>();
+    const ir::ScanOperands operands(node);
+    const std::vector<const Value*> captured = values(operands.captured);
+    std::vector<Value>& results = components_[node] = {};
+    for (const Node* input : operands.inputs) results.push_back(value(input));
+    const int64_t size = std::ssize(results[0].data);
+    const int64_t stride = dense_strides(results[0].shape)[axis];
+    for (int64_t done = 0; done < size; ++done) {
+      poll_interrupt(done);
+      if (done / stride % results[0].shape[axis] == 0) continue;
+      const int64_t later = reverse ? size - 1 - done : done;
+      elements_.clear();
+      for (const int64_t place : {reverse ? later + stride : later - stride, later}) {
+        for (const Value& result : results) elements_.push_back(result.data[place]);
+      }
+      for (const Value* tile : captured) elements_.push_back(tile->data[later]);
+      combination_ = ++visit_count_;
+      for (int i = 0; i < count; ++i) results[i].data[later] = value(operands.combined[i]).data[0];
+    }
   }
 
   /// Equal scalars share a node, which has the line of the first. So the user's line is shown too.
@@ -246,6 +271,8 @@ class Interpreter {
         for (Step step = {node, 0, 1}; run(node->blocks[0], {&step, 1}) != Flow::Break;)
           ++step.start;
         break;
+      case Op::Scan: scan(node); break;
+      case Op::Component: values_[node->id] = components_.at(node->input())[node->number()]; break;
       case Op::Load: load(node); break;
       case Op::Store: store(node); break;
       case Op::Check: check(node); break;
@@ -277,6 +304,7 @@ class Interpreter {
       if (loop->op == Op::Parallel && index->step()->op == Op::TileSize) {
         // One iteration could not race, and another device may well choose smaller tiles.
         const int64_t length = range[1] - range[0];
+        range[2] = job_.tile_sizes.at(index->step()->id);
         if (length > 1 && length <= range[2]) range[2] = (length + 1) / 2;
         set(index->step(), {range[2]});
       }
@@ -293,12 +321,26 @@ class Interpreter {
       return steps;
     };
     const bool parallel = loop->op == Op::Parallel;
-    if (parallel) machine_.begin_parallel_loop(steps_of);
-    for (int64_t iteration = 0; iteration < count; ++iteration) {
-      if (parallel) machine_.begin_iteration(iteration);
-      if (run(loop->blocks[0], steps_of(iteration)) == Flow::Break) break;
+    const bool outermost = parallel && progress_.steps.empty();
+    const bool ragged = parallel && (!outermost || ragged_loop_in(loop));
+    if (outermost) {
+      ragged_iterations_.clear();
+      machine_.begin_parallel_loop(
+          [&](int64_t number) { return ragged ? ragged_iterations_[number] : steps_of(number); });
     }
-    if (parallel) machine_.end_parallel_loop();
+    for (int64_t iteration = 0; iteration < count; ++iteration) {
+      const std::vector<Step> steps = steps_of(iteration);
+      if (parallel) machine_.begin_iteration(ragged ? number_ragged_iteration(steps) : iteration);
+      if (run(loop->blocks[0], steps) == Flow::Break) break;
+    }
+    if (outermost) machine_.end_parallel_loop();
+  }
+
+  /// The iterations of all levels of a ragged loop are numbered as they begin.
+  int64_t number_ragged_iteration(const std::vector<Step>& steps) {
+    std::vector<Step>& path = ragged_iterations_.emplace_back(progress_.steps);
+    path.insert(path.end(), steps.begin(), steps.end());
+    return std::ssize(ragged_iterations_) - 1;
   }
 
   const Job& job_;
@@ -312,6 +354,11 @@ class Interpreter {
   std::vector<int64_t> computed_in_;  ///< By node: the visit to its scope that it is valid for.
   std::unordered_map<int, int64_t> visits_;  ///< By scope: the number of the current visit.
   int64_t visit_count_ = 0;
+
+  std::vector<std::vector<Step>> ragged_iterations_;
+  std::unordered_map<const Node*, std::vector<Value>> components_;  ///< By Scan.
+  std::vector<Scalar> elements_;  ///< What a Scan's function is being applied to,
+  int64_t combination_ = 0;       ///< and the number of that visit.
 };
 
 }  // namespace

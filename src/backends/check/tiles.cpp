@@ -80,7 +80,7 @@ void reduce(const Node* node, const Value& x, Value& result) {
   round_sums(result, node->dtype);
 }
 
-void scan(const Node* node, const Value& x, Value& result) {
+void running_sum(const Node* node, const Value& x, Value& result) {
   const int64_t stride = dense_strides(x.shape)[node->axis()];
   const int64_t length = x.shape[node->axis()];
   with_combiner(Op::Add, node->dtype, [&](auto add) {
@@ -90,6 +90,25 @@ void scan(const Node* node, const Value& x, Value& result) {
     }
   });
   round_sums(result, node->dtype);
+}
+
+void argsort(int axis, const Value& keys, Value& result) {
+  if (result.data.empty()) return;
+  const int64_t stride = dense_strides(keys.shape)[axis];
+  const int64_t length = keys.shape[axis];
+  const int64_t kept = result.shape[axis];
+  Extents order(length);
+  for (int64_t line = 0; line < std::ssize(keys.data) / length; ++line) {
+    poll_interrupt(line);
+    const auto place = [&](int64_t i, int64_t extent) {
+      return (line / stride * extent + i) * stride + line % stride;
+    };
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+      return keys.data[place(a, length)].integer < keys.data[place(b, length)].integer;
+    });
+    for (int64_t i = 0; i < kept; ++i) result.data[place(i, kept)] = {order[i]};
+  }
 }
 
 /// The start of one matrix of `x`, whose leading axes broadcast to those of `at`.
@@ -173,17 +192,18 @@ int64_t compute_tile(const Node* node, Inputs inputs, Value& result) {
     case Op::Reshape: result.data = x.data; return 0;
     case Op::Permute: permute(x, node->get<ir::attr::Permutation>().order, result); return 0;
     case Op::Reduce: reduce(node, x, result); return std::ssize(x.data);
-    case Op::Scan: scan(node, x, result); return count;
+    case Op::CumSum: running_sum(node, x, result); return count;
+    case Op::ArgSort: argsort(node->axis(), x, result); return std::ssize(x.data);
     case Op::Dot:
       dot(converted(x, node->left()->dtype, node->dtype),
           converted(*inputs[1], node->right()->dtype, node->dtype), node->dtype, result);
       return 2 * count * x.shape.back();
-    default: elementwise(node, inputs, result); return node->op == Op::Cast ? 0 : count;
+    default: elementwise(node, inputs, result); return is_conversion(node->op) ? 0 : count;
   }
 }
 
 std::string find_new_nonfinite(const Node* node, Inputs inputs, const Value& result) {
-  const bool is_sum = node->op == Op::Scan || node->op == Op::Dot ||
+  const bool is_sum = node->op == Op::CumSum || node->op == Op::Dot ||
                       (node->op == Op::Reduce && node->combiner() == Op::Add);
   if (!is_sum && !is_elementwise(node->op)) return "";
   int worst_term = 0;

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/accumulators.h"
 #include "backends/cpu/nest.h"
+#include "backends/cpu/orderings.h"
 #include "backends/cpu/writer.h"
 #include "ir/arith.h"
 #include "ir/limits.h"
@@ -47,6 +48,7 @@ class KernelWriter {
       case Op::Let: return out_.let(node);
       case Op::MatMul: return write_matmul(node);
       case Op::Print: return write_print(node);
+      case Op::SortRows: return write_sort(out_, node);
 
       case Op::For:
         return out_.loop(unroll_pragma(node->index()), node->index(),
@@ -194,6 +196,9 @@ std::string prelude(const ir::Graph& graph, const Target& target) {
         return node->op != Op::MatMul && node->update() != ir::Update::Assign;
       }))
     text += cat(prelude_file("accumulate"), "\n", prelude_file("atomics"), "\n");
+  for (const std::string_view name : ordering_preludes(graph))
+    text += cat(prelude_file(name), "\n");
+  if (ir::has_half_bitcast(graph)) text.insert(0, "#define KEEP_NAN_BITS\n");
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/column_sum.h"
+#include "backends/cpu/orderings.h"
 #include "backends/cpu/tables.h"
 #include "backends/cpu/transposed_reads.h"
 #include "backends/cpu/vector_body.h"
@@ -39,6 +40,7 @@ class NestWriter {
       if (sink->op == Op::Fold) note_reduction(sink);
       if (const auto sum = ColumnSum::of(sink, nest)) column_sums_.push_back(*sum);
     }
+    if (!scans_of(nest).empty()) return;  // they take one vector after another
     transposed_ = TransposedReads::of(nest);
     if (transposed_) return;
     // A sum must not depend on whether a table was ready, as the order of its terms would.
@@ -183,6 +185,7 @@ class NestWriter {
 
   void write_innermost(const std::string& i, const std::string& extent) {
     out_.line(cat("i64 ", i, " = 0;"));
+    declare_scans(out_, nest_, lanes_);
     const auto may_stream = [&](const Node* sink) {
       return sink->op != Op::Check && streamable_.contains(sink->memory());
     };

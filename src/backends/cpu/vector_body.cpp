@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "backends/cpu/orderings.h"
 #include "backends/cpu/tables.h"
 #include "ir/arith.h"
+#include "ir/scan.h"
 #include "support/stack.h"
 #include "support/text.h"
 
@@ -42,6 +44,7 @@ Node* value_to_write(const Node* write) {
 Nodes vector_operands(const Node* node, Node* axis) {
   if (is_ramp_comparison(node, axis) || is_narrowed_ramp(node, axis) || is_lookup(node)) return {};
   if (is_elementwise(node->op)) return node->args;
+  if (node->op == Op::Component) return ir::ScanOperands(node->input()).inputs;
   Nodes operands(node->args.begin() + (node->op == Op::Check ? 0 : 1), node->args.end());
   const bool stores = node->op == Op::Write || node->op == Op::Fold;
   if (stores) operands.pop_back();
@@ -104,6 +107,8 @@ std::string VectorBody::spell_vector(Node* node) {
                out_.scalar(step), ")");
   }
   if (node->op == Op::Read) return spell_read(node);
+  if (node->op == Op::Scan || node->op == Op::Component)
+    return spell_scan(out_, *this, node, lanes_);
   if (is_ramp_comparison(node, axis_)) return spell_ramp_comparison(node);
   std::vector<std::string> operands;
   for (Node* arg : node->args) operands.push_back(vector(arg));

@@ -27,6 +27,7 @@ std::string prelude(const ir::Graph& graph) {
     text += cat(files.at(name), "\n");
   if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
     text += cat(files.at("matmul"), "\n");
+  if (ir::has_half_bitcast(graph)) text.insert(0, "#define KEEP_NAN_BITS\n");
   return text;
 }
 

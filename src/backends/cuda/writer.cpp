@@ -13,8 +13,9 @@ using ir::Node;
 using ir::Op;
 using Kind = LaunchSpec::Input::Kind;
 
-/// Whether the host can evaluate it.
+/// Whether the host can evaluate it. A float arrives as a double, which could change a NaN's bits.
 bool is_launch_value(const Node* node) {
+  if (is_float(node->dtype) && node->uses(Op::Bitcast)) return false;
   return node->uniform && node->op != Op::Tensor && !node->uses(Op::Stride);
 }
 

@@ -1,6 +1,7 @@
 #include "backends/source/spelling.h"
 
 #include <cmath>
+#include <limits>
 
 #include "support/text.h"
 
@@ -51,6 +52,16 @@ std::string spell_cast(const std::string& x, DType from, DType to, int lanes) {
   return wrapped(converted(x, to), to);
 }
 
+std::string nan_literal(ir::Scalar value, DType dtype) {
+  if (value.integer == ir::Scalar::of(std::numeric_limits<double>::quiet_NaN()).integer)
+    return cat("not_a_number<", lane_type(dtype), ">()");
+  const DType integer = dtype == DType::Float64 ? DType::Int64 : DType::Int32;
+  const ir::Operand operand = {&value};
+  ir::Scalar bits;
+  ir::evaluate(Op::Bitcast, dtype, integer, &operand, 1, &bits);
+  return cat("as<", lane_type(dtype), ">(", literal(bits, integer), ")");
+}
+
 }  // namespace
 
 std::string_view storage_type(DType dtype) { return detail::info(dtype).source_name; }
@@ -69,7 +80,7 @@ std::string literal(ir::Scalar value, DType dtype) {
   }
   const char* suffix = dtype == DType::Float64 ? "" : "f";
   const double real = value.real();
-  if (std::isnan(real)) return cat("not_a_number<", lane_type(dtype), ">()");
+  if (std::isnan(real)) return nan_literal(value, arithmetic_type(dtype));
   const std::string magnitude = std::isinf(real)
                                     ? cat("infinity<", lane_type(dtype), ">()")
                                     : ir::to_text(ir::Scalar::of(std::abs(real)), dtype) + suffix;
@@ -79,6 +90,8 @@ std::string literal(ir::Scalar value, DType dtype) {
 std::string spell(Op op, DType from, DType to, const std::vector<std::string>& operands,
                   int lanes) {
   if (op == Op::Cast) return spell_cast(operands[0], from, to, lanes);
+  if (op == Op::Bitcast)
+    return cat("bitcast<", storage_type(from), ", ", storage_type(to), ">(", operands[0], ")");
   const std::string_view symbol = info(op).symbol;
   const std::string text = !(info(op).flags & ir::kInfix)
                                ? cat(name_of(op), "(", join(operands, ", "), ")")

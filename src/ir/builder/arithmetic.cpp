@@ -96,6 +96,25 @@ Tile Tile::real_literal(double value) {
 DType Tile::dtype() const { return node_->dtype; }
 Tile Tile::to(DType dtype) const { return ir::strong(ir::convert(node_of(*this), dtype)); }
 
+Tile Tile::bitcast(DType dtype) const {
+  Node* x = node_of(*this);
+  if (size_of(dtype) != size_of(x->dtype)) {
+    builder().mismatch("bitcast needs types of one width, but ", name_of(x->dtype), " has ",
+                       8 * size_of(x->dtype), " bits and ", name_of(dtype), " has ",
+                       8 * size_of(dtype), "; convert with .to() first",
+                       x->dtype == DType::Float32 && size_of(dtype) == 2
+                           ? ", since arithmetic on 16-bit floats gives float32"
+                           : "");
+  }
+  if (dtype == DType::Bool && x->dtype != dtype)
+    builder().mismatch("a bool cannot keep every bit of ", name_of(x->dtype), "; compare with 0");
+  if (dtype == x->dtype || (!is_float(dtype) && !is_float(x->dtype))) return to(dtype);
+  if (is_float(dtype) && is_float(x->dtype)) return bitcast(DType::Int16).bitcast(dtype);
+  if (x->rank() == 0) return ir::strong(ir::bitcast(x, dtype));
+  return ir::strong(
+      builder().pin({.op = Op::Bitcast, .dtype = dtype, .args = {x}, .shape = x->shape}));
+}
+
 Tile operator-(const Tile& x) { return unary(Op::Neg, x); }
 Tile operator+(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Add, Op::Or, a, b); }
 Tile operator*(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Mul, Op::And, a, b); }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ir/builder/flow.h"
+#include "ir/builder/loop_header.h"
 #include "ir/builder/typing.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
@@ -76,29 +77,35 @@ void sequential_loop(const Node& index, const std::function<void(Node*)>& body) 
   });
 }
 
-// A perfectly nested parallel loop becomes one more dimension of the outer one.
+void new_parallel_loop(const Node& index, const std::function<void(Node*)>& body) {
+  ir::Builder& in = builder();
+  Node* zero = in.graph.integer(0);
+  compound({.op = Op::Parallel, .args = {zero, zero}, .blocks = {{}}}, [&](Node* loop) {
+    in.inside(loop, loop->blocks[0], [&] { bind_index(loop, index, body); });
+  });
+}
+
+// It becomes one more dimension of the outer loop, unless its extent depends on that.
 void nested_parallel_loop(Node* outer, const Node& index, const std::function<void(Node*)>& body) {
   ir::Builder& in = builder();
-  const auto is_check = [](const Node* node) { return node->op == Op::Check; };
-  const auto is_outside = [](const Node* node) { return node->scope == 0; };
-  if (!outer || outer->op != Op::Parallel || in.sealed() ||
-      !std::all_of(in.block().nodes.begin(), in.block().nodes.end(), is_check)) {
+  if (outer->op != Op::Parallel || in.sealed()) {
     in.fail(
-        "a parallel loop must stand at the top level of the kernel, or be all that another "
-        "parallel loop holds; make this one sequential with tw.steps or range",
-        outer && outer->op == Op::If ? ", or branch on a tw.Const or tw.static(condition)" : "");
+        "a parallel loop must stand at the top level of the kernel, or be the last statement of "
+        "another parallel loop; make this one sequential with tw.steps or range",
+        outer->op == Op::If ? ", or branch on a tw.Const or tw.static(condition)" : "");
   }
-  if (!std::all_of(index.args.begin(), index.args.end(), is_outside)) {
-    in.fail(
-        "the length of a nested parallel loop cannot depend on the outer one; make this one "
-        "sequential with tw.steps or range");
-  }
-  const size_t checks = in.block().nodes.size();
+  const ir::Block header = in.block();
+  ir::require_repeatable(header);
+  const auto varies = [&](const Node* bound) { return bound->scope >= header.scope; };
   const size_t operands = outer->args.size();
   try {
-    bind_index(outer, index, body);
+    std::ranges::any_of(index.args, varies) ? new_parallel_loop(index, body)
+                                            : bind_index(outer, index, body);
+    const ir::Nodes& statements = in.block().nodes;
+    ir::require_independent(header,
+                            {{statements.begin() + std::ssize(header.nodes), statements.end()}});
   } catch (...) {
-    in.block().nodes.resize(checks);
+    in.block().nodes.resize(header.nodes.size());
     outer->args.resize(operands);
     in.seal(false);
     throw;
@@ -107,12 +114,8 @@ void nested_parallel_loop(Node* outer, const Node& index, const std::function<vo
 }
 
 void parallel_loop(const Node& index, const std::function<void(Node*)>& body) {
-  ir::Builder& in = builder();
-  if (in.owner()) return nested_parallel_loop(in.owner(), index, body);
-  Node* zero = in.graph.integer(0);
-  compound({.op = Op::Parallel, .args = {zero, zero}, .blocks = {{}}}, [&](Node* loop) {
-    in.inside(loop, loop->blocks[0], [&] { bind_index(loop, index, body); });
-  });
+  Node* outer = builder().owner();
+  outer ? nested_parallel_loop(outer, index, body) : new_parallel_loop(index, body);
 }
 
 ir::Message message_of(const std::vector<Piece>& pieces) {

@@ -129,7 +129,7 @@ Tile cumsum(const Tile& x, std::optional<int> axis) {
   if (!axis) return cumsum(x.reshape({-1}), 0);
   Node* terms = node_of(as_summand(x));
   return ir::strong(
-      builder().pin({.op = Op::Scan,
+      builder().pin({.op = Op::CumSum,
                      .dtype = terms->dtype,
                      .args = {terms},
                      .shape = terms->shape,

@@ -157,4 +157,27 @@ Tile concat(const std::vector<Tile>& tiles, int axis) {
   return load(joined, {});
 }
 
+Tile stack(const std::vector<Tile>& tiles, int axis) {
+  if (tiles.empty()) builder().fail("stack needs at least one tile");
+  const Nodes& first = node_of(tiles[0])->shape;
+  axis = ir::checked_axis(axis, tiles[0].rank() + 1);
+  ir::Type type = ir::type_of(tiles[0]);
+  for (const Tile& tile : tiles) {
+    const Nodes& own = node_of(tile)->shape;
+    const std::string problem = cat("stack needs tiles of one shape, not ", ir::describe(first),
+                                    " and ", ir::describe(own));
+    if (own.size() != first.size()) builder().fail(problem, "; stretch one with tw.full");
+    for (size_t i = 0; i < own.size(); ++i) ir::equate(first[i], own[i], problem);
+    if (ir::type_of(tile) != type) type = ir::promote(type, ir::type_of(tile));
+  }
+  Indices index(axis, all);
+  index.emplace_back(new_axis);
+  std::vector<Tile> layers;
+  for (const Tile& tile : tiles) {
+    ir::require_fits(tile, type.dtype);
+    layers.push_back(tile.to(ir::settled(type)).at(index));
+  }
+  return concat(layers, axis);
+}
+
 }  // namespace tilewright

@@ -47,11 +47,18 @@ INLINE R truncate(V x) {
   return raw;
 }
 
+// The processor's conversions change the bits of a NaN, which matters only to a kernel that looks.
+#ifdef KEEP_NAN_BITS
+constexpr bool kKeepNanBits = true;
+#else
+constexpr bool kKeepNanBits = false;
+#endif
+
 template <int N>
 INLINE Vec<f32, N> from_half(Vec<u16, N> raw) {
   using F = Vec<f32, N>;
   using I = Vec<i32, N>;
-  if constexpr (native<Vec<u16, N>>) {
+  if constexpr (native<Vec<u16, N>> && !kKeepNanBits) {
     F x;
     asm("vcvtph2ps %1, %0" : "=v"(x) : SOURCE(raw));
     return x;
@@ -111,6 +118,18 @@ INLINE Vec<u16, N> to_bfloat(Vec<f32, N> x) {
   }
 }
 
+/// `rounded`, with the sign and the high bits of the fraction of each NaN in `x`.
+template <int kFractionBits, class R, class V>
+INLINE R with_nan_bits(R rounded, V x) {
+  if constexpr (!kKeepNanBits) return rounded;
+  using I = Vec<i32, lanes<V>>;
+  constexpr int kFraction = (1 << kFractionBits) - 1;
+  const I fraction = as<I>(x) >> (23 - kFractionBits) & kFraction;
+  const I nan = (as<I>(x) >> 16 & 0x8000) | (0x7FFF & ~kFraction) |
+                (fraction != 0 ? fraction : I{} + (kFraction + 1) / 2);
+  return truncate<R>(x == x ? extend(rounded) : nan);
+}
+
 template <class S, int N>
 INLINE Vec<Value<S>, N> widen(Raw<S, N> raw) {
   if constexpr (same<S, f16>)
@@ -132,9 +151,9 @@ INLINE Raw<S, lanes<V>> narrow(V x) {
   if constexpr (same<V, R> || sizeof(S) >= 4) {
     return x;
   } else if constexpr (same<S, f16>) {
-    return to_half<lanes<V>>(x);
+    return with_nan_bits<10>(to_half<lanes<V>>(x), x);
   } else if constexpr (same<S, bf16>) {
-    return to_bfloat<lanes<V>>(x);
+    return with_nan_bits<7>(to_bfloat<lanes<V>>(x), x);
   } else {
     return truncate<R>(same<S, b8> ? x & 1 : x);
   }
@@ -163,6 +182,18 @@ INLINE V rounded(V x) {
     return widen<S, lanes<V>>(narrow<S>(x));
   else
     return rounded<S>(splat < AVX2 ? 8 : 4 > (x))[0];
+}
+
+template <class From, class To, class V>
+INLINE auto bitcast(V x) {
+  if constexpr (is_vector<V>) {
+    return widen<To, lanes<V>>(as<Raw<To, lanes<V>>>(narrow<From>(x)));
+  } else {
+    From from;
+    write(&from, x);
+    const To to = as<To>(from);
+    return read(&to);
+  }
 }
 
 // In what follows, lanes whose bit in `live` is clear are not touched, and load as zero.

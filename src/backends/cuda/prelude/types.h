@@ -36,12 +36,34 @@ INLINE To as(From x) {
   return bits;
 }
 
+// The processor's conversions change the bits of a NaN, which matters only to a kernel that looks.
+#ifdef KEEP_NAN_BITS
+constexpr bool kKeepNanBits = true;
+#else
+constexpr bool kKeepNanBits = false;
+#endif
+
+INLINE f32 from_half(u16 bits) {
+  if (!kKeepNanBits || (bits & 0x7FFF) <= 0x7C00) return device::half_to_float(bits);
+  return as<f32>(u32(bits & 0x8000) << 16 | 0x7F800000 | u32(bits & 0x3FF) << 13);
+}
+
+/// `rounded`, or if `x` is NaN its sign and the high bits of its fraction.
+template <int kFractionBits>
+INLINE u16 with_nan_bits(u16 rounded, f32 x) {
+  if (!kKeepNanBits || x == x) return rounded;
+  constexpr u32 kFraction = (1 << kFractionBits) - 1;
+  const u32 fraction = as<u32>(x) >> (23 - kFractionBits) & kFraction;
+  return (as<u32>(x) >> 16 & 0x8000) | (0x7FFF & ~kFraction) |
+         (fraction ? fraction : (kFraction + 1) / 2);
+}
+
 template <class S>
 INLINE auto read(const S* from) {
   if constexpr (same<S, b8>)
     return from->bits != 0;
   else if constexpr (same<S, f16>)
-    return device::half_to_float(from->bits);
+    return from_half(from->bits);
   else if constexpr (same<S, bf16>)
     return as<f32>(u32{from->bits} << 16);
   else
@@ -56,11 +78,19 @@ INLINE void write(S* to, Value<S> x) {
   if constexpr (same<S, b8>)
     to->bits = x;
   else if constexpr (same<S, f16>)
-    to->bits = device::float_to_half(x);
+    to->bits = with_nan_bits<10>(device::float_to_half(x), x);
   else if constexpr (same<S, bf16>)
-    to->bits = device::float_to_bfloat(x);
+    to->bits = with_nan_bits<7>(device::float_to_bfloat(x), x);
   else
     *to = S(x);
+}
+
+template <class From, class To>
+INLINE Value<To> bitcast(Value<From> x) {
+  From from;
+  write(&from, x);
+  const To to = as<To>(from);
+  return read(&to);
 }
 
 template <class T>
