@@ -65,13 +65,13 @@ def _selection(rows: int, length: int, k: int) -> None:
     print_times(f"{label}, {rows} x {length}", fast_times([ours, peer], _SECONDS))
 
 
-def _filled(kernel: tw.Kernel[...], *inputs: Tensor) -> Tensor:
+def _filled(kernel: tw.Kernel, *inputs: Tensor) -> Tensor:
     result = torch.empty_like(inputs[0])
     kernel(*inputs, result)
     return result
 
 
-def _running_sum(label: str, kernel: tw.Kernel[...], shape: tuple[int, int], axis: int) -> None:
+def _running_sum(label: str, kernel: tw.Kernel, shape: tuple[int, int], axis: int) -> None:
     x = torch.randn(shape)
     calls = [lambda: _filled(kernel, x), lambda: x.cumsum(axis)]
     assert_near([calls[0]()], [calls[1]()], 1e-4)

@@ -108,11 +108,14 @@ class AccessGuard {
       }
       Node* index = *step;
       const std::optional<End> peak = excess ? peak_of(excess, index) : std::nullopt;
-      complete &= (peak || !varies_with(check.condition(), index)) && !varies_with(reached, index);
+      const bool by_position =
+          is_constant(index->step(), 1) && uses_member(check.condition(), index);
+      const bool tries_all =
+          by_position && index->start()->range.low >= 0 && index->stop()->op == Op::Count;
+      complete &= tries_all || ((peak || !varies_with(check.condition(), index)) &&
+                                !varies_with(reached, index));
       Substitution substitute =
-          is_constant(index->step(), 1) && uses_member(check.condition(), index)
-              ? at_each_position(index, reached)
-              : at_iteration(index, peak.value_or(end));
+          by_position ? at_each_position(index, reached) : at_iteration(index, peak.value_or(end));
       check.args = substitute(check.args);
       reached = both(less(index->start(), index->stop()), substitute(reached));
       if (excess) excess = substitute(excess);

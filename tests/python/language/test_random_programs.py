@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from random_programs import MismatchError, compare, dtypes, expected_of, generate, outcome
+from random_programs.statements import FIRST_EXTENDED_SEED
+
+EXTENDED_SEEDS = range(FIRST_EXTENDED_SEED, FIRST_EXTENDED_SEED + 200)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), *EXTENDED_SEEDS[:20]])
 def test_program_agrees_with_the_model(run, seed):
     program = generate(seed)
     compare(program, expected_of(program), outcome(program, run))
@@ -31,12 +34,14 @@ def test_a_seed_gives_one_program():
 
 
 def test_programs_cover_the_language():
-    text = "".join(str(generate(seed)) for seed in range(300))
+    text = "".join(str(generate(seed)) for seed in [*range(300), *EXTENDED_SEEDS])
     functions = "sum mean max min argmax cumsum dot concat where load store accumulate atomic_add"
     forms = [
         *(rf"tw\.{name}\(" for name in [*functions.split(), "tiles", "grid", "steps", "static"]),
         *(rf": {dtype} \(" for dtype in dtypes.ALL),
         *(rf"\b{word}\b" for word in ["while", "else", "break", "continue", "reshape", "permute"]),
+        *(rf"\.{name}\(" for name in ["scan", "sort", "topk", "bitcast", "stack"]),
+        r"tw\.tiles\(tw\.span\(",  # a ragged loop
         "the same tensor",
         r"\(0, .*strides",  # an empty tensor
         r"strides \(-",

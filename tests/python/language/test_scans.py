@@ -34,7 +34,7 @@ def recurrence(a, b, h, axis: tw.Const[int], reverse: tw.Const[bool]):
 @pytest.mark.parametrize("axis", [1, -1])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_a_recurrence_that_does_not_commute(run, dtype, axis, reverse):
-    for n in SIZES:
+    for n in [*SIZES[:-1], 130]:
         shape = (3, n, 2) if axis == 1 else (3, 2, n)
         a, b = sample(shape, dtype) | 1, sample(shape, dtype)  # odd factors never wrap to zero
         h = torch.empty_like(b)
@@ -61,9 +61,7 @@ def test_every_type(run, dtype):
     x = sample((3, 37), dtype)
     along, down = torch.empty_like(x), torch.empty_like(x)
     run(kernel, x, along, down)
-    assert_same(
-        along, x.double().cummax(1).values.to(dtype) if dtype != torch.int64 else x.cummax(1).values
-    )
+    assert_same(along, x.cummax(1).values)
     assert_same(down, x[-1:].expand_as(x))
 
 
@@ -96,10 +94,10 @@ def test_components_of_several_types_that_broadcast(run, axis):
 def test_combine_uses_outer_scalars_tiles_and_tensors(run):
     @tw.kernel
     def kernel(x, row_caps, column_caps, cap, along, down):
+        caps = row_caps[:][:, None]
         for i in tw.grid(x.shape[0]):
-            v, caps = x[i], row_caps[:][:, None]
-            along[i] = tw.scan(lambda p, q: tw.minimum(p + q, tw.minimum(caps, cap + i)), v, 1)
-            down[i] = tw.scan(lambda p, q: tw.minimum(p + q, column_caps[:]), v, 0)
+            along[i] = tw.scan(lambda p, q, i=i: min(p + q, caps, cap + i), x[i], 1)
+            down[i] = tw.scan(lambda p, q: tw.minimum(p + q, column_caps[:]), x[i], 0)
 
     x = torch.randint(0, 9, (2, 11, 41))
     row_caps, column_caps = torch.randint(9, 200, (11,)), torch.randint(9, 60, (41,))

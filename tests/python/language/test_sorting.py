@@ -98,7 +98,7 @@ def test_k_may_be_a_literal_or_come_from_data(run):
 
 def test_a_wrong_k_is_refused_before_anything_is_written():
     for k in (-1, 4):
-        with pytest.raises(tw.ArgumentError, match="topk needs k between|negative|does not fit"):
+        with pytest.raises(tw.ArgumentError, match=f"the axis's length, 3, not {k}"):
             topk(torch.ones(2, 3), k, torch.ones(2, 4), torch.ones(2, 4))
 
     @tw.kernel

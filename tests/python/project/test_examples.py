@@ -1,5 +1,6 @@
 """The examples, against float64, on sizes and types that their own checks do not cover."""
 
+import functools
 import importlib
 import runpy
 
@@ -7,6 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import experts
+import packed_attention
+import selective_scan
 import tilewright as tw
 from attention import attention
 from cross_entropy import cross_entropy, cross_entropy_backward
@@ -23,6 +27,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 COMMON_FLOATS = FLOATS[:2]
 MATRICES = [(0, 64), (1, 1), (3, 15), (5, 16), (67, 17), (9, 1000), (2, 32_003)]
 EXAMPLES = "attention cross_entropy gelu layer_norm matmul rms_norm rope softmax square".split()  # noqa: SIM905
+EXAMPLES += ["experts", "packed_attention", "selective_scan"]
 
 
 def normal(*shape, dtype):
@@ -63,6 +68,37 @@ def test_softmax(run, dtype):
         x, y = 4 * normal(*shape, dtype=dtype), unwritten(*shape, dtype=dtype)
         run(softmax, x, y)
         assert_rounds(y, x.double().softmax(-1))
+
+
+def test_experts(run, monkeypatch):
+    for name in ("route", "group", "apply_experts"):
+        monkeypatch.setattr(experts, name, functools.partial(run, getattr(experts, name)))
+    for tokens, count, k in [(0, 3, 1), (1, 1, 1), (5, 9, 2), (70, 3, 3)]:
+        x, scores, w = (
+            torch.randn(tokens, 17),
+            torch.randn(tokens, count),
+            torch.randn(count, 17, 5),
+        )
+        exact = experts.reference(x.double(), scores.double(), w.double(), k)
+        assert_rounds(experts.mixture(x, scores, w, k), exact)
+
+
+def test_selective_scan(run):
+    for channels, states, steps in [(2, 3, 0), (1, 1, 1), (3, 5, 17), (2, 4, 515)]:
+        x, delta = torch.randn(2, channels, steps), 0.1 * torch.rand(2, channels, steps)
+        inputs = x, delta, -torch.rand(channels, states), *torch.randn(2, 2, states, steps)
+        y = unwritten(*x.shape, dtype=x.dtype)
+        run(selective_scan.selective_scan, *inputs, y)
+        assert_rounds(y, selective_scan.reference(*(each.double() for each in inputs)))
+
+
+@pytest.mark.parametrize("dtype", COMMON_FLOATS)
+def test_packed_attention(run, dtype):
+    for lengths in [[0], [1], [3, 0, 70, 64]]:
+        q, k, v = normal(3, sum(lengths), 2, 9, dtype=dtype)
+        out, starts = unwritten(*v.shape, dtype=dtype), torch.tensor([0, *lengths]).cumsum(0)
+        run(packed_attention.packed_attention, q, k, v, starts, out)
+        assert_rounds(out, packed_attention.reference(q.double(), k.double(), v.double(), lengths))
 
 
 def test_softmax_of_large_and_masked_scores_in_place(run):

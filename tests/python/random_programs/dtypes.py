@@ -16,6 +16,10 @@ def real(dtype):
     return arithmetic(dtype) if dtype in FLOATS else "float32"
 
 
+def width(dtype):
+    return 2 if dtype in HALVES else np.dtype(dtype).itemsize
+
+
 def promote(a, b):
     """The type of arithmetic on two tiles, or on a tile and a Python `int` or `float`."""
     if a in (int, float):

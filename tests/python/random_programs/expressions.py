@@ -4,10 +4,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from random_programs import model
-from random_programs.dtypes import FLOATS, INTEGERS, arithmetic, promote, real
+from random_programs.dtypes import ALL, FLOATS, INTEGERS, arithmetic, promote, real, width
 from random_programs.program import random_array
 from random_programs.scope import ONE, Dim, Source, fixed
 from random_programs.subscripts import Subscripts, tuple_of
+
+_FEW = ("1", "2", "3")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Expressions(Subscripts):
     """`effort` is about the number of operations that an expression may have."""
 
     tame = False  # whether values must be small enough to sum exactly
+    extended = False  # whether to use scans, sorts, bitcasts, stacks and ragged loops
 
     @contextmanager
     def summands(self):
@@ -69,6 +72,10 @@ class Expressions(Subscripts):
                 self.reshape: 2 * (bool(known) and may_grow),
                 self.concatenation: 1.5 * any(shape[axis].least for axis in known),
                 self.running_sum: 1 * bool(known),
+                self.scan: 4 * (self.extended and bool(known)),
+                self.ordering: 4 * (self.extended and bool(known)),
+                self.bitcast: 2 * (self.extended and not self.tame),
+                self.stack: 6 * (self.extended and any(dim.size in _FEW for dim in shape)),
             }
         )
         return make(tuple(shape), effort - 1)
@@ -199,6 +206,11 @@ class Expressions(Subscripts):
     def cast(self, shape, effort):
         return self.value(shape, effort).to(self.any_type())
 
+    def bitcast(self, shape, effort):
+        x = self.value(shape, effort)
+        dtype = self.pick(*(other for other in ALL[1:] if width(other) == width(x.dtype)))
+        return Value(f"{x}.bitcast(tw.{dtype})", dtype, shape)
+
     def comparison(self, shape, effort):
         a, b = self._pair(shape, effort)
         return Value(f"({a} {self.pick('<', '<=', '>', '>=', '==', '!=')} {b})", "bool", shape)
@@ -242,6 +254,32 @@ class Expressions(Subscripts):
         with self.summands():
             x = self.value(shape, effort)
         return Value(f"tw.cumsum({x}, {self._known_axis(shape)})", self.sum_type(x), shape)
+
+    def scan(self, shape, effort):
+        """By a function that is exactly associative."""
+        x = self.value(shape, effort)
+        options = f"{self._known_axis(shape)}, reverse={self.chance(0.4)}"
+        if x.dtype in INTEGERS and not self.tame and self.chance(0.6):
+            pair = f"({x}, {self.operand(shape, 0).to(x.dtype)})"
+            combine = "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])"
+            return Value(f"tw.scan({combine}, {pair}, {options})[1]", x.dtype, shape)
+        combine, dtype = self.pick(
+            ("lambda p, q: p", x.dtype),
+            ("tw.maximum", arithmetic(x.dtype)),
+            (f"lambda p, q: tw.where(q > {self.integer()}, q, p)", arithmetic(x.dtype)),
+        )
+        return Value(f"tw.scan({combine}, {x}, {options})", dtype, shape)
+
+    def ordering(self, shape, effort):
+        axis, part = self._known_axis(shape), self.pick(0, 1)
+        if self.chance(0.5):
+            x = self.value(shape, effort)
+            text = f"tw.sort({x}, {axis}, descending={self.chance(0.5)})"
+        else:
+            length = fixed(shape[axis].most + self.pick(0, 1, 40))
+            x = self.value(_replaced(shape, axis, length), effort)
+            text = f"tw.topk({x}, {shape[axis].size}, {axis})"
+        return Value(f"{text}[{part}]", (x.dtype, "int64")[part], shape)
 
     def product(self, shape, effort):
         inner = self.another_dim(shape)
@@ -303,6 +341,13 @@ class Expressions(Subscripts):
         a, b = (self.value(_replaced(shape, axis, part), effort // 2) for part in parts)
         dtype = a.dtype if a.dtype == b.dtype else promote(a.dtype, b.dtype)
         return Value(f"tw.concat([{a}, {b}], {axis})", dtype, shape)
+
+    def stack(self, shape, effort):
+        axis = self.pick(*(i for i, dim in enumerate(shape) if dim.size in _FEW))
+        count = shape[axis].most
+        layers = [self.value(_replaced(shape, axis), effort // count) for _ in range(count)]
+        dtype = model.joined_type([layer.dtype for layer in layers])
+        return Value(f"tw.stack([{', '.join(map(str, layers))}], {axis})", dtype, shape)
 
     def index_into(self, dim, index):
         """Any values as positions in `dim`, which is not empty."""

@@ -4,6 +4,7 @@ Python's own numbers stand for the language's weak scalars.
 """
 
 import builtins
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -113,6 +114,14 @@ class Tile:
     def to(self, dtype):
         return Tile(self.data, dtype)
 
+    def bitcast(self, dtype):
+        if np.any(self.data != self.data):
+            raise UnspecifiedError  # arithmetic may give any NaN
+        stored = dtypes.encode(self.data, self.dtype)
+        return Tile(
+            dtypes.decode(stored.view("uint16" if dtype == "bfloat16" else dtype), dtype), dtype
+        )
+
     def reshape(self, *shape):
         return Tile(self.data.reshape(_extents(shape)), self.dtype)
 
@@ -142,10 +151,19 @@ def arange(*ends):
     return Tile(np.arange(*ends), "int64")
 
 
-def concat(tiles, axis):
-    a, b = tiles
-    dtype = a.dtype if a.dtype == b.dtype else promote(a.dtype, b.dtype)
-    return Tile(np.concatenate([_data(a, dtype), _data(b, dtype)], axis), dtype)
+def joined_type(types):
+    return functools.reduce(lambda a, b: a if a == b else promote(a, b), types)
+
+
+def _joining(function):
+    def join(tiles, axis):
+        dtype = joined_type([tile.dtype for tile in tiles])
+        return Tile(function([_data(tile, dtype) for tile in tiles], axis), dtype)
+
+    return join
+
+
+concat, stack = _joining(np.concatenate), _joining(np.stack)
 
 
 def where(condition, a, b):
@@ -196,6 +214,33 @@ def mean(x, axis, keepdims=False):
 
 def cumsum(x, axis):
     return _summed(np.cumsum, x, axis)
+
+
+def scan(combine, tiles, axis, reverse):
+    if isinstance(tiles, Tile):
+        return scan(lambda p, q: (combine(*p, *q),), (tiles,), axis, reverse)[0]
+    zeros = [Tile(0, tile.dtype) for tile in tiles]
+    types = [result.dtype for result in combine(zeros, zeros)]
+    arrays = np.broadcast_arrays(*(tile.data for tile in tiles))
+    results = [Tile(array.copy(), dtype) for array, dtype in zip(arrays, types, strict=True)]
+    lines = [np.moveaxis(result.data, axis, 0)[:: -1 if reverse else 1] for result in results]
+    for i in range(1, len(lines[0])):
+        pair = (list(map(Tile, (line[at] for line in lines), types)) for at in (i - 1, i))
+        for line, value in zip(lines, combine(*pair), strict=True):
+            line[i] = value.data
+    return results
+
+
+def sort(x, axis, descending):
+    # Sorting backwards and then reversing keeps ties in their order.
+    flip = functools.partial(np.flip, axis=axis if descending else ())
+    order = flip(np.argsort(flip(x.data), axis, kind="stable"))
+    order = x.shape[axis] - 1 - order if descending else order
+    return Tile(np.take_along_axis(x.data, order, axis), x.dtype), Tile(order, "int64")
+
+
+def topk(x, k, axis):
+    return [Tile(part.data.take(range(k), axis), part.dtype) for part in sort(x, axis, True)]
 
 
 def _extreme(function, end):

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
 
+import numpy as np
+
 from random_programs.comparison import expected_of
 from random_programs.dtypes import FLOATS, HALVES
 from random_programs.expressions import Expressions
 from random_programs.model import UnspecifiedError
-from random_programs.program import Program
+from random_programs.program import Array, Program
 from random_programs.scope import ONE, Dim, Integer, Source, TooLargeError
 from random_programs.subscripts import Entry, as_argument, dims_of, in_brackets, tuple_of
 
@@ -27,12 +29,15 @@ _ULPS = 4
 _FIRST_SEED_WITH_SWAPS = 1000
 _SWAPS = {"floor": ("floor", "round"), "exp": ("exp", "exp2"), "log1p": ("log1p", "expm1")}
 
+# From this one on, there are scans, sorts, bitcasts, stacks and ragged loops.
+FIRST_EXTENDED_SEED = 2000
+
 
 # What makes a program slow to compile, roughly in units of one contiguous load.
 _COSTS = {
     r"\b[xy]\d+(\[|, )": 1,
     r"tw\.(sum|mean|max|min|argmax)\(": 3,
-    r"tw\.(cumsum|concat|dot)\(": 1,
+    r"tw\.(cumsum|concat|dot|scan|sort|topk|stack)\(": 1,
     r"::-1|:2\b|\.T\b|permute|tw\.minimum\(tw\.maximum|(index|arange\(\S+\)) [*+]": 2,
 }
 
@@ -48,9 +53,9 @@ def generate(seed, budget=10):
     """The first program from `seed` that is worth compiling and has a single right result."""
     for attempt in itertools.count():
         try:
-            program = Statements(Random(f"{seed} {attempt}")).program(
-                f"seed {seed}, budget {budget}"
-            )
+            statements = Statements(Random(f"{seed} {attempt}"))
+            statements.extended = seed >= FIRST_EXTENDED_SEED
+            program = statements.program(f"seed {seed}, budget {budget}")
             if not budget / 3 <= _cost(program) <= budget:
                 continue
             if seed >= _FIRST_SEED_WITH_SWAPS:
@@ -80,6 +85,7 @@ class Statements(Expressions):
         self.changed_in_part = set()
         self.whole_only = set()
         self.axes = []  # the axes that the parallel loop divides
+        self.ragged = False  # then no launch can prove that one tensor may have two names
 
     def program(self, origin):
         count = self.pick(*_STATEMENTS)
@@ -151,7 +157,8 @@ class Statements(Expressions):
     def stage(self, statements):
         """A parallel loop, or statements at the top level."""
         axes = self.axes = self.random.sample(self.lengths, self.pick(0, 1, 1, 1, 1, 2, 2))
-        parts, headers = self.parallel_loops(axes)
+        self.ragged = self.extended and bool(axes) and self.chance(0.4)
+        parts, headers = (self.ragged_loops if self.ragged else self.parallel_loops)(axes)
         before = len(self.tensors)
         if self.chance(0.15):
             self.define()
@@ -165,6 +172,7 @@ class Statements(Expressions):
                 for source in scope.readable
                 if not source.is_tile and source.names[0].startswith("y")
                 if all(axis in source.dims for axis in axes)
+                if not self.ragged or len(source.names) == 1
             ]
             if earlier and self.chance(0.6):
                 scope.readable.remove(output := self.pick(*earlier))
@@ -196,6 +204,21 @@ class Statements(Expressions):
                 parts.append(self.new_span(axis, size))
                 headers.append(f"for {parts[-1].span} in tw.tiles({axis.size}{self.tiling(size)})")
         return tuple(parts), headers
+
+    def ragged_loops(self, axes):
+        """Data cuts the first axis into segments, some of them empty."""
+        cuts = sorted(self.random.randint(0, axes[0].most) for _ in range(self.pick(0, 1, 4)))
+        ends = np.array([0, *cuts, axes[0].most], self.pick("int32", "int64"))
+        starts = self.argument("s", Array(ends.dtype.name, ends, ends.shape, (1,), 0))
+        size = self.tile_size(axes[0]) if self.chance(0.65) else None
+        span, b = self.new_span(axes[0], size), self.name("b")
+        segment = f"tw.span(int({starts}[{b}]), int({starts}[{b} + 1]))"
+        parts, headers = self.parallel_loops(axes[1:])
+        headers.insert(
+            self.random.randint(0, len(headers)),
+            f"for {span.span} in tw.tiles({segment}{self.tiling(size)})",
+        )
+        return (span, *parts), [f"for {b} in tw.grid({starts}.shape[0] - 1)", *headers]
 
     def tile_size(self, axis):
         # The model is slow for each iteration.
@@ -233,7 +256,7 @@ class Statements(Expressions):
         while len(dims) < 3 and self.chance(0.9 - 0.25 * len(dims)):
             dims.insert(len(dims) if self.chance(0.8) else 0, self.another_dim(dims))
         output = self.tensor([d if d in self.lengths else d.most for d in dims], written=True)
-        if self.chance(0.25):
+        if self.chance(0.25) and not self.ragged:
             twin = self.argument("y", self.arguments[output.names[0]])
             output = self.tensors[-1] = replace(output, names=(*output.names, twin))
         return output

@@ -66,6 +66,29 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def test_scans_sorts_bitcasts_and_ragged_loops(tmp_path):
+    @tw.kernel
+    def ragged(x, starts, y):
+        for b in tw.grid(starts.shape[0] - 1):
+            for i in tw.tiles(tw.span(starts[b], starts[b + 1]), 4):
+                y[i] = x[i] + b
+
+    @tw.kernel
+    def ordered(x, y):
+        best = tw.stack([tw.sort(x[:])[0][:3], tw.topk(x[:], 3)[0]])
+        y[...] = tw.scan(tw.minimum, best, 1).to(tw.float16).bitcast(tw.int16)
+
+    x, starts, y = normal(11), np.array([0, 2, 2, 11]), np.zeros(11, np.float32)
+    ragged.export(tmp_path / "ragged", x, starts, y)
+    assert load(tmp_path / "ragged")(x, starts, y) is None
+    assert (y == x + np.repeat(np.float32([0, 1, 2]), [2, 0, 9])).all()
+
+    bits = np.zeros((2, 3), np.int64)
+    ordered.export(tmp_path / "ordered", x, bits)
+    assert load(tmp_path / "ordered")(x, bits) is None
+    assert (bits == np.sort(x)[[[0, 0, 0], [-1, -2, -3]]].astype(np.float16).view(np.int16)).all()
+
+
 PROGRAM = r"""
 #include <stdio.h>
 #include "softmax.h"

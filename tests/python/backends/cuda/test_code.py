@@ -67,6 +67,20 @@ EXAMPLES = {
         [half(8, 8).half() for _ in range(3)],
         [r"mma\.sync\.aligned\.m16n8k16.*\.f16"],
     ),
+    "experts.route": ([single(2, 8), single(2, 2), single(2, 2).long()], []),
+    "experts.group": ([single(2, 2).long(), single(4).long(), single(9).long()], []),
+    "experts.apply_experts": (
+        [half(2, 8), half(3, 8, 8), single(2, 2), single(4).long(), single(4).long(), single(2, 8)],
+        [r"mma\.sync"],
+    ),
+    "packed_attention.packed_attention": (
+        [half(2, 2, 64), half(2, 2, 64), half(2, 2, 64), single(2).long(), half(2, 2, 64)],
+        [r"mma\.sync"],
+    ),
+    "selective_scan.selective_scan": (
+        [*single(2, 1, 2, 8), single(2, 2), *single(3, 1, 2, 8)],
+        [],
+    ),
     "rms_norm.rms_norm": ([half(2, 768), half(768), half(2, 768), 1e-6], [*WIDE, SHUFFLE]),
     "rope.rope": ([half(2, 4, 128), half(2, 2, 128), single(2, 64), single(2, 64)], WIDE),
     "softmax.softmax": ([single(2, 9), single(2, 9)], [*WIDE, SHUFFLE]),
