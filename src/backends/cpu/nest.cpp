@@ -189,8 +189,14 @@ class NestWriter {
     const auto may_stream = [&](const Node* sink) {
       return sink->op != Op::Check && streamable_.contains(sink->memory());
     };
-    if (std::any_of(sinks_.begin(), sinks_.end(), may_stream))
-      streams_ = out_.declare("Streams", "streams", cat("{worker, ", extent, "}"));
+    const auto fills_a_line = [&](const Node* sink) {
+      return lanes_ * size_of(sink->memory()->dtype) == kCacheLine;
+    };
+    // Ordinary stores to the many rows of a square would compete for one cache set.
+    const bool any_row_pays = transposed_ && std::ranges::all_of(sinks_, fills_a_line);
+    if (std::ranges::any_of(sinks_, may_stream))
+      streams_ = out_.declare("Streams", "streams",
+                              any_row_pays ? "{worker}" : cat("{worker, ", extent, "}"));
     const int64_t block = int64_t{kTermsPerBlock} * copies_ * lanes_;
     if (nest_->shape.back()->range.high <= block ||
         std::none_of(reductions_.begin(), reductions_.end(), is_float_sum)) {
@@ -276,12 +282,16 @@ class NestWriter {
     for (const auto& [read, name] : loaded) body.bind(read, name);
     std::vector<Node*> shifted;
     for (const Node* sink : sinks) {
-      body.interleave(sink, shifts);
       for (ir::Substitution& shift : shifts) {
         Node copy = *sink;
         copy.args = shift(sink->args);
-        body.prepare(shifted.emplace_back(nest_->graph->add(std::move(copy), sink->scope)));
+        shifted.push_back(nest_->graph->add(std::move(copy), sink->scope));
       }
+    }
+    body.find_pairs(shifted);
+    for (size_t i = 0; i < shifted.size(); ++i) {
+      if (i % copies == 0) body.interleave(sinks[i / copies], shifts);
+      body.prepare(shifted[i]);
     }
     for (size_t i = 0; i < sinks.size() * copies; ++i) {
       // In the order of the points, where two of them write one address.
