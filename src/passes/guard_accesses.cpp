@@ -109,7 +109,8 @@ class AccessGuard {
       Node* index = *step;
       const std::optional<End> peak = excess ? peak_of(excess, index) : std::nullopt;
       const bool by_position =
-          is_constant(index->step(), 1) && uses_member(check.condition(), index);
+          is_constant(index->step(), 1) &&
+          (uses_member(check.condition(), index) || uses_member(reached, index));
       const bool tries_all =
           by_position && index->start()->range.low >= 0 && index->stop()->op == Op::Count;
       complete &= tries_all || ((peak || !varies_with(check.condition(), index)) &&

@@ -53,8 +53,11 @@ def test_the_tensors_of_a_list(run):
     expected = [p - 0.5 * g for p, g in zip(ps, gs, strict=True)]
     run(step, ps, gs, 0.5)
     assert_same(ps, expected)
+    assert "check" not in step.source(ps, gs, 0.5, target="ir:guard_accesses")
     with pytest.raises(tw.Error, match="out of range"):
         run(step, ps, [g[:40] for g in gs], 0.5)
+    with pytest.raises(tw.Error, match="a list of length 3"):
+        run(step, ps, gs[:3], 0.5)
 
 
 def test_several_axes_and_levels_and_continue(run):
