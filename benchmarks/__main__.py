@@ -21,6 +21,7 @@ BENCHMARKS = {
     "offload-lora": ("offload.lora", 275),
     "everyday": ("everyday.kernels", 90),
     "products": ("everyday.products.transposes", 180),
+    "ordering": ("ordering.kernels", 30),
     "gelu": ("throughput.gelu", 50),
     "rows": ("throughput.rows", 65),
     "matmul": ("throughput.matmul", 10),

@@ -155,7 +155,7 @@ def _training_case(dtype: torch.dtype, batch: int, length: int) -> None:
     # Whole steps vary by more than they differ, so the residuals are also timed without layers.
     residuals = trainers[1].model.attn_res
     x = torch.randn(batch, length, width).to(dtype).requires_grad_()
-    stacks = (lambda: _plain(x, layers), lambda: _two_phase(residuals, x))
+    stacks = (lambda: _plain(x, layers), lambda: _identity_layers(residuals, x, False))
     sums, mixes = fast_times([lambda s=s: s().backward(x.detach()) for s in stacks])
     print_row(
         f"{type_name(dtype)}, {batch} x {length} tokens",

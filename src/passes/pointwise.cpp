@@ -30,6 +30,10 @@ class TiledAxis {
       case Op::For:
         return !std::ranges::any_of(node->index()->args,
                                     [&](Node* bound) { return varies_with(bound, index_); });
+      case Op::Scan: return node->get<attr::Scan>().axis != own && all_operands(aligned);
+      case Op::ArgSort:
+      case Op::CumSum: return node->axis() != own && all_operands(aligned);
+      case Op::Component:
       case Op::Broadcast:
       case Op::Check:
       case Op::Reduce: return all_operands(aligned);

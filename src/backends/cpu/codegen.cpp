@@ -184,21 +184,26 @@ std::string_view prelude_file(std::string_view name) {
   return files.at(name);
 }
 
-std::string prelude(const ir::Graph& graph, const Target& target) {
+std::string prelude(const ir::Graph& graph, const Target& target, std::string_view functions) {
+  // Parsing takes a good part of a first call, so these are left out unless the code names them.
+  const std::pair<const char*, std::vector<const char*>> optional[] = {
+      {"transpose", {"load_square(", "Product<"}},
+      {"table", {"Table<"}},
+      {"power", {"pow("}},
+      {"matmul", {"Product<"}},
+      {"accumulate", {"Sums<"}},
+      {"atomics", {"atomic_add"}},
+      {"scan", {"Running<"}},
+      {"sort", {"sort_rows("}}};
+  const auto is_named = [&](const char* use) { return functions.find(use) != functions.npos; };
   std::string text =
       cat("#define VECTOR_BYTES ", target.vector_bytes, "\n\nnamespace {\nnamespace tw {\n\n");
-  for (const char* name : {"abi", "vector", "arithmetic", "memory", "transpose", "sums", "table",
-                           "launch", "math", "division", "power"})
+  for (const char* name :
+       {"abi", "vector", "arithmetic", "memory", "sums", "launch", "math", "division"})
     text += cat(prelude_file(name), "\n");
-  if (contains(graph.body,
-               [](const Node* node) { return node->op == Op::Dot || node->op == Op::MatMul; }))
-    text += cat(prelude_file("matmul"), "\n");
-  if (contains(graph.body, [](const Node* node) {
-        return node->op != Op::MatMul && node->update() != ir::Update::Assign;
-      }))
-    text += cat(prelude_file("accumulate"), "\n", prelude_file("atomics"), "\n");
-  for (const std::string_view name : ordering_preludes(graph))
-    text += cat(prelude_file(name), "\n");
+  for (const auto& [name, uses] : optional) {
+    if (std::ranges::any_of(uses, is_named)) text += cat(prelude_file(name), "\n");
+  }
   if (ir::has_half_bitcast(graph)) text.insert(0, "#define KEEP_NAN_BITS\n");
   return text;
 }
@@ -211,7 +216,7 @@ Code generate_function(ir::Graph& graph, const Target& target, std::string_view 
 
 Code generate(ir::Graph& graph, const Target& target) {
   Code code = generate_function(graph, target, "kernel");
-  code.source = cat(prelude(graph, target), code.source,
+  code.source = cat(prelude(graph, target, code.source), code.source,
                     "}  // namespace tw\n}  // namespace\n\nextern \"C\" void ", kEntryName,
                     "(void* worker, const void* arguments) {\n"
                     "  tw::kernel(static_cast<tw::Worker*>(worker), static_cast<const "

@@ -28,8 +28,9 @@ Code generate(ir::Graph& graph, const Target& target);
 /// One of the files in prelude/.
 std::string_view prelude_file(std::string_view name);
 
-/// All that a kernel needs before it. It leaves `tw` open, inside an unnamed namespace.
-std::string prelude(const ir::Graph& graph, const Target& target);
+/// All that a kernel's `functions` need before them. It leaves `tw` open, inside an unnamed
+/// namespace.
+std::string prelude(const ir::Graph& graph, const Target& target, std::string_view functions);
 
 /// `name(Worker*, const abi::Argument*)`
 Code generate_function(ir::Graph& graph, const Target& target, std::string_view name);

@@ -260,11 +260,11 @@ std::string standalone_source(const Exported& kernel) {
 
   passes::Layout strided = kernel.layout;
   for (passes::Layout::Entry& entry : strided.parameters) entry.unit_axis = 0;
-  return cat(text, "\n", prelude(kernel.safe, kernel.target), argument_checks(),
-             prelude_file("standalone"), "\n",
-             variant(*checked, kernel.layout, kernel.target, "as_exported"),
-             variant(*checked, strided, kernel.target, "strided"),
-             "}  // namespace tw\n}  // namespace\n\n", entry(kernel));
+  const std::string variants = cat(variant(*checked, kernel.layout, kernel.target, "as_exported"),
+                                   variant(*checked, strided, kernel.target, "strided"));
+  return cat(text, "\n", prelude(kernel.safe, kernel.target, variants), argument_checks(),
+             prelude_file("standalone"), "\n", variants, "}  // namespace tw\n}  // namespace\n\n",
+             entry(kernel));
 }
 
 }  // namespace tilewright::cpu

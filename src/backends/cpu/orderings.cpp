@@ -37,19 +37,6 @@ std::string spell_combine(Writer& out, VectorBody body, const ir::ScanOperands& 
 
 }  // namespace
 
-std::vector<std::string_view> ordering_preludes(const ir::Graph& graph) {
-  bool scans = false;
-  bool sorts = false;
-  for (const Node& node : graph.nodes()) {
-    scans |= node.op == Op::Scan || node.op == Op::CumSum || ragged_loop_in(&node);
-    sorts |= node.op == Op::ArgSort;
-  }
-  std::vector<std::string_view> names;
-  if (scans) names.emplace_back("scan");
-  if (sorts) names.emplace_back("sort");
-  return names;
-}
-
 ir::Nodes scans_of(const Node* nest) {
   ir::Nodes scans;
   for (const Node* sink : nest->blocks[0].nodes) {

@@ -6,9 +6,6 @@
 
 namespace tilewright::cpu {
 
-/// The files of the prelude that a kernel needs for these. It need not be lowered yet.
-std::vector<std::string_view> ordering_preludes(const ir::Graph& graph);
-
 ir::Nodes scans_of(const ir::Node* nest);
 
 /// Declares what a nest's scans carry along one run of its innermost axis.

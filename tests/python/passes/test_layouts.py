@@ -57,6 +57,23 @@ def test_softmax_of_a_transposed_matrix(run, kernel, layouts):
 
 
 @tw.kernel
+def orderings(x, sums, peaks, ordered):
+    for rows in tw.tiles(x.shape[0]):
+        sums[rows, :] = tw.cumsum(x[rows, :], axis=1)
+        peaks[rows, :] = tw.scan(tw.maximum, x[rows, :], axis=1)
+        ordered[rows, :] = tw.sort(x[rows, :])[0]
+
+
+def test_scans_and_sorts_of_a_transposed_matrix(run):
+    for shape in [*SHAPES, (70, 1500)]:
+        x, *results = (transposed(sample(shape)) for _ in range(4))
+        run(orderings, x, *results)
+        assert_near(results[0], x.double().cumsum(1), shape)
+        assert_same(results[1:], [x.cummax(1).values, x.sort(1).values])
+    assert is_widened(orderings, x, *results)
+
+
+@tw.kernel
 def affine(x, scale, y):
     for n, c in tw.grid(x.shape[0], x.shape[1]):
         y[n, c, :, :] = x[n, c, :, :] * scale[c] + c
