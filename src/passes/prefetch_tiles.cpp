@@ -139,7 +139,9 @@ class Prefetcher {
       const bool spans_list = index != loops_.back();
       if (hardware_suffices && !spans_list) continue;
       if (access->op == Op::Write && nest > 0 && !spans_list) {
-        fetches_.push_back({nests[nest - 1], access->memory(), access->offset()});
+        // The lines of a larger tile would be evicted again before they are written.
+        Node* offset = mul(access->offset(), cast(fits, DType::Int64));
+        fetches_.push_back({nests[nest - 1], access->memory(), offset});
         continue;
       }
       Substitution next;

@@ -47,8 +47,8 @@ template <class T>
 struct Panels {
   static constexpr int N = VECTOR_BYTES / sizeof(T);
   static constexpr int kRows = 6;
-  static constexpr int kWidest = AVX512 ? 4 : 2;  // vectors in a row of a panel
-  static constexpr int kDepth = 128;
+  static constexpr int kWidest = AVX512 ? 4 : 2;     // vectors in a row of a panel
+  static constexpr int kDepth = AVX512 ? 128 : 256;  // a panel fits the first-level cache
   static constexpr int kLine = 64 / sizeof(T);
 
   using V = Vec<T, N>;
@@ -78,8 +78,11 @@ struct Panels {
       for (i64 p = 0; p < depth; ++p) {
         for (int v = 0; v < width; ++v) {
           __builtin_prefetch(b.at(p + 16, v * N));
-          panel[p * width + v] = convert<T>(
-              load_strided<N>(b.at(p, v * N), b.column_stride, first_lanes<N>(columns - v * N)));
+          const u32 live = first_lanes<N>(columns - v * N);
+          panel[p * width + v] =
+              convert<T>(b.column_stride == 1 && live == kAllLanes<N>
+                             ? load<N>(b.at(p, v * N))
+                             : load_strided<N>(b.at(p, v * N), b.column_stride, live));
         }
       }
     }
@@ -119,20 +122,26 @@ struct Panels {
           line += b.row_stride;
         }
       }
-      V block[kRows][kWidth];
+      V block[kRows * kWidth];
 #pragma GCC unroll 32
-      for (int i = 0; i < kRows * kWidth; ++i)
-        block[i / kWidth][i % kWidth] = sums[i / kWidth][i % kWidth];
-      for (int i = 0; i < kRows && row + i < m; ++i) {
+      for (int i = 0; i < kRows * kWidth; ++i) block[i] = sums[i / kWidth][i % kWidth];
+      store_block<kWidth>(c.at(row, 0), c.row_stride, block, lesser<i64>(m - row, kRows), n, adds);
+    }
+  }
+
+  /// Inlined, its masks would take registers from the sums, which on AVX2 halves the speed.
+  template <int kWidth>
+  static __attribute__((noinline)) void store_block(T* to, i64 stride, const V* block, i64 rows,
+                                                    i64 columns, bool adds) {
+    for (; rows > 0; --rows, to += stride, block += kWidth) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kWidth; ++v) {
-          T* to = c.at(row + i, 0) + v * N;
-          const u32 live = first_lanes<N>(n - v * N);
-          if (live == kAllLanes<N>)
-            store(to, adds ? block[i][v] + load<N>(to) : block[i][v]);
-          else
-            store(to, adds ? block[i][v] + load<N>(to, live) : block[i][v], live);
-        }
+      for (int v = 0; v < kWidth; ++v) {
+        T* at = to + v * N;
+        const u32 live = first_lanes<N>(columns - v * N);
+        if (live == kAllLanes<N>)
+          store(at, adds ? block[v] + load<N>(at) : block[v]);
+        else
+          store(at, adds ? block[v] + load<N>(at, live) : block[v], live);
       }
     }
   }
@@ -144,8 +153,8 @@ struct Product {
   using P = Panels<T>;
   static constexpr int N = P::N;
   static constexpr int kDepth = P::kDepth;
-  static constexpr int kDeepest = 64 * kDepth;  // before the sums move to float64
-  static constexpr int kColumns = 2048 / sizeof(T);
+  static constexpr int kDeepest = 8192;  // before the sums move to float64
+  static constexpr int kColumns = (256 << 10) / kDepth / sizeof(T);
   static constexpr int kGroup = 48;  // rows: a multiple of N and of kRows
   static constexpr int kPacked = kDepth * (kColumns + kGroup);
 

@@ -38,7 +38,11 @@ INLINE Vec<i32, lanes<R>> extend(R raw) {
 template <class R, class V>
 INLINE R truncate(V x) {
   R raw;
-  if constexpr (!AVX512 || !native<R>)
+  if constexpr (AVX2 && sizeof(V) == 32 && sizeof(R) == 8) {
+    Vec<u32, 8> halves;  // each starts with the low bytes of its four lanes
+    asm("vpshufb %2, %1, %0" : "=x"(halves) : "x"(x), "x"(splat<8>(0x0C080400)));
+    raw = as<R>(halves[0] | u64{halves[4]} << 32);
+  } else if constexpr (!AVX512 || !native<R>)
     raw = convert<Lane<R>>(x);
   else if constexpr (sizeof(Lane<R>) == 2)
     asm("vpmovdw %1, %0" : "=v"(raw) : "v"(x));
@@ -247,6 +251,15 @@ INLINE auto load(const S* p) {
         : "=&x"(x)
         : "m"(*reinterpret_cast<const char(*)[16]>(p)),
           "x"(iota<u32, N>() * 0x02020000 + 0x01008080));
+    return x;
+  } else if constexpr (AVX2 && N == 8 && (same<S, i8> || same<S, u8>)) {
+    // Eight bytes are no whole register, so GCC would extend them one by one.
+    Vec<i32, N> x;
+    const auto& bytes = *reinterpret_cast<const char(*)[8]>(p);
+    if constexpr (same<S, i8>)
+      asm("vpmovsxbd %1, %0" : "=v"(x) : "m"(bytes));
+    else
+      asm("vpmovzxbd %1, %0" : "=v"(x) : "m"(bytes));
     return x;
   } else {
     return widen<S, N>(load_raw<N>(p));
