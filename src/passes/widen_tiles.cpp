@@ -20,7 +20,7 @@ constexpr int64_t kWidestVector = 16;
 constexpr int64_t kTwoCacheLines = 32;
 constexpr int64_t kTransposedRun = 64;
 constexpr int64_t kOnePage = 1024;
-constexpr int64_t kProductSide = 256;
+constexpr int64_t kProductSide = 512;
 
 constexpr int64_t kReusedElements = 1 << 16;  // a few such tiles fit a second-level cache
 

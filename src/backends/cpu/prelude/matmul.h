@@ -74,15 +74,19 @@ struct Panels {
                           columns - v * N, depth - p);
         }
       }
+    } else if (b.column_stride == 1 && columns >= width * N) {
+      for (const S* row = b.data; depth > 0; --depth, row += b.row_stride) {
+        for (int v = 0; v < width; ++v) {
+          __builtin_prefetch(row + 16 * b.row_stride + v * N);
+          *panel++ = convert<T>(load<N>(row + v * N));
+        }
+      }
     } else {
       for (i64 p = 0; p < depth; ++p) {
         for (int v = 0; v < width; ++v) {
           __builtin_prefetch(b.at(p + 16, v * N));
-          const u32 live = first_lanes<N>(columns - v * N);
-          panel[p * width + v] =
-              convert<T>(b.column_stride == 1 && live == kAllLanes<N>
-                             ? load<N>(b.at(p, v * N))
-                             : load_strided<N>(b.at(p, v * N), b.column_stride, live));
+          panel[p * width + v] = convert<T>(
+              load_strided<N>(b.at(p, v * N), b.column_stride, first_lanes<N>(columns - v * N)));
         }
       }
     }
@@ -122,6 +126,15 @@ struct Panels {
           line += b.row_stride;
         }
       }
+      if (row + kRows <= m && n >= kWidth * N) {
+#pragma GCC unroll 32
+        for (int i = 0; i < kRows * kWidth; ++i) {
+          T* to = c.at(row + i / kWidth, 0) + i % kWidth * N;
+          const V sum = sums[i / kWidth][i % kWidth];
+          store(to, adds ? sum + load<N>(to) : sum);
+        }
+        continue;
+      }
       V block[kRows * kWidth];
 #pragma GCC unroll 32
       for (int i = 0; i < kRows * kWidth; ++i) block[i] = sums[i / kWidth][i % kWidth];
@@ -129,7 +142,8 @@ struct Panels {
     }
   }
 
-  /// Inlined, its masks would take registers from the sums, which on AVX2 halves the speed.
+  /// For a block at an edge. Inlined, its masks would take registers from the sums, which on AVX2
+  /// halves the speed.
   template <int kWidth>
   static __attribute__((noinline)) void store_block(T* to, i64 stride, const V* block, i64 rows,
                                                     i64 columns, bool adds) {
@@ -155,7 +169,7 @@ struct Product {
   static constexpr int kDepth = P::kDepth;
   static constexpr int kDeepest = 8192;  // before the sums move to float64
   static constexpr int kColumns = (256 << 10) / kDepth / sizeof(T);
-  static constexpr int kGroup = 48;  // rows: a multiple of N and of kRows
+  static constexpr int kGroup = AVX512 ? 48 : 24;  // rows: a multiple of N and of kRows
   static constexpr int kPacked = kDepth * (kColumns + kGroup);
 
   Matrix<T> c;
