@@ -69,6 +69,8 @@ void refuse_if_traced(nb::handle tensor) {
 struct Producer {
   enum Kind { kNone, kTorch, kNumPy, kOther } kind = kNone;
   const dlpack::ExchangeApi* exchange = nullptr;
+  /// PyTorch's methods. Looking them up for each tensor would be a tenth of a launch.
+  nb::handle is_neg, untyped_storage, storage_offset, storage_bytes;
 
   explicit Producer(nb::handle type) {
     const auto derives_from = [&](const char* module, const char* name) {
@@ -85,6 +87,11 @@ struct Producer {
                           ", whose memory is not its value; pass a plain tensor, or ",
                           kUseOperator)};
       }
+      is_neg = nb::getattr(type, "is_neg").release();
+      untyped_storage = nb::getattr(type, "untyped_storage").release();
+      storage_offset = nb::getattr(type, "storage_offset").release();
+      storage_bytes =
+          nb::getattr(loaded_module("torch").attr("UntypedStorage"), "nbytes").release();
     } else if (nb::hasattr(type, "__dlpack__")) {
       kind = kOther;
     }
@@ -168,14 +175,14 @@ void read(const dltensor& tensor, TensorView& out) {
 
 /// Refuses a PyTorch tensor whose memory, which is all that DLPack describes, does not hold its
 /// values. Returns the tensor's storage.
-nb::object check_torch_tensor(nb::handle tensor, const TensorView& view) {
-  if (tensor.attr("is_neg")().ptr() == Py_True)
+nb::object check_torch_tensor(const Producer& torch, nb::handle tensor, const TensorView& view) {
+  if (torch.is_neg(tensor).ptr() == Py_True)
     throw Refusal{"is a lazily negated view; pass its .resolve_neg()"};
-  nb::object storage = tensor.attr("untyped_storage")();
+  nb::object storage = torch.untyped_storage(tensor);
   if (view.size() == 0) return storage;
-  const int64_t needed = nb::cast<int64_t>(tensor.attr("storage_offset")()) * size_of(view.dtype) +
+  const int64_t needed = nb::cast<int64_t>(torch.storage_offset(tensor)) * size_of(view.dtype) +
                          runtime::ByteRange(view).size();
-  const auto held = nb::cast<int64_t>(storage.attr("nbytes")());
+  const auto held = nb::cast<int64_t>(torch.storage_bytes(storage));
   if (held < needed)
     throw Refusal{cat("needs ", needed, " bytes, but its storage was freed or shrunk to ", held)};
   return storage;
@@ -310,7 +317,7 @@ bool Call::view(nb::handle object, TensorView& out) {
     }
     if (producer.kind == Producer::kTorch) {
       // Another thread may point the tensor at other memory while the kernel runs.
-      owners_.push_back(check_torch_tensor(object, out));
+      owners_.push_back(check_torch_tensor(producer, object, out));
       torch_tensors_.emplace_back(arguments.size(), object);
     }
     return true;
