@@ -131,7 +131,9 @@ class Prefetcher {
         *std::max_element(nests.begin(), nests.end(),
                           [&](const Node* a, const Node* b) { return slack(a) < slack(b); });
     const bool hardware_suffices = nests.size() == 1 && cost_per_point(busiest) < kHidesLatency;
-    Node* fits = less_equal(product(graph, busiest->shape), graph.integer(kMostElementsAhead));
+    const auto fits = [&](const Node* nest) {
+      return less_equal(product(graph, nest->shape), graph.integer(kMostElementsAhead));
+    };
 
     const std::vector<Stream> streams = streams_in(nests);
     if (streams.size() > kMostStreams) return;
@@ -140,13 +142,13 @@ class Prefetcher {
       if (hardware_suffices && !spans_list) continue;
       if (access->op == Op::Write && nest > 0 && !spans_list) {
         // The lines of a larger tile would be evicted again before they are written.
-        Node* offset = mul(access->offset(), cast(fits, DType::Int64));
+        Node* offset = mul(access->offset(), cast(fits(nests[nest - 1]), DType::Int64));
         fetches_.push_back({nests[nest - 1], access->memory(), offset});
         continue;
       }
       Substitution next;
       next.bind(tile_extent(index), tile_extent(index));  // a Size needs the index itself
-      next.bind(index, add(index, select(fits, index->step(), graph.integer(0))));
+      next.bind(index, add(index, select(fits(busiest), index->step(), graph.integer(0))));
       const Fetch fetch = {busiest, next(access->memory()), next(access->offset())};
       spans_list ? add_list_fetch(fetch, offset_in_first_member(access))
                  : fetches_.push_back(fetch);
