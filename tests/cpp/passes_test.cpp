@@ -25,8 +25,8 @@ class Subject {
     preconditions_ = make_safe(*graph_);
   }
 
-  Subject& lower() {
-    passes::lower(*graph_, {{{.memory = 0}, {.memory = 1}}});
+  Subject& lower(Processor processor = Processor::Cpu) {
+    passes::lower(*graph_, {{{.memory = 0}, {.memory = 1}}}, processor);
     return *this;
   }
 
@@ -158,14 +158,18 @@ TEST(Passes, AnIndexFromDataIsCheckedInTheKernel) {
   EXPECT_TRUE(subject.launches({1, 9}, {1, 2}));
 }
 
-TEST(Passes, AccumulatingClearsFillsAndTotalsPrivateSums) {
-  Subject subject([](Tensor x, Tensor y) {
+TEST(Passes, OnlyAGpuClearsAndTotalsPrivateSumsInLoopsOfTheirOwn) {
+  const auto column_sums = [](Tensor x, Tensor y) {
     tiles(x.shape(0), [&](Span rows) { accumulate(y, {0, all}, sum(x(rows, all), 0)); });
-  });
-  const auto is_shared = [](const Node* node) { return node->update() == ir::Update::Accumulate; };
-  EXPECT_EQ(subject.count(is_shared), 1);
-  EXPECT_EQ(subject.lower().count(is_shared), 0);
-  EXPECT_EQ(subject.count(Op::Parallel), 3);
+  };
+  const auto is_private = [](const Node* node) { return ir::is_private(node->update()); };
+  Subject on_gpu(column_sums);
+  EXPECT_EQ(on_gpu.count(is_private), 1);
+  EXPECT_EQ(on_gpu.lower(Processor::Gpu).count(is_private), 0);
+  EXPECT_EQ(on_gpu.count(Op::Parallel), 3);
+  Subject on_cpu(column_sums);
+  EXPECT_EQ(on_cpu.lower().count(is_private), 1);
+  EXPECT_EQ(on_cpu.count(Op::Parallel), 1);
 }
 
 TEST(Passes, OnlyIterationsThatKeepToTheirRowsMayRunInPlace) {
