@@ -2,8 +2,6 @@
 
 import os
 
-# Triton reads this once, and torch.compile imports it. `make gpu-check` turns it off.
-os.environ.setdefault("TRITON_INTERPRET", "1")
 # A launch asks for huge pages, so the peers get them too. PyTorch reads this at its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

@@ -27,6 +27,7 @@ BENCHMARKS = {
     "matmul": ("throughput.matmul", 10),
     "halide": ("beside_halide.pipelines", 20),
     "staged": ("throughput.staged", 20),
+    "machine-code": ("machine_code.tables.static_counts", 90),
     "launch": ("latency.launch", 5),
     "first-call": ("latency.first_call", 80),
     "checker": ("checker.softmax", 20),
@@ -75,7 +76,9 @@ def main() -> int:
     for name in options.names or commands:
         print(f"\n## {name}\n", flush=True)
         start = time.monotonic()
-        if status := subprocess.call(commands[name]):
+        # Triton reads this when it is imported, which PyTorch may do first.
+        interprets = {"TRITON_INTERPRET": str(int(name == "checker"))}
+        if status := subprocess.call(commands[name], env=os.environ | interprets):
             failed.append(name)
         ending = "FAILED after" if status else "took"
         print(f"\n<!-- {name} {ending} {time.monotonic() - start:.0f} s -->", flush=True)

@@ -26,14 +26,15 @@ def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor) -> None:
             total = tw.zeros((i, 1))
             weighted = tw.zeros((i, v.shape[2]))
             for j in tw.steps(i.stop, 64):
-                # Scaled afterwards, so that 16-bit operands reach a GPU's tensor cores.
+                # A GPU's tensor cores take two 16-bit operands. So the scale comes after this
+                # product, and the weights are rounded before the next.
                 scores = tw.dot(queries, k[head, j, :].T) * scale
                 scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
                 new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
-                weighted = weighted * decay + tw.dot(weights, v[head, j, :])
+                weighted = weighted * decay + tw.dot(weights.to(v.dtype), v[head, j, :])
                 largest = new_largest
             out[head, i, :] = weighted / total
 

@@ -39,7 +39,7 @@ def packed_attention(
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
-                weighted = weighted * decay + tw.dot(weights, v[j, head, :])
+                weighted = weighted * decay + tw.dot(weights.to(v.dtype), v[j, head, :])
                 largest = new_largest
             out[i, head, :] = weighted / total
 

@@ -159,7 +159,6 @@ def environment() -> dict[str, str]:
         "TILEWRIGHT_CACHE_DIR": str(FOLDER / "kernels"),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(CORES),
         "OMP_WAIT_POLICY": "passive",
-        "TRITON_INTERPRET": "0",
     }
 
 

@@ -16,9 +16,14 @@ enum class Update : uint8_t {
   Assign,
   Add,
   AtomicAdd,
+  AtomicMax,       ///< Of int32 in a buffer. Only passes make it.
   Accumulate,      ///< To private sums, which reach the tensor when the top-level statement ends.
   AccumulateTile,  ///< The same, where each iteration adds float32 to the same tile.
 };
+
+constexpr bool is_atomic(Update update) {
+  return update == Update::AtomicAdd || update == Update::AtomicMax;
+}
 
 constexpr bool is_private(Update update) {
   return update == Update::Accumulate || update == Update::AccumulateTile;
@@ -101,6 +106,13 @@ struct Staged {
   bool operator==(const Staged&) const = default;
 };
 
+/// Of a Buffer that holds an operand of a GPU's tiled MatMul. Its extents are constant multiples of
+/// 16. Nests write it, and only a MatMul reads it.
+struct Operand {
+  bool swizzled;  ///< Whether each row's 16-byte units are permuted, to spread over the banks.
+  bool operator==(const Operand&) const = default;
+};
+
 /// Of Queue.
 struct Queue {
   int64_t depth;
@@ -153,6 +165,7 @@ using Attributes =
     std::variant<std::monostate, attr::Constant, attr::Parameter, attr::Axis, attr::Ramp,
                  attr::Unroll, attr::ClosedSum, attr::Permutation, attr::Reduction, attr::Name,
                  attr::Staged, attr::Queue, attr::MemoryAccess, attr::Write, attr::AsyncCopy,
-                 attr::InPlace, attr::Message, attr::Probe, attr::Scan, attr::Number>;
+                 attr::InPlace, attr::Message, attr::Probe, attr::Scan, attr::Number,
+                 attr::Operand>;
 
 }  // namespace tilewright::ir

@@ -94,6 +94,14 @@ Node* Graph::along_axis(Op op, Node* tensor, int axis) {
       {.op = op, .dtype = DType::Int64, .args = {tensor}, .attributes = attr::Axis{axis}});
 }
 
+void Graph::narrow_ranges() {
+  for (Node& node : nodes_) {
+    if (!node.floats) continue;
+    const Range inferred = infer_range(node);
+    node.range = {std::max(node.range.low, inferred.low), std::min(node.range.high, inferred.high)};
+  }
+}
+
 std::shared_ptr<Graph> Graph::clone() const {
   auto copy = std::make_shared<Graph>(*this);
   copy->memos.clear();

@@ -69,6 +69,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   /// A Dim or a Stride of a tensor.
   Node* along_axis(Op op, Node* tensor, int axis);
 
+  /// Infers the ranges of floating nodes again, after some bounds have been tightened.
+  void narrow_ranges();
+
   int new_scope() { return ++scopes_; }
   int size() const { return static_cast<int>(nodes_.size()); }
   std::shared_ptr<Graph> clone() const;
@@ -79,6 +82,11 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::string name;
   std::vector<Parameter> parameters;
   Block body;
+
+  // Bounds that passes may tighten. The ranges of nodes that are made later follow from them.
+  int64_t longest_axis = kMaxExtent;   ///< Of a tensor.
+  int64_t longest_stride = INT64_MAX;  ///< In either direction.
+  int64_t longest_tile = INT64_MAX;    ///< Along any one axis.
 
   /// What `memoised` has found out. It may be cleared between questions.
   std::map<const void*, std::any> memos;

@@ -45,6 +45,7 @@ std::string_view suffix_of(Update update) {
     case Update::Assign: return "";
     case Update::Add: return " add";
     case Update::AtomicAdd: return " atomic";
+    case Update::AtomicMax: return " atomic max";
     case Update::Accumulate: return " accumulate";
     case Update::AccumulateTile: return " accumulate tile";
   }
@@ -71,6 +72,7 @@ struct AttributeText {
   std::string operator()(const attr::Queue& a) const { return cat(" depth ", a.depth); }
   std::string operator()(const attr::Write& a) const { return cat(suffix_of(a.update)); }
   std::string operator()(const attr::AsyncCopy&) const { return " async"; }
+  std::string operator()(const attr::Operand& a) const { return a.swizzled ? " swizzled" : ""; }
   std::string operator()(const attr::InPlace&) const { return " in place"; }
   std::string operator()(const attr::MemoryAccess& a) const {
     return cat(suffix_of(a.update), a.async ? " async" : "");

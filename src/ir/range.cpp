@@ -37,6 +37,9 @@ Range elementwise_range(const Node& node) {
     case Op::Mod:
       if (b.low < 0) break;
       return {0, std::max<int64_t>(b.high - 1, 0)};
+    case Op::Shr:
+      if (a.low < 0 || b.low < 0) break;
+      return {0, a.high >> std::min<int64_t>(b.low, 63)};
     case Op::And:
       if (a.low < 0 && b.low < 0) break;
       return {0, a.low < 0 ? b.high : a.high};
@@ -53,10 +56,13 @@ Range infer_range(const Node& node) {
     case Op::Const: return {node.value().integer, node.value().integer};
     case Op::Threads:
     case Op::Count: return {1, kMaxExtent};
-    case Op::Dim:
+    case Op::Dim: return {0, node.graph->longest_axis};
+    case Op::Stride:
+      if (node.graph->longest_stride == INT64_MAX) break;
+      return {-node.graph->longest_stride, node.graph->longest_stride};
     case Op::Group: return {0, kMaxExtent};
     case Op::Valid: return {0, node.memory()->shape[node.axis()]->range.high};
-    case Op::Axis: return {0, INT64_MAX - 1};
+    case Op::Axis: return {0, node.graph->longest_tile - 1};
     case Op::TileSize: return {1, kMaxChosenTileSize};
     case Op::Index: {
       const int64_t low = node.start()->range.low;

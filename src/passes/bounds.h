@@ -66,7 +66,7 @@ unsigned moving_axes(const ir::Node* access);
 /// Whether several points of a nest may write to one place, so that their order matters.
 inline bool scatters(const ir::Node* sink) {
   return sink->op == ir::Op::Write && !sink->get<ir::attr::Write>().distinct &&
-         sink->update() != ir::Update::AtomicAdd;
+         !is_atomic(sink->update());
 }
 
 }  // namespace tilewright::passes

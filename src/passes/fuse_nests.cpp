@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/arith.h"
+#include "passes/lower_products.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -15,7 +16,7 @@ constexpr size_t kMostSinks = 64;
 /// Whether nothing may move up past `node`, or into it.
 bool is_barrier(const Node* node) {
   if (node->op != Op::Nest) return node->op != Op::Let && node->op != Op::Buffer;
-  return node->is_copy() || contains(node->blocks[0], &Node::is_fatal);
+  return node->is_copy() || copies_an_operand(node) || contains(node->blocks[0], &Node::is_fatal);
 }
 
 /// A statement, and what it touches if it is a Nest, a Let or a Buffer.

@@ -1,10 +1,12 @@
 // A Dot may have operands of any types, and an accumulator. This gives it the form that a
 // processor's MatMul takes. The CPU converts narrow operands as it packs them, and adds to memory.
-// A GPU takes operands of one type, and no accumulator.
+// A GPU takes operands of one type, and adds only to a whole buffer, which it may keep in
+// registers.
 
 #include <algorithm>
 
 #include "passes/bounds.h"
+#include "passes/lower_products.h"
 #include "passes/passes.h"
 #include "support/stack.h"
 
@@ -42,8 +44,7 @@ Node* narrowed(Node* tile, Block& block) {
 }
 
 void convert_operands(Node* dot, Processor processor, Block& block) {
-  const DType left = type_before_widening(dot->left());
-  const bool suits_tensor_cores = is_half(left) && left == type_before_widening(dot->right());
+  const bool on_tensor_cores = suits_tensor_cores(dot);
   for (const Role role : {Role::Left, Role::Right}) {
     Node* operand = dot->operand(role);
     const DType type = type_before_widening(operand);
@@ -51,7 +52,7 @@ void convert_operands(Node* dot, Processor processor, Block& block) {
     const bool can_be_packed = size_of(type) < 4 && type != DType::Bool &&
                                is_plain_view(source->op == Op::Cast ? source->args[0] : source);
     const bool stays_narrow = dot->dtype == DType::Float32 &&
-                              (processor == Processor::Gpu ? suits_tensor_cores : can_be_packed);
+                              (processor == Processor::Gpu ? on_tensor_cores : can_be_packed);
     dot->set(role, stays_narrow ? narrowed(operand, block)
                                 : append_cast(block, operand, dot->dtype, dot->where));
   }
@@ -69,6 +70,14 @@ bool stores_a_product(const Node* store, const Layout& layout) {
          dot->scope == store->scope && std::ranges::all_of(store->coordinates(), is_regular) &&
          is_unit_ramp(unit) && unit->get<attr::Ramp>().axis == dot->rank() - 1 &&
          std::ranges::equal(dot->shape, store->shape, is_not_broadcast);
+}
+
+bool suits_registers(const Node* store) {
+  const Node* memory = store->memory();
+  return memory->op == Op::Buffer && !memory->find<attr::Staged>() &&
+         memory->rank() == store->rank() &&
+         std::ssize(store->get<attr::MemoryAccess>().whole_axes) == store->rank() &&
+         store->stored()->left()->shape.back()->range.high <= kDeepestTile;
 }
 
 /// Whether, at the end of `block`, the elements of `store` hold `value` already.
@@ -113,10 +122,15 @@ void split_off_accumulator(Node* dot, Block& block) {
 
 }  // namespace
 
+bool suits_tensor_cores(const Node* dot) {
+  const DType left = type_before_widening(dot->left());
+  return is_half(left) && left == type_before_widening(dot->right());
+}
+
 void legalise_dots(Graph& graph, const Layout& layout, Processor processor) {
   const std::vector<int> users = count_users(graph);
   rewrite(graph.body, [&](Node* node, Block& block) {
-    if (processor == Processor::Cpu && stores_a_product(node, layout) &&
+    if (stores_a_product(node, layout) && (processor == Processor::Cpu || suits_registers(node)) &&
         users[node->stored()->id] == 1)
       compute_in_place(node, block, layout);
   });

@@ -17,10 +17,10 @@ namespace {
 using namespace ir;
 
 /// Shapes and points are in the order of the buffers, where the axis `inner` is the last.
-class OrderingLowering {
+class OrderingLowering : NestBuilder {
  public:
   OrderingLowering(Node* node, int inner, const ElementOf& element, Block& block)
-      : graph_(*node->graph), node_(node), inner_(inner), element_(element), block_(&block) {
+      : NestBuilder(node, block), node_(node), inner_(inner), element_(element) {
     const auto* scan = node->find<attr::Scan>();
     const int axis = scan ? scan->axis : node->axis();
     axis_ = axis == inner ? node->rank() - 1 : axis - (axis > inner);
@@ -100,7 +100,7 @@ class OrderingLowering {
     const Nodes slice = moved(shape_, graph_.integer(1));
     const Nodes running = buffers_like(operands_.combined, slice);
     const auto take_steps = [&](Node* start, Node* stop, bool combines) {
-      loop(start, stop, [&](Node* step) {
+      loop(start, stop, 1, [&](Node* step) {
         nest(slice, [&](const Nodes& at) {
           const Nodes from = in_order(moved(at, step));
           const Nodes next = combines ? combine(read(running, at), inputs(from), at) : inputs(from);
@@ -153,7 +153,7 @@ class OrderingLowering {
   /// partner beyond the end can then be left out, and the length need not be a power of two.
   void sort_in_rounds(const Nodes& pairs) {
     for_each_power_of_two([&](Node* level) {
-      loop(zero(), add(level, 1), [&](Node* round) {
+      loop(zero(), add(level, 1), 1, [&](Node* round) {
         Node* mirror = add(power_of_two(add(level, 1)), -1);
         Node* flip = select(less(zero(), round), power_of_two(sub(level, round)), mirror);
         update(pairs, [&](const Nodes& at) {
@@ -172,14 +172,7 @@ class OrderingLowering {
   // Points and values.
 
   static bool is_one(const Node* extent) { return is_constant(extent, 1); }
-  Node* zero() const { return graph_.integer(0); }
   Node* power_of_two(Node* level) const { return compute(Op::Shl, {graph_.integer(1), level}); }
-
-  template <class T>
-  static std::vector<T> joined(std::vector<T> front, const std::vector<T>& back) {
-    front.insert(front.end(), back.begin(), back.end());
-    return front;
-  }
 
   Nodes moved(Nodes at, Node* position) const {
     at[axis_] = position;
@@ -204,65 +197,11 @@ class OrderingLowering {
     return element_(tile, at);
   }
 
-  Nodes read(Nodes buffers, const Nodes& at) const {
-    for (Node*& buffer : buffers) {
-      buffer = graph_.intern(
-          {.op = Op::Read,
-           .dtype = buffer->dtype,
-           .args = {buffer, graph_.boolean(true), flatten(graph_, at, buffer->shape)}});
-    }
-    return buffers;
-  }
-
-  std::vector<Node> write(const Nodes& buffers, const Nodes& at, const Nodes& values) const {
-    std::vector<Node> sinks;
-    for (Node* buffer : buffers) {
-      sinks.push_back({.op = Op::Write,
-                       .dtype = buffer->dtype,
-                       .args = {buffer, graph_.boolean(true), flatten(graph_, at, buffer->shape),
-                                cast(values[sinks.size()], buffer->dtype)},
-                       .attributes = attr::Write{}});
-    }
-    return sinks;
-  }
-
   // Statements.
-
-  Node* pin(Node node) {
-    node.where = node_->where;
-    return graph_.append(*block_, std::move(node));
-  }
-
-  Block within(const std::function<void()>& fill) {
-    Block block = {{}, graph_.new_scope()};
-    Block* outer = std::exchange(block_, &block);
-    fill();
-    block_ = outer;
-    return block;
-  }
-
-  Node* buffer(DType dtype, const Nodes& shape) {
-    return pin({.op = Op::Buffer, .dtype = dtype, .shape = shape});
-  }
 
   Nodes buffers_like(Nodes values, const Nodes& shape) {
     for (Node*& value : values) value = buffer(value->dtype, shape);
     return values;
-  }
-
-  void nest(const Nodes& shape, const std::function<std::vector<Node>(const Nodes&)>& sinks) {
-    Nodes at;
-    Nodes extents;
-    for (Node* extent : shape) {
-      at.push_back(is_one(extent) ? zero() : nest_axis(graph_, static_cast<int>(extents.size())));
-      if (!is_one(extent)) extents.push_back(extent);
-    }
-    // A nest without axes may have only one sink.
-    if (extents.empty()) extents = {graph_.integer(1)};
-    const Block body = within([&] {
-      for (const Node& sink : sinks(at)) pin(sink);
-    });
-    pin({.op = Op::Nest, .shape = extents, .blocks = {body}});
   }
 
   void assign(const Nodes& buffers, const Values& values) {
@@ -276,28 +215,17 @@ class OrderingLowering {
     assign(buffers, [&](const Nodes& at) { return read(next, at); });
   }
 
-  void loop(Node* start, Node* stop, const std::function<void(Node*)>& body) {
-    Node* index = graph_.add(
-        {.op = Op::Index, .dtype = DType::Int64, .args = {start, stop, graph_.integer(1)}},
-        graph_.new_scope());
-    pin({.op = Op::For, .args = {index}, .blocks = {within([&] { body(index); })}});
-  }
-
   /// Gives `body` the exponent of each one below the axis's length.
   void for_each_power_of_two(const std::function<void(Node*)>& body) {
-    loop(zero(), graph_.integer(std::bit_width(uint64_t{kMaxExtent})), [&](Node* level) {
-      pin({.op = Op::If,
-           .args = {less_equal(shape_[axis_], power_of_two(level))},
-           .blocks = {within([&] { pin({.op = Op::Break}); }), {}}});
+    loop(zero(), graph_.integer(std::bit_width(uint64_t{kMaxExtent})), 1, [&](Node* level) {
+      only_if(less_equal(shape_[axis_], power_of_two(level)), [&] { pin({.op = Op::Break}); });
       body(level);
     });
   }
 
-  Graph& graph_;
   Node* node_;
   int inner_;
   const ElementOf& element_;
-  Block* block_;
   Nodes shape_;
   int axis_;
   bool reverse_;

@@ -4,6 +4,7 @@
 
 #include "passes/bounds.h"
 #include "passes/lower_orderings.h"
+#include "passes/lower_products.h"
 #include "passes/passes.h"
 #include "support/stack.h"
 
@@ -14,14 +15,20 @@ using namespace ir;
 
 class Lowering {
  public:
-  Lowering(Graph& graph, const Layout& layout, Processor processor)
+  Lowering(Graph& graph, const Layout& layout, Assumptions* gpu)
       : graph_(graph),
         layout_(layout),
-        on_gpu_(processor == Processor::Gpu),
-        kept_(plan_scratch(graph, layout, processor)) {
+        on_gpu_(gpu),
+        kept_(plan_scratch(graph, layout, gpu ? Processor::Gpu : Processor::Cpu)) {
+    int64_t longest = 1;
     walk(graph.body, [&](const Node* node) {
       if (node->op == Op::Reshape && merges_last_axis(node)) row_major_.insert(node->input());
+      for (const Node* extent : node->shape) longest = std::max(longest, extent->range.high);
     });
+    if (!gpu) return;
+    graph.longest_tile = std::max<int64_t>(longest, 2);
+    products_.emplace(graph, layout, *gpu,
+                      [this](Node* tile, const Point& at) { return element(tile, at); });
   }
 
   Block lower(const Block& block) {
@@ -89,7 +96,10 @@ class Lowering {
       }
       arg = scalar_(arg);
     }
+    const bool is_stage = on_gpu_ && node->op == Op::Parallel;
+    if (is_stage) products_->start_stage();
     for (Block& block : control.blocks) block = lower(block);
+    if (is_stage) products_->start_stage();
     pin(std::move(control));
   }
 
@@ -154,15 +164,13 @@ class Lowering {
     const Nodes shape = scalar_(dot->shape);
     loops({shape.begin(), shape.end() - 2}, {}, [&](const Point& batch) {
       Node* rows = shape.end()[-2];
+      Node* output = matrix(strided_view(target, batch), rows, shape.back());
+      if (on_gpu_) return products_->multiply(dot, batch, output, update, *block_);
       Node* depth = scalar_(dot->left()->shape.back());
-      const auto view = [&](Node* tile) {
-        return on_gpu_ ? padded_copy(tile, batch) : view_or_copy(tile, batch);
-      };
       pin({.op = Op::MatMul,
            .dtype = dot->dtype,
-           .args = {matrix(strided_view(target, batch), rows, shape.back()),
-                    matrix(view(dot->left()), rows, depth),
-                    matrix(view(dot->right()), depth, shape.back())},
+           .args = {output, matrix(view_or_copy(dot->left(), batch), rows, depth),
+                    matrix(view_or_copy(dot->right(), batch), depth, shape.back())},
            .attributes = attr::Write{update}});
     });
   }
@@ -190,26 +198,6 @@ class Lowering {
     Node* copy = new_buffer(tile->dtype, shape);
     nest(shape, [&](const Point& at) { return write(copy, at, element(tile, joined(batch, at))); });
     return {copy, zero(), shape[1], graph_.integer(1)};
-  }
-
-  /// The same, always in a copy: a GPU fetches it once for all warps. It keeps its source's
-  /// orientation, and its rows are padded so that a column spans the banks of shared memory.
-  Nodes padded_copy(Node* tile, const Point& batch) {
-    constexpr int64_t kPadding = 8;
-    constexpr int64_t kWidestFixed = 256;
-    const Node* any = element(tile, joined(batch, {axis(0), axis(1)}));
-    const Node* down = any->op == Op::Read ? slope(any->offset(), axis(0)) : nullptr;
-    const bool by_columns = down && is_constant(down, 1);
-    const auto oriented = [&](Nodes pair) { return by_columns ? Nodes{pair[1], pair[0]} : pair; };
-    const Nodes shape = oriented(scalar_(std::span(tile->shape).last(2)));
-    Node* width =
-        shape[1]->range.high <= kWidestFixed ? graph_.integer(shape[1]->range.high) : shape[1];
-    Node* stride = mul(add(ceildiv(width, graph_.integer(kPadding)), 1), kPadding);
-    Node* copy = new_buffer(tile->dtype, {shape[0], stride});
-    nest(shape, [&](const Point& at) {
-      return write(copy, at, element(tile, joined(batch, oriented(at))));
-    });
-    return joined({copy, zero()}, oriented({stride, graph_.integer(1)}));
   }
 
   Node* copy_to_buffer(Node* value, int inner) {
@@ -342,11 +330,6 @@ class Lowering {
   Node* zero() { return graph_.integer(0); }
   Node* axis(int number) { return nest_axis(graph_, number); }
 
-  static Nodes joined(Nodes front, const Nodes& back) {
-    front.insert(front.end(), back.begin(), back.end());
-    return front;
-  }
-
   static Nodes moved_last(Nodes items, int position) {
     std::rotate(items.begin() + position, items.begin() + position + 1, items.end());
     return items;
@@ -435,6 +418,7 @@ class Lowering {
   const Layout& layout_;
   const bool on_gpu_;
   const std::unordered_set<const Node*> kept_;
+  std::optional<GpuProducts> products_;
   Block* block_ = nullptr;
   Location where_;
   std::unordered_set<const Node*> row_major_;  ///< Tiles that a reshape reads in that order.
@@ -450,8 +434,8 @@ class Lowering {
 
 }  // namespace
 
-void lower_to_nests(Graph& graph, const Layout& layout, Processor processor) {
-  graph.body = Lowering(graph, layout, processor).lower(graph.body);
+void lower_to_nests(Graph& graph, const Layout& layout, Assumptions* gpu) {
+  graph.body = Lowering(graph, layout, gpu).lower(graph.body);
 }
 
 }  // namespace tilewright::passes

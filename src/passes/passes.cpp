@@ -29,7 +29,8 @@ Passes safety_passes(const TileScales& scales, std::vector<Precondition>& precon
   };
 }
 
-Passes lowering_passes(const Layout& layout, Processor processor) {
+Passes lowering_passes(const Layout& layout, Assumptions* gpu) {
+  const Processor processor = gpu ? Processor::Gpu : Processor::Cpu;
   const auto only_on = [&](Processor wanted, const std::function<void(Graph&)>& pass) {
     return processor == wanted ? pass : nullptr;
   };
@@ -39,15 +40,19 @@ Passes lowering_passes(const Layout& layout, Processor processor) {
       {"flatten_ragged_loops", flatten_ragged_loops},
       {"drop_waits", only_on(Cpu, drop_waits)},
       {"widen_tiles", only_on(Cpu, [&](Graph& g) { widen_tiles(g, layout); })},
+      {"retile_products", only_on(Gpu, [=](Graph& g) { retile_products(g, *gpu); })},
+      {"specialise_sizes", only_on(Gpu, [=](Graph& g) { specialise_sizes(g, *gpu); })},
+      {"merge_loads", only_on(Gpu, [&](Graph& g) { merge_loads(g, layout); })},
       {"privatise_accumulators",
-       [=, &layout](Graph& g) { privatise_accumulators(g, layout, processor); }},
+       [=, &layout](Graph& g) { privatise_accumulators(g, layout, gpu); }},
       {"legalise_dots", [=, &layout](Graph& g) { legalise_dots(g, layout, processor); }},
       {"specialise_thin_dots", only_on(Cpu, [&](Graph& g) { specialise_thin_dots(g, layout); })},
       {"remove_dead_code", remove_dead_code},
-      {"lower_to_nests", [=, &layout](Graph& g) { lower_to_nests(g, layout, processor); }},
+      {"lower_to_nests", [=, &layout](Graph& g) { lower_to_nests(g, layout, gpu); }},
+      {"pipeline_operands", only_on(Gpu, [&](Graph& g) { pipeline_operands(g, layout); })},
       {"fuse_nests", [&](Graph& g) { fuse_nests(g, layout); }},
       {"remove_dead_code", remove_dead_code},
-      {"separate_folds", only_on(Gpu, separate_folds)},
+      {"separate_sinks", only_on(Gpu, separate_sinks)},
       {"estimate_work", only_on(Cpu, estimate_work)},
       {"prefetch_tiles", only_on(Cpu, prefetch_tiles)},
   };
@@ -76,21 +81,34 @@ ir::Node* Layout::unit_coordinate(const ir::Node* access) const {
   return axis == 0 || access->coordinates().empty() ? nullptr : access->coordinates().end()[axis];
 }
 
+WrittenTensors::WrittenTensors(const ir::Block& block, const Layout& layout) : layout_(layout) {
+  walk(block, [&](const ir::Node* node) {
+    if ((node->op == ir::Op::Store || node->op == ir::Op::Write) &&
+        node->memory()->op == ir::Op::Tensor)
+      memories_.insert(layout.parameters[node->memory()->parameter()].memory);
+  });
+}
+
+bool WrittenTensors::leave_constant(const ir::Node* memory) const {
+  return memory->op == ir::Op::Tensor &&
+         !memories_.contains(layout_.parameters[memory->parameter()].memory);
+}
+
 std::vector<Precondition> make_safe(Graph& graph, const TileScales& scales) {
   std::vector<Precondition> preconditions;
   run(safety_passes(scales, preconditions), graph);
   return preconditions;
 }
 
-void lower(Graph& graph, const Layout& layout, Processor processor) {
-  run(lowering_passes(layout, processor), graph);
+void lower(Graph& graph, const Layout& layout, Assumptions* gpu) {
+  run(lowering_passes(layout, gpu), graph);
 }
 
 std::string text_after(std::string_view name, const Graph& written, const TileScales& scales,
-                       const Layout& layout, Processor processor) {
+                       const Layout& layout, Assumptions* gpu) {
   std::vector<Precondition> preconditions;
   Passes passes = safety_passes(scales, preconditions);
-  for (const Pass& pass : lowering_passes(layout, processor)) {
+  for (const Pass& pass : lowering_passes(layout, gpu)) {
     if (pass.run) passes.push_back(pass);
   }
   const auto is_wanted = [&](const Pass& pass) { return name == "all" || name == pass.name; };

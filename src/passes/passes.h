@@ -32,6 +32,21 @@ struct Layout {
   ir::Node* unit_coordinate(const ir::Node* access) const;
 };
 
+/// The tensors that some statements write, under any of their names.
+class WrittenTensors {
+ public:
+  WrittenTensors(const ir::Block& block, const Layout& layout);
+
+  /// Whether `memory` is a tensor, and not one of them.
+  bool leave_constant(const ir::Node* memory) const;
+
+ private:
+  const Layout& layout_;
+  std::unordered_set<int> memories_;  ///< Each one's Layout::Entry::memory.
+};
+
+class Assumptions;
+
 enum class Processor : uint8_t { Cpu, Gpu };
 
 /// For each loop that leaves its tile size open, in the kernel's order, a power of two to multiply
@@ -42,12 +57,13 @@ using TileScales = std::vector<int>;
 /// range, provided that the preconditions hold.
 std::vector<Precondition> make_safe(ir::Graph& graph, const TileScales& scales = {});
 
-/// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations.
-void lower(ir::Graph& graph, const Layout& layout, Processor processor = Processor::Cpu);
+/// Runs the rest, which turn a safe kernel's tiles into nests of scalar operations. That is for the
+/// CPU, unless the assumptions of a variant for a `gpu` are given.
+void lower(ir::Graph& graph, const Layout& layout, Assumptions* gpu = nullptr);
 
 /// The IR of a kernel as its author wrote it, after each run of the pass `name`, or of "all".
 std::string text_after(std::string_view name, const ir::Graph& written, const TileScales& scales,
-                       const Layout& layout, Processor processor);
+                       const Layout& layout, Assumptions* gpu);
 
 /// Turns scratch and queues into plain buffers, and copies into loads and stores. Two operations
 /// remain: Push closes a group of inbound copies, and Barrier waits until at most its input's
@@ -84,6 +100,15 @@ void flatten_ragged_loops(ir::Graph& graph);
 /// small for a product, where the kernel cannot tell.
 void widen_tiles(ir::Graph& graph, const Layout& layout);
 
+/// Gives a GPU's product a larger tile and shorter steps, where the kernel cannot tell.
+void retile_products(ir::Graph& graph, Assumptions& assumptions);
+
+/// Bounds the extents of tiles by their size classes.
+void specialise_sizes(ir::Graph& graph, Assumptions& assumptions);
+
+/// Has the users of a block's equal loads share the first one.
+void merge_loads(ir::Graph& graph, const Layout& layout);
+
 /// The stores of `accumulate` in a top-level statement that add to private sums, which reach their
 /// tensors when it ends. In a parallel loop, that is every such store. Elsewhere it is those that
 /// would round an element more than once, if the statement makes no other use of their tensor.
@@ -91,12 +116,16 @@ ir::Nodes private_accumulations(ir::Node* statement, const Layout& layout);
 
 /// Splits each parallel loop that accumulates into groups of iterations; any other statement is one
 /// group. Each group adds to sums of its own, which are then added up in order. On a GPU they are
-/// buffers, and a second loop adds them up. On the CPU the generator does all that.
-void privatise_accumulators(ir::Graph& graph, const Layout& layout, Processor processor);
+/// buffers, and a second loop adds them up. On the CPU the generator does all that. If a GPU has
+/// room for too few groups, its iterations share sums that no order can change.
+void privatise_accumulators(ir::Graph& graph, const Layout& layout, Assumptions* gpu);
 
-/// Gives each Dot the operands that the processor's matrix product takes. On the CPU, a Dot that is
-/// only stored is computed in place.
+/// Gives each Dot the operands that the processor's matrix product takes. A Dot that is only stored
+/// is computed in place.
 void legalise_dots(ir::Graph& graph, const Layout& layout, Processor processor);
+
+/// Whether both operands of a Dot are 16-bit floats of one type, or were converted from it.
+bool suits_tensor_cores(const ir::Node* dot);
 
 /// Has a product that may have very few rows test for that, and then take a row at a time.
 void specialise_thin_dots(ir::Graph& graph, const Layout& layout);
@@ -109,13 +138,17 @@ std::unordered_set<const ir::Node*> plan_scratch(const ir::Graph& graph, const L
 int choose_vector_axis(const ir::Nodes& extents, const ir::Node& sink);
 
 /// Replaces tiles by one Nest for each store, check and tile kept in memory.
-void lower_to_nests(ir::Graph& graph, const Layout& layout, Processor processor);
+void lower_to_nests(ir::Graph& graph, const Layout& layout, Assumptions* gpu);
+
+/// Has a GPU's loop copy the operands of its products from memory some iterations ahead, and those
+/// that do not change just once.
+void pipeline_operands(ir::Graph& graph, const Layout& layout);
 
 /// Merges nests of one shape, passing values from one to the next in registers.
 void fuse_nests(ir::Graph& graph, const Layout& layout);
 
-/// Splits nests until the folds of each run along the same axes, and share it with no scatter.
-void separate_folds(ir::Graph& graph);
+/// Splits nests until the folds of each run along the same axes, and each scatter is alone.
+void separate_sinks(ir::Graph& graph);
 
 /// Has the nests that compute on one tile fetch the next, and the lines that they will write.
 void prefetch_tiles(ir::Graph& graph);

@@ -33,7 +33,9 @@ bool moves_last_axis(const Node* node) {
 
 /// A GPU reads such a block by rows first, so that its loads coalesce.
 bool transposes_a_block(const Node* node) {
-  return moves_last_axis(node) && node->shape.back()->op == Op::Size;
+  constexpr int64_t kShortestBlock = 16;
+  return moves_last_axis(node) && (node->shape.back()->op == Op::Size ||
+                                   constant_value(node->shape.back()) >= kShortestBlock);
 }
 
 class ScratchPlanner {
@@ -144,8 +146,20 @@ class ScratchPlanner {
   /// `dot` transposes as it packs.
   bool feeds_only_dots(const Node* tile) {
     const std::set<int>& sinks = facts_[tile].sinks;
-    return std::all_of(sinks.begin(), sinks.end(),
-                       [&](int at) { return order_[at]->op == Op::Dot; });
+    return std::all_of(sinks.begin(), sinks.end(), [&](int at) { return is_product(order_[at]); });
+  }
+
+  /// Whether a GPU should load a tile once for several statements. A product copies its own.
+  bool suits_registers(const Node* load) {
+    constexpr int64_t kMostInRegisters = 1 << 14;
+    const std::set<int>& sinks = facts_[load].sinks;
+    return on_gpu_ && sinks.size() > 1 && load->memory()->op == Op::Tensor &&
+           product(*load->graph, load->shape)->range.high <= kMostInRegisters &&
+           std::ranges::none_of(sinks, [&](int at) { return is_product(order_[at]); });
+  }
+
+  static bool is_product(const Node* sink) {
+    return sink->op == Op::Dot || (sink->op == Op::Store && sink->stored()->find<attr::InPlace>());
   }
 
   bool must_keep(const Node* tile) {
@@ -158,7 +172,8 @@ class ScratchPlanner {
     // A reshape costs nothing itself, so its source is the better one to keep.
     if (tile->op != Op::Reshape && (multiplies || (facts.cost >= kWorthKeeping && recomputed)))
       return true;
-    return tile->op == Op::Load && tile->memory()->is_memory() && is_overwritten(tile);
+    return tile->op == Op::Load && tile->memory()->is_memory() &&
+           (suits_registers(tile) || is_overwritten(tile));
   }
 
   /// Gives an operand the views of its user. Unless it is `aligned` with that, they are new ones.
@@ -197,7 +212,7 @@ class ScratchPlanner {
       facts.required |= is_source && !is_constant(node->mask(), true);
       facts.required |= node->op == Op::Reshape && merges_last_axis(node);
       facts.required |= on_gpu_ && transposes_a_block(node) && !feeds_only_dots(node);
-      facts.required |= node->op == Op::Dot && !is_plain_view(arg);
+      facts.required |= !on_gpu_ && node->op == Op::Dot && !is_plain_view(arg);
     }
   }
 

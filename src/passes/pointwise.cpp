@@ -116,6 +116,21 @@ class TiledAxis {
 
 }  // namespace
 
+Node* with_step(const Node* index, Node* step) {
+  Node wide = *index;
+  wide.set(Role::Step, step);
+  return index->graph->add(std::move(wide), index->scope);
+}
+
+void replace_index(Node* loop, Node* index, Node* wide) {
+  Substitution replace;
+  replace.bind(index, wide);
+  walk({{loop}}, [&](Node* node) {
+    node->args = replace(node->args);
+    node->shape = replace(node->shape);
+  });
+}
+
 bool is_pointwise(const Node* loop, Node* index) {
   const TiledAxis axis(index);
   return !contains(loop->blocks[0], [&](const Node* node) { return !axis.is_pointwise(node); });

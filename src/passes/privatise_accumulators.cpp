@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "ir/builder/typing.h"
+#include "passes/assumptions.h"
 #include "passes/bounds.h"
+#include "passes/fixed_point_sums.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {
@@ -16,6 +18,7 @@ constexpr int64_t kMostGroups = 1024;
 constexpr int64_t kBudgetElements = 1 << 23;
 constexpr int64_t kElementsPerSum = 128;
 constexpr int64_t kFewestGroups = 2;
+constexpr int64_t kWorthAtomics = 8;
 constexpr int64_t kIterationsPerBlock = 64;
 
 Node* group_count(const Node* loop, const Nodes& targets) {
@@ -137,29 +140,14 @@ void end_blocks(Node* loop, const Node* store, Node* totals) {
 
 void add_to_target(const PartialSums& sums) {
   const auto target = Access::wrap<Tensor>(sums.target);
-  const auto add_part = [&](Indices index) {
+  for_each_part(target, kElementsPerSum, [&](Indices index) {
     const Tile old = load(target, index);
     index.insert(index.begin(), all);
     Tile total = sum(load(Access::wrap<Tensor>(sums.totals), index), 0);
     if (sums.block) total = total + sum(load(Access::wrap<Tensor>(sums.block), index), 0);
     index.erase(index.begin());
     store(target, index, old + total);
-  };
-  if (target.rank() == 0) return add_part({});
-  Tile row = 1;
-  for (int axis = 1; axis < target.rank(); ++axis) row = row * target.shape(axis);
-  tiles(
-      {target.shape(0), clamp(floor_divide(kElementsPerSum, row), 1, kElementsPerSum)},
-      [&](const Span& rows) {
-        if (target.rank() == 1) return add_part({rows});
-        tiles(
-            {target.shape(-1), kElementsPerSum},
-            [&](const Span& columns) {
-              add_part({rows, ellipsis, columns});
-            },
-            builder().where);
-      },
-      builder().where);
+  });
 }
 
 /// Has a store that now adds to a float64 buffer convert its value first.
@@ -169,7 +157,8 @@ void widen_term(Node* node, Block& block) {
   node->set(Role::Stored, append_cast(block, node->stored(), node->dtype, node->where));
 }
 
-void privatise(Node* statement, const Nodes& stores, Block& body) {
+void privatise(Node* statement, const Nodes& stores, const Layout& layout, Assumptions& assumptions,
+               Block& body) {
   Nodes targets;
   for (const Node* access : stores) {
     if (!std::count(targets.begin(), targets.end(), access->memory()))
@@ -181,6 +170,10 @@ void privatise(Node* statement, const Nodes& stores, Block& body) {
   Node* own_group = in.graph.integer(0);
   if (statement->op == Op::Parallel) {
     groups = group_count(statement, targets);
+    // Fixed point takes two runs and atomics, which many more blocks must make up for.
+    Node* starves = less(mul(groups, kWorthAtomics), min(iteration_count(statement), kMostGroups));
+    if (can_sum_in_fixed_point(statement, stores, layout) && assumptions.holds(starves))
+      return sum_in_fixed_point(statement, stores, targets);
     statement->set(Role::Groups, groups);
     own_group = group_of(statement);
   }
@@ -249,18 +242,18 @@ Nodes private_accumulations(Node* statement, const Layout& layout) {
   return stores;
 }
 
-void privatise_accumulators(Graph& graph, const Layout& layout, Processor processor) {
+void privatise_accumulators(Graph& graph, const Layout& layout, Assumptions* gpu) {
   Block body;
   for (Node* node : graph.body.nodes) {
     const Nodes stores = private_accumulations(node, layout);
-    if (!stores.empty() && processor == Processor::Gpu) {
-      privatise(node, stores, body);
+    if (!stores.empty() && gpu) {
+      privatise(node, stores, layout, *gpu, body);
     } else {
       if (!stores.empty()) divide_into_groups(node, stores);
       body.nodes.push_back(node);
     }
   }
-  if (processor == Processor::Gpu) rewrite(body, widen_term);
+  if (gpu) rewrite(body, widen_term);
   graph.body = std::move(body);
 }
 

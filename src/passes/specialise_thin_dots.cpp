@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "ir/builder/typing.h"
 #include "passes/bounds.h"
@@ -20,12 +19,8 @@ constexpr size_t kLongestChain = 64;  // tiles; it keeps the pass linear
 
 class ThinDots {
  public:
-  ThinDots(Graph& graph, const Layout& layout) : graph_(graph), layout_(layout) {
-    walk(graph.body, [&](const Node* node) {
-      dots_ += node->op == Op::Dot;
-      if (node->op == Op::Store && node->memory()->op == Op::Tensor)
-        written_.insert(layout.parameters[node->memory()->parameter()].memory);
-    });
+  ThinDots(Graph& graph, const Layout& layout) : graph_(graph), written_(graph.body, layout) {
+    walk(graph.body, [&](const Node* node) { dots_ += node->op == Op::Dot; });
   }
 
   void visit(Node* node, Block& block) {
@@ -65,7 +60,7 @@ class ThinDots {
       return is_elementwise(tile->op) || kind_of(tile->op) == OpKind::Rearrangement;
     const Node* memory = tile->memory();
     if (memory->op != Op::Tensor) return !memory->is_memory();
-    return !written_.contains(layout_.parameters[memory->parameter()].memory);
+    return written_.leave_constant(memory);
   }
 
   Node* copy_chain(Node* tile, const Node* dot, Block& block, std::map<Node*, Node*>& copies) {
@@ -137,8 +132,7 @@ class ThinDots {
   }
 
   Graph& graph_;
-  const Layout& layout_;
-  std::set<int> written_;  ///< Layout::Entry::memory of each tensor that the kernel writes.
+  WrittenTensors written_;
   int dots_ = 0;
 };
 

@@ -24,8 +24,6 @@ constexpr int64_t kProductSide = 512;
 
 constexpr int64_t kReusedElements = 1 << 16;  // a few such tiles fit a second-level cache
 
-constexpr size_t kLongestProductLoop = 64;  // statements
-
 /// How the body of a parallel loop uses one index. The *depth* of a statement counts the loops and
 /// the other axes that it runs over, and so says which statements take the time.
 class Traffic {
@@ -119,21 +117,6 @@ Node* shared_step(const Node* loop, Node* index, Node* widest) {
       max(ceildiv(mul(threads, tasks_per_thread), max(other_tasks, 1)), ceildiv(length, widest));
   Node* width = round_up(ceildiv(length, max(pieces, 1)), graph.integer(kWidestVector));
   return max(round_up(width, index->step()), kWidestVector);
-}
-
-Node* with_step(const Node* index, Node* step) {
-  Node wide = *index;
-  wide.set(Role::Step, step);
-  return index->graph->add(std::move(wide), index->scope);
-}
-
-void replace_index(Node* loop, Node* index, Node* wide) {
-  Substitution replace;
-  replace.bind(index, wide);
-  walk({{loop}}, [&](Node* node) {
-    node->args = replace(node->args);
-    node->shape = replace(node->shape);
-  });
 }
 
 void widen_parallel_loop(Node* loop, const Layout& layout) {

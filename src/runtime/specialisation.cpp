@@ -197,10 +197,11 @@ std::string Specialisation::source(Arguments arguments, std::string_view target)
   const passes::Layout layout = layout_of(*safe_, written_, arguments);
   if (target.starts_with("ir:")) {
     const bool for_gpu = target.starts_with("ir:cuda:");
+    passes::Assumptions assumptions(layout, arguments);
     return passes::text_after(target.substr(for_gpu ? 8 : 3), *source_graph_, scales_, layout,
-                              for_gpu ? passes::Processor::Gpu : passes::Processor::Cpu);
+                              for_gpu ? &assumptions : nullptr);
   }
-  if (target == "cuda") return cuda::generate(*safe_, layout).source;
+  if (target == "cuda") return cuda::generate(*safe_, layout, arguments).source;
   const std::shared_ptr<ir::Graph> lowered = safe_->clone();
   passes::lower(*lowered, layout);
   return cpu::generate(*lowered, cpu::chosen_target()).source;

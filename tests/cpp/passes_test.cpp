@@ -5,6 +5,7 @@
 #include "ir/builder/builder.h"
 #include "ir/launch_values.h"
 #include "ir/printer.h"
+#include "passes/assumptions.h"
 #include "support.h"
 
 namespace tilewright::passes {
@@ -26,7 +27,9 @@ class Subject {
   }
 
   Subject& lower(Processor processor = Processor::Cpu) {
-    passes::lower(*graph_, {{{.memory = 0}, {.memory = 1}}}, processor);
+    const Layout layout = {{{.memory = 0}, {.memory = 1}}};
+    Assumptions general(layout);
+    passes::lower(*graph_, layout, processor == Processor::Gpu ? &general : nullptr);
     return *this;
   }
 

@@ -8,7 +8,7 @@
 #define TILEWRIGHT_DEVICE
 #define INLINE inline
 #define COLD
-#define STAGE(threads) static void
+#define STAGE(...) static void
 
 #define MATH(name, ...)                         \
   extern "C" float name##f(__VA_ARGS__(float)); \
@@ -60,8 +60,8 @@ INLINE void store(void* memory, const void* registers, LINE) {
 }
 
 template <int kBytes>
-INLINE void copy_async(void* shared, const void* global, LINE) {
-  emulation::copy_async(shared, global, kBytes, line);
+INLINE void copy_async(void* shared, const void* global, bool reads = true, LINE) {
+  emulation::copy_async(shared, reads ? global : nullptr, kBytes, line);
 }
 
 using emulation::commit_copies;
@@ -69,6 +69,11 @@ using emulation::commit_copies;
 template <int kPending>
 INLINE void wait_for_copies() {
   emulation::wait_for_copies(kPending);
+}
+
+template <bool kTransposed>
+INLINE void load_matrices(unsigned (&x)[4], const void* row, LINE) {
+  emulation::load_matrices(x, row, kTransposed, line);
 }
 
 template <bool kBFloat>
@@ -79,6 +84,15 @@ INLINE void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2], L
 using emulation::float_to_bfloat;
 using emulation::float_to_half;
 using emulation::half_to_float;
+using emulation::max;
+using emulation::min;
+using emulation::reciprocal;
+
+template <bool kBFloat>
+INLINE unsigned to_pair(float low, float high) {
+  const auto convert = kBFloat ? float_to_bfloat : float_to_half;
+  return convert(low) | unsigned{convert(high)} << 16;
+}
 
 INLINE float add(float a, float b) { return a + b; }
 INLINE float sub(float a, float b) { return a - b; }
@@ -93,6 +107,11 @@ template <class T>
 INLINE void atomic_add(T* to, T x, LINE) {
   emulation::check_access(to, sizeof x, emulation::Access::Atomic, line);
   *to += x;
+}
+
+INLINE void atomic_max(int* to, int x, LINE) {
+  emulation::check_access(to, sizeof x, emulation::Access::Atomic, line);
+  if (x > *to) *to = x;
 }
 
 template <class T>

@@ -53,13 +53,15 @@ struct Position {
 };
 extern Position position;
 
-enum class Access { Load, ConstantLoad, Store, Atomic };
+enum class Access { Load, ConstantLoad, SharedLoad, Store, Atomic };
 void check_access(const void* memory, int bytes, Access access, int line);
 
 bool barrier_or(bool vote, int line);
 unsigned shuffle_xor(unsigned x, int flip, int line);
+void load_matrices(unsigned* x, const void* row, bool transposed, int line);
 void mma(float* c, const unsigned* a, const unsigned* b, bool bfloat, int line);
 
+/// It writes zeros if `global` is null.
 void copy_async(void* shared, const void* global, int bytes, int line);
 void commit_copies();
 void wait_for_copies(int pending);
@@ -67,6 +69,9 @@ void wait_for_copies(int pending);
 float half_to_float(unsigned short bits);
 unsigned short float_to_half(float x);
 unsigned short float_to_bfloat(float x);
+float min(float a, float b);
+float max(float a, float b);
+float reciprocal(float x);
 
 }  // namespace emulation
 

@@ -22,9 +22,9 @@ std::vector<Access> accesses_of(const Node* statement) {
   };
   switch (statement->op) {
     case Op::MatMul:
-      return {{statement->operand(ir::Role::Output)->memory(), true},
-              {statement->left()->memory(), false},
-              {statement->right()->memory(), false}};
+      for (Node* matrix : statement->args)
+        accesses.push_back({matrix->memory(), accesses.empty(), matrix});  // the output is first
+      break;
     case Op::Print:
       for (Node* buffer : statement->values()) accesses.push_back({buffer, false});
       break;
@@ -46,7 +46,7 @@ bool is_contiguous(const Access& access, const Node* nest) {
   const Node* node = access.node;
   const bool is_plain =
       node->op == Op::Read || (node->op == Op::Write && node->get<ir::attr::Write>().distinct &&
-                               node->update() != ir::Update::AtomicAdd);
+                               !is_atomic(node->update()));
   const Node* rate = is_plain ? ir::slope(node->offset(), inner_axis(nest)) : nullptr;
   return rate && is_constant(rate, 1);
 }

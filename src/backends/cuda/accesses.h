@@ -11,7 +11,7 @@ namespace tilewright::cuda {
 struct Access {
   ir::Node* memory;
   bool writes;
-  ir::Node* node = nullptr;  ///< The Read, Write or Fold. A MatMul or a Print has none.
+  ir::Node* node = nullptr;  ///< The Read, Write, Fold or Matrix. A Print has none.
 };
 
 /// The accesses of one statement, without those of the statements inside a loop or a branch.
@@ -19,6 +19,8 @@ std::vector<Access> accesses_of(const ir::Node* statement);
 
 /// The last axis of a nest, which must have one.
 ir::Node* inner_axis(const ir::Node* nest);
+
+inline unsigned all_axes(const ir::Node* nest) { return (1U << nest->rank()) - 1; }
 
 /// Whether neighbours along a nest's last axis touch neighbouring elements, in a way that several
 /// of them can share one access.

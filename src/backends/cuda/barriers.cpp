@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cuda/accesses.h"
+#include "backends/cuda/scatter.h"
 
 namespace tilewright::cuda {
 namespace {
@@ -65,6 +66,10 @@ class BarrierPlacement {
         // A thread waits only for its own copies.
         case Op::Barrier: include(pending, async_writes_); break;
         case Op::If: {
+          if (is_prefetch(node)) {
+            visit_prefetch(node, pending);
+            break;
+          }
           PendingAccesses otherwise = pending;
           visit(node->blocks[0], pending);
           visit(node->blocks[1], otherwise);
@@ -74,6 +79,26 @@ class BarrierPlacement {
         default: visit_statement(node, pending);
       }
     }
+  }
+
+  static bool is_prefetch(const Node* branch) {
+    const Nodes& copies = branch->blocks[0].nodes;
+    return !copies.empty() && branch->blocks[1].nodes.empty() &&
+           std::ranges::all_of(copies, fetches_an_operand);
+  }
+
+  static bool fetches_an_operand(const Node* statement) {
+    return statement->is_copy() && statement->blocks[0].nodes[0]->memory()->find<attr::Operand>();
+  }
+
+  /// Its barrier stands before the branch, so that it also serves the products that follow.
+  void visit_prefetch(const Node* branch, PendingAccesses& pending) {
+    const Nodes& copies = branch->blocks[0].nodes;
+    for (const Node* copy : copies) {
+      if (needs_barrier(copy, pending)) barriers.insert(branch);
+    }
+    if (barriers.contains(branch)) pending.clear();
+    for (const Node* copy : copies) visit_statement(copy, pending);
   }
 
   void visit_loop(const Node* loop, PendingAccesses& pending) {
@@ -114,19 +139,21 @@ class BarrierPlacement {
     return kept;
   }
 
+  bool needs_barrier(const Node* statement, const PendingAccesses& pending) const {
+    return std::ranges::any_of(shared_accesses_of(statement), [&](const PendingAccess& entry) {
+      return pending.size() > kMostPending ||
+             std::ranges::any_of(
+                 pending, [&](const PendingAccess& earlier) { return race(earlier, entry); });
+    });
+  }
+
   void visit_statement(const Node* statement, PendingAccesses& pending) {
-    const PendingAccesses accesses = shared_accesses_of(statement);
-    if (pending.size() > kMostPending && !accesses.empty()) {
-      barriers.insert(statement);
-      pending.clear();
-    }
-    for (const PendingAccess& entry : accesses) {
-      if (std::any_of(pending.begin(), pending.end(),
-                      [&](const PendingAccess& earlier) { return race(earlier, entry); }))
-        barriers.insert(statement);
-    }
+    if (needs_barrier(statement, pending)) barriers.insert(statement);
     if (barriers.contains(statement)) pending.clear();
-    include(pending, accesses);
+    include(pending, shared_accesses_of(statement));
+    // Nothing reads that slot of the ring before a wait, which makes the write pending.
+    if (fetches_an_operand(statement))
+      pending.erase({statement->blocks[0].nodes[0]->memory(), true});
   }
 
   PendingAccesses shared_accesses_of(const Node* statement) const {
@@ -134,13 +161,13 @@ class BarrierPlacement {
     for (const Access& access : accesses_of(statement)) {
       if (is_per_thread(stage_.space_of(access.memory))) continue;
       const Node* node = access.node;
-      PendingAccess entry = {access.memory, access.writes,
-                             node && node->update() == Update::AtomicAdd,
+      PendingAccess entry = {access.memory, access.writes, node && is_atomic(node->update()),
                              runs_on_one_thread(statement, stage_)};
       const bool is_async_write = statement->is_copy() && access.writes;
       if (statement->rank() > 0 && node->op != Op::Fold && !entry.atomic && !is_async_write &&
-          !node->offset()->uses(Op::Read)) {
-        entry.threads = &stage_.thread_layouts.of(statement);
+          !node->offset()->uses(Op::Read) && !scatters_in_turns(statement) &&
+          !stage_.layout_of(statement).replicas) {
+        entry.threads = &stage_.layout_of(statement);
         entry.offset = node->offset();
       }
       accesses.insert(entry);

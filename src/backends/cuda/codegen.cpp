@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "backends/cuda/barriers.h"
 #include "backends/cuda/nest.h"
@@ -26,7 +25,7 @@ std::string prelude(const ir::Graph& graph) {
   for (const char* name : {"abi", "types", "arithmetic", "memory", "atomics", "block", "launch"})
     text += cat(files.at(name), "\n");
   if (contains(graph.body, [](const Node* node) { return node->op == Op::MatMul; }))
-    text += cat(files.at("matmul"), "\n");
+    text += cat(files.at("matmul"), "\n", files.at("fragments"), "\n");
   if (ir::has_half_bitcast(graph)) text.insert(0, "#define KEEP_NAN_BITS\n");
   return text;
 }
@@ -50,26 +49,24 @@ bool does_nothing(const Stage& stage) {
          !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
 }
 
+struct StageFunction {
+  std::string body;
+  bool is_light;  ///< It holds few values at once, so the assembler may be thrifty with registers.
+};
+
 class StageWriter {
  public:
-  StageWriter(Writer& out, const Stage& stage, const passes::Layout& layout)
+  StageWriter(Writer& out, const Stage& stage, const passes::Layout& layout,
+              passes::Assumptions& assumptions)
       : out_(out),
         stage_(stage),
         barriers_(place_barriers(stage, layout)),
-        context_{out, stage, [&](const Node* memory) {
-                   return memory->op == Op::Tensor &&
-                          !written_.contains(layout.parameters[memory->parameter()].memory);
-                 }} {
-    walk(stage.body, [&](const Node* node) {
-      if (node->op == Op::Write && node->memory()->op == Op::Tensor)
-        written_.insert(layout.parameters[node->memory()->parameter()].memory);
-    });
-  }
+        context_{out, stage, assumptions, {stage.body, layout}} {}
 
-  /// The body of its function. It is skipped if there is a `prerequisite` that did not run to its
+  /// Its function. That is skipped if there is a `prerequisite` that did not run to its
   /// end.
-  std::string run(const Stage* prerequisite, LaunchSpec& spec) {
-    return out_.braced([&] {
+  StageFunction run(const Stage* prerequisite, LaunchSpec& spec) {
+    const std::string body = out_.braced([&] {
       out_.line("const i64 thread = device::thread();");
       note_finished("false");
       if (prerequisite) out_.line(cat("if (!", out_.saved(prerequisite, DType::Bool), ") return;"));
@@ -77,6 +74,11 @@ class StageWriter {
       Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
       if (tasks->uniform) spec.launches.front().tasks = spec.values.add(tasks);
     });
+    const auto is_heavy = [&](const Node* node) {
+      return is_loop(node->op) || node->op == Op::MatMul ||
+             (node->op == Op::Nest && node->rank() > 0 && !stage_.layout_of(node).is_fixed());
+    };
+    return {body, !repeats_ && !contains(stage_.body, is_heavy)};
   }
 
  private:
@@ -102,14 +104,25 @@ class StageWriter {
       return cat("ROLLED for (i64 ", i, " = device::block(); ", i, " < ", end, "; ", i,
                  " += device::blocks())");
     };
+    const bool few =
+        context_.assumptions.holds(ir::less_equal(iterations, loop->graph->integer(INT32_MAX)));
     const auto write_iteration = [&] {
-      out_.bind_indices(loop, "task");
+      out_.bind_indices(loop, "task", few ? "u32" : "u64");
       write_body([&] { write(stage_.body); });
     };
     if (ir::is_constant(loop->groups(), 0)) {
-      out_.block(share("task", count), write_iteration);
+      // A launch that spills has fewer blocks than tasks.
+      const auto may_spill = [](const auto& place) {
+        return place.second.space == MemorySpace::Spillable;
+      };
+      repeats_ = !few || !iterations->uniform || std::ranges::any_of(stage_.places, may_spill);
+      out_.block(repeats_ ? share("task", count) : "", [&] {
+        if (!repeats_) out_.line("const i64 task = device::block();");
+        write_iteration();
+      });
       return iterations;
     }
+    repeats_ = true;
     const std::string groups = out_.scalar(loop->groups());
     out_.block(share("group", groups), [&] {
       out_.bind(ir::group_of(loop), "group");
@@ -131,7 +144,7 @@ class StageWriter {
       return (node->op == Op::Write || node->op == Op::Buffer) &&
              is_reused(node->op == Op::Write ? node->memory() : node);
     });
-    if (stage_.loop && reuses_memory) out_.line("device::barrier();");
+    if (repeats_ && reuses_memory) out_.line("device::barrier();");
   }
 
   bool is_reused(const Node* memory) const {
@@ -221,9 +234,11 @@ class StageWriter {
   }
 
   void write_matmul(const Node* product) {
+    if (is_tiled(product)) return stage_.tiled(product).write(context_);
     const DType operands = product->left()->dtype;
     out_.line(cat(operands == product->dtype ? "multiply<" : "multiply_halves<",
-                  storage_type(operands), ">(", out_.matrices(product), ");"));
+                  storage_type(operands), ">(", out_.matrices(product), ", ",
+                  product->update() == ir::Update::Add, ");"));
   }
 
   void write_print(const Node* print) {
@@ -247,7 +262,7 @@ class StageWriter {
   const Stage& stage_;
   const std::unordered_set<const Node*> barriers_;
   const Context context_;
-  std::set<int> written_;  ///< Layout::Entry::memory of each tensor that the stage writes.
+  bool repeats_ = false;  ///< Whether a block may run several iterations.
   int loops_ = 0;
 };
 
@@ -258,13 +273,15 @@ constexpr std::string_view kUpload = R"({
 
 }  // namespace
 
-Code generate(const ir::Graph& safe, const passes::Layout& layout) {
+Code generate(const ir::Graph& safe, const passes::Layout& layout,
+              std::span<const Argument> example) {
   if (stack_is_low(ir::kStackForNesting))
-    return on_new_stack([&] { return generate(safe, layout); });
+    return on_new_stack([&] { return generate(safe, layout, example); });
   const auto spec = std::make_shared<LaunchSpec>();
+  const auto assumptions = std::make_shared<passes::Assumptions>(layout, example);
   spec->graph = safe.clone();
-  passes::lower(*spec->graph, layout, passes::Processor::Gpu);
-  const std::vector<Stage> stages = split_into_stages(*spec->graph);
+  passes::lower(*spec->graph, layout, assumptions.get());
+  const std::vector<Stage> stages = split_into_stages(*spec->graph, layout);
 
   // A serial stage that stops, or is skipped, has all later stages skipped.
   std::vector<const Stage*> prerequisites = {nullptr};
@@ -272,23 +289,34 @@ Code generate(const ir::Graph& safe, const passes::Layout& layout) {
     prerequisites.push_back(!stage.loop && may_stop(stage) ? &stage : prerequisites.back());
 
   // From last to first, so that a stage knows which of its values the later ones need.
-  Writer out(*spec);
-  std::vector<std::string> bodies;
+  Writer out(*spec,
+             assumptions->is_narrow() && spec->graph->longest_tile <= passes::Assumptions::kNarrow);
+  std::vector<StageFunction> functions;
   for (size_t i = stages.size(); i-- > 0;) {
     if (does_nothing(stages[i])) continue;
-    spec->launches.insert(spec->launches.begin(), {.shared_bytes = stages[i].shared_bytes});
-    bodies.insert(bodies.begin(), StageWriter(out, stages[i], layout).run(prerequisites[i], *spec));
+    spec->launches.insert(spec->launches.begin(),
+                          {.threads = stages[i].threads, .shared_bytes = stages[i].shared_bytes});
+    functions.insert(
+        functions.begin(),
+        StageWriter(out, stages[i], layout, *assumptions).run(prerequisites[i], *spec));
   }
 
-  Code code = {prelude(*spec->graph), {}, out.sites, spec, out.may_lock || !out.sites.empty()};
-  const auto define = [&](const std::string& name, int words, std::string_view body) {
+  Code code = {
+      prelude(*spec->graph), {}, out.sites, spec, assumptions, out.may_lock || !out.sites.empty()};
+  const auto define = [&](const std::string& name, const std::string& bounds, int words,
+                          std::string_view body) {
     code.entries.push_back(name);
-    code.source += cat("STAGE(", abi::kThreads, ") ", name, "(const Words<",
+    code.source += cat("STAGE(", bounds, ") ", name, "(const Words<",
                        std::min(words, abi::kMostWords), "> p) ", body, "\n\n");
   };
-  for (size_t i = 0; i < bodies.size(); ++i)
-    define(cat("tilewright_stage_", i), spec->words, bodies[i]);
-  if (out.has_table()) define("tilewright_upload", abi::kMostWords, kUpload);
+  for (size_t i = 0; i < functions.size(); ++i) {
+    const LaunchSpec::Launch& launch = spec->launches[i];
+    code.source += cat("// ", launch.shared_bytes, " bytes of shared memory",
+                       launch.allocations.empty() ? "\n" : ", and more that the launch decides\n");
+    define(cat("tilewright_stage_", i), cat(launch.threads, functions[i].is_light ? "" : ", 1"),
+           spec->words, functions[i].body);
+  }
+  if (out.has_table()) define("tilewright_upload", cat(abi::kThreads), abi::kMostWords, kUpload);
   code.source += "}  // namespace tw\n";
   return code;
 }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "passes/passes.h"
+#include "passes/assumptions.h"
 #include "tilewright/argument.h"
 
 namespace tilewright::cuda {
@@ -25,12 +25,15 @@ struct Code {
   std::vector<const ir::Node*> sites;
   /// It owns the graph, and so keeps `sites` valid.
   std::shared_ptr<const LaunchSpec> spec;
+  /// They say which calls this variant serves.
+  std::shared_ptr<const passes::Assumptions> assumptions;
   /// Whether the code sends messages, or has an atomic that may take the mailbox's lock.
   bool uses_mailbox = false;
 };
 
-/// Takes a kernel that has been made safe, and lowers a copy of it.
-Code generate(const ir::Graph& safe, const passes::Layout& layout);
+/// Takes a kernel that has been made safe, and lowers a copy of it for calls like `example`.
+Code generate(const ir::Graph& safe, const passes::Layout& layout,
+              std::span<const Argument> example);
 
 /// What one device can run.
 struct Limits {
@@ -38,10 +41,11 @@ struct Limits {
   int64_t shared_bytes = 0;  ///< The most that a block can opt in to.
 };
 
-/// One launch of `abi::kThreads` threads a block, on a grid of one dimension.
+/// One launch, on a grid of one dimension.
 struct Launch {
   int entry = 0;
   int64_t blocks = 0;  ///< From 1 to 2^31 - 1.
+  int threads = 0;
   int64_t shared_bytes = 0;
   std::vector<int64_t> words;  ///< The entry's only parameter.
 };

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "backends/cuda/barriers.h"
-#include "backends/cuda/codegen.h"
+#include "backends/cuda/scatter.h"
 #include "passes/bounds.h"
 #include "support/text.h"
 
@@ -19,6 +19,7 @@ using ir::Op;
 // A thread keeps several loads in flight, which hides their latency.
 constexpr int64_t kBytesInFlight = 128;
 constexpr int64_t kMostPacksInFlight = 4;
+constexpr int64_t kMostUnrolledPoints = 16;
 // A thread adds at most this many floats one after another, which bounds the error of a sum.
 constexpr int64_t kTermsPerBlock = 256;
 
@@ -43,9 +44,10 @@ class NestWriter {
   NestWriter(const Context& context, const Node* nest)
       : out_(context.out),
         stage_(context.stage),
+        assumptions_(context.assumptions),
         nest_(nest),
         graph_(*nest->graph),
-        threads_(stage_.thread_layouts.of(nest)),
+        threads_(stage_.layout_of(nest)),
         points_(context, nest),
         inner_(nest->rank() - 1),
         positions_(nest->rank()),
@@ -67,23 +69,29 @@ class NestWriter {
       if (contains(sinks, &Node::is_fatal)) out_.line("if (device::barrier_or(failed)) goto stop;");
     });
     if (ir::is_constant(any, true)) return;
-    for (const Node* fold : folds_) {
-      const std::string memory = out_.scalar(fold->memory());
-      const std::string count = out_.scalar(ir::product(graph_, fold->memory()->shape));
-      out_.line(cat("if (!", out_.scalar(any), ") ",
-                    is_private(fold) ? cat("write(", memory) : cat("fill(", memory, ", ", count),
-                    ", ", identity_of(fold), ");"));
-    }
+    for (const Node* fold : folds_) out_.line(cat("if (!", out_.scalar(any), ") ", clear(fold)));
   }
 
  private:
   bool is_kept(int axis) const { return kept_ >> axis & 1; }
+  bool is_in_registers(const Node* fold) const {
+    return stage_.space_of(fold->memory()) == MemorySpace::Registers;
+  }
   bool is_private(const Node* fold) const {
     return stage_.space_of(fold->memory()) == MemorySpace::Private;
   }
   std::string extent(int axis) { return out_.scalar(nest_->shape[axis]); }
   std::string inside(int axis) { return cat(positions_[axis], " < ", extent(axis)); }
   void bind(int axis) { out_.bind(ir::nest_axis(graph_, axis), positions_[axis]); }
+
+  std::string clear(const Node* fold) {
+    const std::string memory = out_.scalar(fold->memory());
+    if (is_private(fold)) return cat("write(", memory, ", ", identity_of(fold), ");");
+    if (is_in_registers(fold))
+      return cat("UNROLLED for (auto& each : ", memory, ") each = ", identity_of(fold), ";");
+    const std::string count = out_.scalar(ir::product(graph_, fold->memory()->shape));
+    return cat("fill<", stage_.threads, ">(", memory, ", ", count, ", ", identity_of(fold), ");");
+  }
 
   /// Whether a thread may get so many terms that it must add them in blocks.
   bool is_long_sum(const Node* fold) const {
@@ -96,7 +104,7 @@ class NestWriter {
   }
 
   /// How many totals a thread keeps for each fold.
-  int totals_per_fold() const { return is_kept(inner_) ? threads_.pack : 1; }
+  int totals_per_fold() const { return is_kept(inner_) ? threads_.pack() : 1; }
 
   std::string for_each_total() const {
     return totals_per_fold() > 1 ? cat("UNROLLED for (int l = 0; l < ", totals_per_fold(), "; ++l)")
@@ -122,29 +130,34 @@ class NestWriter {
     const ThreadLayout::Axis& along = threads_.axes[axis];
     const std::string stride = out_.scalar(along.stride);
     const std::string first = out_.scalar(along.first);
-    const std::string& step = steps_[axis] =
-        out_.fresh_name(points_.uses_registers() ? "step" : "base");
+    const bool fixed = threads_.is_fixed();
+    const std::string& step = steps_[axis] = out_.fresh_name(fixed ? "step" : "base");
+    const bool unrolled =
+        points_.uses_registers() || nest_->is_copy() || threads_.points() <= kMostUnrolledPoints;
+    const char* type =
+        nest_->shape[axis]->range.high <= passes::Assumptions::kNarrow ? "i32 " : "i64 ";
     const std::string header =
-        points_.uses_registers()
-            ? cat("UNROLLED for (int ", step, " = 0; ", step, " < ", along.steps, "; ", step,
-                  " += ", count, ")")
-            : cat("ROLLED for (i64 ", step, " = ", begin, "; ", step, " < ", end, "; ", step,
-                  " += ", out_.scalar(ir::mul(along.stride, count)), ")");
+        fixed ? cat(unrolled ? "UNROLLED" : "ROLLED", " for (int ", step, " = 0; ", step, " < ",
+                    along.steps, "; ", step, " += ", count, ")")
+              : cat("ROLLED for (", type, step, " = ", begin, "; ", step, " < ", end, "; ", step,
+                    " += ", out_.scalar(ir::mul(along.stride, count)), ")");
     out_.block(header, [&] {
-      positions_[axis] = out_.declare(
-          "i64", "i", cat(step, points_.uses_registers() ? " * " + stride : "", " + ", first));
+      positions_[axis] =
+          out_.declare("i64", "i", cat(step, fixed ? " * " + stride : "", " + ", first));
       fill();
     });
   }
 
   /// The present pack, or with `in_batch` the one `u` steps later.
   PointWriter::Pack pack(bool in_batch) {
-    std::string slot = steps_[0];
-    for (int axis = 1; axis <= inner_; ++axis)
-      slot = cat("(", slot, ") * ", threads_.axes[axis].steps, " + ", steps_[axis]);
     const std::string stride = out_.scalar(threads_.axes[inner_].stride);
-    return {cat(positions_[inner_], in_batch ? " + u * " + stride : ""),
-            cat("(", slot, in_batch ? " + u" : "", ") * ", threads_.pack)};
+    PointWriter::Pack pack = {
+        positions_[inner_], cat(steps_[inner_], threads_.is_fixed() ? " * " + stride : ""), steps_};
+    if (!in_batch) return pack;
+    pack.position += " + u * " + stride;
+    pack.advance += " + u * " + stride;
+    pack.steps.back() += " + u";
+    return pack;
   }
 
   void write_kept_axes(int axis, const std::string& active) {
@@ -186,7 +199,7 @@ class NestWriter {
   }
 
   void write_result(const Node* fold, const std::string& active) {
-    Node* among = graph_.integer(is_private(fold) ? abi::kThreads - 1 : 0);
+    Node* among = graph_.integer(is_private(fold) ? (stage_.threads - 1) & ~threads_.replicas : 0);
     for (int axis = 0; axis <= inner_ && !is_private(fold); ++axis) {
       if (!is_kept(axis)) among = ir::add(among, threads_.axes[axis].bits);
     }
@@ -195,16 +208,22 @@ class NestWriter {
     const std::string bits = out_.scalar(among);
     const std::string total = out_.declare(
         type, "s",
-        cat("fold_across(", is_long_sum(fold) ? combine(fold, "long_" + own, own) : own, ", ", bits,
-            ", [](", type, " a, ", type, " b) -> ", type, " { return ", combine(fold, "a", "b"),
-            "; })"));
+        cat("fold_across<", stage_.threads, ">(",
+            is_long_sum(fold) ? combine(fold, "long_" + own, own) : own, ", ", bits, ", [](", type,
+            " a, ", type, " b) -> ", type, " { return ", combine(fold, "a", "b"), "; })"));
+    if (is_in_registers(fold))
+      return out_.line(cat(points_.register_of(fold, pack(false)), " = ", total, ";"));
     const std::string memory = out_.scalar(fold->memory());
-    out_.line(cat(is_private(fold) ? "" : cat("if (", active, " && (thread & ", bits, ") == 0) "),
+    const std::string others = out_.scalar(ir::add(among, threads_.replicas));
+    out_.line(cat(is_private(fold) ? "" : cat("if (", active, " && (thread & ", others, ") == 0) "),
                   "write(", memory, " + ", out_.scalar(fold->offset()), ", ", total, ");"));
   }
 
   void write_other_axes(int axis) {
-    if (axis == inner_) return is_kept(inner_) ? write_one_pack() : write_row();
+    if (axis == inner_) {
+      points_.start_row(pack(false));
+      return is_kept(inner_) ? write_one_pack() : write_row();
+    }
     if (is_kept(axis)) return write_other_axes(axis + 1);
     walk(axis, 1, "0", extent(axis), [&] {
       out_.block(cat("if (", inside(axis), ")"), [&] {
@@ -217,8 +236,10 @@ class NestWriter {
   /// Where the whole, aligned packs of the present row end.
   std::string end_of_packs() {
     const std::string aligned = points_.row_is_aligned();
-    return out_.declare("i64", "whole",
-                        cat(aligned, " ? ", extent(inner_), " & -", threads_.pack, " : 0"));
+    const bool divides = assumptions_.is_multiple(nest_->shape[inner_], threads_.pack());
+    const std::string end = divides ? extent(inner_) : cat(extent(inner_), " & -", threads_.pack());
+    if (divides && aligned.empty()) return end;
+    return out_.declare("i64", "whole", aligned.empty() ? end : cat(aligned, " ? ", end, " : 0"));
   }
 
   void write_rest(const std::string& whole) {
@@ -229,7 +250,7 @@ class NestWriter {
   void write_one_pack() {
     const std::string whole = points_.has_wide_accesses() ? end_of_packs() : "";
     if (!whole.empty()) points_.write_packs(pack(false), 1, whole);
-    write_rest(whole);
+    if (whole != extent(inner_)) write_rest(whole);
     end_step(1);
   }
 
@@ -245,7 +266,7 @@ class NestWriter {
                               const std::function<void()>& fill) {
       walk(inner_, count, begin, end, [&] {
         fill();
-        end_step(kMostPacksInFlight * threads_.pack);
+        end_step(kMostPacksInFlight * threads_.pack());
       });
     };
     if (!points_.has_wide_accesses())
@@ -253,6 +274,7 @@ class NestWriter {
     const std::string whole = end_of_packs();
     const int count = packs_in_flight();
     walk_row(count, "0", whole, [&] { points_.write_packs(pack(true), count, whole); });
+    if (whole == extent(inner_)) return;
     out_.block(cat("if (", whole, " < ", extent(inner_), ")"), [&] {
       const std::string begin = cat(whole, " & -", out_.scalar(threads_.axes[inner_].stride));
       walk_row(1, begin, extent(inner_), [&] { write_rest(whole); });
@@ -261,6 +283,7 @@ class NestWriter {
 
   Writer& out_;
   const Stage& stage_;
+  passes::Assumptions& assumptions_;
   const Node* nest_;
   ir::Graph& graph_;
   const ThreadLayout& threads_;
@@ -276,6 +299,7 @@ class NestWriter {
 }  // namespace
 
 void write_nest(const Context& context, const Node* nest) {
+  if (scatters_in_turns(nest)) return write_scatter(context, nest);
   nest->rank() == 0 ? write_point(context, nest) : NestWriter(context, nest).write();
 }
 

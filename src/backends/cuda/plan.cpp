@@ -16,7 +16,7 @@ using Kind = LaunchSpec::Input::Kind;
 // H100.
 constexpr int64_t kSharedForSpillable = 100 << 10;
 constexpr int64_t kSpillBudget = 256 << 20;
-constexpr int64_t kBlocksPerMultiprocessor = 4;
+constexpr int64_t kThreadsPerMultiprocessor = 1024;
 // The bound of a tile may be far above its size. A buffer gets at most this, or the size of the
 // largest argument.
 constexpr int64_t kMostGuessedElements = 1 << 26;
@@ -99,9 +99,10 @@ Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& 
   for (const LaunchSpec::Allocation& allocation : spec.persistent) allocate(allocation, persistent);
   workspace_bytes_ = persistent;
 
-  const int64_t enough_blocks = limits.multiprocessors * kBlocksPerMultiprocessor;
   for (int entry = 0; entry < upload_entry_; ++entry) {
     const LaunchSpec::Launch& stage = spec.launches[entry];
+    const int64_t enough_blocks =
+        limits.multiprocessors * kThreadsPerMultiprocessor / stage.threads;
     int64_t blocks = stage.tasks < 0
                          ? enough_blocks
                          : std::min<int64_t>(sizes.values[stage.tasks].integer, INT32_MAX);
@@ -130,7 +131,7 @@ Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& 
       blocks = std::clamp<int64_t>(kSpillBudget / each, 1, std::min(blocks, enough_blocks));
       workspace_bytes_ = std::max(workspace_bytes_, persistent + blocks * each);
     }
-    stages_.push_back({entry, blocks, shared, {}});
+    stages_.push_back({entry, blocks, stage.threads, shared, {}});
   }
   if (stages_.empty()) workspace_bytes_ = 0;
 }
@@ -153,7 +154,7 @@ std::vector<Launch> Plan::launches(uint64_t workspace, uint64_t mailbox, int64_t
     words[0] = words_[abi::kWorkspace] + first * 8;
     words[1] = count;
     std::copy_n(table_.begin() + first, count, words.begin() + 2);
-    launches.push_back({upload_entry_, 1, 0, std::move(words)});
+    launches.push_back({upload_entry_, 1, abi::kThreads, 0, std::move(words)});
   }
   for (Launch& stage : stages_) {
     stage.words = words_;

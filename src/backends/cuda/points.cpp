@@ -1,6 +1,8 @@
 #include "backends/cuda/points.h"
 
-#include "ir/arith.h"
+#include <algorithm>
+
+#include "passes/bounds.h"
 #include "support/text.h"
 
 namespace tilewright::cuda {
@@ -11,6 +13,14 @@ using ir::Op;
 
 std::string update_of(const Node* sink, const std::string& to, const std::string& operands) {
   return cat(source::function_for(sink->update()), "(", to, ", ", operands, ");");
+}
+
+/// A Write's value, without a conversion that storing it repeats.
+const Node* unrounded(const Node* sink) {
+  const Node* value = sink->stored();
+  const bool rounds =
+      value->op == Op::Cast && ir::is_half(value->dtype) && value->args[0]->dtype == DType::Float32;
+  return rounds ? value->args[0] : value;
 }
 
 /// The address of a tensor's lowest element with Min, and that of its highest with Max.
@@ -30,13 +40,15 @@ std::string end_of(Writer& out, Node* tensor, Op extreme) {
 }  // namespace
 
 std::string combine(const Node* fold, const std::string& a, const std::string& b) {
+  if (fold->dtype == DType::Float32 && (fold->combiner() == Op::Min || fold->combiner() == Op::Max))
+    return cat("device::", name_of(fold->combiner()), "(", a, ", ", b, ")");
   return spell(fold->combiner(), fold->dtype, fold->dtype, {a, b});
 }
 
 std::string write_of(Writer& out, const Node* sink) {
-  const std::string to = out.address(sink);
+  const std::string to = out.pointer(sink->memory(), sink->offset());
   const std::string guard = out.guard(sink->mask());
-  std::string operands = out.scalar(sink->stored());
+  std::string operands = out.scalar(unrounded(sink));
   if (sink->update() == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
       size_of(sink->memory()->dtype) < 4) {
     for (const Op extreme : {Op::Min, Op::Max})
@@ -51,7 +63,8 @@ PointWriter::PointWriter(const Context& context, const Node* nest)
     : context_(context),
       out_(context.out),
       nest_(nest),
-      size_(context.stage.thread_layouts.of(nest).pack) {
+      threads_(context.stage.layout_of(nest)),
+      size_(threads_.pack()) {
   for (const Access& access : accesses_of(nest)) {
     const MemorySpace space = context.stage.space_of(access.memory);
     if (space == MemorySpace::Registers) {
@@ -69,20 +82,67 @@ int64_t PointWriter::bytes_loaded() const {
   return bytes;
 }
 
-std::string PointWriter::row_of(const Node* access) {
+Node* PointWriter::row_offset(const Node* access) const {
   ir::Substitution at_start;
   at_start.bind(inner_axis(nest_), nest_->graph->integer(0));
-  const std::string memory = out_.scalar(access->memory());
-  return cat(memory, " + ", out_.scalar(at_start(access->offset())));
+  return at_start(access->offset());
+}
+
+std::string PointWriter::address_of(const Node* access, const Pack& pack) {
+  const Node* memory = access->memory();
+  if (!memory->find<ir::attr::Operand>())
+    return out_.pointer(memory, ir::add(row_offset(access), threads_.axes.back().first),
+                        pack.advance);
+  // A swizzle repeats every eight rows, so a thread need not work it out for each of its own.
+  const ThreadLayout::Axis& rows = threads_.axes[0];
+  const int64_t width = memory->shape.back()->value().integer;
+  if (nest_->rank() != 2 || !threads_.is_fixed() || rows.stride->value().integer % 8 != 0)
+    return out_.pointer(memory, row_offset(access), pack.position);
+  Node* back = ir::mul(ir::sub(rows.first, ir::nest_axis(*nest_->graph, 0)), width);
+  const std::string first = out_.pointer(memory, ir::add(row_offset(access), back), pack.position);
+  return cat(first, " + ", pack.steps[0], " * ", rows.stride->value().integer * width);
 }
 
 std::string PointWriter::pack_type(const Node* access) const {
   return cat("Pack<", storage_type(access->memory()->dtype), ", ", size_, ">");
 }
 
+bool PointWriter::is_known_aligned(const Access& access) const {
+  passes::Assumptions& assumptions = context_.assumptions;
+  const int64_t unit =
+      std::min<int64_t>(size_, passes::Assumptions::kAlignment / size_of(access.memory->dtype));
+  return (access.memory->op != Op::Tensor || assumptions.is_aligned(access.memory)) &&
+         assumptions.is_multiple(row_offset(access.node), unit);
+}
+
 std::string PointWriter::row_is_aligned() {
-  return cat("aligned<", size_, ">(",
-             join(wide_, ", ", [&](const Access& access) { return row_of(access.node); }), ")");
+  std::vector<std::string> rows;
+  for (const Access& access : wide_) {
+    if (!is_known_aligned(access))
+      rows.push_back(out_.pointer(access.memory, row_offset(access.node)));
+  }
+  return rows.empty() ? "" : cat("aligned<", size_, ">(", join(rows, ", "), ")");
+}
+
+std::string PointWriter::register_of(const Node* access, const Pack& pack) {
+  const unsigned axes = passes::moving_axes(access);
+  std::string slot = "0";
+  for (int axis = 0; axis < nest_->rank(); ++axis) {
+    if (!(axes >> axis & 1)) continue;
+    slot = cat("(", slot, ") * ", threads_.axes[axis].steps, " + ", pack.steps[axis]);
+    if (threads_.axes[axis].pack > 1) slot = cat("(", slot, ") * ", size_, " + l");
+  }
+  return cat(out_.scalar(access->memory()), "[", slot, "]");
+}
+
+void PointWriter::bind_register(const Node* read, const Pack& pack) {
+  out_.bind(read, out_.declare(value_type(read->dtype), "s", register_of(read, pack)));
+}
+
+void PointWriter::start_row(const Pack& pack) {
+  for (const Node* read : from_registers_) {
+    if (!varies_with(read, inner_axis(nest_))) bind_register(read, pack);
+  }
 }
 
 void PointWriter::for_each_point(const Pack& pack, const std::string& condition,
@@ -93,15 +153,20 @@ void PointWriter::for_each_point(const Pack& pack, const std::string& condition,
       [&] {
         out_.bind(inner_axis(nest_), out_.declare("i64", "i", pack.position + " + l"));
         for (const Node* read : from_registers_) {
-          out_.bind(read, out_.declare(value_type(read->dtype), "s",
-                                       cat(out_.scalar(read->memory()), "[", pack.slot, " + l]")));
+          if (varies_with(read, inner_axis(nest_))) bind_register(read, pack);
         }
         fill();
       });
 }
 
+/// The guard of a write to memory, which only one of the threads that share a point may make.
+std::string PointWriter::once_per_point() const {
+  return threads_.replicas ? cat("if ((thread & ", threads_.replicas, ") == 0) ") : "";
+}
+
+/// A number with a bit for each point, or a bool for all of them.
 std::string PointWriter::mask_of(const Node* access, const Pack& pack) {
-  if (ir::is_constant(access->mask(), true)) return cat((1 << size_) - 1);
+  if (!varies_with(access->mask(), inner_axis(nest_))) return out_.scalar(access->mask());
   std::string bits = out_.fresh_name("mask");
   out_.line(cat("u32 ", bits, " = 0;"));
   for_each_point(pack, "",
@@ -117,7 +182,8 @@ void PointWriter::write_packs(const Pack& pack, int count, const std::string& en
   };
   const Node* first = nest_->blocks[0].nodes[0];
   const bool is_copy = nest_->is_copy() &&
-                       context_.stage.space_of(first->memory()) == MemorySpace::Staged &&
+                       (context_.stage.space_of(first->memory()) == MemorySpace::Staged ||
+                        first->memory()->find<ir::attr::Operand>()) &&
                        wide_.size() == 2 && wide_[0].node == first->stored() &&
                        wide_[1].node == first && wide_[0].memory->op == Op::Tensor;
   if (is_copy) return for_each_pack([&] { write_copy(pack); });
@@ -130,8 +196,9 @@ void PointWriter::write_packs(const Pack& pack, int count, const std::string& en
     out_.line(cat(pack_type(access.node), " ", name, "[", count, "] = {};"));
     for_each_pack([&] {
       const std::string mask = mask_of(access.node, pack);
-      out_.line(cat(name, "[u].load<", context_.is_constant(access.memory) ? "true" : "false", ">(",
-                    row_of(access.node), " + ", pack.position, ", ", mask, ");"));
+      out_.line(cat(name, "[u].load<",
+                    context_.written.leave_constant(access.memory) ? "true" : "false", ">(",
+                    address_of(access.node, pack), ", ", mask, ");"));
     });
   }
   for_each_pack([&] { write_pack(pack, loaded); });
@@ -140,31 +207,79 @@ void PointWriter::write_packs(const Pack& pack, int count, const std::string& en
 void PointWriter::write_copy(const Pack& pack) {
   std::vector<std::string> operands;
   for (const Node* access : {wide_[1].node, wide_[0].node}) {
-    operands.push_back(cat(row_of(access), " + ", pack.position));
+    operands.push_back(address_of(access, pack));
     operands.push_back(mask_of(access, pack));
   }
   out_.line(cat(pack_type(wide_[0].node), "::copy(", join(operands, ", "), ");"));
 }
 
+void PointWriter::bind_loaded(const Names& loaded, const Names& quotients) {
+  for (const Access& access : wide_) {
+    if (access.writes) continue;
+    out_.bind(access.node,
+              out_.declare(value_type(access.node->dtype), "s", loaded.at(access.node) + "[u][l]"));
+  }
+  for (const auto& [division, name] : quotients) out_.bind(division, name + "[l]");
+}
+
+/// Computes ahead of the other points' work the divisions whose divisor is one for the whole row.
+PointWriter::Names PointWriter::write_divisions(const Pack& pack, const Names& loaded) {
+  constexpr size_t kMostDivisions = 4;  // each writes its dividend out again
+  std::map<int, const Node*> divisions;
+  for (const Node* sink : nest_->blocks[0].nodes) {
+    ir::walk_uses(sink->args.back(), Op::Div, [&](const Node* node) {
+      const Node* along = inner_axis(nest_);
+      if (node->dtype == DType::Float32 && varies_with(node, along) &&
+          !varies_with(node->args[1], along))
+        divisions[node->id] = node;
+    });
+  }
+  Names quotients;
+  if (divisions.size() > kMostDivisions) return quotients;
+  for (const auto& entry : divisions) {
+    const Node* division = entry.second;
+    const std::string name = out_.fresh_name("quotients");
+    out_.line(cat("f32 ", name, "[", size_, "];"));
+    for_each_point(pack, "", [&] {
+      bind_loaded(loaded, quotients);
+      out_.line(cat(name, "[l] = ", out_.scalar(division->args[0]), ";"));
+    });
+    out_.line(cat(
+        "divide_all(", name, ", ", out_.scalar(division->args[1]), ", ",
+        out_.scalar(ir::compute(Op::Div, {nest_->graph->constant(ir::Scalar::of(1), DType::Float32),
+                                          division->args[1]})),
+        ");"));
+    quotients[division] = name;
+  }
+  return quotients;
+}
+
 void PointWriter::write_pack(const Pack& pack, const Names& loaded) {
+  const Names quotients = write_divisions(pack, loaded);
   Names staged;
   std::vector<std::string> stores;
   for (const Access& access : wide_) {
     if (!access.writes) continue;
-    const std::string& name = staged[access.node] = out_.fresh_name("stored");
-    const std::string mask = mask_of(access.node, pack);
-    const std::string arguments =
-        cat("(", row_of(access.node), " + ", pack.position, ", ", mask, ");");
-    out_.line(cat(pack_type(access.node), " ", name, ";"));
-    if (access.node->update() == ir::Update::Add) out_.line(cat(name, ".load<false>", arguments));
-    stores.push_back(cat(name, ".store", arguments));
+    const Node* sink = access.node;
+    const std::string mask = mask_of(sink, pack);
+    const std::string arguments = cat("(", address_of(sink, pack), ", ", mask, ");");
+    std::string& name = staged[sink];
+    std::string elements;
+    if (sink->update() == ir::Update::Assign && loaded.contains(sink->stored())) {
+      elements = loaded.at(sink->stored()) + "[u]";
+    } else if (sink->update() == ir::Update::Assign) {
+      name = out_.fresh_name("stored");
+      out_.line(cat(value_type(sink->dtype), " ", name, "[", size_, "];"));
+      elements = cat(pack_type(sink), "::of(", name, ")");
+    } else {
+      elements = name = out_.fresh_name("stored");
+      out_.line(cat(pack_type(sink), " ", name, " = {};"));
+      out_.line(cat(once_per_point(), name, ".load<false>", arguments));
+    }
+    stores.push_back(cat(once_per_point(), elements, ".store", arguments));
   }
   for_each_point(pack, "", [&] {
-    for (const Access& access : wide_) {
-      if (access.writes) continue;
-      out_.bind(access.node, out_.declare(value_type(access.node->dtype), "s",
-                                          cat("read(", loaded.at(access.node), "[u].at + l)")));
-    }
+    bind_loaded(loaded, quotients);
     write_sinks(pack, staged);
   });
   for (const std::string& store : stores) out_.line(store);
@@ -185,16 +300,23 @@ void PointWriter::write_sinks(const Pack& pack, const Names& staged) {
           cat("if (!", holds, " && !failed) { failed = true; ", out_.report(sink), " }"));
       continue;
     }
-    const std::string value = out_.scalar(sink->stored());
     if (sink->op == Op::Fold) {
+      const std::string value = out_.scalar(sink->stored());
       statements.push_back(cat(totals.at(sink), " = ", combine(sink, totals.at(sink), value), ";"));
     } else if (staged.contains(sink)) {
-      statements.push_back(update_of(sink, staged.at(sink) + ".at + l", value));
+      const std::string& name = staged.at(sink);
+      if (name.empty()) continue;  // a pack is stored as it was loaded
+      const std::string value = out_.scalar(unrounded(sink));
+      statements.push_back(sink->update() == ir::Update::Assign
+                               ? cat(name, "[l] = ", value, ";")
+                               : update_of(sink, name + ".at + l", value));
     } else if (context_.stage.space_of(sink->memory()) == MemorySpace::Registers) {
-      statements.push_back(
-          cat(out_.scalar(sink->memory()), "[", pack.slot, " + l] = ", value, ";"));
+      // A product rounds its operand as it packs it.
+      const std::string value =
+          out_.scalar(sink->memory()->find<ir::attr::Operand>() ? unrounded(sink) : sink->stored());
+      statements.push_back(cat(register_of(sink, pack), " = ", value, ";"));
     } else {
-      statements.push_back(write_of(out_, sink));
+      statements.push_back(once_per_point() + write_of(out_, sink));
     }
   }
   for (const std::string& statement : statements) out_.line(statement);

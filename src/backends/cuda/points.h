@@ -6,6 +6,7 @@
 
 #include "backends/cuda/accesses.h"
 #include "backends/cuda/writer.h"
+#include "passes/assumptions.h"
 
 namespace tilewright::cuda {
 
@@ -13,8 +14,8 @@ namespace tilewright::cuda {
 struct Context {
   Writer& out;
   const Stage& stage;
-  /// Whether nothing in the stage writes to a tensor.
-  std::function<bool(const ir::Node*)> is_constant;
+  passes::Assumptions& assumptions;
+  passes::WrittenTensors written;
 };
 
 std::string combine(const ir::Node* fold, const std::string& a, const std::string& b);
@@ -25,10 +26,11 @@ std::string write_of(Writer& out, const ir::Node* sink);
 /// Writes the sinks for whole packs, with wide loads and stores where it can, or a point at a time.
 class PointWriter {
  public:
-  /// Where a pack lies: its first position along the last axis, and its first register.
+  /// Where a pack lies: its first position along the last axis, and its step along each axis.
   struct Pack {
     std::string position;
-    std::string slot;
+    std::string advance;  ///< From the thread's first position along the last axis.
+    std::vector<std::string> steps;
   };
 
   PointWriter(const Context& context, const ir::Node* nest);
@@ -39,7 +41,13 @@ class PointWriter {
   /// Bytes that a thread loads for one pack.
   int64_t bytes_loaded() const;
 
-  /// Whether the present row allows wide accesses.
+  /// The register that an access takes for the point `l` of a pack.
+  std::string register_of(const ir::Node* access, const Pack& pack);
+
+  /// Reads the registers that have one value for the whole of the present row.
+  void start_row(const Pack& pack);
+
+  /// Whether the present row allows wide accesses. It is empty if every row does.
   std::string row_is_aligned();
 
   /// `count` whole packs, leaving out those that start at or after `end`. `pack` may mention `u`,
@@ -55,11 +63,17 @@ class PointWriter {
  private:
   using Names = std::map<const ir::Node*, std::string>;
 
-  std::string row_of(const ir::Node* access);
+  ir::Node* row_offset(const ir::Node* access) const;
+  std::string address_of(const ir::Node* access, const Pack& pack);
+  bool is_known_aligned(const Access& access) const;
+  void bind_register(const ir::Node* read, const Pack& pack);
+  std::string once_per_point() const;
   std::string pack_type(const ir::Node* access) const;
   void for_each_point(const Pack& pack, const std::string& condition,
                       const std::function<void()>& fill);
   std::string mask_of(const ir::Node* access, const Pack& pack);
+  void bind_loaded(const Names& loaded, const Names& quotients);
+  Names write_divisions(const Pack& pack, const Names& loaded);
   void write_copy(const Pack& pack);
   void write_pack(const Pack& pack, const Names& loaded);
   void write_sinks(const Pack& pack, const Names& staged);
@@ -67,6 +81,7 @@ class PointWriter {
   const Context& context_;
   Writer& out_;
   const ir::Node* nest_;
+  const ThreadLayout& threads_;
   int size_;
   std::vector<Access> wide_;
   ir::Nodes from_registers_;

@@ -1,10 +1,12 @@
 #include "backends/cuda/stage.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 
-#include "backends/cuda/accesses.h"
 #include "backends/cuda/codegen.h"
+#include "backends/cuda/registers.h"
+#include "backends/cuda/scatter.h"
 #include "passes/bounds.h"
 
 namespace tilewright::cuda {
@@ -13,90 +15,95 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kMostPrivate = 64;         // elements of one buffer
-constexpr int64_t kRegisterBudget = 96;      // of the 255 that a thread may have
 constexpr int64_t kSharedBudget = 64 << 10;  // every card has 99 KiB
 constexpr int64_t kNegligibleBytes = 1 << 10;
 
-struct Use {
-  const Node* statement;
-  Access access;
-};
-using Uses = std::vector<Use>;
-
-/// Whether each thread can compute all that is ever written to the buffer.
-bool is_private(const Node* buffer, const Uses& uses) {
-  const std::optional<int64_t> size = constant_value(product(*buffer->graph, buffer->shape));
-  return size && *size <= kMostPrivate &&
-         std::all_of(uses.begin(), uses.end(), [&](const Use& use) {
-           const Node* node = use.access.node;
-           if (!use.access.writes) return true;
-           return node && (node->op == Op::Fold
-                               ? *size == 1 && !passes::moving_axes(node)
-                               : use.statement->rank() == 0 && node->update() != Update::AtomicAdd);
-         });
+/// A thread gets 8 points: enough to repay its setup, and few enough that its registers leave room
+/// for many other threads. It gets 16 of a large tile that is reduced, which then has fewer warps
+/// to wait for.
+int choose_threads(const Stage& stage) {
+  constexpr double kMostThreads = 512;
+  constexpr double kMostInRegisters = 32 * kMostThreads;
+  double points = 0;
+  int warps = 0;
+  walk(stage.body, [&](const Node* node) {
+    if (node->op == Op::Nest) points = std::max(points, most_points(node));
+    if (node->op != Op::MatMul) return;
+    warps = std::max(warps, is_tiled(node) ? TiledProduct::best_warps(node, stage.whole_rows)
+                                           : abi::kThreads / kWarp);
+  });
+  if (warps > 0) return warps * kWarp;
+  if (points > kMostInRegisters) return abi::kThreads;
+  const bool reduces = contains(stage.body, [](const Node* node) { return node->op == Op::Fold; });
+  const double wanted =
+      reduces ? std::max(std::min<double>(points / 8, abi::kThreads), points / 16) : points / 8;
+  return static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(std::clamp<double>(wanted, kWarp, kMostThreads))));
 }
 
-/// The layout under which each element of the buffer is used by one thread alone, or null.
-const ThreadLayout* register_layout_of(const Node* buffer, const Uses& uses,
-                                       const ThreadLayouts& thread_layouts) {
-  const Nodes shape = passes::long_extents(buffer->shape);
-  Node* own = flatten(*buffer->graph, nest_axes(*buffer->graph, shape.size()), shape);
-  const ThreadLayout* owner = nullptr;
-  for (const Use& use : uses) {
-    const Node* node = use.access.node;
-    if (!node || shape.empty() || use.statement->shape != shape || node->op == Op::Fold ||
-        node->offset() != own || node->update() != Update::Assign ||
-        !is_constant(node->mask(), true)) {
-      return nullptr;
-    }
-    const ThreadLayout* threads = &thread_layouts.of(use.statement);
-    if (!threads->is_fixed() || (owner && owner != threads)) return nullptr;
-    owner = threads;
-  }
-  return owner;
+/// Whether each thread can compute all that is ever written to the buffer.
+bool is_private(const Node* buffer, const std::vector<Use>& uses) {
+  const std::optional<int64_t> size = constant_value(product(*buffer->graph, buffer->shape));
+  return size && *size <= kMostPrivate && std::ranges::all_of(uses, [&](const Use& use) {
+           const Node* node = use.access.node;
+           if (use.statement->op == Op::MatMul) return false;
+           return !use.access.writes ||
+                  (node->op == Op::Fold ? *size == 1 && !passes::moving_axes(node)
+                                        : use.statement->rank() == 0 && !is_atomic(node->update()));
+         });
 }
 
 /// Whether the static bound of a buffer is about what it usually needs.
 bool has_tight_bound(const Node* buffer) {
-  return std::all_of(buffer->shape.begin(), buffer->shape.end(), [](const Node* extent) {
-    return constant_value(extent->op == Op::Size ? extent->index()->step() : extent).has_value();
+  return std::ranges::all_of(buffer->shape, [](const Node* extent) {
+    const Range range = (extent->op == Op::Size ? extent->index()->step() : extent)->range;
+    return range.high / 2 <= range.low;
   });
 }
 
-void place_buffers(Stage& stage, const std::unordered_set<const Node*>& persistent) {
-  Nodes buffers;
-  std::unordered_map<const Node*, Uses> uses;
-  walk(stage.body, [&](Node* node) {
-    if (node->op == Op::Buffer && !persistent.contains(node)) buffers.push_back(node);
-    if (node->op == Op::Fold) stage.shared_bytes = abi::kThreads * sizeof(int64_t);
-    for (const Access& access : accesses_of(node)) uses[access.memory].push_back({node, access});
-  });
-  const auto is_staged = [](const Node* buffer) { return buffer->find<attr::Staged>(); };
-  // Only what can be spilled may compete with scratch and queues for room.
-  const int64_t shared_budget =
-      std::any_of(buffers.begin(), buffers.end(), is_staged) ? 4 * kNegligibleBytes : kSharedBudget;
-  int64_t registers = 0;
-  const auto place = [&](const Node* buffer) -> Stage::Place {
+void place_in_shared_memory(Stage& stage, Nodes buffers, int64_t budget) {
+  const auto is_operand = [](const Node* buffer) { return buffer->find<attr::Operand>(); };
+  std::ranges::stable_partition(buffers, is_operand);
+  for (const Node* buffer : buffers) {
+    if (stage.places.contains(buffer)) continue;
     const int64_t most = product(*buffer->graph, buffer->shape)->range.high;
     const int64_t size = size_of(buffer->dtype);
-    if (is_staged(buffer)) return {MemorySpace::Staged};
-    if (is_private(buffer, uses[buffer])) return {MemorySpace::Private, std::max<int64_t>(most, 1)};
-    if (const ThreadLayout* owner =
-            register_layout_of(buffer, uses[buffer], stage.thread_layouts)) {
-      const int64_t needed = owner->points * (size == 8 ? 2 : 1);
-      if (registers + needed <= kRegisterBudget) {
-        registers += needed;
-        return {MemorySpace::Registers, owner->points};
-      }
+    const int64_t room = budget - stage.shared_bytes;
+    // Lowering has left room for the operands.
+    if (!is_operand(buffer) &&
+        most > (has_tight_bound(buffer) ? room : std::min(room, kNegligibleBytes)) / size) {
+      stage.places[buffer] = {MemorySpace::Spillable};
+      continue;
     }
-    const int64_t room = shared_budget - stage.shared_bytes;
-    if (most > (has_tight_bound(buffer) ? room : std::min(room, kNegligibleBytes)) / size)
-      return {MemorySpace::Spillable};
-    const int64_t offset = stage.shared_bytes;
+    stage.places[buffer] = {.space = MemorySpace::Shared, .offset = stage.shared_bytes};
     stage.shared_bytes += (most * size + 15) / 16 * 16;
-    return {.space = MemorySpace::Shared, .offset = offset};
-  };
-  for (const Node* buffer : buffers) stage.places[buffer] = place(buffer);
+  }
+}
+
+void place_buffers(Stage& stage, const std::unordered_set<const Node*>& persistent,
+                   const passes::Layout& layout) {
+  Nodes buffers;
+  Uses uses;
+  walk(stage.body, [&](Node* node) {
+    if (node->op == Op::Buffer && !persistent.contains(node)) buffers.push_back(node);
+    if (node->op == Op::Fold || scatters_in_turns(node))
+      stage.shared_bytes = stage.threads * sizeof(int64_t);
+    for (const Access& access : accesses_of(node)) uses[access.memory].push_back({node, access});
+  });
+  int64_t shared_budget = kSharedBudget;
+  for (const Node* buffer : buffers) {
+    if (buffer->find<attr::Staged>()) {
+      stage.places[buffer] = {MemorySpace::Staged};
+      // Only what can be spilled may compete with scratch and queues for room.
+      shared_budget = 4 * kNegligibleBytes;
+    } else if (is_private(buffer, uses[buffer])) {
+      const int64_t elements = product(*buffer->graph, buffer->shape)->range.high;
+      stage.places[buffer] = {MemorySpace::Private, std::max<int64_t>(elements, 1)};
+    }
+  }
+  std::erase_if(buffers, [&](const Node* buffer) { return stage.places.contains(buffer); });
+  allocate_registers(stage, buffers, uses, layout);
+  place_in_shared_memory(stage, buffers, shared_budget);
 }
 
 /// The buffers that one stage declares and a later stage uses.
@@ -121,16 +128,11 @@ MemorySpace Stage::space_of(const Node* memory) const {
   return place == places.end() ? MemorySpace::Workspace : place->second.space;
 }
 
-std::vector<Stage> split_into_stages(Graph& graph) {
-  Node* thread =
-      graph.add({.op = Op::Index,
-                 .dtype = DType::Int64,
-                 .args = {graph.integer(0), graph.integer(abi::kThreads), graph.integer(1)}},
-                0);
+std::vector<Stage> split_into_stages(Graph& graph, const passes::Layout& layout) {
   std::vector<Stage> stages;
   Block serial;
   const auto add_stage = [&](Node* loop, const Block& body) {
-    if (!body.nodes.empty()) stages.push_back({loop, body, thread, ThreadLayouts(body, thread)});
+    if (!body.nodes.empty()) stages.push_back({loop, body});
     serial = {};
   };
   for (Node* node : graph.body.nodes) {
@@ -143,7 +145,13 @@ std::vector<Stage> split_into_stages(Graph& graph) {
   }
   add_stage(nullptr, serial);
   const std::unordered_set<const Node*> persistent = persistent_buffers(stages);
-  for (Stage& stage : stages) place_buffers(stage, persistent);
+  for (Stage& stage : stages) {
+    stage.whole_rows = wants_whole_rows(stage.body);
+    stage.threads = choose_threads(stage);
+    const Nodes bounds = {graph.integer(0), graph.integer(stage.threads), graph.integer(1)};
+    stage.thread = graph.add({.op = Op::Index, .dtype = DType::Int64, .args = bounds}, 0);
+    place_buffers(stage, persistent, layout);
+  }
   return stages;
 }
 

@@ -3,10 +3,12 @@
 // Blocks cannot wait for each other, so a kernel becomes several launches, called *stages*: one for
 // each parallel loop, and one of a single block for the statements between two of them.
 
+#include <set>
 #include <unordered_map>
 #include <vector>
 
-#include "backends/cuda/thread_layout.h"
+#include "backends/cuda/tiled_product.h"
+#include "passes/passes.h"
 
 namespace tilewright::cuda {
 
@@ -31,8 +33,19 @@ constexpr bool is_placed_at_launch(MemorySpace space) {
 struct Stage {
   ir::Node* loop = nullptr;  ///< The parallel loop, or null for the statements between two.
   ir::Block body;
-  ir::Node* thread;
-  ThreadLayouts thread_layouts;
+  int threads = 0;             ///< In a block.
+  ir::Node* thread = nullptr;  ///< An Index over them.
+  bool whole_rows = false;     ///< For its tiled products.
+
+  std::set<ThreadLayout> layouts = {};  ///< Equal layouts are one object.
+  std::unordered_map<const ir::Node*, const ThreadLayout*> nest_layouts = {};
+
+  /// The nest must have at least one axis.
+  const ThreadLayout& layout_of(const ir::Node* nest) const { return *nest_layouts.at(nest); }
+
+  TiledProduct tiled(const ir::Node* product) const {
+    return {product, threads / kWarp, whole_rows};
+  }
 
   struct Place {
     MemorySpace space;
@@ -47,6 +60,6 @@ struct Stage {
 };
 
 /// `graph` must be lowered.
-std::vector<Stage> split_into_stages(ir::Graph& graph);
+std::vector<Stage> split_into_stages(ir::Graph& graph, const passes::Layout& layout);
 
 }  // namespace tilewright::cuda

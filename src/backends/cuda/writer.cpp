@@ -19,6 +19,10 @@ bool is_launch_value(const Node* node) {
   return node->uniform && node->op != Op::Tensor && !node->uses(Op::Stride);
 }
 
+bool is_count(const Node* node, int64_t least) {
+  return is_integer(node->dtype) && ir::Range{least, INT32_MAX}.contains(node->range);
+}
+
 Node* bound_or_guess(Node* extent) {
   Node* bound = passes::upper_bound(extent);
   if (!bound) {
@@ -35,7 +39,35 @@ std::string spell(Op op, DType from, DType to, const std::vector<std::string>& o
   return cat(name_of(op), "(", join(operands, ", "), ")");
 }
 
-Writer::Writer(LaunchSpec& spec) : spec_(spec) { spec.words = abi::kFirstFreeWord; }
+Writer::Writer(LaunchSpec& spec, bool narrow_offsets)
+    : spec_(spec), narrow_offsets_(narrow_offsets) {
+  spec.words = abi::kFirstFreeWord;
+}
+
+// With the high half of an offset unused, the assembler drops all that computes it.
+std::string Writer::narrowed(const Node* memory, const std::string& offset) const {
+  return narrow_offsets_ && memory->op == Op::Tensor ? cat("i32(", offset, ")") : offset;
+}
+
+std::string Writer::pointer(const Node* memory, Node* offset, const std::string& further) {
+  const std::string data = scalar(memory);
+  const std::string along = further.empty() ? "" : cat(" + (", further, ")");
+  const auto* operand = memory->find<ir::attr::Operand>();
+  if (!operand || !operand->swizzled)
+    return cat(data, " + ", narrowed(memory, scalar(offset)), along);
+  // The slot of a ring is added last, so that the rest is the same in every iteration.
+  const int64_t elements =
+      ir::product(*offset->graph, std::span(memory->shape).last(2))->value().integer;
+  const ir::Linear sum(offset);
+  Node* start = offset->graph->integer(sum.constant / elements * elements);
+  for (const auto& [atom, factor] : sum.terms) {
+    if (factor % elements == 0) start = ir::add(start, ir::mul(atom, factor));
+  }
+  const std::string slot = scalar(start);
+  const std::string within = scalar(ir::sub(offset, start));
+  return cat(data, " + ", slot, " + Swizzle<", storage_type(memory->dtype), ", ",
+             scalar(memory->shape.back()), ">::of(", within, along, ")");
+}
 
 std::string Writer::word(int number) {
   return number < abi::kMostWords ? cat("p.word[", number, "]")
@@ -110,6 +142,9 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
     return is_float(node->dtype) ? cat("as<f64>(", bits, ")") : bits;
   }
   switch (node->op) {
+    case Op::Read:
+      return source::Writer::expression(
+          node, {operands[0], operands[1], narrowed(node->memory(), operands[2])});
     case Op::Let: return saved(node, node->dtype);
     case Op::Buffer: return allocate(node, MemorySpace::Workspace);
     case Op::Tensor:
@@ -124,6 +159,11 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
       return cat(member(tensor, operands[0]), "[", 1 + ir::parameter_of(tensor).rank + node->axis(),
                  "]");
     }
+    case Op::FloorDiv:
+    case Op::Mod:
+      if (!is_count(node->args[0], 0) || !is_count(node->args[1], 1)) break;
+      return cat("u32(", operands[0], ")", node->op == Op::Mod ? " % " : " / ", "u32(", operands[1],
+                 ")");
     default: break;
   }
   const bool cannot_wrap = node->dtype == DType::Int64 && !node->range.unbounded();

@@ -21,7 +21,11 @@ std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string
 /// recorded in a LaunchSpec.
 class Writer : public source::Writer {
  public:
-  explicit Writer(LaunchSpec& spec);
+  /// With `narrow_offsets`, every element of a tensor is less than 2^30 from its first.
+  Writer(LaunchSpec& spec, bool narrow_offsets);
+
+  /// The address at `offset`, and then `further` elements along the same row.
+  std::string pointer(const ir::Node* memory, ir::Node* offset, const std::string& further = "");
 
   /// Has the launch find room for a buffer, and gives its address.
   std::string allocate(const ir::Node* buffer, MemorySpace space);
@@ -41,14 +45,19 @@ class Writer : public source::Writer {
   bool may_lock = false;  ///< Set when an atomic is written that may take the mailbox's lock.
 
  private:
+  bool is_narrow(ir::Range range) const override {
+    return ir::range_of(DType::Int32).contains(range);
+  }
   bool is_given(const ir::Node* node) const override;
   std::string expression(const ir::Node* node, const std::vector<std::string>& operands) override;
 
+  std::string narrowed(const ir::Node* memory, const std::string& offset) const;
   static std::string word(int number);
   std::string input(LaunchSpec::Input::Kind kind, int64_t parameter, int64_t index = 0);
   std::string member(const ir::Node* tensor, const std::string& position);
 
   LaunchSpec& spec_;
+  const bool narrow_offsets_;
   std::map<std::tuple<LaunchSpec::Input::Kind, int64_t, int64_t>, int> words_;  ///< By input.
   std::map<const ir::Node*, LaunchSpec::Allocation> allocations_;
   std::map<const void*, int> saved_;

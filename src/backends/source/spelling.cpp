@@ -106,6 +106,7 @@ std::string_view function_for(ir::Update update) {
     case ir::Update::Assign: return "write";
     case ir::Update::Add: return "add_to";
     case ir::Update::AtomicAdd: return "atomic_add_to";
+    case ir::Update::AtomicMax: return "device::atomic_max";
     case ir::Update::Accumulate:
     case ir::Update::AccumulateTile: break;
   }

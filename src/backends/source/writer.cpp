@@ -90,15 +90,16 @@ std::string Writer::guard(const Node* condition) {
   return ir::is_constant(condition, true) ? "" : cat("if (", scalar(condition), ") ");
 }
 
-void Writer::bind_indices(const Node* loop, const std::string& task) {
+void Writer::bind_indices(const Node* loop, const std::string& task, const std::string& type) {
   const auto indices = loop->indices();
-  std::string rest = cat("u64(", task, ")");
+  std::string rest = cat(type, "(", task, ")");
   for (size_t i = indices.size(); i-- > 0;) {
     Node* index = indices[i];
-    const std::string trips = scalar(ir::trip_count(index));
+    const std::string trips = cat(type, "(", scalar(ir::trip_count(index)), ")");
     const std::string start = scalar(index->start());
     const std::string position = i == 0 ? rest : cat(rest, " % ", trips);
-    bind(index, declare("i64", "i", cat(start, " + ", position, " * ", scalar(index->step()))));
+    const std::string value = cat(start, " + ", position, " * ", scalar(index->step()));
+    bind(index, declare("i64", "i", is_narrow(index->range) ? cat("i32(", value, ")") : value));
     rest = cat(rest, " / ", trips);
   }
 }
@@ -114,10 +115,12 @@ void Writer::loop(const std::string& pragma, const Node* index, const std::funct
   const std::string i = fresh_name("i");
   const std::string start = scalar(index->start());
   const std::string stop = scalar(index->stop());
-  block(cat(pragma, "for (i64 ", i, " = ", start, "; ", i, " < ", stop, "; ", i,
-            " += ", scalar(index->step()), ")"),
+  const bool narrow =
+      is_narrow(index->start()->range) && is_narrow(ir::add(index->stop(), index->step())->range);
+  block(cat(pragma, narrow ? "for (i32 " : "for (i64 ", i, " = ", start, "; ", i, " < ", stop, "; ",
+            i, " += ", scalar(index->step()), ")"),
         [&] {
-          bind(index, i);
+          bind(index, narrow ? cat("i64(", i, ")") : i);
           fill();
         });
 }
@@ -129,14 +132,14 @@ void Writer::branch(const Node* node, const std::function<void(const ir::Block&)
   line(cat("if (", condition, ") ", text));
 }
 
+std::string Writer::matrix(const Node* matrix) {
+  const std::string memory = scalar(matrix->memory());
+  return cat(memory, " + ", list(ir::NodeSpan(matrix->args).subspan(1)));
+}
+
 std::string Writer::matrices(const Node* product) {
   std::string text;
-  for (const Node* matrix : product->args) {
-    const std::string memory = scalar(matrix->memory());
-    const ir::Nodes rest = {matrix->offset(), matrix->operand(ir::Role::RowStride),
-                            matrix->operand(ir::Role::ColumnStride)};
-    text += cat("{", memory, " + ", list(rest), "}, ");
-  }
+  for (const Node* each : product->args) text += cat("{", matrix(each), "}, ");
   const ir::Nodes& left = product->left()->shape;
   return text + list(ir::Nodes{left[0], product->right()->shape[1], left[1]});
 }
@@ -155,7 +158,9 @@ Writer::Placed Writer::place(const Node* node) {
     operands.push_back(placed.name);
     home = std::max(home, placed.depth);
   }
-  const std::string value = expression(node, operands);
+  std::string value = expression(node, operands);
+  if (node->dtype == DType::Int64 && !node->is_memory() && is_narrow(node->range))
+    value = cat("i32(", value, ")");
   const std::string name = fresh_name(node->is_memory() ? name_of(node->op) : "s");
   scopes_[home].text +=
       cat(indent(home), "const ", node->is_memory() ? "auto" : value_type(node->dtype), " ", name,

@@ -48,9 +48,13 @@ class Writer {
   void branch(const ir::Node* node, const std::function<void(const ir::Block&)>& fill);
 
   /// Declares the indices of a parallel loop, whose iterations `task` numbers in row-major order.
-  void bind_indices(const ir::Node* loop, const std::string& task);
+  /// They are divided in the unsigned `type`.
+  void bind_indices(const ir::Node* loop, const std::string& task, const std::string& type = "u64");
 
-  /// The matrices of a MatMul as {data, row stride, column stride}, and then m, n and k.
+  /// A Matrix as its data, row stride and column stride.
+  std::string matrix(const ir::Node* matrix);
+
+  /// The matrices of a MatMul, each in braces, and then m, n and k.
   std::string matrices(const ir::Node* product);
 
   /// The number by which the runtime knows a Check or a Print.
@@ -60,6 +64,9 @@ class Writer {
  protected:
   /// Whether `node` comes ready made from outside, so that its operands are not needed.
   virtual bool is_given(const ir::Node*) const { return false; }
+
+  /// Whether an int64 in this range is better computed in 32 bits.
+  virtual bool is_narrow(ir::Range) const { return false; }
 
   /// A back end adds how it reaches the arguments.
   virtual std::string expression(const ir::Node* node, const std::vector<std::string>& operands);

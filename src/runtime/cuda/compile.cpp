@@ -10,6 +10,7 @@
 #include "backends/cuda/codegen.h"
 #include "runtime/cache.h"
 #include "runtime/cuda/device_state.h"
+#include "support/append_only_list.h"
 #include "support/interrupt.h"
 #include "support/text.h"
 #include "tilewright/error.h"
@@ -112,6 +113,44 @@ Module load(const std::string& source, const GpuInfo& card) {
   return module;
 }
 
+/// A kernel's code for the calls that match its assumptions, loaded on one GPU.
+class Variant {
+ public:
+  Variant(Code code, const std::string& name, DeviceState& state)
+      : code_(std::move(code)), state_(state) {
+    const OnGpu loading(state.gpu);
+    const RelaxedCaptureMode relaxed;
+    Module module = load(std::exchange(code_.source, {}), state.gpu);
+    for (const std::string& entry : code_.entries) {
+      driver().find_function(&entries_.emplace_back(), module, entry.c_str());
+      driver().set_function_attribute(entries_.back(), kDynamicSharedLimit, state.gpu.shared_bytes);
+    }
+    if (code_.uses_mailbox) sender_ = state.register_sender(name, code_);
+  }
+
+  bool serves(runtime::Arguments arguments) const { return code_.assumptions->match(arguments); }
+
+  void launch(runtime::Arguments arguments, runtime::Host& host, Stream stream) const {
+    state_.deliver_messages(host);
+    Plan plan(code_, arguments, {state_.gpu.multiprocessors, state_.gpu.shared_bytes});
+    const OnGpu on_gpu(state_.gpu);
+    const Workspace workspace(plan.workspace_bytes(), state_, stream);
+    host.started = true;
+    for (Launch& launch :
+         std::move(plan).launches(workspace.address, state_.mailbox_address(), sender_)) {
+      void* parameters[] = {launch.words.data()};
+      driver().launch(entries_[launch.entry], launch.blocks, 1, 1, launch.threads, 1, 1,
+                      launch.shared_bytes, stream, parameters, nullptr);
+    }
+  }
+
+ private:
+  Code code_;
+  DeviceState& state_;
+  std::vector<Function> entries_;
+  int64_t sender_ = 0;
+};
+
 }  // namespace
 
 runtime::Executable compile_for_gpu(const ir::Graph& safe, const passes::Layout& layout,
@@ -120,32 +159,14 @@ runtime::Executable compile_for_gpu(const ir::Graph& safe, const passes::Layout&
     throw Error(cat(card.description(), " is too old: kernels need sm_", kOldestArchitecture,
                     " (Ampere) or later. Use a newer card, or move the tensors to the CPU"));
   }
-  DeviceState& state = DeviceState::on(device);
-  Code code = generate(safe, layout);
-  const OnGpu loading(state.gpu);
-  const RelaxedCaptureMode relaxed;
-  Module module = load(std::exchange(code.source, {}), state.gpu);
-  std::vector<Function> entries;
-  for (const std::string& name : code.entries) {
-    driver().find_function(&entries.emplace_back(), module, name.c_str());
-    driver().set_function_attribute(entries.back(), kDynamicSharedLimit, state.gpu.shared_bytes);
-  }
-  const int64_t sender = code.uses_mailbox ? state.register_sender(safe.name, code) : 0;
-
-  return [&state, code, entries, sender](runtime::Arguments arguments, runtime::Host& host,
-                                         void* handle) {
-    const auto stream = static_cast<Stream>(handle);
-    state.deliver_messages(host);
-    Plan plan(code, arguments, {state.gpu.multiprocessors, state.gpu.shared_bytes});
-    const OnGpu on_gpu(state.gpu);
-    const Workspace workspace(plan.workspace_bytes(), state, stream);
-    host.started = true;
-    for (Launch& launch :
-         std::move(plan).launches(workspace.address, state.mailbox_address(), sender)) {
-      void* parameters[] = {launch.words.data()};
-      driver().launch(entries[launch.entry], launch.blocks, 1, 1, abi::kThreads, 1, 1,
-                      launch.shared_bytes, stream, parameters, nullptr);
-    }
+  const auto variants = std::make_shared<AppendOnlyList<Variant>>();
+  return [&state = DeviceState::on(device), graph = safe.shared_from_this(), layout, variants](
+             runtime::Arguments arguments, runtime::Host& host, void* stream) {
+    const Variant* variant =
+        variants->find([&](const Variant& known) { return known.serves(arguments); });
+    if (!variant)
+      variant = &variants->emplace(generate(*graph, layout, arguments), graph->name, state);
+    variant->launch(arguments, host, static_cast<Stream>(stream));
   };
 }
 

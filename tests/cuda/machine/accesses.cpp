@@ -51,9 +51,10 @@ void require_aligned(const void* memory, int bytes, int line) {
 void check_access(const void* memory, int bytes, Access access, int line) {
   require_aligned(memory, bytes, line);
   if (access != Access::ConstantLoad && is_shared(memory, bytes)) return;
+  if (access == Access::SharedLoad) fail(line, "a row at %p is outside shared memory", memory);
   if (!is_global(memory, bytes)) {
     if ((access == Access::Load || access == Access::Store) && is_local(memory)) return;
-    constexpr const char* kNames[] = {"a load", "a load", "a store", "an atomic"};
+    constexpr const char* kNames[] = {"a load", "a load", "a load", "a store", "an atomic"};
     fail(line, "%s of %d bytes at %p is outside every tensor and allocation",
          kNames[static_cast<int>(access)], bytes, memory);
   }
@@ -75,7 +76,7 @@ void check_constants() {
 void copy_async(void* shared, const void* global, int bytes, int line) {
   require_aligned(shared, bytes, line);
   require_aligned(global, bytes, line);
-  if (!is_shared(shared, bytes) || !is_global(global, bytes))
+  if (!is_shared(shared, bytes) || (global && !is_global(global, bytes)))
     fail(line, "a copy from %p to %p is not from global to shared memory", global, shared);
   std::memset(shared, kGarbage, bytes);
   current->copies.push_back({shared, global, bytes, current->committed});
@@ -86,7 +87,8 @@ void commit_copies() { ++current->committed; }
 void wait_for_copies(int pending) {
   std::erase_if(current->copies, [&](const Copy& copy) {
     const bool lands = copy.group < current->committed - pending;
-    if (lands) std::memcpy(copy.to, copy.from, copy.bytes);
+    constexpr char kZeros[16] = {};
+    if (lands) std::memcpy(copy.to, copy.from ? copy.from : kZeros, copy.bytes);
     return lands;
   });
 }

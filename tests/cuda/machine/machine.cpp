@@ -66,7 +66,8 @@ void thread_body() {
 
 void require_together(const Thread& thread, const Thread& other) {
   if (thread.wait == other.wait && thread.line == other.line) return;
-  constexpr const char* kPlaces[] = {"", "a shuffle", "an mma", "a barrier", "its end"};
+  constexpr const char* kPlaces[] = {"",       "a shuffle", "an ldmatrix",
+                                     "an mma", "a barrier", "its end"};
   position.thread = static_cast<int>(&thread - threads);
   fail(thread.line, "threads diverge: it is at %s, and thread %d at %s (line %d)",
        kPlaces[int(thread.wait)], int(&other - threads), kPlaces[int(other.wait)], other.line);
@@ -89,6 +90,7 @@ void run_to_barrier(Thread* warp) {
     for (int lane = 1; lane < kWarp; ++lane) require_together(warp[lane], warp[0]);
     switch (warp->wait) {
       case Wait::Shuffle: shuffle(warp); break;
+      case Wait::LoadMatrices: load_matrices(warp); break;
       case Wait::Mma: multiply(warp); break;
       default: return;
     }
@@ -174,6 +176,14 @@ unsigned shuffle_xor(unsigned x, int flip, int line) {
   current->flip = flip;
   suspend(Wait::Shuffle, line);
   return current->value;
+}
+
+void load_matrices(unsigned* x, const void* row, bool transposed, int line) {
+  check_access(row, 16, Access::SharedLoad, line);
+  current->matrices = x;
+  current->row = row;
+  current->transposed = transposed;
+  suspend(Wait::LoadMatrices, line);
 }
 
 void mma(float* c, const unsigned* a, const unsigned* b, bool bfloat, int line) {

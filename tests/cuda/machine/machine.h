@@ -12,7 +12,7 @@ namespace emulation {
 inline constexpr int kWarp = 32;
 inline constexpr char kGarbage = '\xfb';
 
-enum class Wait { Nothing, Shuffle, Mma, Barrier, End };
+enum class Wait { Nothing, Shuffle, LoadMatrices, Mma, Barrier, End };
 
 struct Copy {
   void* to;
@@ -33,6 +33,9 @@ struct Thread {
   const unsigned* a = nullptr;
   const unsigned* b = nullptr;
   bool bfloat = false;
+  unsigned* matrices = nullptr;
+  const void* row = nullptr;
+  bool transposed = false;
 
   std::vector<Copy> copies;
   int committed = 0;
@@ -43,6 +46,9 @@ extern Thread* current;
 
 /// Ends the grid. Nothing on the stack is destroyed.
 [[noreturn, gnu::format(printf, 2, 3)]] void fail(int line, const char* format, ...);
+
+/// `ldmatrix` with .m8n8.x4.b16, for a warp's threads.
+void load_matrices(Thread* warp);
 
 /// c += a b, from and to the fragments of a warp's threads.
 void multiply(Thread* warp);

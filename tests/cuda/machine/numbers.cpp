@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "machine.h"
 
@@ -39,6 +40,36 @@ unsigned short float_to_half(float x) {
 unsigned short float_to_bfloat(float x) {
   const auto bits = std::bit_cast<unsigned>(x);
   return std::isnan(x) ? kNaN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// With .NaN, either operand that is a NaN gives the canonical one. And +0.0 is above -0.0.
+float max(float a, float b) {
+  if (std::isnan(a) || std::isnan(b)) return std::bit_cast<float>(0x7fffffff);
+  return a > b || (a == b && std::signbit(b)) ? a : b;
+}
+
+float min(float a, float b) { return std::isnan(a) || std::isnan(b) ? max(a, b) : -max(-a, -b); }
+
+// The manual allows an error of one unit, so this gives the farther neighbour of the true value.
+float reciprocal(float x) {
+  const float nearest = 1 / x;
+  const double exact = 1.0 / x;
+  return nearest == exact ? nearest
+                          : std::nextafter(nearest, exact > nearest ? INFINITY : -INFINITY);
+}
+
+// Threads 8 i to 8 i + 7 give the rows of matrix i. A row of 16 bytes goes to a group of four
+// consecutive threads, and thread 0 gets its start. With .trans, a column does.
+void load_matrices(Thread* warp) {
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const auto at = [&](int row, int column) -> unsigned {
+      if (warp->transposed) std::swap(row, column);
+      return static_cast<const unsigned short*>(warp[8 * matrix + row].row)[column];
+    };
+    for (int lane = 0; lane < kWarp; ++lane)
+      warp[lane].matrices[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1)
+                                                                     << 16;
+  }
 }
 
 // Four neighbouring lanes hold a row of A and C, and a column of B, two elements to a register.

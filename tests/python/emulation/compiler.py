@@ -19,7 +19,7 @@ _FLAGS = (
     "-std=c++17 -O0 -w -pipe -fPIC -shared -nostdlib -fvisibility=hidden -ffp-contract=off "
     f"-fno-math-errno -fno-exceptions -fno-asynchronous-unwind-tables -fsanitize={_UNDEFINED}"
 )
-_STAGE = re.compile(r"^STAGE\((.*?)\)\s+(\w+)\(", re.MULTILINE)
+_STAGE = re.compile(r"^STAGE\((\d+).*?\)\s+(\w+)\(", re.MULTILINE)
 
 _Build = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
 _Substitute = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)

@@ -14,7 +14,7 @@ EXTENDED_SEEDS = range(FIRST_EXTENDED_SEED, FIRST_EXTENDED_SEED + 200)
 @pytest.mark.parametrize("seed", [*range(60), *EXTENDED_SEEDS[:20]])
 def test_program_agrees_with_the_model(run, seed):
     program = generate(seed)
-    compare(program, expected_of(program), outcome(program, run))
+    compare(program, expected_of(program), outcome(program, run, large=seed % 3 > 0))
 
 
 @pytest.mark.parametrize("name", ["round", "exp2", "expm1"])

@@ -49,7 +49,7 @@ def main():
             runs += 1
             compilations += back_end != "checked"
             try:
-                compare(program, expected, outcome(program, BACK_ENDS[back_end]))
+                compare(program, expected, outcome(program, BACK_ENDS[back_end], seed % 3 > 0))
             except MismatchError as error:
                 failed.add(seed)
                 print(f"# {back_end}, {target}\n{error}\n", flush=True)

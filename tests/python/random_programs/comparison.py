@@ -1,6 +1,7 @@
 """Runs a program on the model and on a back end, and compares all of their memory."""
 
 import ctypes
+import dataclasses
 
 import numpy as np
 
@@ -54,12 +55,17 @@ def expected_of(program):
         return program.call(kernel, model.Tensor)
 
 
-def outcome(program, run):
-    """The memory that `run(kernel, *arguments)` leaves."""
+def outcome(program, run, large=False):
+    """The memory that `run(kernel, *arguments)` leaves.
+
+    With `large`, the call also has an unused tensor that makes a GPU specialise the kernel.
+    """
+    unused = [np.zeros(4096)] * large
+    text = program.text.replace("def kernel(", "def kernel(unused, ") if large else program.text
     try:
-        kernel = tw.kernel(program.function(tw))
+        kernel = tw.kernel(dataclasses.replace(program, text=text).function(tw))
         return program.call(
-            lambda *arguments: run(kernel, *arguments),
+            lambda *arguments: run(kernel, *unused, *arguments),
             lambda view, dtype: _BFloat16(view) if dtype == "bfloat16" else view,
         )
     except Exception as error:

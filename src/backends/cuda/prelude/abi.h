@@ -4,7 +4,7 @@ namespace abi {
 
 using i64 = long long;
 
-/// Of every block.
+/// Of a block whose tiles have no small bounds.
 constexpr int kThreads = 256;
 
 /// The one parameter of a stage is an array of words, within the 4 KiB that every driver allows.

@@ -88,7 +88,34 @@ INLINE T select(bool condition, T a, T b) {
 template <class T>
 INLINE T sigmoid(T x) {
   const T small = exp(-fabs(x));  // exp(-x) would overflow where the result is subnormal
-  return (x < 0 ? small : 1) / (small + 1);
+  const T above = x < 0 ? small : 1;
+  const T below = small + 1;
+  if constexpr (same<T, f64>) return above / below;
+  // A divisor from 1 to 2 needs none of a division's tests.
+  const f32 inverse = device::reciprocal(below);
+  const f32 quotient = mul<f32>(above, inverse);
+  return ::fmaf(::fmaf(-below, quotient, above), inverse, quotient);
+}
+
+COLD f32 divide(f32 a, f32 b) { return a / b; }
+
+/// One correction of the product with the rounded `inverse` gives the correctly rounded quotient,
+/// unless something overflows or underflows (Brisebarre, Muller and Raina, 2004).
+template <int N>
+INLINE void divide_all(f32 (&x)[N], f32 divisor, f32 inverse) {
+  const auto size_of = [](f32 y) { return as<u32>(y) * 2 - 1; };  // zero becomes the largest
+  u32 least = ~0U;
+  f32 most = 0;
+  UNROLLED for (const f32 each : x) least = min(least, size_of(each)),
+                                    most = ::fmaxf(most, fabs(each));
+  if (least >= size_of(0x1p-90f) && most <= 0x1p90f && divisor >= 0x1p-30f && divisor <= 0x1p30f) {
+    UNROLLED for (f32& each : x) {
+      const f32 rough = mul(each, inverse);
+      each = ::fmaf(-::fmaf(divisor, rough, -each), inverse, rough);
+    }
+  } else {
+    UNROLLED for (f32& each : x) each = divide(each, divisor);
+  }
 }
 
 template <class T>

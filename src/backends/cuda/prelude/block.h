@@ -17,29 +17,52 @@ INLINE T shuffle_xor(T x, int flip) {
 
 /// Combines the values of the threads whose numbers differ only in the bits of `among`. Each of
 /// them combines in the same order, so they all get the same bits. Every thread must call it.
-template <class T, class Combine>
+template <int kThreads, class T, class Combine>
 INLINE T fold_across(T x, int among, Combine combine) {
   const int thread = device::thread();
   UNROLLED for (int bit = 1; bit < kWarp; bit *= 2) {
     if (!(among & bit)) continue;
     const T other = shuffle_xor(x, bit);
-    x = thread & bit ? combine(other, x) : combine(x, other);
+    // Only in float64 does the order of two operands show, in a NaN or the sign of a zero.
+    x = same<T, f64> && (thread & bit) ? combine(other, x) : combine(x, other);
   }
-  const int warps = among & -kWarp;
+  constexpr int kWarps = kThreads / kWarp;
+  const int warps = among / kWarp;
   if (warps == 0) return x;
-  T* exchange = reinterpret_cast<T*>(device::shared_memory());
+  // One lane's values from all warps lie side by side, so wide loads can take them.
+  T* exchange = reinterpret_cast<T*>(device::shared_memory()) + (thread & ~among) % kWarp * kWarps;
   device::barrier();
-  exchange[thread] = x;
+  if ((thread & among) % kWarp == 0) exchange[thread / kWarp] = x;
   device::barrier();
-  const T* group = exchange + (thread & ~warps);
+  const T* group = exchange + (thread / kWarp & ~warps & (kWarps - 1));
   x = group[0];
-  UNROLLED for (int warp = kWarp; warp < abi::kThreads; warp += kWarp) {
+  UNROLLED for (int warp = 1; warp < kWarps; ++warp) {
     if ((warp & ~warps) == 0) x = combine(x, group[warp]);
   }
   return x;
 }
 
-template <class S>
+/// Calls `update` in each thread that has a place `to`. Those with one place go in the order of
+/// their numbers. Every thread must call it.
+template <int kThreads, class S, class Update>
+INLINE void in_turn(S* to, Update update) {
+  // Places that share a slot take turns too. This multiplier spreads strided ones (Knuth's hash).
+  const u32 hash = u32(reinterpret_cast<u64>(to) / sizeof(S)) * 2654435761U >> 16;
+  i32* earliest = reinterpret_cast<i32*>(device::shared_memory()) + hash % (2 * kThreads);
+  const i32 rank = kThreads - device::thread();
+  for (bool waits = to; device::barrier_or(waits);) {
+    reinterpret_cast<i64*>(device::shared_memory())[device::thread()] = 0;
+    device::barrier();
+    if (waits) device::atomic_max(earliest, rank);
+    device::barrier();
+    if (waits && *earliest == rank) {
+      update();
+      waits = false;
+    }
+  }
+}
+
+template <int kThreads, class S>
 INLINE void fill(S* to, i64 count, Value<S> x) {
-  ROLLED for (i64 i = device::thread(); i < count; i += abi::kThreads) write(to + i, x);
+  ROLLED for (i64 i = device::thread(); i < count; i += kThreads) write(to + i, x);
 }

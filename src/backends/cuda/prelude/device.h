@@ -7,8 +7,9 @@
 
 #define INLINE __device__ __forceinline__
 #define COLD __device__ __noinline__
-// Without the 1, the assembler spills registers to fit more blocks on a multiprocessor.
-#define STAGE(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+// Left alone, the assembler saves registers to fit more blocks on a multiprocessor, even by
+// spilling some. A second number, 1, stops that.
+#define STAGE(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 namespace device {
 
@@ -21,6 +22,8 @@ INLINE char* shared_memory() {
   extern __shared__ uint4 memory[];
   return reinterpret_cast<char*>(memory);
 }
+
+INLINE unsigned shared_address(const void* memory) { return __cvta_generic_to_shared(memory); }
 
 // Every thread of a block must reach the same one of these.
 INLINE void barrier() { __syncthreads(); }
@@ -55,23 +58,33 @@ INLINE void store(void* memory, const void* registers) {
   memcpy(&bits, registers, kBytes);
   // Left to itself, the compiler splits some wide stores to share code with narrow ones.
   if constexpr (kBytes == 16) {
-    asm volatile("st.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(memory), "r"(bits.x), "r"(bits.y),
-                 "r"(bits.z), "r"(bits.w)
-                 : "memory");
+    if (__isShared(memory)) {
+      asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(memory)),
+                   "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+                   : "memory");
+    } else {
+      asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(memory)),
+                   "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+                   : "memory");
+    }
   } else {
     *static_cast<decltype(bits)*>(memory) = bits;
   }
 }
 
 /// Starts a copy of 4, 8 or 16 bytes from global to shared memory, both aligned to that size.
+/// Unless it `reads`, it writes zeros.
 template <int kBytes>
-INLINE void copy_async(void* shared, const void* global) {
-  const auto to = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+INLINE void copy_async(void* shared, const void* global, bool reads = true) {
   const auto from = __cvta_generic_to_global(global);
+  const int bytes = reads ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(from), "r"(bytes)
+                 : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)),
+                 "l"(from), "n"(kBytes), "r"(bytes)
                  : "memory");
   }
 }
@@ -83,6 +96,23 @@ INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int kPending>
 INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Loads four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8 i + r gives the address
+/// of row r of matrix i. A whole warp must call it.
+template <bool kTransposed>
+INLINE void load_matrices(unsigned (&x)[4], const void* row) {
+#define LDMATRIX(option)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                          \
+               : "r"(shared_address(row))                                                \
+               : "memory")
+  if constexpr (kTransposed) {
+    LDMATRIX(".trans");
+  } else {
+    LDMATRIX("");
+  }
+#undef LDMATRIX
 }
 
 /// c += a b on a warp's tensor cores, for 16 x 16 by 16 x 8, in the fragments of PTX's m16n8k16.
@@ -107,7 +137,18 @@ INLINE float half_to_float(unsigned short bits) {
   return x;
 }
 
-// These two round to nearest, with ties to even.
+// These three round to nearest, with ties to even.
+
+template <bool kBFloat>
+INLINE unsigned to_pair(float low, float high) {
+  unsigned bits;
+  if constexpr (kBFloat) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
 
 INLINE unsigned short float_to_half(float x) {
   unsigned short bits;
@@ -128,6 +169,26 @@ INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
 INLINE double add(double a, double b) { return __dadd_rn(a, b); }
 INLINE double sub(double a, double b) { return __dsub_rn(a, b); }
 INLINE double mul(double a, double b) { return __dmul_rn(a, b); }
+
+// These two give NaN if either operand is one, and take -0.0 for less than 0.0.
+
+INLINE float min(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE float max(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// 1 / x within one unit of the last place, where both are normal numbers.
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE void atomic_max(int* to, int x) { atomicMax(to, x); }
 
 /// For float, double, unsigned and unsigned long long.
 template <class T>

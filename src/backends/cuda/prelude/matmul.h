@@ -1,4 +1,4 @@
-// c = a b, by a whole block.
+// c = a b, or c += a b, by a whole block, for matrices of any size.
 
 constexpr int kDepthPerBlock = 256;  // terms that are added one after another
 
@@ -10,6 +10,9 @@ struct Matrix {
 
   INLINE S* at(i64 row, i64 column) const {
     return data + row * row_stride + column * column_stride;
+  }
+  INLINE void put(i64 row, i64 column, S x, bool adds) const {
+    *at(row, column) = adds ? add(*at(row, column), x) : x;
   }
   INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
@@ -24,7 +27,8 @@ INLINE u32 pair_of(Matrix<S> matrix, i64 row, i64 rows, i64 column, i64 columns)
 
 /// On tensor cores. A warp takes 16 x 32 results at a time.
 template <class S>
-INLINE void multiply_halves(Matrix<f32> c, Matrix<S> a, Matrix<S> b, i64 m, i64 n, i64 k) {
+INLINE void multiply_halves(Matrix<f32> c, Matrix<S> a, Matrix<S> b, i64 m, i64 n, i64 k,
+                            bool adds) {
   constexpr int kAcross = 4;
   const int group = device::thread() % kWarp / 4;
   const int pair = device::thread() % 4 * 2;
@@ -53,7 +57,8 @@ INLINE void multiply_halves(Matrix<f32> c, Matrix<S> a, Matrix<S> b, i64 m, i64 
     UNROLLED for (int i = 0; i < 4 * kAcross; ++i) {
       const i64 row = top + i / 2 % 2 * 8;
       const i64 column = left + i / 4 * 8 + pair + i % 2;
-      if (row < m && column < n) *c.at(row, column) = add(totals[i / 4][i % 4], sums[i / 4][i % 4]);
+      if (row < m && column < n)
+        c.put(row, column, add(totals[i / 4][i % 4], sums[i / 4][i % 4]), adds);
     }
   }
 }
@@ -68,7 +73,7 @@ INLINE T multiply_add(T a, T b, T c) {
 
 /// The threads form a square, and each keeps 4 x 4 results that lie a side of it apart.
 template <class T>
-INLINE void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m, i64 n, i64 k) {
+INLINE void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m, i64 n, i64 k, bool adds) {
   constexpr int kSide = 16;
   constexpr int kEach = 4;
   static_assert(kSide * kSide == abi::kThreads);
@@ -93,7 +98,7 @@ INLINE void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, i64 m, i64 n, i64 k)
         const i64 row = top + i / kEach * kSide;
         const i64 column = left + i % kEach * kSide;
         if (row < m && column < n)
-          *c.at(row, column) = add(totals[i / kEach][i % kEach], sums[i / kEach][i % kEach]);
+          c.put(row, column, add(totals[i / kEach][i % kEach], sums[i / kEach][i % kEach]), adds);
       }
     }
   }

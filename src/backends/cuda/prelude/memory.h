@@ -1,4 +1,4 @@
-// Wide accesses. In a mask, bit i selects element i of a pack.
+// Wide accesses. A mask is a bool for a whole pack, or a number whose bit i selects element i.
 
 /// Neighbouring elements that one thread moves together.
 template <class S, int N>
@@ -9,31 +9,59 @@ struct Pack {
 
   S at[N];
 
-  template <bool kConstant>
-  INLINE void load(const S* from, u32 mask = kAll) {
-    if (mask == kAll) {
-      UNROLLED for (int i = 0; i < N; i += kStep)
-          device::load<kAccess, kConstant>(at + i, from + i);
+  /// A bfloat16 is taken from its word, which is one instruction for either half.
+  INLINE Value<S> operator[](int i) const {
+    if constexpr (!same<S, bf16>) {
+      return read(at + i);
     } else {
-      UNROLLED for (int i = 0; i < N; ++i) at[i] = mask >> i & 1 ? from[i] : S{};
+      u32 pair;
+      memcpy(&pair, at + i / 2 * 2, sizeof pair);
+      return as<f32>(i % 2 ? pair & 0xFFFF0000 : pair << 16);
     }
   }
 
-  INLINE void store(S* to, u32 mask = kAll) const {
-    if (mask == kAll) {
+  static INLINE Pack of(const Value<S> (&x)[N]) {
+    Pack pack;
+    if constexpr ((same<S, f16> || same<S, bf16>)&&!kKeepNanBits) {
+      u32 pairs[N / 2];
+      UNROLLED for (int i = 0; i < N; i += 2) pairs[i / 2] =
+          device::to_pair<same<S, bf16>>(x[i], x[i + 1]);
+      memcpy(&pack, pairs, sizeof pack);
+    } else {
+      UNROLLED for (int i = 0; i < N; ++i) write(pack.at + i, x[i]);
+    }
+    return pack;
+  }
+
+  template <bool kConstant, class Mask>
+  INLINE void load(const S* from, Mask mask) {
+    if (bits(mask) == kAll) {
+      UNROLLED for (int i = 0; i < N; i += kStep)
+          device::load<kAccess, kConstant>(at + i, from + i);
+    } else {
+      UNROLLED for (int i = 0; i < N; ++i) at[i] = bits(mask) >> i & 1 ? from[i] : S{};
+    }
+  }
+
+  template <class Mask>
+  INLINE void store(S* to, Mask mask) const {
+    if (bits(mask) == kAll) {
       UNROLLED for (int i = 0; i < N; i += kStep) device::store<kAccess>(to + i, at + i);
     } else {
       UNROLLED for (int i = 0; i < N; ++i) {
-        if (mask >> i & 1) to[i] = at[i];
+        if (bits(mask) >> i & 1) to[i] = at[i];
       }
     }
   }
 
-  /// From global to shared memory. Only a whole pack goes asynchronously.
-  static INLINE void copy(S* to, u32 to_mask, const S* from, u32 from_mask) {
+  /// From global to shared memory. Only a pack that is read whole, or not at all, goes
+  /// asynchronously.
+  template <class ToMask, class FromMask>
+  static INLINE void copy(S* to, ToMask to_mask, const S* from, FromMask from_mask) {
     if constexpr (kAccess >= 4) {
-      if ((to_mask & from_mask) == kAll) {
-        UNROLLED for (int i = 0; i < N; i += kStep) device::copy_async<kAccess>(to + i, from + i);
+      if (bits(to_mask) == kAll && (same<FromMask, bool> || bits(from_mask) == kAll)) {
+        UNROLLED for (int i = 0; i < N; i += kStep)
+            device::copy_async<kAccess>(to + i, from + i, from_mask);
         return;
       }
     }
@@ -41,6 +69,9 @@ struct Pack {
     pack.template load<false>(from, from_mask);
     pack.store(to, to_mask);
   }
+
+  static INLINE u32 bits(bool all) { return all ? kAll : 0; }
+  static INLINE u32 bits(u32 mask) { return mask; }
 };
 
 /// Whether packs of N may start at each of these.

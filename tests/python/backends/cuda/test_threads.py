@@ -14,7 +14,7 @@ BARRIER = "device::barrier();"
 
 
 def stages_of(source):
-    return source[source.index("\nSTAGE(256)") :]
+    return source[source.index("\nSTAGE(") :]
 
 
 def without(statement, number):

@@ -1,0 +1,1 @@
+"""Our CUDA beside Triton's."""

@@ -1,0 +1,106 @@
+"""Each of our kernels beside a Triton kernel that takes the same tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+import cross_entropy
+import layer_norm
+import tilewright as tw
+from attention import attention
+from benchmarks.machine_code import triton_kernels as peers
+from gelu import gelu
+from matmul import matmul
+from rms_norm import rms_norm
+from rope import rope
+from softmax import softmax
+from square import square
+from tilewright import _core
+
+EPS = 1e-5
+
+
+@dataclass
+class Launch:
+    """Of a Triton kernel. `arguments` follow the tensors that it shares with ours."""
+
+    kernel: triton.JITFunction
+    grid: tuple[int, ...]
+    arguments: Sequence[Any]
+    warps: int
+
+    def __call__(self, *shared: object) -> None:
+        self.kernel[self.grid](*shared, *self.arguments, num_warps=self.warps)
+
+
+@dataclass
+class Pair:
+    label: str
+    ours: tw.Kernel
+    arguments: Sequence[Any]
+    peer: Launch
+    constants: Sequence[Any] = ()  # that only ours takes
+
+
+@tw.kernel
+def swiglu(gate: tw.Tensor, up: tw.Tensor, y: tw.Tensor) -> None:
+    for i in tw.tiles(y.shape[0]):
+        y[i] = gate[i] * tw.sigmoid(gate[i]) * up[i]
+
+
+def streaming_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
+    """On `size` x `size` elements."""
+    new = partial(torch.randn, dtype=dtype, device=device)
+    x, up, y = (new(size, size) for _ in range(3))
+    weight, bias = new(size), new(size)
+    targets = torch.randint(size, (size,), device=device)
+    losses, totals = new(size).float(), x.float().logsumexp(1)
+    width = min(size, 128)
+    q, k = (each.view(size, -1, width) for each in (x, up))
+    cos, sin = (new(size, width // 2).float() for _ in range(2))
+
+    def flat(kernel: triton.JITFunction) -> Launch:
+        return Launch(kernel, (triton.cdiv(size * size, 1024),), [size * size, 1024], 4)
+
+    def by_rows(kernel: triton.JITFunction) -> Launch:
+        return Launch(kernel, (size,), [size, triton.next_power_of_2(size)], 8)
+
+    return [
+        Pair("SwiGLU", swiglu, [x.view(-1), up.view(-1), y.view(-1)], flat(peers.swiglu)),
+        Pair("tanh GELU", gelu, [x.view(-1), y.view(-1)], flat(peers.gelu)),
+        Pair("`ops.gelu`", _core.gelu, [x.view(-1), y.view(-1)], flat(peers.exact_gelu), [False]),
+        Pair("square", square, [q, q.float()], flat(peers.square)),
+        Pair("softmax", softmax, [x, y], by_rows(peers.softmax)),
+        Pair("RMS norm", rms_norm, [x, weight, y, EPS], by_rows(peers.rms_norm)),
+        Pair("layer norm", layer_norm.layer_norm, [x, weight, bias, y, EPS], by_rows(peers.layer_norm)),
+        Pair("cross entropy", cross_entropy.cross_entropy, [x, targets, losses, totals], by_rows(peers.cross_entropy)),
+        Pair(
+            "its backward",
+            cross_entropy.cross_entropy_backward,
+            [x, targets, totals, losses, y],
+            by_rows(peers.cross_entropy_backward),
+        ),
+        Pair("RoPE", rope, [q, k, cos, sin], Launch(peers.rope, (size,), [q.shape[1], width // 2], 8)),
+    ]
+
+
+def product_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
+    """Triton gets the tiles, warps and steps that our compiler picks."""
+    new: Callable[..., Tensor] = partial(torch.randn, dtype=dtype, device=device)
+    a, b, c = (new(size, size) for _ in range(3))
+    pairs = []
+    for name, left, right in [("NN", a, b), ("NT", a, b.T), ("TN", a.T, b), ("TT", a.T, b.T)]:
+        arguments = [*left.stride(), *right.stride(), size, 128, 64]
+        peer = Launch(peers.matmul, (size // 128, size // 128), arguments, 8)
+        pairs.append(Pair(f"product, {name}", matmul, [left, right, c], peer))
+    for width in (64, 128):
+        heads = size // width
+        peer = Launch(peers.attention, (size // 64, heads), [size, width, 64], 4)
+        tensors = [new(heads, size, width) for _ in range(4)]
+        pairs.append(Pair(f"causal attention, width {width}", attention, tensors, peer))
+    return pairs
