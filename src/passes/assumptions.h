@@ -41,6 +41,10 @@ class Assumptions {
 
   bool match(std::span<const Argument> arguments) const;
 
+  /// Whether the left operands that a kernel computes will need no shared memory. They seldom do,
+  /// but only the generator can tell, so it clears this and starts again if memory runs out.
+  bool computed_operands_are_held = true;
+
  private:
   struct Guard {
     int slot;

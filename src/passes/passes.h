@@ -106,6 +106,9 @@ void retile_products(ir::Graph& graph, Assumptions& assumptions);
 /// Bounds the extents of tiles by their size classes.
 void specialise_sizes(ir::Graph& graph, Assumptions& assumptions);
 
+/// Drops the checks and the masks that every iteration of a variant passes.
+void prove_checks(ir::Graph& graph, Assumptions& assumptions);
+
 /// Has the users of a block's equal loads share the first one.
 void merge_loads(ir::Graph& graph, const Layout& layout);
 
@@ -142,7 +145,7 @@ void lower_to_nests(ir::Graph& graph, const Layout& layout, Assumptions* gpu);
 
 /// Has a GPU's loop copy the operands of its products from memory some iterations ahead, and those
 /// that do not change just once.
-void pipeline_operands(ir::Graph& graph, const Layout& layout);
+void pipeline_operands(ir::Graph& graph, const Layout& layout, const Assumptions& assumptions);
 
 /// Merges nests of one shape, passing values from one to the next in registers.
 void fuse_nests(ir::Graph& graph, const Layout& layout);

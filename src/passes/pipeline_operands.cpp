@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "passes/assumptions.h"
 #include "passes/lower_products.h"
 
 namespace tilewright::passes {
@@ -18,6 +19,20 @@ Node* target_of_copy(const Node* copy) { return copy->blocks[0].nodes[0]->memory
 
 int64_t bytes_of(const Node* buffer) {
   return product(*buffer->graph, buffer->shape)->range.high * size_of(buffer->dtype);
+}
+
+int64_t operand_bytes(const Block& stage, const Assumptions& assumptions) {
+  std::set<const Node*> in_memory;
+  walk(stage, [&](const Node* node) {
+    if (copies_an_operand(node)) in_memory.insert(target_of_copy(node));
+    if (node->op != Op::MatMul || !node->left()->memory()->find<attr::Operand>()) return;
+    in_memory.insert(node->right()->memory());
+    if (!assumptions.computed_operands_are_held || !is_half(node->left()->dtype))
+      in_memory.insert(node->left()->memory());
+  });
+  int64_t bytes = 0;
+  for (const Node* buffer : in_memory) bytes += bytes_of(buffer);
+  return bytes;
 }
 
 class LoopPipeliner : NestBuilder {
@@ -156,13 +171,10 @@ class LoopPipeliner : NestBuilder {
 
 }  // namespace
 
-void pipeline_operands(Graph& graph, const Layout& layout) {
+void pipeline_operands(Graph& graph, const Layout& layout, const Assumptions& assumptions) {
   for (Node* stage : graph.body.nodes) {
     if (stage->op != Op::Parallel) continue;
-    int64_t bytes = 0;
-    walk(stage->blocks[0], [&](const Node* node) {
-      if (node->find<attr::Operand>()) bytes += bytes_of(node);
-    });
+    int64_t bytes = operand_bytes(stage->blocks[0], assumptions);
     rewrite(stage->blocks[0], [&](Node* node, Block& block) {
       if (node->op == Op::For) LoopPipeliner(node, block).run(layout, bytes);
     });

@@ -22,6 +22,7 @@ using namespace ir;
 
 constexpr int kWorthKeeping = 8;
 constexpr size_t kMostViews = 4;
+constexpr int64_t kMostInRegisters = 1 << 14;  // elements, on a GPU
 
 bool is_stretched(const Node* operand, const Node* user) {
   return long_extents(operand->shape).size() < long_extents(user->shape).size();
@@ -151,7 +152,6 @@ class ScratchPlanner {
 
   /// Whether a GPU should load a tile once for several statements. A product copies its own.
   bool suits_registers(const Node* load) {
-    constexpr int64_t kMostInRegisters = 1 << 14;
     const std::set<int>& sinks = facts_[load].sinks;
     return on_gpu_ && sinks.size() > 1 && load->memory()->op == Op::Tensor &&
            product(*load->graph, load->shape)->range.high <= kMostInRegisters &&
@@ -166,8 +166,11 @@ class ScratchPlanner {
     const Facts& facts = facts_[tile];
     if (tile->find<attr::InPlace>()) return false;
     if (facts.required || is_always_kept(tile)) return true;
-    const bool recomputed =
-        facts.repeated || facts.sinks.size() > 1 || facts.views.size() > kMostViews;
+    // A GPU would rather compute a long tile twice than write it to its main memory.
+    const bool is_long =
+        on_gpu_ && product(*tile->graph, tile->shape)->range.low > kMostInRegisters;
+    const bool recomputed = facts.repeated || facts.sinks.size() > (is_long ? 2U : 1U) ||
+                            facts.views.size() > kMostViews;
     const bool multiplies = facts.rearrangements > 1 && facts.views.size() > facts.sinks.size();
     // A reshape costs nothing itself, so its source is the better one to keep.
     if (tile->op != Op::Reshape && (multiplies || (facts.cost >= kWorthKeeping && recomputed)))

@@ -17,6 +17,8 @@ using ir::Block;
 using ir::Node;
 using ir::Op;
 
+constexpr int64_t kSharedOnEveryCard = 99 << 10;
+
 std::string prelude(const ir::Graph& graph) {
   const std::map<std::string_view, std::string_view> files = {
 #include "cuda_prelude.inc"
@@ -74,9 +76,8 @@ class StageWriter {
       Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
       if (tasks->uniform) spec.launches.front().tasks = spec.values.add(tasks);
     });
-    const auto is_heavy = [&](const Node* node) {
-      return is_loop(node->op) || node->op == Op::MatMul ||
-             (node->op == Op::Nest && node->rank() > 0 && !stage_.layout_of(node).is_fixed());
+    const auto is_heavy = [](const Node* node) {
+      return is_loop(node->op) || node->op == Op::MatMul;
     };
     return {body, !repeats_ && !contains(stage_.body, is_heavy)};
   }
@@ -279,9 +280,18 @@ Code generate(const ir::Graph& safe, const passes::Layout& layout,
     return on_new_stack([&] { return generate(safe, layout, example); });
   const auto spec = std::make_shared<LaunchSpec>();
   const auto assumptions = std::make_shared<passes::Assumptions>(layout, example);
-  spec->graph = safe.clone();
-  passes::lower(*spec->graph, layout, assumptions.get());
-  const std::vector<Stage> stages = split_into_stages(*spec->graph, layout);
+  const auto lower = [&] {
+    spec->graph = safe.clone();
+    passes::lower(*spec->graph, layout, assumptions.get());
+    return split_into_stages(*spec->graph, layout);
+  };
+  std::vector<Stage> stages = lower();
+  if (std::ranges::any_of(
+          stages, [](const Stage& stage) { return stage.shared_bytes > kSharedOnEveryCard; })) {
+    *assumptions = passes::Assumptions(layout, example);
+    assumptions->computed_operands_are_held = false;
+    stages = lower();
+  }
 
   // A serial stage that stops, or is skipped, has all later stages skipped.
   std::vector<const Stage*> prerequisites = {nullptr};

@@ -17,7 +17,7 @@ using ir::Node;
 using ir::Op;
 
 // A thread keeps several loads in flight, which hides their latency.
-constexpr int64_t kBytesInFlight = 128;
+constexpr int64_t kBytesInFlight = 64;
 constexpr int64_t kMostPacksInFlight = 4;
 constexpr int64_t kMostUnrolledPoints = 16;
 // A thread adds at most this many floats one after another, which bounds the error of a sum.
@@ -163,8 +163,10 @@ class NestWriter {
   void write_kept_axes(int axis, const std::string& active) {
     if (axis > inner_) return write_totals(active);
     if (!is_kept(axis)) return write_kept_axes(axis + 1, active);
-    walk(axis, 1, "0", extent(axis),
-         [&] { write_kept_axes(axis + 1, cat(active, " && ", inside(axis))); });
+    walk(axis, 1, "0", extent(axis), [&] {
+      write_kept_axes(axis + 1,
+                      points_.stays_in_registers() ? active : cat(active, " && ", inside(axis)));
+    });
   }
 
   void write_totals(const std::string& active) {
@@ -226,7 +228,7 @@ class NestWriter {
     }
     if (is_kept(axis)) return write_other_axes(axis + 1);
     walk(axis, 1, "0", extent(axis), [&] {
-      out_.block(cat("if (", inside(axis), ")"), [&] {
+      out_.block(points_.stays_in_registers() ? "" : cat("if (", inside(axis), ")"), [&] {
         bind(axis);
         write_other_axes(axis + 1);
       });
@@ -243,6 +245,7 @@ class NestWriter {
   }
 
   void write_rest(const std::string& whole) {
+    if (points_.stays_in_registers()) return points_.write_all(pack(false), kept_);
     out_.block(whole.empty() ? "" : cat("if (", positions_[inner_], " >= ", whole, ")"),
                [&] { points_.write_singly(pack(false), extent(inner_)); });
   }

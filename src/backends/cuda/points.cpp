@@ -23,6 +23,12 @@ const Node* unrounded(const Node* sink) {
   return rounds ? value->args[0] : value;
 }
 
+/// A swizzle keeps only 16 bytes together.
+bool splits_packs(const Node* memory, int pack) {
+  const auto* operand = memory->find<ir::attr::Operand>();
+  return operand && operand->swizzled && pack * size_of(memory->dtype) > 16;
+}
+
 /// The address of a tensor's lowest element with Min, and that of its highest with Max.
 std::string end_of(Writer& out, Node* tensor, Op extreme) {
   ir::Graph& graph = *tensor->graph;
@@ -64,12 +70,18 @@ PointWriter::PointWriter(const Context& context, const Node* nest)
       out_(context.out),
       nest_(nest),
       threads_(context.stage.layout_of(nest)),
-      size_(threads_.pack()) {
+      size_(threads_.pack()),
+      stays_in_registers_(threads_.is_fixed() && !contains(nest->blocks[0], [](const Node* sink) {
+                            return sink->op == Op::Check;
+                          })) {
   for (const Access& access : accesses_of(nest)) {
     const MemorySpace space = context.stage.space_of(access.memory);
+    stays_in_registers_ &= space == MemorySpace::Registers ||
+                           (space == MemorySpace::Private && !passes::moving_axes(access.node));
     if (space == MemorySpace::Registers) {
       access.writes ? void(writes_registers_ = true) : from_registers_.push_back(access.node);
-    } else if (size_ > 1 && space != MemorySpace::Private && is_contiguous(access, nest)) {
+    } else if (size_ > 1 && space != MemorySpace::Private && is_contiguous(access, nest) &&
+               !splits_packs(access.memory, size_)) {
       wide_.push_back(access);
     }
   }
@@ -244,11 +256,7 @@ PointWriter::Names PointWriter::write_divisions(const Pack& pack, const Names& l
       bind_loaded(loaded, quotients);
       out_.line(cat(name, "[l] = ", out_.scalar(division->args[0]), ";"));
     });
-    out_.line(cat(
-        "divide_all(", name, ", ", out_.scalar(division->args[1]), ", ",
-        out_.scalar(ir::compute(Op::Div, {nest_->graph->constant(ir::Scalar::of(1), DType::Float32),
-                                          division->args[1]})),
-        ");"));
+    out_.line(cat("divide_all(", name, ", ", out_.scalar(division->args[1]), ");"));
     quotients[division] = name;
   }
   return quotients;
@@ -290,7 +298,20 @@ void PointWriter::write_singly(const Pack& pack, const std::string& end) {
                  [&] { write_sinks(pack, {}); });
 }
 
-void PointWriter::write_sinks(const Pack& pack, const Names& staged) {
+void PointWriter::write_all(const Pack& pack, unsigned kept) {
+  for_each_point(pack, "", [&] {
+    std::vector<std::string> inside = {"true"};
+    for (int axis = 0; axis < nest_->rank() && any_fold(nest_); ++axis) {
+      const ir::Nodes sides = {ir::nest_axis(*nest_->graph, axis), nest_->shape[axis]};
+      if (!(kept >> axis & 1))
+        inside.push_back(join(sides, " < ", [&](const Node* side) { return out_.scalar(side); }));
+    }
+    write_sinks(pack, {}, cat("if (", join(inside, " && "), ") "));
+  });
+}
+
+/// `counts` guards the folds.
+void PointWriter::write_sinks(const Pack& pack, const Names& staged, const std::string& counts) {
   // Spelling a statement reads its operands, and all reads come before all writes.
   std::vector<std::string> statements;
   for (const Node* sink : nest_->blocks[0].nodes) {
@@ -302,7 +323,8 @@ void PointWriter::write_sinks(const Pack& pack, const Names& staged) {
     }
     if (sink->op == Op::Fold) {
       const std::string value = out_.scalar(sink->stored());
-      statements.push_back(cat(totals.at(sink), " = ", combine(sink, totals.at(sink), value), ";"));
+      statements.push_back(
+          cat(counts, totals.at(sink), " = ", combine(sink, totals.at(sink), value), ";"));
     } else if (staged.contains(sink)) {
       const std::string& name = staged.at(sink);
       if (name.empty()) continue;  // a pack is stored as it was loaded

@@ -36,6 +36,11 @@ class PointWriter {
   PointWriter(const Context& context, const ir::Node* nest);
 
   bool uses_registers() const { return !from_registers_.empty() || writes_registers_; }
+
+  /// Whether it touches no memory. Points beyond its extents can then be computed like the others,
+  /// with no branch, since nothing uses their values.
+  bool stays_in_registers() const { return stays_in_registers_; }
+
   bool has_wide_accesses() const { return !wide_.empty(); }
 
   /// Bytes that a thread loads for one pack.
@@ -57,6 +62,9 @@ class PointWriter {
   /// The points of one pack that lie before `end`, an element at a time.
   void write_singly(const Pack& pack, const std::string& end);
 
+  /// All points of a pack, for a nest that stays in registers. Its folds keep the axes `kept`.
+  void write_all(const Pack& pack, unsigned kept);
+
   /// The variable that each fold adds to. Its text may mention `l`, the point's place in its pack.
   std::map<const ir::Node*, std::string> totals;
 
@@ -76,7 +84,7 @@ class PointWriter {
   Names write_divisions(const Pack& pack, const Names& loaded);
   void write_copy(const Pack& pack);
   void write_pack(const Pack& pack, const Names& loaded);
-  void write_sinks(const Pack& pack, const Names& staged);
+  void write_sinks(const Pack& pack, const Names& staged, const std::string& counts = "");
 
   const Context& context_;
   Writer& out_;
@@ -86,6 +94,7 @@ class PointWriter {
   std::vector<Access> wide_;
   ir::Nodes from_registers_;
   bool writes_registers_ = false;
+  bool stays_in_registers_;
 };
 
 }  // namespace tilewright::cuda

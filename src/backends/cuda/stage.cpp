@@ -33,7 +33,9 @@ int choose_threads(const Stage& stage) {
                                            : abi::kThreads / kWarp);
   });
   if (warps > 0) return warps * kWarp;
-  if (points > kMostInRegisters) return abi::kThreads;
+  // A loop tends to hold many values at once, and a larger block has fewer registers for a thread.
+  const bool loops = contains(stage.body, [](const Node* node) { return is_loop(node->op); });
+  if (points > kMostInRegisters || (loops && points > 8 * abi::kThreads)) return abi::kThreads;
   const bool reduces = contains(stage.body, [](const Node* node) { return node->op == Op::Fold; });
   const double wanted =
       reduces ? std::max(std::min<double>(points / 8, abi::kThreads), points / 16) : points / 8;

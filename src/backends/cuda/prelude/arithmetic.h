@@ -99,10 +99,11 @@ INLINE T sigmoid(T x) {
 
 COLD f32 divide(f32 a, f32 b) { return a / b; }
 
-/// One correction of the product with the rounded `inverse` gives the correctly rounded quotient,
+/// One correction of the product with the rounded inverse gives the correctly rounded quotient,
 /// unless something overflows or underflows (Brisebarre, Muller and Raina, 2004).
 template <int N>
-INLINE void divide_all(f32 (&x)[N], f32 divisor, f32 inverse) {
+INLINE void divide_all(f32 (&x)[N], f32 divisor) {
+  const f32 inverse = divide(1, divisor);
   const auto size_of = [](f32 y) { return as<u32>(y) * 2 - 1; };  // zero becomes the largest
   u32 least = ~0U;
   f32 most = 0;

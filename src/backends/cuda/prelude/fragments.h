@@ -134,7 +134,7 @@ class TiledProduct {
 
   /// Only the last step of a loop is short, so the others need not test their loads.
   template <class Left, class Right>
-  static INLINE void clear_beyond(Left a, Right b, int depth) {
+  static COLD void clear_beyond(Left a, Right b, int depth) {
     device::barrier();
     a.template clear_beyond<kThreads, kLeftByDepth>(depth);
     b.template clear_beyond<kThreads, kRightByDepth>(depth);

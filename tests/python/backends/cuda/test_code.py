@@ -50,7 +50,7 @@ EXAMPLES = {
     "gelu_staged.gelu_staged": (
         [single(9), single(9), 1024, 4],
         [
-            r"cp\.async\.cg\.shared\.global.*16;",
+            r"cp\.async\.cg\.shared\.global.*, 16,",
             r"cp\.async\.commit_group",
             r"cp\.async\.wait_group",
         ],

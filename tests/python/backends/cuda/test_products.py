@@ -36,7 +36,7 @@ def assert_close(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("layouts", itertools.product([torch.clone, transposed], repeat=2), ids=["NN", "NT", "TN", "TT"])
+@pytest.mark.parametrize("layouts", list(itertools.product([torch.clone, transposed], repeat=2)), ids=["NN", "NT", "TN", "TT"])
 def test_every_transpose(gpu, dtype, layouts):
     for m, n, k in [(64, 128, 320), (70, 45, 203)]:
         a, b = layouts[0](whole_numbers(m, k, dtype=dtype)), layouts[1](whole_numbers(k, n, dtype=dtype))
