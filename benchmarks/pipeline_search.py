@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from tests.python.published_rows import ROWS
+from tests.python.pipeline.published_rows import ROWS
 
 from benchmarks.harness import print_header, print_row, sized
 from tilewright import pipeline

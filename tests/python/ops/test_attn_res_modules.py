@@ -89,11 +89,11 @@ def test_a_new_module_takes_the_mean_of_the_blocks():
     assert repr(x.add(b)) == f"<AttnResStream of (5, {WIDTH}) after 1 of 3 layers>"
 
 
-def test_a_block_reads_the_finished_ones_once(monkeypatch):
+def test_a_block_reads_the_finished_ones_once_in_two_phases(monkeypatch):
     counts, launch = [], _core.attn_res.mix
     monkeypatch.setattr(_core.attn_res, "mix", lambda *a: (counts.append(len(a[3])), launch(*a)))
     Stack(7, 3)(torch.randn(2, WIDTH))
-    assert counts == [1, 2, 3]
+    assert counts == ([1, 2, 3] if Stack.two_phase else [1, 2, 2, 2, 3, 3, 3, 4])
 
 
 @pytest.mark.parametrize("block_size", [1, 2, 3])
@@ -226,13 +226,9 @@ def test_the_example_learns_along_the_unfused_curve(capsys):
     assert "ms a step" in times and "follow one curve" in verdict
 
 
-def test_the_example_notices_a_wrong_merge(monkeypatch):
-    launch = _core.attn_res.merge
-
-    def shifted(query, gain, eps, mix, log_sum, *rest):
-        launch(query, gain, eps, mix, log_sum + 1, *rest)
-
-    monkeypatch.setattr(_core.attn_res, "merge", shifted)
+def test_the_example_notices_a_wrong_mix(monkeypatch):
+    launch = _core.attn_res.mix
+    monkeypatch.setattr(_core.attn_res, "mix", lambda queries, *rest: launch(queries + 1, *rest))
     with pytest.raises(AssertionError, match="losses differ"):
         train_attn_res.main(SMALL)
 
