@@ -13,8 +13,23 @@ import torch
 import tilewright as tw
 
 
+def weigh(total: tw.Tile, weights: tw.Tile, values: tw.Tile, precise: bool = True) -> tw.Tile:
+    """total + weights @ values.
+
+    A GPU's tensor cores need both operands in 16 bits. FlashAttention rounds the weights. If that
+    is not precise enough, a second product adds what the rounding lost.
+    """
+    if values.dtype not in (tw.float16, tw.bfloat16):
+        return total + tw.dot(weights, values)
+    rounded = weights.to(values.dtype)
+    total = total + tw.dot(rounded, values)
+    return total + tw.dot((weights - rounded).to(values.dtype), values) if precise else total
+
+
 @tw.kernel
-def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor) -> None:
+def attention(
+    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor, precise: tw.Const[bool] = True
+) -> None:
     """All four are (heads, tokens, width). The values may have a width of their own."""
     assert q.shape == k.shape, f"q has shape {q.shape}, but k has {k.shape}"
     assert v.shape == out.shape, f"v has shape {v.shape}, but out has {out.shape}"
@@ -26,15 +41,14 @@ def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor) -> None:
             total = tw.zeros((i, 1))
             weighted = tw.zeros((i, v.shape[2]))
             for j in tw.steps(i.stop, 64):
-                # A GPU's tensor cores take two 16-bit operands. So the scale comes after this
-                # product, and the weights are rounded before the next.
+                # Scaled afterwards, so that 16-bit operands reach a GPU's tensor cores.
                 scores = tw.dot(queries, k[head, j, :].T) * scale
                 scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
                 new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
-                weighted = weighted * decay + tw.dot(weights.to(v.dtype), v[head, j, :])
+                weighted = weigh(weighted * decay, weights, v[head, j, :], precise)
                 largest = new_largest
             out[head, i, :] = weighted / total
 

@@ -14,6 +14,7 @@ import math
 import torch
 
 import tilewright as tw
+from attention import weigh
 
 
 @tw.kernel
@@ -39,7 +40,7 @@ def packed_attention(
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
-                weighted = weighted * decay + tw.dot(weights.to(v.dtype), v[j, head, :])
+                weighted = weigh(weighted * decay, weights, v[j, head, :])
                 largest = new_largest
             out[i, head, :] = weighted / total
 

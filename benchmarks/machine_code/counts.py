@@ -70,7 +70,9 @@ def of_source(source: str) -> MachineCode:
     cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, cubin)
     nvrtc.nvrtcDestroyProgram(program)
-    ((shared_bytes, threads),) = re.findall(r"^// (\d+) bytes of shared.*\nSTAGE\((\d+)", source, re.M)
+    ((shared_bytes, threads),) = re.findall(
+        r"^// (\d+) bytes of shared.*\nSTAGE\((\d+)", source, re.M
+    )
     return _read(bytes(cubin), int(shared_bytes), int(threads))
 
 
@@ -81,7 +83,9 @@ def ours(pair: Pair) -> MachineCode:
 def theirs(pair: Pair) -> MachineCode:
     """Specialised as a launch would do it: on ones, and on multiples of 16."""
     kernel, signature, constants, aligned = pair.peer.kernel, {}, {}, {}
-    for parameter, value in zip(kernel.params, [*pair.arguments, *pair.peer.arguments], strict=True):
+    for parameter, value in zip(
+        kernel.params, [*pair.arguments, *pair.peer.arguments], strict=True
+    ):
         is_tensor = isinstance(value, torch.Tensor)
         if parameter.is_constexpr or (not is_tensor and value == 1):
             signature[parameter.name], constants[parameter.name] = "constexpr", value

@@ -46,6 +46,20 @@ class Pair:
     peer: Launch
     constants: Sequence[Any] = ()  # that only ours takes
 
+    def launch_ours(self, *arguments: object) -> None:
+        self.ours(*arguments, *self.constants)
+
+
+def results_of(pair: Pair) -> tuple[list[Tensor], ...]:
+    """The tensors that our kernel leaves, and those that Triton's does, from equal copies."""
+
+    def after(launch: Callable[..., None]) -> list[Tensor]:
+        copies = [each.clone() if isinstance(each, Tensor) else each for each in pair.arguments]
+        launch(*copies)
+        return [each for each in copies if isinstance(each, Tensor)]
+
+    return after(pair.launch_ours), after(pair.peer)
+
 
 @tw.kernel
 def swiglu(gate: tw.Tensor, up: tw.Tensor, y: tw.Tensor) -> None:
@@ -74,33 +88,52 @@ def streaming_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
         Pair("SwiGLU", swiglu, [x.view(-1), up.view(-1), y.view(-1)], flat(peers.swiglu)),
         Pair("tanh GELU", gelu, [x.view(-1), y.view(-1)], flat(peers.gelu)),
         Pair("`ops.gelu`", _core.gelu, [x.view(-1), y.view(-1)], flat(peers.exact_gelu), [False]),
+        Pair(
+            "`ops.gelu`'s backward",
+            _core.gelu_backward,
+            [x.view(-1), up.view(-1), y.view(-1)],
+            flat(peers.exact_gelu_backward),
+            [False],
+        ),
         Pair("square", square, [q, q.float()], flat(peers.square)),
         Pair("softmax", softmax, [x, y], by_rows(peers.softmax)),
         Pair("RMS norm", rms_norm, [x, weight, y, EPS], by_rows(peers.rms_norm)),
-        Pair("layer norm", layer_norm.layer_norm, [x, weight, bias, y, EPS], by_rows(peers.layer_norm)),
-        Pair("cross entropy", cross_entropy.cross_entropy, [x, targets, losses, totals], by_rows(peers.cross_entropy)),
         Pair(
-            "its backward",
+            "layer norm",
+            layer_norm.layer_norm,
+            [x, weight, bias, y, EPS],
+            by_rows(peers.layer_norm),
+        ),
+        Pair(
+            "cross entropy",
+            cross_entropy.cross_entropy,
+            [x, targets, losses, totals],
+            by_rows(peers.cross_entropy),
+        ),
+        Pair(
+            "cross entropy's backward",
             cross_entropy.cross_entropy_backward,
             [x, targets, totals, losses, y],
             by_rows(peers.cross_entropy_backward),
         ),
-        Pair("RoPE", rope, [q, k, cos, sin], Launch(peers.rope, (size,), [q.shape[1], width // 2], 8)),
+        Pair(
+            "RoPE", rope, [q, k, cos, sin], Launch(peers.rope, (size,), [q.shape[1], width // 2], 8)
+        ),
     ]
 
 
 def product_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
-    """Triton gets the tiles, warps and steps that our compiler picks."""
+    """Of the usual tiles for a product, Triton gets those that give it the fewest instructions."""
     new: Callable[..., Tensor] = partial(torch.randn, dtype=dtype, device=device)
     a, b, c = (new(size, size) for _ in range(3))
-    pairs = []
+    pairs, columns = [], min(size, 256)
     for name, left, right in [("NN", a, b), ("NT", a, b.T), ("TN", a.T, b), ("TT", a.T, b.T)]:
-        arguments = [*left.stride(), *right.stride(), size, 128, 64]
-        peer = Launch(peers.matmul, (size // 128, size // 128), arguments, 8)
+        arguments = [*left.stride(), *right.stride(), size, 128, columns, 64]
+        peer = Launch(peers.matmul, (size // 128, size // columns), arguments, 8)
         pairs.append(Pair(f"product, {name}", matmul, [left, right, c], peer))
     for width in (64, 128):
         heads = size // width
         peer = Launch(peers.attention, (size // 64, heads), [size, width, 64], 4)
         tensors = [new(heads, size, width) for _ in range(4)]
-        pairs.append(Pair(f"causal attention, width {width}", attention, tensors, peer))
+        pairs.append(Pair(f"causal attention, width {width}", attention, tensors, peer, [False]))
     return pairs

@@ -27,4 +27,8 @@ def static_counts() -> None:
     sizes = 4096, torch.bfloat16, "cpu"
     _table(streaming_pairs(*sizes), "instructions", lambda code: len(code.instructions))
     print()
-    _table(product_pairs(*sizes), "instructions for each `mma`", lambda code: round(code.instructions_per_mma(), 2))
+    _table(
+        product_pairs(*sizes),
+        "instructions for each `mma`",
+        lambda code: round(code.instructions_per_mma(), 2),
+    )

@@ -13,7 +13,9 @@ def _chunk(count: tensor, block: constexpr) -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def _row(x: tensor, stride: tensor, width: tensor, block: constexpr, other: constexpr = 0) -> tensor:
+def _row(
+    x: tensor, stride: tensor, width: tensor, block: constexpr, other: constexpr = 0
+) -> tensor:
     at = tl.arange(0, block)
     return tl.load(x + tl.program_id(0) * stride + at, at < width, other).to(tl.float32)
 
@@ -47,6 +49,16 @@ def exact_gelu(x: tensor, y: tensor, count: tensor, block: constexpr) -> None:
 
 
 @triton.jit
+def exact_gelu_backward(x: tensor, dy: tensor, dx: tensor, count: tensor, block: constexpr) -> None:
+    at, inside = _chunk(count, block)
+    v = tl.load(x + at, inside).to(tl.float32)
+    slope = (
+        0.5 * (1 + tl.erf(v * 0.7071067811865476)) + v * tl.exp(-0.5 * v * v) * 0.3989422804014327
+    )
+    tl.store(dx + at, tl.load(dy + at, inside) * slope, inside)
+
+
+@triton.jit
 def square(x: tensor, y: tensor, count: tensor, block: constexpr) -> None:
     at, inside = _chunk(count, block)
     v = tl.load(x + at, inside).to(tl.float32)
@@ -61,7 +73,9 @@ def softmax(x: tensor, y: tensor, width: tensor, block: constexpr) -> None:
 
 
 @triton.jit
-def rms_norm(x: tensor, weight: tensor, y: tensor, eps: tensor, width: tensor, block: constexpr) -> None:
+def rms_norm(
+    x: tensor, weight: tensor, y: tensor, eps: tensor, width: tensor, block: constexpr
+) -> None:
     v = _row(x, width, width, block)
     scale = tl.rsqrt(tl.sum(v * v, 0) / width + eps)
     _put_row(y, width, width, v * scale * _row(weight, 0, width, block))
@@ -79,7 +93,12 @@ def layer_norm(
 
 @triton.jit
 def cross_entropy(
-    logits: tensor, targets: tensor, losses: tensor, log_totals: tensor, width: tensor, block: constexpr
+    logits: tensor,
+    targets: tensor,
+    losses: tensor,
+    log_totals: tensor,
+    width: tensor,
+    block: constexpr,
 ) -> None:
     row = tl.program_id(0)
     v, target = _row(logits, width, width, block, -float("inf")), tl.load(targets + row)
@@ -92,7 +111,13 @@ def cross_entropy(
 
 @triton.jit
 def cross_entropy_backward(
-    logits: tensor, targets: tensor, log_totals: tensor, dlosses: tensor, dlogits: tensor, width: tensor, block: constexpr
+    logits: tensor,
+    targets: tensor,
+    log_totals: tensor,
+    dlosses: tensor,
+    dlogits: tensor,
+    width: tensor,
+    block: constexpr,
 ) -> None:
     row = tl.program_id(0)
     target = tl.load(targets + row)
@@ -119,15 +144,24 @@ def rope(q: tensor, k: tensor, cos: tensor, sin: tensor, heads: constexpr, half:
 
 @triton.jit
 def matmul(
-    a: tensor, b: tensor, c: tensor, a_row: tensor, a_column: tensor, b_row: tensor, b_column: tensor,
-    size: tensor, side: constexpr, step: constexpr,
+    a: tensor,
+    b: tensor,
+    c: tensor,
+    a_row: tensor,
+    a_column: tensor,
+    b_row: tensor,
+    b_column: tensor,
+    size: tensor,
+    height: constexpr,
+    width: constexpr,
+    step: constexpr,
 ) -> None:
     """Of square matrices of whole tiles, which is its best case."""
-    i = tl.program_id(0) * side + tl.arange(0, side)[:, None]
-    j = tl.program_id(1) * side + tl.arange(0, side)[None, :]
+    i = tl.program_id(0) * height + tl.arange(0, height)[:, None]
+    j = tl.program_id(1) * width + tl.arange(0, width)[None, :]
     left = a + i * a_row + tl.arange(0, step)[None, :] * a_column
     right = b + tl.arange(0, step)[:, None] * b_row + j * b_column
-    total = tl.zeros((side, side), tl.float32)
+    total = tl.zeros((height, width), tl.float32)
     for _ in range(0, size, step):
         total = tl.dot(tl.load(left), tl.load(right), total)
         left, right = left + step * a_column, right + step * b_row
@@ -138,7 +172,7 @@ def matmul(
 def attention(
     q: tensor, k: tensor, v: tensor, out: tensor, tokens: tensor, width: constexpr, side: constexpr
 ) -> None:
-    """examples/attention.py, for whole tiles."""
+    """examples/attention.py with rounded weights, for whole tiles."""
     rows = tl.arange(0, side)
     tile = (tl.program_id(1) * tokens + rows[:, None]) * width + tl.arange(0, width)[None, :]
     i = tl.program_id(0) * side

@@ -20,6 +20,8 @@ class Assumptions {
   /// what holds for every call. No question may be asked once `example` has gone.
   explicit Assumptions(Layout layout, std::span<const Argument> example = {});
 
+  bool is_general() const { return general_; }
+
   /// Whether every axis and every offset in a tensor is below `kNarrow`.
   bool is_narrow() const { return narrow_; }
   static constexpr int64_t kNarrow = int64_t{1} << 30;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "ir/builder/typing.h"
 #include "passes/bounds.h"
 #include "passes/lower_products.h"
 #include "passes/passes.h"
@@ -72,12 +73,14 @@ bool stores_a_product(const Node* store, const Layout& layout) {
          std::ranges::equal(dot->shape, store->shape, is_not_broadcast);
 }
 
+bool is_shallow(const Node* dot) { return dot->left()->shape.back()->range.high <= kDeepestTile; }
+
 bool suits_registers(const Node* store) {
   const Node* memory = store->memory();
   return memory->op == Op::Buffer && !memory->find<attr::Staged>() &&
          memory->rank() == store->rank() &&
          std::ssize(store->get<attr::MemoryAccess>().whole_axes) == store->rank() &&
-         store->stored()->left()->shape.back()->range.high <= kDeepestTile;
+         is_shallow(store->stored());
 }
 
 /// Whether, at the end of `block`, the elements of `store` hold `value` already.
@@ -97,7 +100,7 @@ bool holds(const Node* store, const Node* value, const Block& block, const Layou
 
 /// `store` now takes a copy of its Dot, which stands just before it.
 void compute_in_place(Node* store, Block& block, const Layout& layout) {
-  Graph& graph = *store->graph;
+  Graph& graph = *store->stored()->graph;
   Node dot = *store->stored();
   std::erase(block.nodes, store->stored());
   for (Node* accumulator : dot.operands(Role::Accumulator)) {
@@ -109,6 +112,18 @@ void compute_in_place(Node* store, Block& block, const Layout& layout) {
   dot.args = {dot.left(), dot.right()};
   dot.attributes = attr::InPlace{};
   store->set(Role::Stored, graph.append(block, std::move(dot)));
+}
+
+/// Tensor cores add to their result for nothing, so the Dot becomes a load of where they did.
+void accumulate_in_a_buffer(Node* dot, Block& block, const Layout& layout) {
+  Graph& graph = *dot->graph;
+  Node* buffer = graph.append(
+      block, {.op = Op::Buffer, .dtype = dot->dtype, .shape = dot->shape, .where = dot->where});
+  Node store = whole_access(Op::Store, buffer, dot->shape, dot->where);
+  store.args.push_back(dot);
+  compute_in_place(&store, block, layout);
+  graph.append(block, std::move(store));
+  graph.redefine(dot, whole_access(Op::Load, buffer, dot->shape, dot->where));
 }
 
 /// The node itself becomes the sum, so that its users need not change.
@@ -133,6 +148,11 @@ void legalise_dots(Graph& graph, const Layout& layout, Processor processor) {
     if (stores_a_product(node, layout) && (processor == Processor::Cpu || suits_registers(node)) &&
         users[node->stored()->id] == 1)
       compute_in_place(node, block, layout);
+  });
+  rewrite(graph.body, [&](Node* node, Block& block) {
+    if (processor == Processor::Gpu && !node->operands(Role::Accumulator).empty() &&
+        suits_tensor_cores(node) && is_shallow(node))
+      accumulate_in_a_buffer(node, block, layout);
   });
   rewrite(graph.body, [&](Node* node, Block& block) {
     if (node->op == Op::Dot) convert_operands(node, processor, block);

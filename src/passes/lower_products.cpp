@@ -14,10 +14,16 @@ using namespace ir;
 constexpr int64_t kFragmentSide = 16;
 constexpr int64_t kLongestSide = 256;
 constexpr int64_t kLargestResult = 128 * 128;
+constexpr int64_t kBlockSide = 64;        // of the parts of a larger result
 constexpr int64_t kDepthPerBlock = 1024;  // then the sums move to compensated totals
 
 int64_t whole_fragments(int64_t extent) {
   return (std::max<int64_t>(extent, 1) + kFragmentSide - 1) / kFragmentSide * kFragmentSide;
+}
+
+/// A power of two, so that the warps can share the rows evenly.
+int64_t whole_rows(int64_t rows) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(whole_fragments(rows)));
 }
 
 /// Whether the reads in an element of a matrix mostly find neighbours down its columns.
@@ -48,31 +54,54 @@ class GpuProducts::Product : NestBuilder {
   void append(Node* output, Update update) {
     const bool is_deep = depth_->range.high > kDeepestTile;
     const int64_t step = depth_of_a_step(is_half(dot_->left()->dtype));
-    is_tiled_ = can_be_tiled(is_deep ? step : depth_->range.high);
-    if (is_tiled_ && is_deep) return multiply_in_steps(output, step);
-    multiply(output, update, zero(), depth_);
+    const int64_t rows = rows_->range.high;
+    const int64_t columns = columns_->range.high;
+    const bool is_large = std::max(rows, columns) > kLongestSide ||
+                          whole_rows(rows) * whole_fragments(columns) > kLargestResult;
+    const auto side = [&](int64_t extent) {
+      return is_large ? std::min(extent, kBlockSide) : extent;
+    };
+    is_tiled_ = can_be_tiled(side(rows), side(columns), is_deep ? step : depth_->range.high);
+    // The general variant's calls are small, whatever the bounds say.
+    if (all_.assumptions_.is_general() && (is_large || is_deep)) is_tiled_ = false;
+    if (!is_tiled_) return multiply(output, update, zero(), depth_);
+    in_blocks(top_, rows_, side(rows), [&] {
+      in_blocks(left_, columns_, side(columns), [&] {
+        Node block = *output;
+        block.set(Role::Offset, offset_in(output, {top_, left_}));
+        block.shape = {rows_, columns_};
+        Node* part = graph_.intern(std::move(block));
+        is_deep ? multiply_in_steps(part, step) : multiply(part, update, zero(), depth_);
+      });
+    });
   }
 
  private:
-  /// A power of two, so that the warps can share the rows evenly.
-  int64_t padded_rows() const {
-    return static_cast<int64_t>(std::bit_ceil<uint64_t>(whole_fragments(rows_->range.high)));
+  /// Narrows one axis of the result to each block of `side` in turn, if it may be longer.
+  void in_blocks(Node*& start, Node*& extent, int64_t side, const std::function<void()>& fill) {
+    if (extent->range.high <= side) return fill();
+    loop(zero(), extent, side, [&](Node* index) {
+      start = index;
+      extent = all_.assumptions_.tile_extent(index);
+      fill();
+    });
   }
 
-  bool can_be_tiled(int64_t depth) const {
-    if (dot_->dtype != DType::Float32 || all_.has_staging_ ||
-        std::max(rows_->range.high, columns_->range.high) > kLongestSide)
-      return false;
-    const int64_t columns = whole_fragments(columns_->range.high);
-    const int64_t bytes =
-        (padded_rows() + columns) * whole_fragments(depth) * size_of(dot_->left()->dtype);
-    return padded_rows() * columns <= kLargestResult && all_.bytes_ + bytes <= kOperandBytes;
+  static Node* offset_in(const Node* matrix, const Nodes& at) {
+    return add(matrix->offset(), add(mul(at[0], matrix->operand(Role::RowStride)),
+                                     mul(at[1], matrix->operand(Role::ColumnStride))));
+  }
+
+  bool can_be_tiled(int64_t rows, int64_t columns, int64_t depth) const {
+    const int64_t elements = (whole_rows(rows) + whole_fragments(columns)) * whole_fragments(depth);
+    return dot_->dtype == DType::Float32 && !all_.has_staging_ &&
+           all_.bytes_ + elements * size_of(dot_->left()->dtype) <= kOperandBytes;
   }
 
   /// The terms from `first` on, `depth` of them.
   void multiply(Node* output, Update update, Node* first, Node* depth) {
-    Node* left = operand(Role::Left, {zero(), first}, {rows_, depth});
-    Node* right = operand(Role::Right, {first, zero()}, {depth, columns_});
+    Node* left = operand(Role::Left, {top_, first}, {rows_, depth});
+    Node* right = operand(Role::Right, {first, left_}, {depth, columns_});
     pin({.op = Op::MatMul,
          .dtype = dot_->dtype,
          .args = {output, left, right},
@@ -95,9 +124,7 @@ class GpuProducts::Product : NestBuilder {
       const Nodes both = read(parts, at);
       Node sink = write({parts[0]}, at, {add(both[0], both[1])})[0];
       sink.set(Role::Memory, output->memory());
-      sink.set(Role::Offset,
-               add(output->offset(), add(mul(at[0], output->operand(Role::RowStride)),
-                                         mul(at[1], output->operand(Role::ColumnStride)))));
+      sink.set(Role::Offset, offset_in(output, at));
       return std::vector{sink};
     });
   }
@@ -141,7 +168,7 @@ class GpuProducts::Product : NestBuilder {
 
   Nodes tiled_room(Role role, const Nodes& shape) const {
     return {
-        graph_.integer(role == Role::Left ? padded_rows() : whole_fragments(shape[0]->range.high)),
+        graph_.integer((role == Role::Left ? whole_rows : whole_fragments)(shape[0]->range.high)),
         graph_.integer(whole_fragments(shape[1]->range.high))};
   }
 
@@ -170,6 +197,8 @@ class GpuProducts::Product : NestBuilder {
   GpuProducts& all_;
   Node* dot_;
   Nodes batch_;
+  Node* top_ = zero();  ///< The block of the result that is being computed starts here.
+  Node* left_ = zero();
   Node* rows_;
   Node* columns_;
   Node* depth_;

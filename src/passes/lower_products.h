@@ -1,8 +1,8 @@
 #pragma once
 
 // How a GPU multiplies. Each operand is first copied to a buffer, which fetches it once for all
-// warps. A *tiled* product has small bounds on its result, which can then stay in registers. It
-// takes a long depth in steps. Any other product takes operands of any size, and is much slower.
+// warps. A *tiled* product keeps its sums in registers: it takes a large result in blocks, and a
+// long depth in steps. Integers, float64 and whatever finds no shared memory take a slower way.
 
 #include <map>
 #include <tuple>

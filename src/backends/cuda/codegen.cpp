@@ -51,9 +51,24 @@ bool does_nothing(const Stage& stage) {
          !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
 }
 
+/// Whether a stage holds few values at once: it is straight code, or one loop on tensor cores.
+bool is_light(const Stage& stage) {
+  int loops = 0;
+  int products = 0;
+  bool is_heavy = false;
+  walk(stage.body, [&](const Node* node) {
+    loops += is_loop(node->op);
+    is_heavy |= node->is_fatal();
+    if (node->op != Op::MatMul) return;
+    ++products;
+    is_heavy |= stage.whole_rows || !is_tiled(node) || !ir::is_half(node->left()->dtype);
+  });
+  return loops == products && !is_heavy;
+}
+
 struct StageFunction {
   std::string body;
-  bool is_light;  ///< It holds few values at once, so the assembler may be thrifty with registers.
+  bool is_light;  ///< The assembler may then be thrifty with registers.
 };
 
 class StageWriter {
@@ -76,10 +91,7 @@ class StageWriter {
       Node* tasks = stage_.loop ? write_parallel(stage_.loop) : write_serial();
       if (tasks->uniform) spec.launches.front().tasks = spec.values.add(tasks);
     });
-    const auto is_heavy = [](const Node* node) {
-      return is_loop(node->op) || node->op == Op::MatMul;
-    };
-    return {body, !repeats_ && !contains(stage_.body, is_heavy)};
+    return {body, !repeats_ && is_light(stage_)};
   }
 
  private:

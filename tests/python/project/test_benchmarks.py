@@ -1,5 +1,6 @@
 """The benchmarks still run, and the PyTorch peers that they share with an example are right."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -72,3 +73,18 @@ def test_every_benchmark_runs_and_one_that_fails_stops_no_other():
     done = python("-m", "benchmarks", "--quick", "--timeline=false", "timeline", "launch")
     assert done.returncode == 1
     assert "| Launch |" in done.stdout and done.stdout.endswith("Failed: timeline\n")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_tritons_kernels_compute_what_ours_do():
+    program = """
+import torch
+from benchmarks.harness import assert_near
+from benchmarks.machine_code.pairs import product_pairs, results_of, streaming_pairs
+sizes = 128, torch.float16, "cpu"
+for pair in [*streaming_pairs(*sizes), *product_pairs(*sizes)]:
+    if pair.label != "tanh GELU":  # the interpreter has no libdevice
+        assert_near(*results_of(pair), 2e-3)
+"""
+    done = python("-c", program, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stderr

@@ -150,17 +150,9 @@ INLINE unsigned to_pair(float low, float high) {
   return bits;
 }
 
-INLINE unsigned short float_to_half(float x) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-}
-
-INLINE unsigned short float_to_bfloat(float x) {
-  unsigned short bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-}
+// For a single bfloat16 the assembler would pick an instruction of the slow conversion unit.
+INLINE unsigned short float_to_half(float x) { return to_pair<false>(x, 0); }
+INLINE unsigned short float_to_bfloat(float x) { return to_pair<true>(x, 0); }
 
 // The compiler never fuses these, whatever its flags.
 INLINE float add(float a, float b) { return __fadd_rn(a, b); }

@@ -99,6 +99,38 @@ def test_an_example_has_the_instructions_that_it_should(name, architecture):
     assert not any(spills_in(output))
 
 
+MATRIX, VECTOR = half(2048, 2048), half(2048)
+PIPELINED = [r"cp\.async\.cg", r"ldmatrix.*\.trans", r"mma\.sync"]
+LARGE_CALLS = {
+    "attention.attention": ([*half(4, 2, 1024, 128), False], PIPELINED),
+    "gelu.gelu": ([MATRIX.view(-1)] * 2, [*WIDE, r"cvt\.rn\.bf16x2"]),
+    "layer_norm.layer_norm": ([MATRIX, VECTOR, VECTOR, MATRIX, 1e-5], [*WIDE, SHUFFLE]),
+    "matmul.matmul": ([MATRIX, MATRIX, half(2048, 2048)], PIPELINED),
+    "softmax.softmax": ([MATRIX, MATRIX], [*WIDE, r"max\.NaN"]),
+}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_an_aligned_call_has_no_narrow_load_and_no_spill(name, architecture):
+    module, function = name.split(".")
+    arguments, patterns = LARGE_CALLS[name]
+    kernel = getattr(importlib.import_module(module), function)
+    output = nvrtc.compile(kernel.source(*arguments, target="cuda"), architecture)
+    assert [each for each in patterns if not re.search(each, output.ptx)] == []
+    assert not re.search(r"ld\.(global|shared)(\.nc)?\.[ub]16", output.ptx)
+    assert not any(spills_in(output))
+
+
+def test_a_copy_of_bfloat16_converts_nothing():
+    @tw.kernel
+    def copy(x, y):
+        for i in tw.tiles(x.shape[0]):
+            y[i, :] = x[i, :]
+
+    assert "f32" not in nvrtc.compile(copy.source(MATRIX, half(2048, 2048), target="cuda")).ptx
+
+
 def test_no_examples_kernel_is_left_out(pytestconfig):
     texts = {
         path.stem: path.read_text() for path in (pytestconfig.rootpath / "examples").glob("*.py")

@@ -33,6 +33,19 @@ BODIES = {
     "widen": """for (int i = t; i < 65536; i += 256) {
                   const float f = half_to_float(i); memcpy(y + i, &f, 4);
                 }""",
+    "zero_fill": """copy_async<4>(shared + t, x + t * flag, t == 0); commit_copies();
+                    wait_for_copies<0>(); y[t] = shared[t];""",
+    # Lane i gives row 31 - i.
+    "matrices": """shared[t] = x[t]; barrier();
+                   unsigned r[4];
+                   const unsigned* row = flag == 2 ? x : shared + 4 * (31 - t % 32) + flag / 2;
+                   if (flag) load_matrices<true>(r, row); else load_matrices<false>(r, row);
+                   memcpy(y + 4 * (t % 32), r, 16);""",
+    "of_pairs": """float f[2]; memcpy(f, x + t / 4 * 2, 8);
+                   const float found[] = {device::min(f[0], f[1]), device::max(f[0], f[1]),
+                                          reciprocal(f[0])};
+                   if (t % 4 == 3) y[t] = to_pair<true>(f[0], f[1]);
+                   else memcpy(y + t, found + t % 4, 4);""",
     # x holds A by rows and then B by columns, in pairs.
     "product": """const int g = t % 32 / 4, q = t % 4;
                   const unsigned a[] = {x[8 * g + q], x[8 * g + 64 + q], x[8 * g + q + 4],
@@ -80,7 +93,9 @@ def launch(double, _modules={}):  # noqa: B006
 @pytest.mark.skipif(nvrtc.library() is None, reason="needs NVRTC")
 def test_these_kernels_are_real_cuda():
     output = nvrtc.compile(SOURCE, 80)
-    assert all(word in output.ptx for word in ("cp.async", "mma.sync", "shfl.sync", "sm_80"))
+    assert all(
+        word in output.ptx for word in ("cp.async", "ldmatrix", "mma.sync", "shfl.sync", "sm_80")
+    )
     assert "0 bytes spill stores" in output.log
 
 
@@ -109,6 +124,8 @@ def test_a_copy_lands_only_when_it_is_waited_for(launch):
     [
         ("wide_load", {"flag": 1}, "misaligned access of 16 bytes"),
         ("wide_load", {"flag": 252, "x": X[:255]}, "outside every tensor"),
+        ("matrices", {"flag": 2}, "outside shared memory"),
+        ("matrices", {"flag": 3}, "misaligned access of 16 bytes"),
         ("not_constant", {}, "loaded as constant, and then written"),
         ("early_exit", {}, "threads diverge"),
         ("two_barriers", {}, "threads diverge"),
@@ -146,3 +163,29 @@ def test_tensor_cores_multiply(launch, dtype):
     x = torch.cat([a, b.T]).view(torch.int16).numpy()
     c = launch("product", dtype == torch.bfloat16, x, 128).view(np.float32).reshape(16, 8)
     assert np.array_equal(c, a.float() @ b.float() + 1)
+
+
+def test_a_copy_that_does_not_read_writes_zeros(launch):
+    assert launch("zero_fill", 1 << 20).tolist() == [X[0]] + [0] * 255
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_four_lanes_get_a_row_of_each_matrix(launch, transposed):
+    x = np.arange(512, dtype=np.uint16)
+    matrices = x[:256].reshape(32, 8)[::-1].reshape(4, 8, 8)
+    by_lane = launch("matrices", transposed, x, 128).view(np.uint16).reshape(8, 4, 4, 2)
+    found = by_lane.transpose(2, 0, 1, 3).reshape(4, 8, 8)
+    assert np.array_equal(found, matrices.transpose(0, 2, 1) if transposed else matrices)
+
+
+def test_extremes_reciprocals_and_pairs(launch):
+    pairs = torch.randn(64, 2)
+    pairs[:4] = torch.tensor([[1, torch.nan], [torch.nan, 1], [0.0, -0.0], [-0.0, 0.0]])
+    found = torch.from_numpy(launch("of_pairs", x=pairs.numpy()).view(np.float32)).view(64, 4)
+    extremes = torch.stack([pairs.amin(1), pairs.amax(1)], 1)
+    torch.testing.assert_close(found[:, :2], extremes, rtol=0, atol=0, equal_nan=True)
+    assert found[2:4, :2].signbit().tolist() == [[True, False]] * 2
+    # The manual allows one unit of error, so a kernel must not count on the nearest value.
+    units = found[4:, 2].view(torch.int32) - (1 / pairs[4:, 0]).view(torch.int32)
+    assert (units.abs() == 1).all()
+    assert torch.equal(found[4:, 3:].contiguous().view(torch.bfloat16), pairs[4:].bfloat16())

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import emulation
 import tilewright as tw
 from attention import attention
+from backends.cuda.sources import stages_of
 from matmul import matmul
 from packed_attention import packed_attention
 from packed_attention import reference as packed_reference
@@ -26,20 +27,22 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
-def stages_of(kernel, *arguments):
-    source = kernel.source(*arguments, target="cuda")
-    return source[source.index("\nSTAGE(") :]
-
-
 def assert_close(found, expected, tolerance):
     torch.testing.assert_close(found.double(), expected.double(), rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("layouts", list(itertools.product([torch.clone, transposed], repeat=2)), ids=["NN", "NT", "TN", "TT"])
+@pytest.mark.parametrize(
+    "layouts",
+    list(itertools.product([torch.clone, transposed], repeat=2)),
+    ids=["NN", "NT", "TN", "TT"],
+)
 def test_every_transpose(gpu, dtype, layouts):
     for m, n, k in [(64, 128, 320), (70, 45, 203)]:
-        a, b = layouts[0](whole_numbers(m, k, dtype=dtype)), layouts[1](whole_numbers(k, n, dtype=dtype))
+        a, b = (
+            layouts[0](whole_numbers(m, k, dtype=dtype)),
+            layouts[1](whole_numbers(k, n, dtype=dtype)),
+        )
         c = torch.empty(m, n)
         gpu(matmul, a, b, c)
         assert_same(c, a.float() @ b.float())
@@ -92,12 +95,33 @@ def batched(a, b, c):
         c[n] = a[n] @ b[n]
 
 
-@pytest.mark.parametrize("sizes", [(16, 16, 16), (1, 40, 100), (48, 1, 300)])
-def test_batches_of_small_matrices(gpu, sizes):
+@pytest.mark.parametrize(
+    "sizes", [(16, 16, 16), (1, 40, 100), (48, 1, 300), (3, 300, 20), (270, 70, 260)]
+)
+def test_batches_of_any_size(gpu, sizes):
     m, n, k = sizes
-    a, b, c = whole_numbers(17, m, k), whole_numbers(17, k, n), torch.empty(17, m, n)
+    a, b, c = whole_numbers(4, m, k), whole_numbers(4, k, n), torch.empty(4, m, n)
     gpu(batched, a, b, c)
     assert_same(c, a.float() @ b.float())
+
+
+def test_a_carried_sum_that_is_too_wide_for_registers(gpu):
+    @tw.kernel
+    def by_rows(a, b, c):
+        for i in tw.tiles(a.shape[0], 32):
+            total = tw.zeros((i, b.shape[1]))
+            for k in tw.steps(a.shape[1], 48):
+                total += a[i, k] @ b[k, :]
+            c[i, :] = total
+
+    for dtype in (torch.bfloat16, torch.float64):
+        a, b, c = (
+            whole_numbers(40, 100, dtype=dtype),
+            whole_numbers(100, 330, dtype=dtype),
+            torch.empty(40, 330),
+        )
+        gpu(by_rows, a, b, c)
+        assert_same(c, a.float() @ b.float())
 
 
 def causal(q, k, v):
@@ -106,11 +130,16 @@ def causal(q, k, v):
 
 @pytest.mark.parametrize(
     ("dtype", "tokens", "width"),
-    [(torch.float16, 192, 64), (torch.float16, 150, 80), (torch.bfloat16, 131, 37), (torch.float32, 100, 32)],
+    [
+        (torch.float16, 192, 64),
+        (torch.float16, 150, 80),
+        (torch.bfloat16, 131, 37),
+        (torch.float32, 100, 32),
+    ],
 )
 def test_attention(gpu, dtype, tokens, width):
     q, k, v, out = torch.randn(4, 2, tokens, width).to(dtype)
-    gpu(attention, q, k, v, out)
+    gpu(attention, q, k, v, out, tokens % 2 == 0)
     assert_close(out, causal(q, k, v), max(2 * torch.finfo(dtype).eps, 1e-5))
 
 
@@ -158,7 +187,10 @@ def test_an_operand_that_the_loop_writes_is_not_fetched_early(gpu):
             for step in range(1, x.shape[1]):
                 x[n, step] = a[:, :] @ x[n, step - 1]
 
-    a, x = torch.eye(32)[torch.randperm(32)].half(), whole_numbers(2, 5, 32, 32, dtype=torch.float16)
+    a, x = (
+        torch.eye(32)[torch.randperm(32)].half(),
+        whole_numbers(2, 5, 32, 32, dtype=torch.float16),
+    )
     expected = torch.stack([a.float().matrix_power(i) @ x[:, 0].float() for i in range(5)], 1)
     gpu(powers, a, x)
     assert_same(x, expected.half())

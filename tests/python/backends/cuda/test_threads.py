@@ -7,21 +7,18 @@ import torch
 
 import emulation
 import tilewright as tw
+from backends.cuda.sources import stages_of
 from gelu import gelu
 from support.kernel_samples import assert_near, assert_same, sample
 
 BARRIER = "device::barrier();"
 
 
-def stages_of(source):
-    return source[source.index("\nSTAGE(") :]
-
-
 def without(statement, number):
     """An edit that drops one occurrence of a statement from the stages."""
 
     def edit(source):
-        start = len(source) - len(stages_of(source))
+        start = source.index("\nSTAGE(")
         place = (
             start + [m.start() for m in re.finditer(re.escape(statement), source[start:])][number]
         )
@@ -115,7 +112,7 @@ def test_threads_that_keep_to_their_own_points_need_no_barrier():
                 y[i] += power
 
     for kernel in (gelu, powers):
-        stages = stages_of(kernel.source(sample(9), sample(9), target="cuda"))
+        stages = stages_of(kernel, sample(9), sample(9))
         assert BARRIER not in stages
         assert "shared" not in stages
 

@@ -6,15 +6,11 @@ import torch.nn.functional as F
 
 import emulation
 import tilewright as tw
+from backends.cuda.sources import stages_of
 from gelu import gelu
 from layer_norm import layer_norm_backward
 from softmax import softmax
 from support.kernel_samples import assert_near, assert_same, sample
-
-
-def stages_of(kernel, *arguments):
-    source = kernel.source(*arguments, target="cuda")
-    return source[source.index("\nSTAGE(") :]
 
 
 def shifted(x):
@@ -91,7 +87,9 @@ def test_a_vector_of_whole_or_partial_tiles(gpu, length):
 
 @pytest.mark.parametrize("shape", [(40, 256), (37, 200), (5, 3000)])
 def test_sums_along_rows_and_down_columns(gpu, shape):
-    x, weight, bias = (each.double().requires_grad_() for each in map(sample, (shape, shape[1], shape[1])))
+    x, weight, bias = (
+        each.double().requires_grad_() for each in map(sample, (shape, shape[1], shape[1]))
+    )
     dy = sample(shape)
     F.layer_norm(x, shape[1:], weight, bias).backward(dy.double())
     found = torch.empty(shape), torch.zeros(shape[1]), torch.zeros(shape[1])
@@ -161,7 +159,11 @@ def test_a_large_target_is_accumulated_by_every_block(gpu, dtype):
     if dtype.is_floating_point:
         ids[:3] = 5
         dy[:3, :5] = torch.tensor(
-            [[torch.inf, torch.inf, torch.nan, 2.0**30, 1e-40], [1, -torch.inf, 1, 1, 1e-40], [1, 1, 1, -(2.0**30), 0]]
+            [
+                [torch.inf, torch.inf, torch.nan, 2.0**30, 1e-40],
+                [1, -torch.inf, 1, 1, 1e-40],
+                [1, 1, 1, -(2.0**30), 0],
+            ]
         )
     table = torch.zeros(22_000, 64, dtype=dtype)
     table[::2000] = 3
