@@ -96,7 +96,7 @@ class RegisterAllocator {
       candidates_.push_back(buffer);
       for (const Use& use : uses.at(buffer)) candidates_in_[use.statement].push_back(use);
     }
-    std::ranges::stable_partition(candidates_, [&](const Node* buffer) {
+    std::stable_partition(candidates_.begin(), candidates_.end(), [&](const Node* buffer) {
       return std::ranges::any_of(uses.at(buffer), [&](const Use& use) {
         return use.access.writes && product_layout(use);
       });

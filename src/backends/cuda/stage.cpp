@@ -65,7 +65,7 @@ bool has_tight_bound(const Node* buffer) {
 
 void place_in_shared_memory(Stage& stage, Nodes buffers, int64_t budget) {
   const auto is_operand = [](const Node* buffer) { return buffer->find<attr::Operand>(); };
-  std::ranges::stable_partition(buffers, is_operand);
+  std::stable_partition(buffers.begin(), buffers.end(), is_operand);
   for (const Node* buffer : buffers) {
     if (stage.places.contains(buffer)) continue;
     const int64_t most = product(*buffer->graph, buffer->shape)->range.high;

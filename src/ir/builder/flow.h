@@ -28,7 +28,7 @@ std::optional<Widening> widen(const Tile& held, const Tile& first, const Tile& n
 class Carried {
  public:
   /// Call this before the loop.
-  Carried(Tile initial, std::string name) : initial_(std::move(initial)), name_(std::move(name)) {}
+  Carried(const Tile& initial, std::string name) : initial_(initial), name_(std::move(name)) {}
 
   /// The value at the start of an iteration, or after the loop. The first call must be directly in
   /// the loop's body, and makes the loop carry the value.

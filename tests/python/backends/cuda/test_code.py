@@ -17,7 +17,7 @@ WIDE_LOAD = r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)"
 WIDE_STORE = r"st(\.global)?\.v4\.[ubf]32"
 SHUFFLE = r"shfl\.sync\.bfly"
 WIDE = [WIDE_LOAD, WIDE_STORE]
-ARCHITECTURES = [80, 90]
+ARCHITECTURES = [80, pytest.param(90, marks=pytest.mark.slow)]
 
 
 def spills_in(output):
@@ -88,15 +88,19 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_has_the_instructions_that_it_should(name, architecture):
+def checked_ptx(name, arguments, patterns, architecture):
     module, function = name.split(".")
-    arguments, patterns = EXAMPLES[name]
     kernel = getattr(importlib.import_module(module), function)
     output = nvrtc.compile(kernel.source(*arguments, target="cuda"), architecture)
     assert [each for each in patterns if not re.search(each, output.ptx)] == []
     assert not any(spills_in(output))
+    return output.ptx
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_has_the_instructions_that_it_should(name, architecture):
+    checked_ptx(name, *EXAMPLES[name], architecture)
 
 
 MATRIX, VECTOR = half(2048, 2048), half(2048)
@@ -113,13 +117,8 @@ LARGE_CALLS = {
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", LARGE_CALLS)
 def test_an_aligned_call_has_no_narrow_load_and_no_spill(name, architecture):
-    module, function = name.split(".")
-    arguments, patterns = LARGE_CALLS[name]
-    kernel = getattr(importlib.import_module(module), function)
-    output = nvrtc.compile(kernel.source(*arguments, target="cuda"), architecture)
-    assert [each for each in patterns if not re.search(each, output.ptx)] == []
-    assert not re.search(r"ld\.(global|shared)(\.nc)?\.[ub]16", output.ptx)
-    assert not any(spills_in(output))
+    ptx = checked_ptx(name, *LARGE_CALLS[name], architecture)
+    assert not re.search(r"ld\.(global|shared)(\.nc)?\.[ub]16", ptx)
 
 
 def test_a_copy_of_bfloat16_converts_nothing():
