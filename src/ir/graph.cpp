@@ -64,8 +64,8 @@ Node* Graph::intern(Node node) {
   inputs.insert(inputs.end(), node.shape.begin(), node.shape.end());
   constexpr int kNestScope = 1 << 30;
   int scope = node.op == Op::Axis ? kNestScope + node.axis() : 0;
-  bool uniform =
-      node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp && node.op != Op::Element;
+  bool uniform = node.op != Op::Axis && node.op != Op::Read && node.op != Op::Ramp &&
+                 node.op != Op::Element && node.op != Op::SecondRun;
   for (const Node* input : inputs) {
     scope = std::max(scope, input->scope);
     uniform = uniform && input->uniform;

@@ -21,6 +21,7 @@ enum class Op : uint8_t {
   Count,      ///< The length of a list parameter.
   Position,   ///< A number that the launch supplies, such as each position in the lists in turn.
   Threads,    ///< How many threads the CPU may use. No result may depend on it.
+  SecondRun,  ///< A GPU launches a parallel loop that uses this twice. It is false the first time.
   Dim,        ///< The extent of a tensor along an axis.
   Stride,
   TileSize,  ///< A tile size that the author left open. Its input is the compiler's choice.
@@ -271,6 +272,7 @@ inline constexpr OpInfo kRows[] = {
     {Op::Count, "count", Leaf, kResult},
     {Op::Position, "position", Leaf, kResult},
     {Op::Threads, "threads", Leaf, kResult},
+    {Op::SecondRun, "second_run", Leaf, kResult},
     {Op::Dim, "dim", Leaf, kResult, {Memory}},
     {Op::Stride, "stride", Leaf, kResult, {Memory}},
     {Op::TileSize, "tile_size", Leaf, kResult, {variadic(Input)}},

@@ -38,8 +38,7 @@ bool has_aligned_rows(const Argument& argument, int unit_axis) {
   return std::ranges::all_of(tensors_of(argument), [&](const TensorView& view) {
     const int64_t unit = Assumptions::kAlignment / size_of(view.dtype);
     for (int axis = 0; axis < view.rank; ++axis) {
-      if (axis != view.rank + unit_axis && view.shape[axis] > 1 && view.strides[axis] % unit != 0)
-        return false;
+      if (axis != view.rank + unit_axis && view.strides[axis] % unit != 0) return false;
     }
     return reinterpret_cast<uintptr_t>(view.data) % Assumptions::kAlignment == 0;
   });

@@ -1,6 +1,7 @@
 // Atomic additions of integers give the same result in any order. So a first run of the loop, with
 // no other effect, finds the largest exponent among each element's terms. The second splits each
 // term into two integers, which hold the 63 bits below that exponent and have room for 2^32 terms.
+// Both runs are launches of the same code, since other code might round a term differently.
 
 #include "passes/fixed_point_sums.h"
 
@@ -15,8 +16,8 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kElementsPerPart = 4096;
-constexpr int64_t kNotFinite = 255;     // float32's exponent field
-constexpr int64_t kUnitExponent = 157;  // with this largest field, a unit of the high part is 1
+constexpr int64_t kNotFinite = 255;          // float32's exponent field
+constexpr int64_t kUnitExponent = 127 + 30;  // the field of a term whose high part has 31 bits
 constexpr int64_t kDoubleBias = 1023;
 constexpr int64_t kDoubleFractionBits = 52;
 constexpr double kUnitsOfLowPart = 0x1p32;
@@ -34,7 +35,7 @@ struct FixedPoint {
 class AtAccess {
  public:
   AtAccess(const Node* access, Block& block)
-      : graph_(*access->graph), access_(access), block_(block) {}
+      : graph_(*access->graph), access_(access), mask_(access->mask()), block_(block) {}
 
   Node* operator()(Op op, const Nodes& args) {
     return pin(
@@ -52,6 +53,13 @@ class AtAccess {
     return store;
   }
 
+  /// Has the accesses from here on leave out more lanes.
+  void only_where(Node* condition) {
+    mask_ = mask_->rank() + condition->rank() == 0 ? both(mask_, condition)
+                                                   : (*this)(Op::And, {mask_, condition});
+  }
+  Node* mask() const { return mask_; }
+
   Node* pin(Node node) {
     node.shape = access_->shape;
     node.where = access_->where;
@@ -60,7 +68,7 @@ class AtAccess {
 
  private:
   Node access(Op op, Node* buffer, Update update) const {
-    Nodes args = {buffer, access_->mask()};
+    Nodes args = {buffer, mask_};
     args.insert(args.end(), access_->coordinates().begin(), access_->coordinates().end());
     return {.op = op,
             .dtype = buffer->dtype,
@@ -70,46 +78,41 @@ class AtAccess {
 
   Graph& graph_;
   const Node* access_;
+  Node* mask_;
   Block& block_;
 };
 
-using FixedPoints = std::map<const Node*, FixedPoint>;
+Node* second_run(Graph& graph) { return graph.intern({.op = Op::SecondRun}); }
 
 void note_exponent(const Node* store, const FixedPoint& sums, Block& block) {
   AtAccess at(store, block);
+  at.only_where(negation(second_run(*store->graph)));
   const auto int32 = [&](int64_t x) { return store->graph->constant({x}, DType::Int32); };
   Node* bits = at.to(DType::Int32, store->stored(), Op::Bitcast);
   Node* exponent = at(Op::And, {at(Op::Shr, {bits, int32(23)}), int32(kNotFinite)});
   at.pin(at.storing(sums.exponents, exponent, Update::AtomicMax));
 }
 
-/// Appends a copy of `node` whose only effects are to note the exponents of the `stores`.
-void append_first_run(Node* node, const Nodes& stores, const FixedPoints& sums,
-                      Substitution& copied, Block& block) {
-  Node copy = *node;
-  for (Node* index : node->blocks.empty() ? NodeSpan{} : node->indices()) {
-    Node own = *index;
-    own.args = copied(index->args);
-    copied.bind(index, node->graph->add(std::move(own), index->scope));
+/// Keeps a statement from having any effect in the first run.
+void put_off(Node* node, Block& block) {
+  Graph& graph = *node->graph;
+  if (node->op == Op::Store && node->memory()->op == Op::Tensor) {
+    AtAccess at(node, block);
+    at.only_where(second_run(graph));
+    node->set(Role::Mask, at.mask());
+  } else if (node->op == Op::Print || (node->op == Op::Check && !node->is_fatal())) {
+    Block later = {{}, graph.new_scope()};
+    graph.append(later, *node);
+    node->blocks = {later, {}};
+    graph.redefine(node, {.op = Op::If, .args = {second_run(graph)}})->shape = {};
   }
-  copy.args = copied(node->args);
-  copy.shape = copied(node->shape);
-  if (std::ranges::count(stores, node) > 0)
-    return note_exponent(&copy, sums.at(node->memory()), block);
-  if (node->op == Op::Print || (node->op == Op::Check && !node->is_fatal()) ||
-      (node->op == Op::Store && node->memory()->op == Op::Tensor))
-    return;
-  for (Block& inner : copy.blocks) {
-    for (Node* statement : std::exchange(inner.nodes, {}))
-      append_first_run(statement, stores, sums, copied, inner);
-  }
-  copied.bind(node, node->graph->append(block, std::move(copy)));
 }
 
 /// `store` becomes the addition of the high part.
 void add_parts(Node* store, const FixedPoint& sums, Block& block) {
   Graph& graph = *store->graph;
   AtAccess at(store, block);
+  at.only_where(second_run(graph));
   Node* exponent = at.to(DType::Int64, at.load(sums.exponents));
   Node* scale = at(Op::Shl, {at(Op::Sub, {graph.integer(kDoubleBias + kUnitExponent), exponent}),
                              graph.integer(kDoubleFractionBits)});
@@ -118,16 +121,16 @@ void add_parts(Node* store, const FixedPoint& sums, Block& block) {
   Node* high = at(Op::Round, {units});
   Node* low = at(Op::Round, {at(Op::Mul, {at(Op::Sub, {units, high}), at.real(kUnitsOfLowPart)})});
   Node* finite = at(Op::Lt, {exponent, graph.integer(kNotFinite)});
-  const auto part = [&](Node* value, const Nodes& unless_less) {
-    Node* count = at.to(DType::Int64, at(Op::Not, {at(Op::Lt, unless_less)}));
-    return at(Op::Select, {finite, at.to(DType::Int64, value), count});
+  const auto part = [&](Node* value, Node* is_ordinary) {
+    return at(Op::Select, {finite, at.to(DType::Int64, value),
+                           at.to(DType::Int64, at(Op::Not, {is_ordinary}))});
   };
-  low = part(low, {at.real(-kInfinity), term});
-  Node add_low = at.storing(sums.low, low, Update::AtomicAdd);
-  add_low.set(Role::Mask, at(Op::And, {store->mask(), at(Op::Ne, {low, graph.integer(0)})}));
-  at.pin(std::move(add_low));
-  graph.redefine(store,
-                 at.storing(sums.high, part(high, {term, at.real(kInfinity)}), Update::AtomicAdd));
+  high = part(high, at(Op::Lt, {term, at.real(kInfinity)}));
+  low = part(low, at(Op::Lt, {at.real(-kInfinity), term}));
+  const Node add_high = at.storing(sums.high, high, Update::AtomicAdd);
+  at.only_where(at(Op::Ne, {low, graph.integer(0)}));
+  at.pin(at.storing(sums.low, low, Update::AtomicAdd));
+  graph.redefine(store, add_high);
   store->dtype = DType::Int64;
 }
 
@@ -175,7 +178,7 @@ void sum_in_fixed_point(Node* loop, Nodes stores, const Nodes& targets) {
   }
   std::erase_if(stores, [](const Node* store) { return !is_float(store->dtype); });
   Builder& in = builder();
-  FixedPoints sums;
+  std::map<const Node*, FixedPoint> sums;
   for (Node* target : targets) {
     if (!is_float(target->dtype)) continue;
     const auto buffer = [&](DType dtype) {
@@ -184,10 +187,11 @@ void sum_in_fixed_point(Node* loop, Nodes stores, const Nodes& targets) {
     sums[target] = {buffer(DType::Int32), buffer(DType::Int64), buffer(DType::Int64)};
     clear_parts(Access::wrap<Tensor>(target), sums[target]);
   }
-  Substitution copied;
-  if (!stores.empty()) append_first_run(loop, stores, sums, copied, in.block());
   rewrite(loop->blocks[0], [&](Node* node, Block& block) {
-    if (std::ranges::count(stores, node) > 0) add_parts(node, sums.at(node->memory()), block);
+    if (sums.empty()) return;
+    if (std::ranges::count(stores, node) == 0) return put_off(node, block);
+    note_exponent(node, sums.at(node->memory()), block);
+    add_parts(node, sums.at(node->memory()), block);
   });
   in.block().nodes.push_back(loop);
   for (Node* target : targets) {

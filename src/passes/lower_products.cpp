@@ -26,6 +26,12 @@ int64_t whole_rows(int64_t rows) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(whole_fragments(rows)));
 }
 
+/// Many columns get more padding, so that several warps can share them.
+int64_t whole_columns(int64_t columns) {
+  return columns > 2 * kBlockSide ? (columns + kBlockSide - 1) / kBlockSide * kBlockSide
+                                  : whole_fragments(columns);
+}
+
 /// Whether the reads in an element of a matrix mostly find neighbours down its columns.
 bool runs_down_columns(Node* element) {
   Node* row = nest_axis(*element->graph, 0);
@@ -57,7 +63,7 @@ class GpuProducts::Product : NestBuilder {
     const int64_t rows = rows_->range.high;
     const int64_t columns = columns_->range.high;
     const bool is_large = std::max(rows, columns) > kLongestSide ||
-                          whole_rows(rows) * whole_fragments(columns) > kLargestResult;
+                          whole_rows(rows) * whole_columns(columns) > kLargestResult;
     const auto side = [&](int64_t extent) {
       return is_large ? std::min(extent, kBlockSide) : extent;
     };
@@ -93,7 +99,7 @@ class GpuProducts::Product : NestBuilder {
   }
 
   bool can_be_tiled(int64_t rows, int64_t columns, int64_t depth) const {
-    const int64_t elements = (whole_rows(rows) + whole_fragments(columns)) * whole_fragments(depth);
+    const int64_t elements = (whole_rows(rows) + whole_columns(columns)) * whole_fragments(depth);
     return dot_->dtype == DType::Float32 && !all_.has_staging_ &&
            all_.bytes_ + elements * size_of(dot_->left()->dtype) <= kOperandBytes;
   }
@@ -169,7 +175,8 @@ class GpuProducts::Product : NestBuilder {
   Nodes tiled_room(Role role, const Nodes& shape) const {
     return {
         graph_.integer((role == Role::Left ? whole_rows : whole_fragments)(shape[0]->range.high)),
-        graph_.integer(whole_fragments(shape[1]->range.high))};
+        graph_.integer(
+            (role == Role::Left ? whole_fragments : whole_columns)(shape[1]->range.high))};
   }
 
   /// With longer rows, a column spans the banks of shared memory.

@@ -100,7 +100,7 @@ void flatten_ragged_loops(ir::Graph& graph);
 /// small for a product, where the kernel cannot tell.
 void widen_tiles(ir::Graph& graph, const Layout& layout);
 
-/// Gives a GPU's product a larger tile and shorter steps, where the kernel cannot tell.
+/// Gives a GPU's product a larger tile and shorter steps, if the kernel does not depend on them.
 void retile_products(ir::Graph& graph, Assumptions& assumptions);
 
 /// Bounds the extents of tiles by their size classes.

@@ -1,6 +1,6 @@
 // A GPU's product wants a large tile of the result, so that each operand that it fetches is used
 // many times, and short steps, so that several of them fit in shared memory at once. A kernel gets
-// both where it cannot tell.
+// both if its results cannot depend on where its tiles begin and end.
 
 #include <algorithm>
 

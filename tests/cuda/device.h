@@ -61,7 +61,7 @@ INLINE void store(void* memory, const void* registers, LINE) {
 
 template <int kBytes>
 INLINE void copy_async(void* shared, const void* global, bool reads = true, LINE) {
-  emulation::copy_async(shared, reads ? global : nullptr, kBytes, line);
+  emulation::copy_async(shared, global, kBytes, reads, line);
 }
 
 using emulation::commit_copies;

@@ -61,8 +61,7 @@ unsigned shuffle_xor(unsigned x, int flip, int line);
 void load_matrices(unsigned* x, const void* row, bool transposed, int line);
 void mma(float* c, const unsigned* a, const unsigned* b, bool bfloat, int line);
 
-/// It writes zeros if `global` is null.
-void copy_async(void* shared, const void* global, int bytes, int line);
+void copy_async(void* shared, const void* global, int bytes, bool reads, int line);
 void commit_copies();
 void wait_for_copies(int pending);
 

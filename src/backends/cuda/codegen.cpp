@@ -51,7 +51,8 @@ bool does_nothing(const Stage& stage) {
          !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
 }
 
-/// Whether a stage holds few values at once: it is straight code, or one loop on tensor cores.
+/// Whether a stage holds few values at once: it is straight code, or has one loop and one product
+/// on tensor cores.
 bool is_light(const Stage& stage) {
   int loops = 0;
   int products = 0;
@@ -63,7 +64,7 @@ bool is_light(const Stage& stage) {
     ++products;
     is_heavy |= stage.whole_rows || !is_tiled(node) || !ir::is_half(node->left()->dtype);
   });
-  return loops == products && !is_heavy;
+  return loops == products && products <= 1 && !is_heavy;
 }
 
 struct StageFunction {

@@ -36,6 +36,7 @@ struct LaunchSpec {
   struct Launch {
     int tasks = -1;  ///< The slot of `values` that counts its blocks, or -1 if data decides.
     int threads = 0;
+    int runs = 1;
     int64_t shared_bytes = 0;
     std::vector<Allocation> allocations;
   };

@@ -4,6 +4,7 @@
 #include "backends/cuda/nest.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/cuda/barriers.h"
 #include "backends/cuda/scatter.h"
@@ -111,11 +112,12 @@ class NestWriter {
                                  : "";
   }
 
-  /// Follows a step that added up to `terms` to each of a thread's totals.
-  void end_step(int64_t terms) {
-    if (step_count_.empty()) return;
-    const auto steps = kTermsPerBlock / terms;
-    out_.block(cat("if (++", step_count_, " % ", steps, " == 0) ", for_each_total()), [&] {
+  bool has_long_sum() const {
+    return std::ranges::any_of(folds_, [&](const Node* fold) { return is_long_sum(fold); });
+  }
+
+  void end_blocks_if(const std::string& condition) {
+    out_.block(cat("if (", condition, ") ", for_each_total()), [&] {
       for (const Node* fold : folds_) {
         const std::string& total = points_.totals[fold];
         if (is_long_sum(fold)) out_.line(cat("end_block(long_", total, ", ", total, ");"));
@@ -180,7 +182,7 @@ class NestWriter {
       out_.line(cat(value_type(fold->dtype), " ", declarator));
       if (!is_long_sum(fold)) continue;
       out_.line(cat(value_type(fold->dtype), " long_", declarator));
-      if (step_count_.empty())
+      if (step_count_.empty() && is_kept(inner_))
         out_.line(cat("u32 ", step_count_ = out_.fresh_name("steps"), " = 0;"));
     }
     out_.block(cat("if (", active, ")"), [&] {
@@ -254,22 +256,31 @@ class NestWriter {
     const std::string whole = points_.has_wide_accesses() ? end_of_packs() : "";
     if (!whole.empty()) points_.write_packs(pack(false), 1, whole);
     if (whole != extent(inner_)) write_rest(whole);
-    end_step(1);
+    if (has_long_sum()) end_blocks_if(cat("++", step_count_, " % ", kTermsPerBlock, " == 0"));
   }
 
   int packs_in_flight() const {
     int64_t count = std::clamp<int64_t>(
         kBytesInFlight / std::max<int64_t>(points_.bytes_loaded(), 1), 1, kMostPacksInFlight);
+    count = static_cast<int64_t>(std::bit_floor<uint64_t>(count));
     while (threads_.is_fixed() && threads_.axes[inner_].steps % count != 0) --count;
     return static_cast<int>(count);
   }
 
   void write_row() {
-    const auto walk_row = [&](int count, const std::string& begin, const std::string& end,
+    // The thread's packs from `from` on. A block of terms starts at the same ones however the row
+    // is aligned.
+    const auto walk_row = [&](int count, const std::string& from, const std::string& end,
                               const std::function<void()>& fill) {
-      walk(inner_, count, begin, end, [&] {
+      Node* stride = threads_.axes[inner_].stride;
+      walk(inner_, count, from == "0" ? from : cat(from, " & -", out_.scalar(stride)), end, [&] {
+        if (has_long_sum()) {
+          const std::string period = out_.scalar(ir::mul(stride, kTermsPerBlock / threads_.pack()));
+          end_blocks_if(cat("(", steps_[inner_], " & (", period, " - 1)) == 0 && ",
+                            positions_[inner_], " >= ", from, " && ", positions_[inner_], " < ",
+                            end));
+        }
         fill();
-        end_step(kMostPacksInFlight * threads_.pack());
       });
     };
     if (!points_.has_wide_accesses())
@@ -278,10 +289,8 @@ class NestWriter {
     const int count = packs_in_flight();
     walk_row(count, "0", whole, [&] { points_.write_packs(pack(true), count, whole); });
     if (whole == extent(inner_)) return;
-    out_.block(cat("if (", whole, " < ", extent(inner_), ")"), [&] {
-      const std::string begin = cat(whole, " & -", out_.scalar(threads_.axes[inner_].stride));
-      walk_row(1, begin, extent(inner_), [&] { write_rest(whole); });
-    });
+    out_.block(cat("if (", whole, " < ", extent(inner_), ")"),
+               [&] { walk_row(1, whole, extent(inner_), [&] { write_rest(whole); }); });
   }
 
   Writer& out_;
@@ -296,7 +305,7 @@ class NestWriter {
   unsigned kept_ = 0;
   std::vector<std::string> positions_;
   std::vector<std::string> steps_;
-  std::string step_count_;  ///< The name of a counter, if any sum is long.
+  std::string step_count_;  ///< The name of a counter, if a sum down columns is long.
 };
 
 }  // namespace

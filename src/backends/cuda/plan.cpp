@@ -131,7 +131,7 @@ Plan::Plan(const Code& code, std::span<const Argument> arguments, const Limits& 
       blocks = std::clamp<int64_t>(kSpillBudget / each, 1, std::min(blocks, enough_blocks));
       workspace_bytes_ = std::max(workspace_bytes_, persistent + blocks * each);
     }
-    stages_.push_back({entry, blocks, stage.threads, shared, {}});
+    stages_.insert(stages_.end(), stage.runs, {entry, blocks, stage.threads, shared, {}});
   }
   if (stages_.empty()) workspace_bytes_ = 0;
 }
@@ -158,6 +158,7 @@ std::vector<Launch> Plan::launches(uint64_t workspace, uint64_t mailbox, int64_t
   }
   for (Launch& stage : stages_) {
     stage.words = words_;
+    stage.words[abi::kSecondRun] = !launches.empty() && launches.back().entry == stage.entry;
     launches.push_back(std::move(stage));
   }
   return launches;

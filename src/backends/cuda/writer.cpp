@@ -145,6 +145,7 @@ std::string Writer::expression(const Node* node, const std::vector<std::string>&
     case Op::Read:
       return source::Writer::expression(
           node, {operands[0], operands[1], narrowed(node->memory(), operands[2])});
+    case Op::SecondRun: spec_.launches.front().runs = 2; return word(abi::kSecondRun);
     case Op::Let: return saved(node, node->dtype);
     case Op::Buffer: return allocate(node, MemorySpace::Workspace);
     case Op::Tensor:

@@ -73,13 +73,13 @@ void check_constants() {
 
 // A copy may land at any time until it is waited for, so meanwhile its target is neither old nor
 // new.
-void copy_async(void* shared, const void* global, int bytes, int line) {
+void copy_async(void* shared, const void* global, int bytes, bool reads, int line) {
   require_aligned(shared, bytes, line);
   require_aligned(global, bytes, line);
-  if (!is_shared(shared, bytes) || (global && !is_global(global, bytes)))
+  if (!is_shared(shared, bytes) || (reads && !is_global(global, bytes)))
     fail(line, "a copy from %p to %p is not from global to shared memory", global, shared);
   std::memset(shared, kGarbage, bytes);
-  current->copies.push_back({shared, global, bytes, current->committed});
+  current->copies.push_back({shared, reads ? global : nullptr, bytes, current->committed});
 }
 
 void commit_copies() { ++current->committed; }

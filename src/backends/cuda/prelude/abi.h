@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 /// The one parameter of a stage is an array of words, within the 4 KiB that every driver allows.
 /// Further words, and the tensors of lists, lie in a table at the start of the workspace.
 constexpr int kMostWords = 496;
-enum Word { kWorkspace, kMailbox, kSender, kFirstFreeWord };
+enum Word { kWorkspace, kMailbox, kSender, kSecondRun, kFirstFreeWord };
 
 /// A ring of messages from one device to the host. A message is its length in words, the sender
 /// and the site, and then the values. Those of a Check are its operands after the condition. Those

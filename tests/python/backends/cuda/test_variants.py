@@ -39,6 +39,19 @@ def test_alignment_changes_no_bit(gpu, move):
     assert_same(second, first)
 
 
+@pytest.mark.parametrize("length", [100_000, 65_539])
+def test_alignment_changes_no_bit_of_a_long_sum(gpu, length):
+    @tw.kernel
+    def row_sums(x, y):
+        for i in tw.grid(x.shape[0]):
+            y[i] = tw.sum(x[i, :length])
+
+    x, (first, second) = sample((8, 100_000)), torch.empty(2, 8)
+    gpu(row_sums, x, first)
+    gpu(row_sums, shifted(x), second)
+    assert_same(second, first)
+
+
 def test_sizes_of_one_class_share_their_code(double):
     with emulation.recorded() as sources:
         for rows, width in [(8, 1032), (11, 1200), (50, 1360)]:
@@ -171,3 +184,23 @@ def test_a_large_target_is_accumulated_by_every_block(gpu, dtype):
     gpu(embedding_gradient, dy, ids, table)
     assert_same(table, expected.to(dtype))
     assert "group" not in stages_of(embedding_gradient, dy, ids, table)
+
+
+def test_both_runs_of_a_large_accumulation_find_the_same_terms(gpu, capsys):
+    """A store of 16 bits widens the packs, and so changes how the sums round."""
+
+    @tw.kernel
+    def count_sums(x, halves, counts):
+        for i in tw.grid(x.shape[0]):
+            halves[i, :] = x[i, :]
+            tw.accumulate(counts, tw.sum(x[i, :]).bitcast(tw.int32) & 0xFFFFF, 1)
+            if i == 7:
+                print("once")
+
+    x, counts = sample((100, 512)), torch.zeros(1 << 20)
+    halves = torch.empty_like(x, dtype=torch.bfloat16)
+    gpu(count_sums, x, halves, counts)
+    assert counts.sum() == 100
+    assert_same(halves, x.bfloat16())
+    assert capsys.readouterr().out == "once\n"
+    assert "atomic_max" in stages_of(count_sums, x, halves, counts)
