@@ -150,10 +150,12 @@ class ScratchPlanner {
     return std::all_of(sinks.begin(), sinks.end(), [&](int at) { return is_product(order_[at]); });
   }
 
-  /// Whether a GPU should load a tile once for several statements. A product copies its own.
+  /// Whether a GPU should load a tile once for several statements. A product copies its own, and
+  /// float64 would crowd out the arithmetic.
   bool suits_registers(const Node* load) {
     const std::set<int>& sinks = facts_[load].sinks;
     return on_gpu_ && sinks.size() > 1 && load->memory()->op == Op::Tensor &&
+           load->dtype != DType::Float64 &&
            product(*load->graph, load->shape)->range.high <= kMostInRegisters &&
            std::ranges::none_of(sinks, [&](int at) { return is_product(order_[at]); });
   }

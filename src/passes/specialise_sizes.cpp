@@ -6,6 +6,7 @@
 #include <bit>
 #include <set>
 
+#include "ir/arith.h"
 #include "passes/assumptions.h"
 #include "passes/merging.h"
 

@@ -51,20 +51,24 @@ bool does_nothing(const Stage& stage) {
          !contains(stage.body, [](const Node* node) { return node->op != Op::Buffer; });
 }
 
-/// Whether a stage holds few values at once: it is straight code, or has one loop and one product
-/// on tensor cores.
+/// Whether a stage holds few values at once: it is short, straight code, or has one loop and one
+/// product on tensor cores.
 bool is_light(const Stage& stage) {
+  constexpr int kCostliestLightPoint = 80;
   int loops = 0;
   int products = 0;
+  int checks = 0;  // each is a call, across which values must be kept
   bool is_heavy = false;
   walk(stage.body, [&](const Node* node) {
     loops += is_loop(node->op);
-    is_heavy |= node->is_fatal();
+    checks += node->op == Op::Check;
+    is_heavy |= node->is_fatal() || (node->op == Op::Write && node->dtype == DType::Float64) ||
+                (node->op == Op::Nest && passes::cost_per_point(node) > kCostliestLightPoint);
     if (node->op != Op::MatMul) return;
     ++products;
     is_heavy |= stage.whole_rows || !is_tiled(node) || !ir::is_half(node->left()->dtype);
   });
-  return loops == products && products <= 1 && !is_heavy;
+  return loops == products && products <= 1 && checks <= 2 && !is_heavy;
 }
 
 struct StageFunction {

@@ -135,7 +135,9 @@ class NestWriter {
     const bool fixed = threads_.is_fixed();
     const std::string& step = steps_[axis] = out_.fresh_name(fixed ? "step" : "base");
     const bool unrolled =
-        points_.uses_registers() || nest_->is_copy() || threads_.points() <= kMostUnrolledPoints;
+        points_.uses_registers() || nest_->is_copy() ||
+        (threads_.points() <= kMostUnrolledPoints &&
+         threads_.points() / threads_.pack() * points_.bytes_loaded() <= kBytesInFlight);
     const char* type =
         nest_->shape[axis]->range.high <= passes::Assumptions::kNarrow ? "i32 " : "i64 ";
     const std::string header =

@@ -29,13 +29,13 @@ def test_a_kernel_of_ten_times_the_usual_size_matches_numpy(run, name):
 @pytest.mark.parametrize("name", CASES)
 def test_code_grows_linearly(name):
     case = CASES[name]
-    kernel, unit = case.kernel(), min(case.usual, 25)
+    kernel, unit = case.kernel(), min(case.usual, 75)  # shorter chains may be vectorised
     for target in ("ir", "cpu", "cuda"):
         small, middle, large = (
             kernel.source(*case.arguments(times * unit), target=target).count("\n")
-            for times in (2, 5, 11)  # a shorter chain may be unrolled further, or vectorised
+            for times in (1, 4, 10)
         )
-        # A straight line gives 3, and a parabola 5.6.
+        # A straight line gives 3, and a parabola 6.6.
         assert large - small <= 4 * (middle - small), target
 
 

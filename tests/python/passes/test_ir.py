@@ -120,14 +120,14 @@ def test_each_pass_can_be_shown_alone_or_with_all_others(prefix):
     arguments = X, X.T, torch.zeros(4, 4)
     everything = matmul.source(*arguments, target=prefix + "all")
     names = re.findall(r"^# after (\w+)$", everything, re.MULTILINE)
-    assert ("separate_folds" in names) == (prefix == "ir:cuda:") != ("prefetch_tiles" in names)
+    assert ("separate_sinks" in names) == (prefix == "ir:cuda:") != ("prefetch_tiles" in names)
     for name in names:
         alone = matmul.source(*arguments, target=prefix + name)
         assert alone.count("# after") == names.count(name)
         assert all(part.strip() in everything for part in alone.split("# after"))
 
 
-@pytest.mark.parametrize("name", ["", "fuse", "separate_folds", "cuda"])
+@pytest.mark.parametrize("name", ["", "fuse", "separate_sinks", "cuda"])
 def test_an_unknown_pass_is_refused_with_the_known_ones(name):
     with pytest.raises(tw.ArgumentError, match=f"the pass '{name}'.*one of expand_staging, "):
         matmul.source(X, X.T, torch.zeros(4, 4), target="ir:" + name)
