@@ -71,7 +71,7 @@ const char* check_view(const ArgumentViews<View>& argument, i64 member, ErrorTex
     if (extent < 0 || extent > i64{1} << 48)
       return refuse(" has an axis of length ", extent, ", which is not between 0 and 2**48");
     count_overflows |= __builtin_mul_overflow(count, extent, &count);
-    reach += (extent - 1) * __builtin_fabs(view.strides[axis]);
+    reach += (extent - 1) * __builtin_fabs(static_cast<double>(view.strides[axis]));
   }
   if (is_empty(view)) return nullptr;
   if (count_overflows) return refuse(" has more elements than an int64 can count");
