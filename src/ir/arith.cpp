@@ -212,6 +212,14 @@ Node* iteration_count(const Node* loop) {
   return product(*loop->graph, trips);
 }
 
+Node* iteration_number(const Node* loop) {
+  Node* number = loop->graph->integer(0);
+  for (Node* index : loop->indices())
+    number =
+        add(mul(number, trip_count(index)), floordiv(sub(index, index->start()), index->step()));
+  return number;
+}
+
 Node* is_nonempty(const Node* node) {
   Node* any = node->graph->boolean(true);
   for (Node* extent : node->shape) any = both(any, less(node->graph->integer(0), extent));

@@ -71,6 +71,9 @@ Node* trip_count(Node* index);
 /// The number of iterations of a parallel loop, over all of its indices.
 Node* iteration_count(const Node* loop);
 
+/// Which of those iterations is running, counting from 0 in row-major order.
+Node* iteration_number(const Node* loop);
+
 /// Whether a tile or a nest has any element.
 Node* is_nonempty(const Node* node);
 

@@ -96,9 +96,7 @@ Node* Graph::along_axis(Op op, Node* tensor, int axis) {
 
 void Graph::narrow_ranges() {
   for (Node& node : nodes_) {
-    if (!node.floats) continue;
-    const Range inferred = infer_range(node);
-    node.range = {std::max(node.range.low, inferred.low), std::min(node.range.high, inferred.high)};
+    if (node.floats) node.range.narrow_to(infer_range(node));
   }
 }
 

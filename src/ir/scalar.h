@@ -2,6 +2,7 @@
 
 // Evaluates element-wise operations, for constant folding, launch checks and the checker.
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <string>
@@ -53,6 +54,7 @@ struct Range {
 
   bool unbounded() const { return low == INT64_MIN && high == INT64_MAX; }
   bool contains(Range other) const { return low <= other.low && other.high <= high; }
+  void narrow_to(Range other) { *this = {std::max(low, other.low), std::min(high, other.high)}; }
 };
 
 Range range_of(DType dtype);

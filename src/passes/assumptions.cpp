@@ -95,7 +95,7 @@ bool Assumptions::is_multiple_atom(Node* atom, int64_t factor) {
     case Op::Stride:
       return kAlignment / size_of(atom->memory()->dtype) % factor == 0 &&
              is_aligned(atom->memory());
-    case Op::Mul:  // a stride is the likelier factor, and the later operand in an offset
+    case Op::Mul:  // a stride is the likelier multiple, so it is asked first
       return atom->args[1]->op == Op::Stride ? divides(atom->args[1]) || divides(atom->args[0])
                                              : divides(atom->args[0]) || divides(atom->args[1]);
     case Op::Min:

@@ -63,10 +63,7 @@ class CountingLoop {
   }
 
   void store(Node* count, Block& block) {
-    Node* number = graph_.integer(0);
-    for (Node* index : outer_->indices())
-      number =
-          add(mul(number, trip_count(index)), floordiv(sub(index, index->start()), index->step()));
+    Node* number = iteration_number(outer_);
     graph_.append(block, {.op = Op::Store,
                           .dtype = DType::Int64,
                           .args = {counts_, graph_.boolean(true), add(copied_(number), 1), count},

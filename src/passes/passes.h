@@ -9,6 +9,9 @@
 
 namespace tilewright::passes {
 
+/// A tile of more elements does not fit in the registers of a GPU's block.
+inline constexpr int64_t kMostInRegisters = 1 << 14;
+
 /// A condition on the arguments, without which the kernel is not launched.
 struct Precondition {
   ir::Node* holds;

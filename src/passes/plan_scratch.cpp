@@ -22,7 +22,6 @@ using namespace ir;
 
 constexpr int kWorthKeeping = 8;
 constexpr size_t kMostViews = 4;
-constexpr int64_t kMostInRegisters = 1 << 14;  // elements, on a GPU
 
 bool is_stretched(const Node* operand, const Node* user) {
   return long_extents(operand->shape).size() < long_extents(user->shape).size();

@@ -114,10 +114,7 @@ void clear(const PartialSums& sums, Node* group, Block& block) {
 /// Makes the last iteration of each block move what `store` has added to the totals.
 void end_blocks(Node* loop, const Node* store, Node* totals) {
   Graph& graph = *loop->graph;
-  Node* number = graph.integer(0);
-  for (Node* index : loop->indices())
-    number =
-        add(mul(number, trip_count(index)), floordiv(sub(index, index->start()), index->step()));
+  Node* number = iteration_number(loop);
   Node* place = compute(Op::Mod, {add(number, 1), graph.integer(kIterationsPerBlock)});
   Block& block = append_if(loop->blocks[0], both(less(graph.integer(0), totals->shape[0]),
                                                  less(place, graph.integer(1))));

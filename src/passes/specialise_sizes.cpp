@@ -15,13 +15,11 @@ namespace {
 
 using namespace ir;
 
-constexpr int64_t kLongestClass = 1 << 14;  // a longer tile fits in no block's registers
-
 /// The classes end at powers of two up to 16, at multiples of 16 up to 256, and then twice in each
 /// doubling.
 Range size_class(int64_t size) {
   if (size <= 0) return {INT64_MIN, 0};
-  if (size > kLongestClass) return {kLongestClass + 1, INT64_MAX};
+  if (size > kMostInRegisters) return {kMostInRegisters + 1, INT64_MAX};
   const auto below = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)));
   const int64_t unit = size <= 256 ? std::min<int64_t>(below, 16) : below / 2;
   const int64_t start = size / unit * unit;
@@ -46,8 +44,6 @@ class SizeSpecialiser {
       if (node->op == Op::Parallel) note_free_steps(node);
       for (Node* extent : node->shape) {
         if (seen.insert(extent).second && !extent->uses(Op::TileSize)) classify(extent);
-      }
-      for (const Node* extent : node->shape) {
         if (extent->op == Op::Size) tiled_.insert(extent->index());
       }
     });
@@ -69,7 +65,7 @@ class SizeSpecialiser {
   Node* classify(Node* size) {
     const Range range = assumptions_.class_of(size, size_class);
     if (!size->uniform || size->op == Op::Const) return size;
-    size->range = {std::max(size->range.low, range.low), std::min(size->range.high, range.high)};
+    size->range.narrow_to(range);
     if (range.low != range.high) return size;
     simplified_.bind(size, graph_.integer(range.low));
     return simplified_(size);
@@ -95,10 +91,7 @@ class SizeSpecialiser {
     if (node->op == Op::Size) return assumptions_.tile_extent(simplified_(node->index()));
     if (!node->floats || !is_elementwise(node->op) || node->find<attr::ClosedSum>()) return nullptr;
     Node* simpler = compute_like(node, simplified_(node->args));
-    if (node->uniform && !is_float(node->dtype)) {
-      simpler->range = {std::max(simpler->range.low, node->range.low),
-                        std::min(simpler->range.high, node->range.high)};
-    }
+    if (node->uniform && !is_float(node->dtype)) simpler->range.narrow_to(node->range);
     return simpler;
   }
 

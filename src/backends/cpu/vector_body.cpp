@@ -33,14 +33,6 @@ bool is_narrowed_ramp(const Node* node, Node* axis) {
   return node->op == Op::Cast && node->dtype == DType::Int32 && ir::slope(node->args[0], axis);
 }
 
-/// A store rounds to a 16-bit float by itself.
-Node* value_to_write(const Node* write) {
-  Node* value = write->stored();
-  const bool rounds = value->op == Op::Cast && value->floats && size_of(value->dtype) == 2 &&
-                      is_float(value->dtype) && value->args[0]->dtype == DType::Float32;
-  return rounds ? value->args[0] : value;
-}
-
 /// The operands of a node or a sink that have to be whole vectors.
 Nodes vector_operands(const Node* node, Node* axis) {
   if (is_ramp_comparison(node, axis) || is_narrowed_ramp(node, axis) || is_lookup(node)) return {};
@@ -50,7 +42,8 @@ Nodes vector_operands(const Node* node, Node* axis) {
   const bool stores = node->op == Op::Write || node->op == Op::Fold;
   if (stores) operands.pop_back();
   std::erase_if(operands, [&](Node* operand) { return ir::slope(operand, axis); });
-  if (stores) operands.push_back(node->op == Op::Write ? value_to_write(node) : node->stored());
+  if (stores)
+    operands.push_back(node->op == Op::Write ? source::value_to_write(node) : node->stored());
   return operands;
 }
 
@@ -229,7 +222,8 @@ void VectorBody::write(const Node* sink) {
   const std::string to = address(sink);
   const std::string lanes = live(sink->mask());
   const std::string mask = is_full(sink->mask()) ? "" : ", " + lanes;
-  const std::string value = moved_.contains(sink) ? moved_[sink] : vector(value_to_write(sink));
+  const std::string value =
+      moved_.contains(sink) ? moved_[sink] : vector(source::value_to_write(sink));
   const std::string offset = in_lane(sink->offset());
   if (is_private(sink->update())) {
     const std::string add = out_.private_sums.at(sink->memory()) + "->add(";
@@ -250,7 +244,8 @@ void VectorBody::write(const Node* sink) {
   } else if (contiguous) {
     out_.line(cat("store(", to, ", ", value, mask, ");"));
   } else if (const Node* odd = neighbour(sink, 1)) {
-    out_.line(cat("store_pairs(", to, ", ", value, ", ", vector(value_to_write(odd)), ");"));
+    out_.line(
+        cat("store_pairs(", to, ", ", value, ", ", vector(source::value_to_write(odd)), ");"));
   } else if (is_shuffled(sink, axis_)) {
     if (neighbour(sink, -1)) return;
     out_.line(cat("store_every<", step->value().integer, ">(", to, ", ", value, ", ", lanes, ");"));

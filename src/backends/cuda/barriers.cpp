@@ -95,7 +95,7 @@ class BarrierPlacement {
   void visit_prefetch(const Node* branch, PendingAccesses& pending) {
     const Nodes& copies = branch->blocks[0].nodes;
     for (const Node* copy : copies) {
-      if (needs_barrier(copy, pending)) barriers.insert(branch);
+      if (needs_barrier(shared_accesses_of(copy), pending)) barriers.insert(branch);
     }
     if (barriers.contains(branch)) pending.clear();
     for (const Node* copy : copies) visit_statement(copy, pending);
@@ -139,8 +139,8 @@ class BarrierPlacement {
     return kept;
   }
 
-  bool needs_barrier(const Node* statement, const PendingAccesses& pending) const {
-    return std::ranges::any_of(shared_accesses_of(statement), [&](const PendingAccess& entry) {
+  bool needs_barrier(const PendingAccesses& accesses, const PendingAccesses& pending) const {
+    return std::ranges::any_of(accesses, [&](const PendingAccess& entry) {
       return pending.size() > kMostPending ||
              std::ranges::any_of(
                  pending, [&](const PendingAccess& earlier) { return race(earlier, entry); });
@@ -148,9 +148,10 @@ class BarrierPlacement {
   }
 
   void visit_statement(const Node* statement, PendingAccesses& pending) {
-    if (needs_barrier(statement, pending)) barriers.insert(statement);
+    const PendingAccesses accesses = shared_accesses_of(statement);
+    if (needs_barrier(accesses, pending)) barriers.insert(statement);
     if (barriers.contains(statement)) pending.clear();
-    include(pending, shared_accesses_of(statement));
+    include(pending, accesses);
     // Nothing reads that slot of the ring before a wait, which makes the write pending.
     if (fetches_an_operand(statement))
       pending.erase({statement->blocks[0].nodes[0]->memory(), true});

@@ -15,14 +15,6 @@ std::string update_of(const Node* sink, const std::string& to, const std::string
   return cat(source::function_for(sink->update()), "(", to, ", ", operands, ");");
 }
 
-/// A Write's value, without a conversion that storing it repeats.
-const Node* unrounded(const Node* sink) {
-  const Node* value = sink->stored();
-  const bool rounds =
-      value->op == Op::Cast && ir::is_half(value->dtype) && value->args[0]->dtype == DType::Float32;
-  return rounds ? value->args[0] : value;
-}
-
 /// A swizzle keeps only 16 bytes together.
 bool splits_packs(const Node* memory, int pack) {
   const auto* operand = memory->find<ir::attr::Operand>();
@@ -54,7 +46,7 @@ std::string combine(const Node* fold, const std::string& a, const std::string& b
 std::string write_of(Writer& out, const Node* sink) {
   const std::string to = out.pointer(sink->memory(), sink->offset());
   const std::string guard = out.guard(sink->mask());
-  std::string operands = out.scalar(unrounded(sink));
+  std::string operands = out.scalar(source::value_to_write(sink));
   if (sink->update() == ir::Update::AtomicAdd && sink->memory()->op == Op::Tensor &&
       size_of(sink->memory()->dtype) < 4) {
     for (const Op extreme : {Op::Min, Op::Max})
@@ -328,14 +320,15 @@ void PointWriter::write_sinks(const Pack& pack, const Names& staged, const std::
     } else if (staged.contains(sink)) {
       const std::string& name = staged.at(sink);
       if (name.empty()) continue;  // a pack is stored as it was loaded
-      const std::string value = out_.scalar(unrounded(sink));
+      const std::string value = out_.scalar(source::value_to_write(sink));
       statements.push_back(sink->update() == ir::Update::Assign
                                ? cat(name, "[l] = ", value, ";")
                                : update_of(sink, name + ".at + l", value));
     } else if (context_.stage.space_of(sink->memory()) == MemorySpace::Registers) {
       // A product rounds its operand as it packs it.
       const std::string value =
-          out_.scalar(sink->memory()->find<ir::attr::Operand>() ? unrounded(sink) : sink->stored());
+          out_.scalar(sink->memory()->find<ir::attr::Operand>() ? source::value_to_write(sink)
+                                                                : sink->stored());
       statements.push_back(cat(register_of(sink, pack), " = ", value, ";"));
     } else {
       statements.push_back(once_per_point() + write_of(out_, sink));

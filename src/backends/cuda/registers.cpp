@@ -127,10 +127,10 @@ class RegisterAllocator {
  private:
   /// Nests with one key share a layout, so that a point stays with its thread from nest to nest.
   static std::vector<int64_t> shape_key(const Node* nest) {
-    constexpr double kBounded = 1 << 14;
     std::vector<int64_t> key = {ordered_axes(nest)};
     for (const Node* extent : nest->shape)
-      key.push_back(most_points(nest) <= kBounded ? extent->range.high : -extent->id);
+      key.push_back(most_points(nest) <= passes::kMostInRegisters ? extent->range.high
+                                                                  : -extent->id);
     return key;
   }
 

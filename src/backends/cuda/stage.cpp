@@ -23,7 +23,6 @@ constexpr int64_t kNegligibleBytes = 1 << 10;
 /// to wait for.
 int choose_threads(const Stage& stage) {
   constexpr double kMostThreads = 512;
-  constexpr double kMostInRegisters = 32 * kMostThreads;
   double points = 0;
   int warps = 0;
   walk(stage.body, [&](const Node* node) {
@@ -35,7 +34,8 @@ int choose_threads(const Stage& stage) {
   if (warps > 0) return warps * kWarp;
   // A loop tends to hold many values at once, and a larger block has fewer registers for a thread.
   const bool loops = contains(stage.body, [](const Node* node) { return is_loop(node->op); });
-  if (points > kMostInRegisters || (loops && points > 8 * abi::kThreads)) return abi::kThreads;
+  if (points > passes::kMostInRegisters || (loops && points > 8 * abi::kThreads))
+    return abi::kThreads;
   const bool reduces = contains(stage.body, [](const Node* node) { return node->op == Op::Fold; });
   const double wanted =
       reduces ? std::max(std::min<double>(points / 8, abi::kThreads), points / 16) : points / 8;

@@ -101,6 +101,13 @@ std::string spell(Op op, DType from, DType to, const std::vector<std::string>& o
   return op == Op::Min || op == Op::Max || op == Op::Select ? text : wrapped(text, to);
 }
 
+ir::Node* value_to_write(const ir::Node* write) {
+  ir::Node* value = write->stored();
+  const bool rounds = value->op == Op::Cast && value->floats && is_half(value->dtype) &&
+                      value->args[0]->dtype == DType::Float32;
+  return rounds ? value->args[0] : value;
+}
+
 std::string_view function_for(ir::Update update) {
   switch (update) {
     case ir::Update::Assign: return "write";

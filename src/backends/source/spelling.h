@@ -27,6 +27,9 @@ inline std::string identity_of(const ir::Node* fold) {
 std::string spell(ir::Op op, DType from, DType to, const std::vector<std::string>& operands,
                   int lanes = 1);
 
+/// A Write's value, without the rounding to a 16-bit float that storing it repeats.
+ir::Node* value_to_write(const ir::Node* write);
+
 /// The prelude's function that updates one element of memory.
 std::string_view function_for(ir::Update update);
 

@@ -6,14 +6,10 @@ import pytest
 import torch
 
 import tilewright as tw
-from support.kernel_samples import assert_near, assert_same, sample
+from support.kernel_samples import assert_near, assert_same, sample, transposed
 from support.threads import assert_same_on_any_threads
 
 SHAPES = [(1, 1), (2, 3), (16, 16), (17, 33), (70, 5), (130, 67)]
-
-
-def transposed(x):
-    return x.mT.contiguous().mT
 
 
 def channels_last(x):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from support.kernel_samples import assert_same, sample
+from support.kernel_samples import assert_same, sample, transposed
 from support.threads import assert_same_on_any_threads
 
 # As (m, k, n): around the rows of a block and of a group, and the width and depth of a panel.
@@ -25,10 +25,6 @@ SIZES = [
 def whole(shape, dtype=torch.float32):
     """Small integers, whose sums are exact in any order."""
     return torch.randint(0 if dtype == torch.uint8 else -4, 5, shape).to(dtype)
-
-
-def transposed(x):
-    return x.mT.contiguous().mT
 
 
 def spaced(x):

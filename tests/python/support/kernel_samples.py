@@ -39,3 +39,8 @@ def assert_near(actual, expected, label=""):
     torch.testing.assert_close(
         actual, expected.to(actual.dtype), equal_nan=True, msg=lambda text: f"{label}: {text}"
     )
+
+
+def transposed(x):
+    """The same values, with the last two axes swapped in memory."""
+    return x.mT.contiguous().mT

@@ -13,7 +13,7 @@ from backends.cuda.sources import stages_of
 from matmul import matmul
 from packed_attention import packed_attention
 from packed_attention import reference as packed_reference
-from support.kernel_samples import assert_same
+from support.kernel_samples import assert_same, transposed
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -21,10 +21,6 @@ HALVES = [torch.bfloat16, torch.float16]
 def whole_numbers(*shape, dtype=torch.bfloat16):
     """Their products and sums are exact, so a wrong element cannot hide in a tolerance."""
     return torch.randint(-4, 5, shape).to(dtype)
-
-
-def transposed(x):
-    return x.mT.contiguous().mT
 
 
 def assert_close(found, expected, tolerance):
