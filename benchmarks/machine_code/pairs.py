@@ -123,7 +123,7 @@ def streaming_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
 
 
 def product_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
-    """Of the usual tiles for a product, Triton gets those that give it the fewest instructions."""
+    """Of the usual tiles, Triton gets those that give it the fewest instructions and no spill."""
     new: Callable[..., Tensor] = partial(torch.randn, dtype=dtype, device=device)
     a, b, c = (new(size, size) for _ in range(3))
     pairs, columns = [], min(size, 256)
@@ -131,9 +131,9 @@ def product_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
         arguments = [*left.stride(), *right.stride(), size, 128, columns, 64]
         peer = Launch(peers.matmul, (size // 128, size // columns), arguments, 8)
         pairs.append(Pair(f"product, {name}", matmul, [left, right, c], peer))
-    for width in (64, 128):
+    for width, height, step, warps in [(64, 64, 128, 4), (128, 128, 64, 8)]:
         heads = size // width
-        peer = Launch(peers.attention, (size // 64, heads), [size, width, 64], 4)
+        peer = Launch(peers.attention, (size // height, heads), [size, width, height, step], warps)
         tensors = [new(heads, size, width) for _ in range(4)]
         pairs.append(Pair(f"causal attention, width {width}", attention, tensors, peer, [False]))
     return pairs

@@ -170,22 +170,30 @@ def matmul(
 
 @triton.jit
 def attention(
-    q: tensor, k: tensor, v: tensor, out: tensor, tokens: tensor, width: constexpr, side: constexpr
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    out: tensor,
+    tokens: tensor,
+    width: constexpr,
+    height: constexpr,
+    step: constexpr,
 ) -> None:
     """examples/attention.py with rounded weights, for whole tiles."""
-    rows = tl.arange(0, side)
-    tile = (tl.program_id(1) * tokens + rows[:, None]) * width + tl.arange(0, width)[None, :]
-    i = tl.program_id(0) * side
+    rows, columns = tl.arange(0, height), tl.arange(0, step)
+    first_row = tl.program_id(1) * tokens * width + tl.arange(0, width)[None, :]
+    tile, key_tile = first_row + rows[:, None] * width, first_row + columns[:, None] * width
+    i = tl.program_id(0) * height
     queries = tl.load(q + tile + i * width)
-    largest, total = tl.full((side,), -float("inf"), tl.float32), tl.zeros((side,), tl.float32)
-    weighted = tl.zeros((side, width), tl.float32)
-    for j in range(0, i + side, side):
-        scores = tl.dot(queries, tl.load(k + tile + j * width).T) * width**-0.5
-        scores = tl.where(j + rows[None, :] <= i + rows[:, None], scores, -float("inf"))
+    largest, total = tl.full((height,), -float("inf"), tl.float32), tl.zeros((height,), tl.float32)
+    weighted = tl.zeros((height, width), tl.float32)
+    for j in range(0, i + height, step):
+        scores = tl.dot(queries, tl.load(k + key_tile + j * width).T) * width**-0.5
+        scores = tl.where(j + columns[None, :] <= i + rows[:, None], scores, -float("inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
         total = total * decay + tl.sum(weights, 1)
-        values = tl.load(v + tile + j * width)
+        values = tl.load(v + key_tile + j * width)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None])
         largest = new_largest
     tl.store(out + tile + i * width, weighted / total[:, None])
