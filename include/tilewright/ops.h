@@ -1,10 +1,17 @@
 #pragma once
 
-// GELU and its derivatives, as kernels. The caller passes the outputs in.
+// The operators that are single kernels, and the matrix product that the larger ones ask for.
+
+#include <functional>
 
 #include "tilewright/kernel.h"
 
 namespace tilewright::ops {
+
+/// The caller's BLAS: sets the matrix `c` to `a b`, or with `accumulate` adds `a b` to it. `a` and
+/// `b` may be transposed views, and the rows of all three may have gaps, so go by the strides.
+using MatrixProduct = std::function<void(const TensorView& a, const TensorView& b,
+                                         const TensorView& c, bool accumulate)>;
 
 enum class GeluForm {
   Erf,   ///< x * Phi(x), where Phi is the normal distribution function

@@ -6,6 +6,7 @@
 #include "tilewright/attn_res.h"
 #include "tilewright/check.h"
 #include "tilewright/control.h"
+#include "tilewright/cross_entropy.h"
 #include "tilewright/dtype.h"
 #include "tilewright/error.h"
 #include "tilewright/kernel.h"

@@ -4,11 +4,11 @@
 // docs/transducer.md.
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <vector>
 
 #include "tilewright/argument.h"
+#include "tilewright/ops.h"
 
 namespace tilewright::ops {
 
@@ -69,11 +69,6 @@ struct JointOptions {
   double skip_below = 1e-8;          ///< Gradients may skip cells that are less probable than this.
   std::optional<int64_t> workspace;  ///< Bytes for a block's hidden values and logits.
 };
-
-/// The caller's BLAS: sets the matrix `c` to `a b`, or with `accumulate` adds `a b` to it. `a` and
-/// `b` may be transposed views, so go by the strides.
-using MatrixProduct = std::function<void(const TensorView& a, const TensorView& b,
-                                         const TensorView& c, bool accumulate)>;
 
 /// As `transducer_loss`, but the logits are computed a block of cells at a time and never stored.
 /// Writes each sample's cost to `costs` (B), and adds the gradient of their sum to `gradients`.

@@ -37,6 +37,7 @@ void bind_offload_engine(nb::module_& module);
 
 // Each of these fills a submodule of its own.
 void bind_attn_res(nb::module_ module);
+void bind_cross_entropy(nb::module_ module);
 void bind_offload(nb::module_ module);
 void bind_pipeline(nb::module_ module);
 void bind_transducer(nb::module_ module);

@@ -13,27 +13,34 @@
 namespace tilewright::ops {
 
 /// How many rows of `row_bytes` make a block in a `workspace` of that many bytes, or by default.
+/// With fewer than `fewest_rows`, reading a wide weight would take much of the time.
 template <class Executor>
 int64_t rows_per_block(const Executor& executor, std::optional<int64_t> workspace,
-                       int64_t row_bytes) {
+                       int64_t row_bytes, int64_t fewest_rows = 1024, const char* row = "cell") {
   // A CPU's blocks should stay in its cache, and a GPU's should take far longer than a launch.
   constexpr int64_t kBytesPerThread = 2 << 20;
   constexpr int64_t kBytesOnGpu = 512 << 20;
-  constexpr int64_t kFewestRows = 1024;  // with fewer, reading a wide weight takes most of the time
   if (!workspace) {
     const int64_t bytes = executor.on_gpu() ? kBytesOnGpu : kBytesPerThread * executor.threads();
-    return std::max(bytes / row_bytes, kFewestRows);
+    return std::max(bytes / row_bytes, fewest_rows);
   }
   if (*workspace >= row_bytes) return *workspace / row_bytes;
-  throw ArgumentError(cat("workspace is ", *workspace, " bytes, but one cell needs ", row_bytes));
+  throw ArgumentError(
+      cat("workspace is ", *workspace, " bytes, but one ", row, " needs ", row_bytes));
 }
+
+struct BlockFormat {
+  DType dtype;  ///< Of the products. The executor converts a weight of another type.
+  int64_t rows;
+  bool is_transposed = false;  ///< Whether the output is stored by columns.
+};
 
 template <class Executor>
 class BlockedLinear {
  public:
   using Array = typename Executor::Array;
 
-  /// Consecutive rows of the layer's input and output, in the type of the weight.
+  /// Consecutive rows of the layer's input and output, in the type of the products.
   struct RowBlock {
     int64_t first_row;
     int64_t stop_row;
@@ -42,22 +49,28 @@ class BlockedLinear {
   };
 
   /// `weight` is (outputs, inputs). It may end in extra rows of zeros, which pad the output.
-  BlockedLinear(Executor& executor, Array weight, int64_t outputs, std::optional<int64_t> workspace)
-      : executor_(executor), weight_(std::move(weight)), outputs_(outputs) {
+  BlockedLinear(Executor& executor, Array weight, int64_t outputs, BlockFormat format)
+      : executor_(executor), weight_(std::move(weight)), outputs_(outputs), format_(format) {}
+
+  /// With products in the type of the weight, and blocks that fit `workspace`.
+  BlockedLinear(Executor& executor, const Array& weight, int64_t outputs,
+                std::optional<int64_t> workspace)
+      : BlockedLinear(executor, weight, outputs, BlockFormat{executor.dtype(weight), 0}) {
     const int64_t row_width = executor.size(weight_, 0) + executor.size(weight_, 1);
-    block_rows_ = rows_per_block(executor, workspace, row_width * size_of(executor.dtype(weight_)));
+    format_.rows = rows_per_block(executor, workspace, row_width * size_of(format_.dtype));
   }
 
   /// Calls `body` with each block of `rows` rows, in order. All blocks share one allocation.
   template <class Body>
   void for_each_block(int64_t rows, const Body& body) const {
-    const auto matrix = [&](int64_t width) {
-      return executor_.empty(executor_.dtype(weight_), {std::min(block_rows_, rows), width});
-    };
-    const Array input = matrix(executor_.size(weight_, 1));
-    const Array output = matrix(executor_.size(weight_, 0));
-    for (int64_t row = 0; row < rows; row += block_rows_) {
-      const int64_t count = std::min(block_rows_, rows - row);
+    const int64_t height = std::min(format_.rows, rows);
+    const int64_t width = executor_.size(weight_, 0);
+    const Array input = executor_.empty(format_.dtype, {height, executor_.size(weight_, 1)});
+    const Array output = format_.is_transposed
+                             ? executor_.transposed(executor_.empty(format_.dtype, {width, height}))
+                             : executor_.empty(format_.dtype, {height, width});
+    for (int64_t row = 0; row < rows; row += format_.rows) {
+      const int64_t count = std::min(format_.rows, rows - row);
       body(RowBlock{row, row + count, executor_.narrow(input, 0, count),
                     executor_.narrow(output, 0, count)});
     }
@@ -65,7 +78,12 @@ class BlockedLinear {
 
   /// Computes a block's output, without the bias, from its input.
   void forward(const RowBlock& block) const {
-    executor_.multiply(block.input, executor_.transposed(weight_), block.output, false);
+    if (format_.is_transposed) {
+      executor_.multiply(weight_, executor_.transposed(block.input),
+                         executor_.transposed(block.output), false);
+    } else {
+      executor_.multiply(block.input, executor_.transposed(weight_), block.output, false);
+    }
   }
 
   /// Adds to the gradients that are given, once the block's output holds its own gradient.
@@ -87,7 +105,7 @@ class BlockedLinear {
   Executor& executor_;
   Array weight_;
   int64_t outputs_;
-  int64_t block_rows_;
+  BlockFormat format_;
 };
 
 }  // namespace tilewright::ops

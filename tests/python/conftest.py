@@ -124,7 +124,7 @@ def double():
 @pytest.fixture
 def every_back_end(run, monkeypatch):
     """Sends the operators' kernels through `run`."""
-    for module in (_core, _core.attn_res, _core.transducer):
+    for module in (_core, _core.attn_res, _core.cross_entropy, _core.transducer):
         for name, kernel in list(vars(module).items()):
             if isinstance(kernel, _core.Launcher):
                 monkeypatch.setattr(module, name, functools.partial(run, kernel))

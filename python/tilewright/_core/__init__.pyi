@@ -5,6 +5,7 @@ from types import EllipsisType
 from typing import Any, Final, TypeAlias
 
 from . import attn_res as attn_res
+from . import cross_entropy as cross_entropy
 from . import functions as functions
 from . import offload as offload
 from . import pipeline as pipeline

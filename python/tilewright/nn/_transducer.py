@@ -5,9 +5,10 @@ from typing import Any
 
 from tilewright import ops
 from tilewright._torch import Tensor, torch
+from tilewright.ops._blocks import workspace_bytes, workspace_text
 from tilewright.ops._output_layer import linear_parameters
 from tilewright.ops._transducer import arguments, called_layer
-from tilewright.ops._transducer.joint import check_options, workspace_bytes, workspace_text
+from tilewright.ops._transducer.joint import check_options
 from tilewright.ops._transducer.lattice import LossOptions, Transcripts
 
 

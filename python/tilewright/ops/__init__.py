@@ -2,6 +2,7 @@
 
 from tilewright.ops._attn_res.functions import attn_res, attn_res_batched, attn_res_merge
 from tilewright.ops._attn_res.reference import attn_res_reference
+from tilewright.ops._cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
 from tilewright.ops._gelu import gelu, gelu_reference
 from tilewright.ops._transducer.joint import joint_rnnt_align, joint_rnnt_loss
 from tilewright.ops._transducer.losses import (
@@ -27,6 +28,8 @@ __all__ = [
     "joint_rnnt_align",
     "joint_rnnt_loss",
     "joint_rnnt_loss_reference",
+    "linear_cross_entropy",
+    "linear_cross_entropy_reference",
     "multiblank_rnnt_loss",
     "multiblank_rnnt_loss_reference",
     "rnnt_align",

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from tilewright._torch import Tensor, torch
 
+_PIECE = 2048
+
 
 class Executor:
     """Allocates on the device of `like`."""
@@ -41,12 +43,20 @@ class Executor:
         total += matrix.sum(0, dtype=total.dtype)
 
     def multiply(self, a: Tensor, b: Tensor, c: Tensor, accumulate: bool) -> None:
-        """Only a `c` that accumulates may be wider than `a` and `b`."""
-        if not accumulate:
-            torch.mm(a, b, out=c)
-        elif a.dtype == c.dtype:
+        """On a GPU `a` and `b` have one type, and only a `c` that accumulates may be wider."""
+        if a.dtype == b.dtype == c.dtype and accumulate:
             c.addmm_(a, b)
+        elif a.dtype == b.dtype == c.dtype:
+            torch.mm(a, b, out=c)
         elif c.is_cpu:  # where mm has no out_dtype
-            c.addmm_(a.to(c.dtype), b.to(c.dtype))
+            _add_converted_product(a, b, c if accumulate else c.zero_())
         else:
             c += torch.mm(a, b, out_dtype=c.dtype)
+
+
+def _add_converted_product(a: Tensor, b: Tensor, c: Tensor) -> None:
+    """Converts the operands in pieces, since one of them may be a model's largest weight."""
+    for left, right in zip(torch.split(a, _PIECE, 1), torch.split(b, _PIECE), strict=True):
+        right = right.to(c.dtype)
+        for rows, sums in zip(torch.split(left, _PIECE), torch.split(c, _PIECE), strict=True):
+            sums.addmm_(rows.to(c.dtype), right)

@@ -35,7 +35,12 @@ def linear_parameters(layer: Module) -> tuple[Tensor, Tensor | None] | None:
     Each is read once, as a call would read it, so parametrizations apply. torch.compile traces
     this function.
     """
-    if not (modules.calls_only(layer, modules.LINEAR_FORWARD) and modules.is_stock_linear()):
+    return ordinary_parameters(layer) if modules.calls_only(layer, modules.LINEAR_FORWARD) else None
+
+
+def ordinary_parameters(layer: Module) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias, if `Linear.forward` would only apply their linear map."""
+    if not modules.is_stock_linear():
         return None
     linear: torch.nn.Linear = layer  # type: ignore[assignment]
     weight, bias = linear.weight, linear.bias

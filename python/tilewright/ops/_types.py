@@ -1,9 +1,10 @@
-"""The floating-point types that the operators take, and that they compute in."""
+"""The types that the operators take, and that they compute in."""
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
 def check_float_type(name: str, x: Tensor) -> None:

@@ -3,37 +3,13 @@
 #include "tilewright/transducer.h"
 
 #include "ops/executor.h"
+#include "ops/expect.h"
 #include "ops/transducer/joint_driver.h"
-#include "runtime/arguments.h"
-#include "runtime/overlap.h"
 
 namespace tilewright::ops {
 namespace {
 
-using Sizes = std::vector<int64_t>;
 using CpuLattice = transducer::LatticeDriver<CpuExecutor>;
-
-constexpr int64_t kAnySize = -1;
-
-Sizes shape_of(const TensorView& view) { return {view.shape, view.shape + view.rank}; }
-
-/// `type` is "floats", "integers" or the name of one type.
-void expect(const char* name, const TensorView& view, const Sizes& shape, std::string_view type) {
-  // Launches check this too, but the joint's weight and its gradient go only to the caller's BLAS.
-  runtime::check_argument(name, view);
-  if (view.device != kCpu) throw ArgumentError(cat(name, " is on a GPU, but must be on the CPU"));
-  const Sizes given = shape_of(view);
-  const auto fits = [](int64_t size, int64_t wanted) {
-    return wanted == kAnySize ? size >= 0 : size == wanted;
-  };
-  const bool has_type = type == "floats"     ? is_float(view.dtype)
-                        : type == "integers" ? is_integer(view.dtype)
-                                             : type == name_of(view.dtype);
-  if (has_type && std::equal(given.begin(), given.end(), shape.begin(), shape.end(), fits)) return;
-  const auto text = [](int64_t size) { return size == kAnySize ? "any" : cat(size); };
-  throw ArgumentError(cat(name, " is ", name_of(view.dtype), " ", tuple_text(given),
-                          ", but must be ", type, " of shape (", join(shape, ", ", text), ")"));
-}
 
 CpuLattice::Transcripts checked_transcripts(const auto& batch, int64_t samples) {
   expect("targets", batch.targets, {samples, kAnySize}, "integers");
@@ -112,16 +88,10 @@ void transducer_joint_loss(const JointBatch& batch, const MatrixProduct& multipl
   const auto transcripts = checked_transcripts(batch, shape[0]);
   expect("costs", costs, {shape[0]}, "floats");
   if (gradients) {
-    const auto expect_gradient = [&](const char* name, const TensorView& view, const auto& of) {
-      expect(name, view, shape_of(of), type);
-      if (!view.writable) throw ArgumentError(cat(name, " is read-only"));
-      if (view.size() > 0 && runtime::overlap(view, of))
-        throw ArgumentError(cat(name, " overlaps the tensor whose gradient it is"));
-    };
-    expect_gradient("gradients.encoder", gradients->encoder, encoder);
-    expect_gradient("gradients.predictor", gradients->predictor, predictor);
-    expect_gradient("gradients.weight", gradients->weight, weight);
-    expect_gradient("gradients.bias", gradients->bias, bias);
+    expect_gradient("gradients.encoder", gradients->encoder, encoder, type);
+    expect_gradient("gradients.predictor", gradients->predictor, predictor, type);
+    expect_gradient("gradients.weight", gradients->weight, weight, type);
+    expect_gradient("gradients.bias", gradients->bias, bias, type);
   }
   check_joint_options(options);
   if (!multiply) throw ArgumentError("multiply is empty, but the joint needs a matrix product");

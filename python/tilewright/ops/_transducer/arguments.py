@@ -5,9 +5,8 @@ from numbers import Real
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
-from tilewright.ops._types import check_float_type
+from tilewright.ops._types import INTEGERS, check_float_type
 
-_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _REDUCTIONS = ("mean", "sum", "none", "mean_batch", "mean_volume")
 
 
@@ -45,7 +44,7 @@ def check_batch(
         ("target_lengths", target_lengths, ("B",)),
     ):
         _check_axes(other, x, axes)
-        if x.dtype not in _INTEGERS:
+        if x.dtype not in INTEGERS:
             raise ArgumentError(f"{other} is {x.dtype}, but must be int32 or int64")
         if x.is_meta and not scores.is_meta:  # PyTorch would silently skip the kernels
             raise ArgumentError(f"{name} is on {scores.device}, but {other} on meta")

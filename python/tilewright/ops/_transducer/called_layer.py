@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tilewright import _core
 from tilewright._operator.autograd import NoDerivativeError
 from tilewright._torch import Tensor, torch
+from tilewright.ops._blocks import workspace_bytes, workspace_text
 from tilewright.ops._executor import Executor
 from tilewright.ops._output_layer import BlockCalls, between_graphs
 from tilewright.ops._transducer import arguments, joint
@@ -114,7 +115,7 @@ class _Scorer:
             return torch.dropout(cells, dropout, train=True).to(dtype)
 
         cell_bytes = (encoder.shape[2] + classes) * real.itemsize
-        limit = joint.workspace_bytes(joint.workspace_text(workspace))
+        limit = workspace_bytes(workspace_text(workspace))
         rows = _core.transducer.rows_per_block(Executor(encoder), cell_bytes, limit)
         _, logit_lengths, target_lengths = self._transcripts
         lengths = logit_lengths.tolist(), target_lengths.tolist()

@@ -7,6 +7,7 @@ from tilewright import _core
 from tilewright._errors import ArgumentError
 from tilewright._operator import operator
 from tilewright._torch import Tensor, torch
+from tilewright.ops._blocks import padded_weight, workspace_bytes, workspace_text
 from tilewright.ops._structs import flat_arguments
 from tilewright.ops._transducer import arguments
 from tilewright.ops._transducer.lattice import (
@@ -32,7 +33,7 @@ class Network(NamedTuple):
 
 class JointOptions(NamedTuple):
     activation: str
-    workspace: str | None  # as text, because torch.compile cannot trace the parser of sizes
+    workspace: str | None
     dropout: float = 0.0
     seed: Tensor | None = None
     skip_below: float = 0.0
@@ -111,18 +112,6 @@ def joint_rnnt_align(
         )
 
 
-def workspace_text(workspace: float | str | None) -> str | None:
-    if isinstance(workspace, (int, float)) and torch.compiler.is_dynamo_compiling():
-        workspace = torch.fx.experimental.symbolic_shapes.guard_scalar(workspace)
-    if isinstance(workspace, int):
-        workspace = min(workspace, 2**62)  # the parser's limit, which sys.maxsize is above
-    return None if workspace is None else str(workspace)
-
-
-def workspace_bytes(text: str | None) -> int | None:
-    return None if text is None else _core.parse_bytes(text, "workspace")
-
-
 def check_options(
     activation: str,
     dropout: float,
@@ -185,9 +174,7 @@ def _joint_driver(
     encoder, predictor, weight, bias = network
     driver = lattice_driver(lattice, len(weight), loss)
     classes = driver.classes
-    weight = weight[:classes].to(product_type(network))
-    if weight.itemsize == 2 and classes % 8:  # tensor cores need rows of a multiple of 16 bytes
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, -classes % 8))
+    weight = padded_weight(weight[:classes], product_type(network))
     bias = weight.new_zeros(classes) if bias is None else bias[:classes]
     states = encoder.contiguous(), predictor.contiguous()  # each row is read many times
     return _core.transducer.JointDriver(

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tilewright._errors import ArgumentError
+from tilewright.ops import linear_cross_entropy
+
 Number = Tensor | float
 Measure = Callable[..., Number]
 
@@ -23,7 +26,7 @@ LOSSES = {
     for name, function in vars(functional).items()
     if inspect.isfunction(function) and "reduction" in _parameters(function)
     if name != "ctc_loss" and not name.startswith("_")
-}
+} | {linear_cross_entropy: _parameters(linear_cross_entropy)}
 _CLASS_LOSSES = {"cross_entropy", "linear_cross_entropy", "nll_loss"}
 _DIVIDED_BY_WEIGHTS = {"l1_loss", "mse_loss"}
 
@@ -40,6 +43,11 @@ def divisor_of(name: str, call: dict[str, Any]) -> tuple[Measure, tuple[Any, ...
     first, weight = next(iter(call.values())), call.get("weight")
     target = call.get("target", first)
     if name in _CLASS_LOSSES and not target.is_floating_point():
+        if weight is not None and call.get("z_loss"):
+            raise ArgumentError(
+                "with both weight and z_loss, linear_cross_entropy adds two means with different "
+                'divisors; give it and the Runner reduction="sum"'
+            )
         ignored = -100 if call["ignore_index"] is None else call["ignore_index"]
         return functools.partial(_count_labels, weight, ignored), (target,)
     if name in _DIVIDED_BY_WEIGHTS and weight is not None:
