@@ -14,6 +14,8 @@ BENCHMARKS = {
     "transducer": ("transducer.loss", 105),
     "joint": ("transducer.joint", 135),
     "parakeet": ("transducer.parakeet", 180),
+    "head": ("language_models.head", 150),
+    "patch": ("language_models.patched_lora", 120),
     "attn-res": ("attn_res.operator", 120),
     "attn-res-stack": ("attn_res.stack", 30),
     "attn-res-training": ("attn_res.training", 45),

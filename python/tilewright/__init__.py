@@ -86,6 +86,8 @@ if _typing.TYPE_CHECKING:
     from tilewright import ops as ops
     from tilewright._operator import Operator as Operator
     from tilewright._operator import operator as operator
+    from tilewright._patch import Patch as Patch
+    from tilewright._patch import patch as patch
 else:
 
     def __getattr__(name):
@@ -93,6 +95,8 @@ else:
             return _importlib.import_module(f"tilewright.{name}")
         if name in ("Operator", "operator"):
             return getattr(_importlib.import_module("tilewright._operator"), name)
+        if name in ("Patch", "patch"):
+            return getattr(_importlib.import_module("tilewright._patch"), name)
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
 
     # `import *` must not replace a builtin, such as `round`, that programs already use.

@@ -23,6 +23,17 @@ def is_exporting() -> bool:
     return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
+def may_break_graph() -> bool:
+    """Whether the torch.compile that is tracing this call allows more than one graph."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"]
+    tracing = getattr(tracer.tls, "current_tx", None)
+    flags = ("one_graph", "export", "error_on_graph_break")
+    return tracing is not None and not any(getattr(tracing, flag, True) for flag in flags)
+
+
+vars(may_break_graph).update(_dynamo_marked_constant=True)  # as in assumption.py
+
+
 def on_finished_graph(callback: Callable[[torch.fx.GraphModule], None]) -> None:
     """If torch.compile is tracing, `callback` gets its graph before the back end does."""
     if tracer := sys.modules.get("torch._dynamo.symbolic_convert"):

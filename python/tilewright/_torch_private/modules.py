@@ -37,6 +37,10 @@ LINEAR_FORWARD = (
 )
 
 
+#: The method by which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+
+
 def calls_only(module: Module, forward: Any) -> bool:
     """Whether a call of `module` runs the method `forward` and nothing else."""
     _hooks_are_found()
@@ -64,6 +68,16 @@ def _has_hooks(module: Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def has_foreign_hooks(module: Module) -> bool:
+    """Whether a call of `module` runs a hook that is not Tilewright's."""
+    _hooks_are_found()
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(module, f"_{kind}") for kind in kinds]
+    tables += [getattr(_module, f"_global_{kind}") for kind in kinds]
+    hooks = [getattr(hook, "func", hook) for table in tables for hook in table.values()]
+    return not all(str(getattr(hook, "__module__", "")).startswith("tilewright.") for hook in hooks)
 
 
 def _has_global_hooks() -> bool:
@@ -144,6 +158,29 @@ class State:
                 parameter.requires_grad = not then
 
 
+def bare_copy(module: Module, parts: Mapping[str, Any], training: bool) -> Module:
+    """A module of the same class and attributes, with no hooks and with copies of its children.
+
+    `parts` take the places of children and parameters. Buffers are cloned.
+    """
+    copy = object.__new__(type(module))
+    state = _copied(vars(module))
+    state = {
+        name: x
+        for name, x in state.items()
+        if not isinstance(x, types.MethodType) or x.__self__ is not module
+    }
+    vars(copy).update(state | vars(Module()), training=training)
+    for name, child in module._modules.items():
+        is_copied = name not in parts and child is not None
+        copy._modules[name] = bare_copy(child, {}, training) if is_copied else parts.get(name)  # type: ignore[arg-type]
+    copy._parameters.update({name: parts.get(name, x) for name, x in module._parameters.items()})
+    copy._buffers.update(
+        {name: x if x is None else x.clone() for name, x in module._buffers.items()}
+    )
+    return copy
+
+
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value.copy() if type(value) in (dict, OrderedDict) else value
@@ -177,4 +214,5 @@ def _hooks_are_found() -> bool:
     with torch.device("cpu"):
         found.append(len(_overrides._get_current_function_mode_stack()) == 1)
     _has_global_hooks()  # registering one would reach other threads' modules
+    found.append(hasattr(module, REPLICATE))
     return all(found) and not _has_hooks(module) and module.buffer is not other

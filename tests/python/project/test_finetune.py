@@ -7,6 +7,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import finetune_gpt2  # noqa: E402
+import finetune_smollm2  # noqa: E402
 import offload_gpt2  # noqa: E402
 from tilewright import _core  # noqa: E402
 
@@ -70,6 +71,18 @@ def test_offloading_gives_the_same_weights(pretrained, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"read +[\d.]+ MiB at", printed)
     assert "bit for bit" in printed
+
+
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_patching_gives_the_same_losses(pretrained, monkeypatch, capsys, tmp_path):
+    if pretrained:
+        download(finetune_smollm2.MODEL)
+    else:
+        monkeypatch.setattr(finetune_smollm2, "load", load_miniature)
+    losses = finetune_smollm2.main([*SMALL, "--save", str(tmp_path)])
+    assert "lm_head: head, fused" in capsys.readouterr().out
+    assert (tmp_path / "adapter_model.safetensors").exists()
+    assert losses == pytest.approx(finetune_smollm2.main([*SMALL, "--stock"]), 1e-5)
 
 
 def test_a_budget_that_is_no_size_is_refused(capsys):

@@ -1,0 +1,116 @@
+"""A call that is put off, and the means of making it later with the same result."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+
+from tilewright._errors import StaleTensorError
+from tilewright._torch import Tensor, torch
+from tilewright._torch_private import dispatcher, launches, modules, version_counters
+
+_SAMPLED_ROWS = 64
+
+
+def is_eager(*tensors: object) -> bool:
+    """Whether these are ordinary tensors that no tracer, transform or forward-mode AD follows."""
+    found = [x for x in tensors if isinstance(x, Tensor) and modules.is_ordinary(x)]
+    return (
+        len(found) == len(tensors)
+        and dispatcher.is_plain_but_for_modes(found)
+        and not launches.is_traced()
+        and not dispatcher.any_has_tangent(found)
+    )
+
+
+class Modes:
+    """Grad mode and autocast, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device.type
+        self.has_grad = torch.is_grad_enabled()
+        is_cast = torch.is_autocast_enabled(device.type)
+        self.autocast = torch.get_autocast_dtype(device.type) if is_cast else None
+
+    def autocasting(self) -> torch.autocast:
+        return torch.autocast(self._device, self.autocast, enabled=self.autocast is not None)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.set_grad_enabled(self.has_grad), self.autocasting():
+            yield
+
+
+class Source:
+    """`function(*tensors)`, where `name` says what it gives."""
+
+    def __init__(self, name: str, function: Callable[..., Tensor], *tensors: Tensor) -> None:
+        self.name, self.function = name, function
+        self.device = tensors[0].device
+        self.modes = Modes(self.device)
+        #: Whether a fused operator has used the result without computing it.
+        self.is_fused = False
+        #: The function for which the result was computed after all.
+        self.needed_by: str | None = None
+        self._tensors = list(tensors)
+        self._versions = version_counters.versions(tensors)
+        self._samples: dict[int, Tensor] = {}
+
+    def tensors(self, *, thorough: bool = False) -> list[Tensor]:
+        """The arguments, unchanged. Comparing values is `thorough`, and waits for a GPU."""
+        if version_counters.versions(self._tensors) != self._versions or not all(
+            _has_memory(self._tensors[i])
+            and (not thorough or _has_bits(_sample_of(self._tensors[i]), sample))
+            for i, sample in self._samples.items()
+        ):
+            raise StaleTensorError(
+                f"a patched model computes {self.name} when they are first used, but the weights "
+                "or their input have changed since the call; use them before that change, or "
+                "keep them with `.detach()`"
+            )
+        return self._tensors
+
+    def follow_weights(self, first: int) -> object:
+        """Keeps the weights, which are the tensors from `first` on, while the result is alive.
+
+        They are copied when they get a gradient, since an optimizer will then change them. Other
+        changes are noticed, by a sample where `.data` or a fused optimizer hides them.
+        """
+        lease = _Lease()
+        source = weakref.ref(self)
+
+        def copy(_: Tensor) -> None:
+            if alive := source():
+                alive._copy_weights()
+
+        for i, weight in enumerate(self._tensors[first:], first):
+            self._samples[i] = _sample_of(weight).clone()
+            if weight.requires_grad and weight.is_leaf:
+                weakref.finalize(lease, weight.register_hook(copy).remove)  # type: ignore[no-untyped-call]
+        return lease
+
+    def _copy_weights(self) -> None:
+        for i in self._samples:
+            weight = self._tensors[i]
+            is_current = version_counters.edit_count(weight) == self._versions[i]
+            if weight.requires_grad and weight.is_leaf and is_current and _has_memory(weight):
+                with self.modes.restored():
+                    self._tensors[i] = weight.clone()
+                self._versions[i] = version_counters.edit_count(self._tensors[i])
+
+
+class _Lease:
+    """The hooks on the weights last as long as this object."""
+
+
+def _has_memory(weight: Tensor) -> bool:
+    """FSDP frees a gathered weight, and leaves its shape."""
+    return weight.untyped_storage().nbytes() > 0 or weight.numel() == 0
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    return weight.detach()[:: len(weight) // _SAMPLED_ROWS + 1]
+
+
+def _has_bits(a: Tensor, b: Tensor) -> bool:
+    alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return alike and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,86 @@
+"""Calls a module on samples, to learn what it computes, without a trace in it or in its hooks."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tilewright._patch.overrides import has_own_forward
+from tilewright._torch import Tensor, torch
+from tilewright._torch_private import modules
+from tilewright._torch_private.modules import Module
+
+
+class Mismatch(Exception):
+    """A module does not compute what ours does. The text says how."""
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """A trial runs in float32 on the CPU, and keeps the caller's random numbers."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng([]),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def sample(*shape: int) -> Tensor:
+    """Values of both signs from 1e-3 to 1e5, which show a clamp. They require grad."""
+    size = torch.Size(shape).numel()
+    powers = torch.linspace(-3, 1.3, size, dtype=torch.float32)
+    powers[::8] = torch.linspace(1, 5, len(powers[::8]))
+    values = 10**powers * (torch.randint(2, [size]) * 2 - 1)
+    return values[torch.randperm(size)].view(shape).requires_grad_()
+
+
+def call(module: Module, parts: Mapping[str, Any], training: bool, *args: Any) -> Any:
+    """Calls a copy of `module` that has these `parts` in place of its children and parameters."""
+    copy = modules.bare_copy(module, parts, training)
+    before = settings(copy)
+    try:
+        result = copy(*args)
+    except Exception as error:
+        raise Mismatch(f"a trial call raised {type(error).__name__}") from error
+    if settings(copy) != before:
+        raise Mismatch("a call changes its attributes")
+    return result
+
+
+def settings(module: Module) -> list[Any]:
+    """What a trial may have depended on: the class and the plain attributes of each part."""
+    return [
+        (type(each), name, value)
+        for each in module.modules()
+        for name, value in [("", None), *vars(each).items()]
+        if isinstance(value, (int, float, str, type(None))) and name != "training"
+        if not name.startswith("_")
+    ]
+
+
+def check_own_forward(module: Module) -> None:
+    if not has_own_forward(module):
+        raise Mismatch("its forward has been replaced")
+
+
+def agree(found: object, expected: Tensor, inputs: list[Tensor], tolerance: float = 2e-5) -> bool:
+    """Whether the values and the gradients are the same, up to float32's rounding."""
+    if not isinstance(found, Tensor) or found.shape != expected.shape or not found.requires_grad:
+        return False
+    upstream = torch.rand_like(expected) + 0.5
+    ours, theirs = (
+        [
+            y,
+            *torch.autograd.grad(
+                y, inputs, upstream.to(y), retain_graph=True, materialize_grads=True
+            ),
+        ]
+        for y in (expected, found)
+    )
+    return all(
+        torch.allclose(b.to(a), a, rtol=tolerance, atol=tolerance * a.abs().median().item() + 1e-6)
+        for a, b in zip(ours, theirs, strict=True)
+    )
