@@ -32,7 +32,7 @@ int64_t rows_per_block(const Executor& executor, std::optional<int64_t> workspac
 struct BlockFormat {
   DType dtype;  ///< Of the products. The executor converts a weight of another type.
   int64_t rows;
-  bool is_transposed = false;  ///< Whether the output is stored by columns.
+  bool is_transposed = false;  ///< Whether a block's matrices are stored by columns.
 };
 
 template <class Executor>
@@ -63,12 +63,13 @@ class BlockedLinear {
   /// Calls `body` with each block of `rows` rows, in order. All blocks share one allocation.
   template <class Body>
   void for_each_block(int64_t rows, const Body& body) const {
-    const int64_t height = std::min(format_.rows, rows);
-    const int64_t width = executor_.size(weight_, 0);
-    const Array input = executor_.empty(format_.dtype, {height, executor_.size(weight_, 1)});
-    const Array output = format_.is_transposed
-                             ? executor_.transposed(executor_.empty(format_.dtype, {width, height}))
-                             : executor_.empty(format_.dtype, {height, width});
+    const auto matrix = [&](int64_t width) {
+      const int64_t height = std::min(format_.rows, rows);
+      if (!format_.is_transposed) return executor_.empty(format_.dtype, {height, width});
+      return executor_.transposed(executor_.empty(format_.dtype, {width, height}));
+    };
+    const Array input = matrix(executor_.size(weight_, 1));
+    const Array output = matrix(executor_.size(weight_, 0));
     for (int64_t row = 0; row < rows; row += format_.rows) {
       const int64_t count = std::min(format_.rows, rows - row);
       body(RowBlock{row, row + count, executor_.narrow(input, 0, count),
@@ -78,12 +79,7 @@ class BlockedLinear {
 
   /// Computes a block's output, without the bias, from its input.
   void forward(const RowBlock& block) const {
-    if (format_.is_transposed) {
-      executor_.multiply(weight_, executor_.transposed(block.input),
-                         executor_.transposed(block.output), false);
-    } else {
-      executor_.multiply(block.input, executor_.transposed(weight_), block.output, false);
-    }
+    write_product(block.input, executor_.transposed(weight_), block.output);
   }
 
   /// Adds to the gradients that are given, once the block's output holds its own gradient.
@@ -98,10 +94,17 @@ class BlockedLinear {
 
   /// Overwrites a block's input with its gradient, once the block's output holds its own gradient.
   void write_input_gradient(const RowBlock& block) const {
-    executor_.multiply(block.output, weight_, block.input, false);
+    write_product(block.output, weight_, block.input);
   }
 
  private:
+  /// Sets `c`, which is a block's input or output, to `a b`. A BLAS writes its result by rows.
+  void write_product(const Array& a, const Array& b, const Array& c) const {
+    if (!format_.is_transposed) return executor_.multiply(a, b, c, false);
+    executor_.multiply(executor_.transposed(b), executor_.transposed(a), executor_.transposed(c),
+                       false);
+  }
+
   Executor& executor_;
   Array weight_;
   int64_t outputs_;
