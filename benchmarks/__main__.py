@@ -14,6 +14,7 @@ BENCHMARKS = {
     "transducer": ("transducer.loss", 105),
     "joint": ("transducer.joint", 135),
     "parakeet": ("transducer.parakeet", 180),
+    "pruned": ("pruned.training_step", 60),
     "head": ("language_models.head", 150),
     "patch": ("language_models.patched_lora", 120),
     "attn-res": ("attn_res.operator", 120),

@@ -92,7 +92,7 @@ def _measure_growth(loss: Loss, inputs: Inputs, lengths: Lengths) -> int:
     return peak_memory() - before
 
 
-def _growth(loss: Loss, inputs: Inputs, lengths: Lengths) -> int:
+def growth(loss: Loss, inputs: Inputs, lengths: Lengths) -> int:
     """Peak bytes beyond the inputs, in a new process, which has no freed memory to use."""
     return in_new_processes(1, partial(_measure_growth, loss, inputs, lengths))[0]
 
@@ -109,7 +109,7 @@ def _loss_times(ours: Loss, lattice: Lattice, stock: Loss, shape: Sequence[int])
 def _print_loss_memory(ours: Loss, lattice: Lattice, stock: Loss, shape: Sequence[int]) -> None:
     samples, frames, labels, classes = shape
     batch = partial(loss_inputs, classes=classes), [(frames, labels)] * samples
-    first, eager, last = (_growth(each, *batch) for each in (ours, lattice.eager(), stock))
+    first, eager, last = (growth(each, *batch) for each in (ours, lattice.eager(), stock))
     gradient = samples * frames * (labels + 1) * classes * 4
     cells = [memory_beside(each, first) for each in (eager, gradient, last)]
     print_row(f"peak growth, {shape}", f"{first / 2**20:.0f} MiB", "not measured", *cells)
@@ -130,7 +130,7 @@ def tuned_chunk(lattice: Lattice, recompute: bool, batch: Batch, chunks: Sequenc
     return min(chunk for chunk, time in zip(chunks, times, strict=True) if time <= limit)
 
 
-def _bare_products(cells: int, units: int, classes: int, block: int, count: int) -> Call:
+def bare_products(cells: int, units: int, classes: int, block: int, count: int) -> Call:
     """The first `count` of a layer's three products, into memory that is already there."""
     hidden, logits = torch.randn(block, units), torch.randn(block, classes)
     weight, grad_weight = torch.randn(2, classes, units)
@@ -163,12 +163,12 @@ def _joint_table(
 
     cells = sum(t * (u + 1) for t, u in lengths)
     floors = {"floor when exact: three products": 3, "floor when skipping: one product": 1}
-    bare = [_bare_products(cells, units, classes, chunks[0], count) for count in floors.values()]
+    bare = [bare_products(cells, units, classes, chunks[0], count) for count in floors.values()]
     times = dict(zip([*losses, *floors], slow_times([*steps, *bare]), strict=True))
     name = f"stock: padded joint and {stock[0]}"
     losses[name] = partial(peers.padded_joint, stock[1])
     times[name] = _stock_seconds(losses[name], steps[0], inputs, batch)
-    growths = {name: _growth(loss, inputs, lengths) for name, loss in losses.items()}
+    growths = {name: growth(loss, inputs, lengths) for name, loss in losses.items()}
 
     print_header(f"Joint and loss, H {units}, V {classes}", "time", "peak growth")
     exact = next(iter(losses))

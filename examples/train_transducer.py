@@ -32,19 +32,15 @@ class Transducer(torch.nn.Module):
         history = torch.nn.functional.pad(labels, (1, 0), value=BLANK)
         return self.predictor(self.embedding(history))[0]
 
+    def step(self, labels: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`predict` for one more label of each sample."""
+        predicted, state = self.predictor(self.embedding(labels[:, None]), state)
+        return predicted[:, 0], state
+
     @torch.no_grad()
-    def decode(self, speech: Tensor) -> str:
-        """Takes the likeliest class at each step: a blank moves on to the next frame."""
-        text = ""
-        predicted, state = self.predictor(self.embedding(torch.tensor([BLANK])))
-        for frame in self.encode(speech):
-            while len(text) < len(speech):
-                best = self.joint.logits(frame, predicted).argmax(-1)
-                if best == BLANK:
-                    break
-                text += LETTERS[best]
-                predicted, state = self.predictor(self.embedding(best), state)
-        return text
+    def decode(self, speech: Tensor, lengths: Tensor) -> list[str]:
+        labels, _, _ = self.joint.decode(self.encode(speech), lengths, self.step, max_symbols=20)
+        return ["".join(LETTERS[i] for i in row if i >= 0) for row in labels.tolist()]
 
 
 def train(most_steps: int = 500) -> list[str]:
@@ -66,11 +62,10 @@ def train(most_steps: int = 500) -> list[str]:
         loss.backward()
         optimiser.step()
         if step % 20 == 0:
-            heard = [model.eval().decode(x) for x in speech]
+            heard = model.decode(padded, lengths[0])
             print(f"step {step:3}  loss {loss.item():6.2f}  {heard}")
             if heard == TRANSCRIPTS:
                 break
-            model.train()
 
     frames, _ = model.joint.align(model.encode(padded), model.predict(targets), targets, *lengths)
     print(f"{TRANSCRIPTS[0]!r} is emitted at frames {frames[0].tolist()}")

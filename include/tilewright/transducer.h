@@ -18,6 +18,9 @@ struct TransducerBatch {
   TensorView targets;         ///< (B, U) integers
   TensorView logit_lengths;   ///< (B) integers
   TensorView target_lengths;  ///< (B) integers
+  /// (B, T, S) integers: the S consecutive columns that a path may use in each frame. With them,
+  /// the logits are (B, T, S, classes).
+  std::optional<TensorView> ranges = {};
 };
 
 /// The defaults give RNN-T. `durations` make it TDT, and `big_blank_durations` multi-blank.
@@ -29,6 +32,7 @@ struct TransducerOptions {
   double fastemit_lambda = 0;     ///< Scales the cost and the labels' gradient by 1 + lambda.
   double clamp = -1;              ///< If positive, the bound on each token logit's gradient.
   bool fused_log_softmax = true;  ///< If not, the logits are log-probabilities already.
+  double delay_penalty = 0;       ///< A label at frame t gains this times (T - 1) / 2 - t.
 };
 
 /// Writes each sample's cost to `costs` (B), and its gradient to `gradient`, shaped as the logits.
@@ -57,12 +61,14 @@ struct JointBatch {
   TensorView targets;
   TensorView logit_lengths;
   TensorView target_lengths;
+  std::optional<TensorView> ranges = {};
 };
 
-enum class JointActivation { Relu, Tanh, Sigmoid };
+/// `Gelu` is the exact form, and `LeakyRelu` has a slope of 0.01 below zero.
+enum class JointActivation { Relu, Tanh, Sigmoid, Gelu, Silu, LeakyRelu };
 
 struct JointOptions {
-  TransducerOptions loss;  ///< RNN-T or TDT, with `fused_log_softmax`.
+  TransducerOptions loss;  ///< It needs `fused_log_softmax`.
   JointActivation activation = JointActivation::Relu;
   double dropout = 0;
   int64_t seed = 0;                  ///< Chooses the dropout mask.

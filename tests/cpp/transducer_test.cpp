@@ -50,6 +50,18 @@ TEST_F(Transducer, AlignsALabelWhereItIsLikeliest) {
   EXPECT_NEAR(cost, 1 - std::log(6 + std::exp(1.0)) - 3 * std::log(7.0), 1e-6);
 }
 
+TEST_F(Transducer, KeepsToItsWindows) {
+  std::array<int64_t, 6> ranges = {0, 1, 0, 1, 0, 1};
+  batch.ranges = TensorView::dense(ranges.data(), DType::Int64, {1, kFrames, kColumns});
+  transducer_loss(batch, costs, {}, {.delay_penalty = 1});
+  EXPECT_NEAR(cost, 4 * std::log(7.0) - std::log(1 + 2 * std::cosh(1.0)), 1e-6);
+  batch.ranges->shape[2] = 1;
+  EXPECT_THROW(transducer_loss(batch, costs), ArgumentError);
+  batch.logits.shape[2] = 1;
+  transducer_loss(batch, costs);
+  EXPECT_EQ(cost, INFINITY);
+}
+
 TEST_F(Transducer, RefusesBadInput) {
   EXPECT_THROW(transducer_loss(batch, costs, {}, {.blank = 0}), ArgumentError);
   EXPECT_THROW(transducer_loss(batch, costs, costs), ArgumentError);
@@ -165,7 +177,7 @@ TEST_F(FusedJoint, RefusesBadInputBeforeWritingAnything) {
   };
   EXPECT_CONTAINS(error({.workspace = kCellBytes - 1}), "but one cell needs 88");
   EXPECT_CONTAINS(error({.dropout = 2}), "dropout is 2");
-  EXPECT_CONTAINS(error({.loss = {.big_blank_durations = {2}}}), "no big_blank_durations");
+  EXPECT_CONTAINS(error({.loss = {.fused_log_softmax = false}}), "needs fused_log_softmax");
   EXPECT_CONTAINS(error({.loss = {.blank = 2}}), "the blank\nin a call of transducer_joint_loss");
   batch.network.weight.device = 0;
   EXPECT_CONTAINS(error({}), "weight is on a GPU");

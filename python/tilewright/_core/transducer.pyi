@@ -18,6 +18,14 @@ def rows_per_block(executor: Executor, row_bytes: int, workspace: int | None, /)
 def rectangular_blocks(
     logit_lengths: list[int], target_lengths: list[int], frames: int, columns: int, rows: int, /
 ) -> list[tuple[int, _Interval, _Interval]]: ...
+def allocate_simple(executor: Executor, shape: Sequence[int], real: dtype, /) -> list[Tensor]: ...
+def window_size(asked: int, frames: list[int], labels: list[int], columns: int, /) -> int: ...
+def write_windows(
+    executor: Executor, px: Tensor, py: Tensor, boundary: Tensor, ranges: Tensor, /
+) -> None: ...
+def write_window_rows(
+    executor: Executor, ranges: Tensor, columns: int, rows: Tensor, /
+) -> None: ...
 
 class BlockPosition:
     def __init__(
@@ -59,6 +67,23 @@ class JointDriver:
         self, grad_costs: Tensor, skip_below: float, /, *gradients: Tensor | None
     ) -> None: ...
 
+class SimpleDriver:
+    def __init__(
+        self,
+        executor: Executor,
+        options: LossOptions,
+        logits: _Pair,
+        lm_only_scale: float,
+        am_only_scale: float,
+        occupancies: _Pair,
+        saved: Sequence[Tensor],
+        /,
+    ) -> None: ...
+    def forward(
+        self, caller: str, transcripts: list[Tensor], boundary: Tensor, costs: Tensor, /
+    ) -> None: ...
+    def backward(self, grad_costs: Tensor, grad_am: Tensor, grad_lm: Tensor, /) -> None: ...
+
 load_samples: Callable[..., None]
 refuse_bad_samples: Callable[..., None]
 score: Callable[..., None]
@@ -71,3 +96,13 @@ activate: Callable[..., None]
 score_block: Callable[..., None]
 gradient_block: Callable[..., None]
 activate_backward: Callable[..., None]
+forbid_arcs: Callable[..., None]
+greedy_step: Callable[..., None]
+normalise_rows: Callable[..., None]
+sum_unigram: Callable[..., None]
+score_simple: Callable[..., None]
+copy_occupancies: Callable[..., None]
+gradient_simple: Callable[..., None]
+gradient_unigram: Callable[..., None]
+choose_windows: Callable[..., None]
+index_windows: Callable[..., None]

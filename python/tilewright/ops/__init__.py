@@ -1,5 +1,6 @@
 """Fused operators for PyTorch, with autograd. See docs/operators.md."""
 
+from tilewright.ops import pruned
 from tilewright.ops._attn_res.functions import attn_res, attn_res_batched, attn_res_merge
 from tilewright.ops._attn_res.reference import attn_res_reference
 from tilewright.ops._cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
@@ -32,6 +33,7 @@ __all__ = [
     "linear_cross_entropy_reference",
     "multiblank_rnnt_loss",
     "multiblank_rnnt_loss_reference",
+    "pruned",
     "rnnt_align",
     "rnnt_loss",
     "rnnt_loss_reference",

@@ -23,6 +23,7 @@ Cells::Cells(Layer layer, Lattice lattice, const Tile& t, Span u, CellRows logit
       lattice_(std::move(lattice)),
       t_(t),
       u_(std::move(u)),
+      in_window_(u_ - lattice_.window_start(layer_.ranges, t)),
       logits_(std::move(logits)),
       topology_(topology_of(layer_.durations, layer_.big_blanks)) {}
 
@@ -34,12 +35,16 @@ std::vector<Span> Cells::heads() const {
   return {Span(0, tokens), durations + tokens};
 }
 
+Tile Cells::blank_tokens() const {
+  return layer_.big_blanks ? layer_.blank - column(topology_[0].slots) : layer_.blank;
+}
+
 Tile Cells::logits_at(const Index& row, const Index& classes) const {
   const Tile x = load(logits_.tensor, logits_.at(row, classes));
   return layer_.bias ? x + load(*layer_.bias, {classes}) : x.to(arithmetic_type(x.dtype()));
 }
 
-void Cells::score(const Tile& sigma, const Tensor& weights) const {
+void Cells::score(const Tile& sigma, const Tile& delay_penalty, const Tensor& weights) const {
   // Stores a head's normalisers, and returns a function from its classes to log-probabilities.
   const auto log_softmax = [&](int head) {
     Tile largest = 0;
@@ -59,18 +64,22 @@ void Cells::score(const Tile& sigma, const Tensor& weights) const {
   const auto token = log_softmax(kTokens);
   const Tile duration =
       layer_.durations ? log_softmax(kDurations)(column(heads()[kDurations].index())) : 0;
-  const Arcs& blanks = topology_[0];
-  const Tile blank = token(layer_.big_blanks ? layer_.blank - column(blanks.slots) : layer_.blank);
-  const Tile label = token(layer_.labels(lattice_.sample, u_));
-  store(weights, lattice_.in_frame(blanks, t_, u_), blank + duration - sigma);
+  const Tile blank = token(blank_tokens());
+  const Tile label =
+      token(layer_.labels(lattice_.sample, u_)) + delay_penalty * lattice_.earliness(t_);
+  store(weights, lattice_.in_frame(topology_[0], t_, u_), blank + duration - sigma);
   store(weights, lattice_.in_frame(topology_[1], t_, u_), label + duration - sigma);
 }
 
-Tile Cells::expected(int head, const Tile& occupancy) const {
+Tile Cells::expected(int head, const Index& row, const Index& classes,
+                     const Tile& occupancy) const {
   if (!layer_.normalisers) return 0;
   const Tile largest = load(*layer_.normalisers, normaliser(head, kMax));
   const Tile total = load(*layer_.normalisers, normaliser(head, kSum));
-  return exp(logits_at(logits_.rows, heads()[head]) - column(largest)) * column(occupancy / total);
+  const Tile x = logits_at(row, classes);
+  const bool by_rows = std::holds_alternative<Span>(row);  // or else the cells are the last axis
+  const auto for_each_cell = [&](const Tile& value) { return by_rows ? column(value) : value; };
+  return exp(x - for_each_cell(largest)) * for_each_cell(occupancy / total);
 }
 
 // A logit's gradient is its softmax probability times the cell's occupancy, minus the posteriors of
@@ -86,28 +95,31 @@ void Cells::differentiate(const Tensor& posteriors, const Tile& fastemit_lambda,
   const Tile early_scale = clamped ? 1 : scale;
   const Tile blank = sum_of_arcs(blanks) * early_scale;
   const Tile label = sum_of_arcs(labels) * ((1 + fastemit_lambda) * early_scale);
-  const Span tokens = heads()[kTokens];
-  Tile chosen = 0;
-  const auto choose = [&](const Tile& token, const Tile& posterior) {
-    const Tile classes = tokens.index().to(DType::Int32);
-    chosen = where(classes == column(token.to(DType::Int32)), column(posterior), chosen);
+  const auto finished = [&](const Tile& slope) {
+    return clamped ? clamp(slope, -bound, bound) * scale : slope;
   };
-  // The label goes first: the last column's placeholder label may equal a blank, which must win.
-  choose(layer_.labels(lattice_.sample, u_), label);
-  if (layer_.big_blanks) {
-    for (int i = 0; i <= specialize(layer_.big_blanks->shape(0)); ++i)
-      choose(layer_.blank - i, blanks(i) * early_scale);
-  } else {
-    choose(layer_.blank, blank);
-  }
-  const Tile slope = expected(kTokens, blank + label) - chosen;
+  // All classes are written as if no arc emitted them, and then the few that one does are written
+  // again. Those are computed first, since `out` may be the logits.
+  const Tile occupancy = blank + label;
+  const auto of_emitted = [&](const Tile& token, const Tile& posterior) {
+    return finished(expected(kTokens, logits_.rows.index(), token, occupancy) - posterior);
+  };
+  const Tile label_token = layer_.labels(lattice_.sample, u_);
+  const Tile of_label = of_emitted(label_token, label);
+  const Tile of_blank =
+      of_emitted(blank_tokens(), layer_.big_blanks ? blanks * early_scale : blank);
+  const Span tokens = heads()[kTokens];
   store(out.tensor, out.at(out.rows, tokens),
-        clamped ? clamp(slope, -bound, bound) * scale : slope);
+        finished(expected(kTokens, logits_.rows, tokens, occupancy)));
+  // The label goes first: the last column's placeholder label may equal a blank, which must win.
+  store(out.tensor, out.at(out.rows.index(), label_token), of_label);
+  store(out.tensor, out.at(out.rows.index(), blank_tokens()), of_blank);
 
   if (!layer_.durations) return;
   const Tile by_duration = (blanks + labels) * scale;  // without FastEmit or clamping
   store(out.tensor, out.at(out.rows, heads()[kDurations]),
-        expected(kDurations, sum(by_duration, 0)) - by_duration.T());
+        expected(kDurations, logits_.rows, heads()[kDurations], sum(by_duration, 0)) -
+            by_duration.T());
 }
 
 }  // namespace tilewright::ops::transducer

@@ -27,6 +27,7 @@ class Cells {
     Tensor labels;
     MaybeTensor durations;
     MaybeTensor big_blanks;
+    MaybeTensor ranges;
     Tile blank;
     MaybeTensor normalisers;  ///< Absent if the logits are log-probabilities already.
     MaybeTensor bias = {};    ///< If present, it is added to the logits as they are read.
@@ -34,8 +35,8 @@ class Cells {
 
   Cells(Layer layer, Lattice lattice, const Tile& t, Span u, CellRows logits);
 
-  /// Writes the normalisers, and each arc's log-probability minus `sigma`.
-  void score(const Tile& sigma, const Tensor& weights) const;
+  /// Writes the normalisers, and each arc's log-probability with the two penalties.
+  void score(const Tile& sigma, const Tile& delay_penalty, const Tensor& weights) const;
 
   /// Writes `scale` times the cost's gradient to `out`, which may be the logits themselves.
   void differentiate(const Tensor& posteriors, const Tile& fastemit_lambda, const Tile& bound,
@@ -45,18 +46,22 @@ class Cells {
   /// The classes of each softmax.
   std::vector<Span> heads() const;
 
+  /// The blank's class, or a column with the big blanks' too.
+  Tile blank_tokens() const;
+
   Tile logits_at(const Index& row, const Index& classes) const;
   Indices normaliser(int head, int part) const {
-    return {lattice_.sample, 2 * head + part, t_, u_};
+    return {lattice_.sample, 2 * head + part, t_, in_window_};
   }
 
-  /// Each cell's `occupancy` spread over the classes of a head, by their probabilities.
-  Tile expected(int head, const Tile& occupancy) const;
+  /// Each cell's `occupancy` times the probabilities of some classes of a head.
+  Tile expected(int head, const Index& row, const Index& classes, const Tile& occupancy) const;
 
   Layer layer_;
   Lattice lattice_;
   Tile t_;
   Span u_;
+  Span in_window_;  ///< The same cells, counted from the start of the frame's window.
   CellRows logits_;
   Topology topology_;
 };

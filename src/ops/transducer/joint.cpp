@@ -1,5 +1,7 @@
 // The joint's kernels, which run before and after its matrix products.
 
+#include <numbers>
+
 #include "ops/transducer/cells.h"
 #include "ops/transducer/kernels.h"
 
@@ -31,11 +33,11 @@ struct CellMatrix : BlockPosition<> {
     return {maximum(row, 0), stop, row - load(firsts, {frame})};
   }
 
-  /// A parallel loop over the block, for a batch padded to `frames` by `columns` cells.
-  void for_each_run(const Tile& frames, const Tile& columns,
+  /// A parallel loop over the block, for a batch padded to `frames`, with runs of up to `widest`.
+  void for_each_run(const Tile& frames, const Tile& widest,
                     const std::function<void(const CellRun&)>& body) const {
     grid(stop_frame - first_frame, [&](Tile i) {
-      tiles({columns, cells_per_tile(matrix.shape(1))}, [&](Span part) {
+      tiles({widest, cells_per_tile(matrix.shape(1))}, [&](Span part) {
         const Tile frame = first_frame + i;
         const RunRows run = rows_of(frame, frame + 1);
         const Span rows = head(part, run.stop - run.start - part.start()) + run.start;
@@ -62,10 +64,14 @@ struct CellMatrix : BlockPosition<> {
         const Tile sample = first_sample + i;
         const Span sample_frames(maximum(sample * frames, first_frame),
                                  minimum((sample + 1) * frames, stop_frame));
-        const Span within = head(sample_frames, frames);  // so that a shape bounds the tile's size
-        const RunRows runs = rows_of(within, within + 1);
-        const Tile rows = u + runs.shift;
-        const Tile present = (rows >= runs.start) & (rows < runs.stop);
+        const auto column_in = [&](const Span& span) {
+          const RunRows runs = rows_of(span, span + 1);
+          const Tile rows = u + runs.shift;
+          return std::pair(rows, (rows >= runs.start) & (rows < runs.stop));
+        };
+        // Short runs meet a column in few frames. `head` lets a shape bound each tile's size.
+        const Span searched = head(sample_frames, frames);
+        const auto [rows, present] = column_in(trimmed(searched, !column_in(searched).second));
         sums(sample, u) = sums(sample, u) + sum(load(matrix, {rows, all}, column(present)), 0);
       });
     });
@@ -79,9 +85,31 @@ struct Activated {
 };
 
 Activated activated(const Tile& x, JointActivation activation) {
-  if (activation == JointActivation::Relu) return {maximum(x, 0), where(x <= 0, 0, 1.0)};
-  const Tile y = activation == JointActivation::Tanh ? tanh(x) : sigmoid(x);
-  return {y, activation == JointActivation::Tanh ? 1 - y * y : y * (1 - y)};
+  switch (activation) {
+    case JointActivation::Relu: return {maximum(x, 0), where(x <= 0, 0, 1.0)};
+    case JointActivation::Tanh: {
+      const Tile y = tanh(x);
+      return {y, 1 - y * y};
+    }
+    case JointActivation::Sigmoid: {
+      const Tile y = sigmoid(x);
+      return {y, y * (1 - y)};
+    }
+    case JointActivation::Gelu: {
+      constexpr double kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+      const Tile gate = 0.5 + 0.5 * erf(x * (std::numbers::sqrt2 / 2));
+      return {x * gate, gate + x * (kPeak * exp(-0.5 * x * x))};
+    }
+    case JointActivation::Silu: {
+      const Tile gate = sigmoid(x);
+      return {x * gate, gate + x * (gate * (1 - gate))};
+    }
+    case JointActivation::LeakyRelu: {
+      const Tile slope = where(x > 0, 1, full({}, 0.01, x.dtype()));
+      return {x * slope, slope};
+    }
+  }
+  throw ArgumentError("activation is not a JointActivation");
 }
 
 Activated hidden_at(const HiddenLayer<>& layer, const CellRun& run, DType dtype) {
@@ -96,18 +124,19 @@ Activated hidden_at(const HiddenLayer<>& layer, const CellRun& run, DType dtype)
   return {active.value * gain, active.slope * gain};
 }
 
-void write_hidden(const BlockPosition<>& position, const HiddenLayer<>& layer, const Tensor& out) {
+void write_hidden(const BlockPosition<>& position, const HiddenLayer<>& layer, const Tile& widest,
+                  const Tensor& out) {
   const CellMatrix block = {position, out};
-  block.for_each_run(layer.encoder.shape(1), layer.predictor.shape(1), [&](const CellRun& run) {
+  block.for_each_run(layer.encoder.shape(1), widest, [&](const CellRun& run) {
     out(run.rows, all) = hidden_at(layer, run, arithmetic_type(out.dtype())).value;
   });
 }
 
 void add_state_gradients(const BlockPosition<>& position, const HiddenLayer<>& layer,
-                         const Tensor& grad_hidden, const Tensor& grad_encoder,
+                         const Tile& widest, const Tensor& grad_hidden, const Tensor& grad_encoder,
                          const Tensor& grad_predictor) {
   const CellMatrix block = {position, grad_hidden};
-  block.for_each_run(layer.encoder.shape(1), layer.predictor.shape(1), [&](const CellRun& run) {
+  block.for_each_run(layer.encoder.shape(1), widest, [&](const CellRun& run) {
     const Tile slope = hidden_at(layer, run, grad_encoder.dtype()).slope;
     grad_hidden(run.rows, all) = grad_hidden(run.rows, all) * slope;
   });
@@ -120,7 +149,8 @@ void for_each_cells(const BlockPosition<>& position, const BlockLogits<>& in,
                     const Tensor& normalisers, const Tensor& stored,
                     const std::function<void(const Cells&, const CellRun&)>& body) {
   const CellMatrix block = {position, in.logits};
-  const Cells::Layer layer = {in.labels, in.durations, {}, in.blank, normalisers, in.bias};
+  const Cells::Layer layer = {in.labels, in.durations, in.big_blanks, in.ranges,
+                              in.blank,  normalisers,  in.bias};
   block.for_each_run(normalisers.shape(2), normalisers.shape(3), [&](const CellRun& run) {
     const Lattice lattice(in.sizes, run.sample, stored);
     body(Cells(layer, lattice, run.t, run.u, {in.logits, {}, run.rows}), run);
@@ -128,9 +158,11 @@ void for_each_cells(const BlockPosition<>& position, const BlockLogits<>& in,
 }
 
 void write_block_weights(const BlockPosition<>& position, const BlockLogits<>& in,
-                         const Tile& sigma, const Tensor& normalisers, const Tensor& weights) {
-  for_each_cells(position, in, normalisers, weights,
-                 [&](const Cells& cells, const CellRun&) { cells.score(sigma, weights); });
+                         const Tile& sigma, const Tile& delay_penalty, const Tensor& normalisers,
+                         const Tensor& weights) {
+  for_each_cells(position, in, normalisers, weights, [&](const Cells& cells, const CellRun&) {
+    cells.score(sigma, delay_penalty, weights);
+  });
 }
 
 void write_block_gradient(const BlockPosition<>& position, const BlockLogits<>& in,
@@ -148,27 +180,26 @@ void write_block_gradient(const BlockPosition<>& position, const BlockLogits<>& 
 const Kernel& choose_runs() {
   static const Kernel kernel(
       "joint_choose_runs",
-      {"sizes", "durations", "posteriors", "scales", "skip_below", "firsts", "lengths"},
-      [](Tensor sizes, MaybeTensor durations, Tensor posteriors, MaybeTensor scales,
-         Tile skip_below, Tensor firsts, Tensor lengths) {
+      {"sizes", "durations", "big_blanks", "ranges", "posteriors", "scales", "skip_below", "firsts",
+       "lengths"},
+      [](Tensor sizes, MaybeTensor durations, MaybeTensor big_blanks, MaybeTensor ranges,
+         Tensor posteriors, MaybeTensor scales, Tile skip_below, Tensor firsts, Tensor lengths) {
         const Tile frames = posteriors.shape(2) - 1;
         grid(posteriors.shape(0), [&](Tile sample) {
           grid(frames, [&](Tile t) {
             const Lattice lattice(sizes, sample, posteriors);
-            Tile first = 0;
-            Tile stop = lattice.width(t);
+            const Tile widest = ranges ? ranges->shape(2) : posteriors.shape(3);
+            const Tile first = lattice.window_start(ranges, t);
+            const Tile width =
+                scales ? where((*scales)(sample) == 0, 0, lattice.width(t)) : lattice.width(t);
+            Span u = head(Span(0, widest), width - first) + first;
             if (scales) {
-              const Span u =
-                  head(Span(0, posteriors.shape(3)), where((*scales)(sample) == 0, 0, stop));
-              Tile occupancy = 0;
-              for (const Arcs& arcs : topology_of(durations, {}))
-                occupancy = occupancy + sum_of_arcs(load(posteriors, lattice.in_frame(arcs, t, u)));
-              const Tile negligible = occupancy < skip_below;  // false for a NaN
-              stop = maximum(max(where(negligible, 0, u.index() + 1)), 0);
-              first = minimum(min(where(negligible, stop, u.index())), stop);
+              const Topology topology = topology_of(durations, big_blanks);
+              u = trimmed(u,
+                          lattice.occupancy(posteriors, topology, t, u) < skip_below);  // keeps NaN
             }
-            firsts(sample * frames + t) = first;
-            lengths(sample * frames + t) = stop - first;
+            firsts(sample * frames + t) = u.start();
+            lengths(sample * frames + t) = u.size();
           });
         });
       });
@@ -176,13 +207,13 @@ const Kernel& choose_runs() {
 }
 
 const Kernel& activate() {
-  static const Kernel kernel = make_kernel("joint_activate", write_hidden, {"hidden"});
+  static const Kernel kernel = make_kernel("joint_activate", write_hidden, {"widest", "hidden"});
   return kernel;
 }
 
 const Kernel& score_block() {
-  static const Kernel kernel =
-      make_kernel("joint_score", write_block_weights, {"sigma", "normalisers", "weights"});
+  static const Kernel kernel = make_kernel("joint_score", write_block_weights,
+                                           {"sigma", "delay_penalty", "normalisers", "weights"});
   return kernel;
 }
 
@@ -194,8 +225,9 @@ const Kernel& gradient_block() {
 }
 
 const Kernel& activate_backward() {
-  static const Kernel kernel = make_kernel("joint_activate_backward", add_state_gradients,
-                                           {"grad_hidden", "grad_encoder", "grad_predictor"});
+  static const Kernel kernel =
+      make_kernel("joint_activate_backward", add_state_gradients,
+                  {"widest", "grad_hidden", "grad_encoder", "grad_predictor"});
   return kernel;
 }
 

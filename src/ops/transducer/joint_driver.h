@@ -42,8 +42,8 @@ class JointDriver {
       linear_.add_parameter_gradients(block, grad_weight, grad_bias);
       if (!grad_encoder) return;
       linear_.write_input_gradient(block);
-      lattice_.executor.launch(activate_backward(), position, hidden_, block.input, grad_encoder,
-                               grad_predictor);
+      lattice_.executor.launch(activate_backward(), position, hidden_, lattice_.widest, block.input,
+                               grad_encoder, grad_predictor);
     });
   }
 
@@ -57,7 +57,7 @@ class JointDriver {
       const int64_t stop = std::lower_bound(begin, offsets.end(), block.stop_row) - begin;
       const typename Driver::Position position = {runs.first, runs.second, block.first_row, first,
                                                   stop};
-      lattice_.executor.launch(activate(), position, hidden_, block.input);
+      lattice_.executor.launch(activate(), position, hidden_, lattice_.widest, block.input);
       linear_.forward(block);
       body(position, block);
     });

@@ -37,6 +37,10 @@ inline Tile column(const Tile& x) { return x.rank() == 0 ? x : x(all, new_axis);
 /// Sums a tile of (arcs, cells) over the arcs. With a single arc, the tile is only (cells).
 inline Tile sum_of_arcs(const Tile& x) { return x.rank() == 1 ? x : sum(x, 0); }
 
+/// exp(x), or 0 where products with it would be subnormal, which is very slow on some processors.
+/// It is capped at 1, since rounding can leave x far above 0 when a cost is huge.
+Tile probability(const Tile& x);
+
 /// One sample's cells. The cells of a diagonal, where t + u is the same, are independent.
 class Lattice {
  public:
@@ -54,10 +58,17 @@ class Lattice {
     return {sample, arcs.slots, row(diagonal), u + 1};
   }
 
-  /// The index of the arcs that leave the cells `u` of frame `t`.
-  Indices in_frame(const Arcs& arcs, const Tile& t, const Span& u) const {
-    return {sample, column(arcs.slots), row(t + u.index()), (u + 1).index()};
+  /// The index of the arcs that leave the cells (t, u), where the two broadcast together.
+  Indices leaving(const Arcs& arcs, const Tile& t, const Tile& u) const {
+    return {sample, column(arcs.slots), row(t + u), u + 1};
   }
+  Indices in_frame(const Arcs& arcs, const Tile& t, const Span& u) const {
+    return leaving(arcs, t, u.index());
+  }
+
+  /// The probability that the path visits each of the cells `u` of frame `t`.
+  Tile occupancy(const Tensor& posteriors, const Topology& topology, const Tile& t,
+                 const Span& u) const;
 
   /// The index of the end, (T, U).
   Indices end() const { return {sample, row(last_diagonal()), labels + 1}; }
@@ -65,6 +76,12 @@ class Lattice {
 
   /// How many cells frame `t` has: none if it is padding.
   Tile width(const Tile& t) const { return where(t < frames, labels + 1, 0); }
+
+  /// The column at which the window of frame `t` starts. Without `ranges`, it is the whole frame.
+  Tile window_start(const MaybeTensor& ranges, const Tile& t) const;
+
+  /// What a label gains at frame `t` for each unit of the delay penalty.
+  Tile earliness(const Tile& t) const { return (frames - 1) / 2 - t; }
 
   /// The columns that a diagonal crosses.
   Span columns(const Tile& diagonal) const;
@@ -83,6 +100,9 @@ class Lattice {
 
 /// The first `count` indices of `span`, or as many as it has.
 Span head(const Span& span, const Tile& count);
+
+/// `span` without the indices at its ends where `unwanted` holds.
+Span trimmed(const Span& span, const Tile& unwanted);
 
 /// How many cells of `row` numbers each make a tile that fits the first-level cache.
 Tile cells_per_tile(const Tile& row);

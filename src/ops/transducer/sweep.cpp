@@ -26,13 +26,6 @@ Tile log_sum(const PathScores& terms) {
   return shift + log(sum_of_arcs(exp(terms[0] - shift)) + sum_of_arcs(exp(terms[1] - shift)));
 }
 
-/// exp(x), or 0 where products with it would be subnormal, which is very slow on some processors.
-/// It is capped at 1, since rounding can leave x far above 0 when the cost is huge.
-Tile probability(const Tile& x) {
-  const double least = x.dtype() == DType::Float64 ? -600 : -70;
-  return where(x < least, 0, exp(clamp(x, least, 0)));
-}
-
 /// One sample's weighted arcs.
 struct WeightedLattice {
   Lattice lattice;
@@ -121,6 +114,15 @@ void for_each_sample(const Tensor& weights, const Tensor& sizes, const MaybeTens
 
 }  // namespace
 
+const Kernel& forbid_arcs() {
+  static const Kernel kernel("transducer_forbid_arcs", {"weights"}, [](Tensor weights) {
+    grid(weights.shape(0), weights.shape(1), [&](Tile sample, Tile arc) {
+      tiles(weights.shape(2), [&](Span rows) { weights(sample, arc, rows, all) = kImpossible; });
+    });
+  });
+  return kernel;
+}
+
 const Kernel& sweep_forward() {
   static const Kernel kernel(
       "transducer_sweep_forward",
@@ -141,10 +143,11 @@ const Kernel& sweep_backward() {
       {"weights", "sizes", "durations", "big_blanks", "alpha", "grad_costs", "beta", "posteriors",
        "scales"},
       [](Tensor weights, Tensor sizes, MaybeTensor durations, MaybeTensor big_blanks, Tensor alpha,
-         Tensor grad_costs, Tensor beta, Tensor posteriors, Tensor scales) {
+         MaybeTensor grad_costs, Tensor beta, Tensor posteriors, Tensor scales) {
         for_each_sample(weights, sizes, durations, big_blanks, [&](const WeightedLattice& paths) {
           const Tile total = load(alpha, paths.lattice.end());
-          const Tile scale = where(total == kImpossible, 0, grad_costs(paths.lattice.sample));
+          const Tile wanted = grad_costs ? load(*grad_costs, {paths.lattice.sample}) : 1;
+          const Tile scale = where(total == kImpossible, 0, wanted);
           scales(paths.lattice.sample) = scale;
           when(scale != 0, [&] { paths.from_end(alpha, total, beta, posteriors); });
         });

@@ -18,15 +18,29 @@ CpuLattice::Transcripts checked_transcripts(const auto& batch, int64_t samples) 
   return {batch.targets, batch.logit_lengths, batch.target_lengths};
 }
 
-/// `shape` is that of the logits.
-CpuLattice new_lattice(const char* caller, const Sizes& shape, DType dtype,
+/// `shape` is that of the logits of whole frames.
+CpuLattice new_lattice(const char* caller, const Sizes& shape,
+                       const std::optional<TensorView>& ranges, DType dtype,
                        const TransducerOptions& options, const MatrixProduct& multiply = {}) {
+  if (ranges) expect("ranges", *ranges, {shape[0], shape[1], kAnySize}, "integers");
+  const int64_t widest = ranges ? ranges->shape[2] : shape[2];
+  if (ranges && widest == 0) throw ArgumentError("ranges is empty, but a window needs a column");
   CpuExecutor executor(multiply);
   const auto saved = transducer::allocate_lattice(
-      executor, {shape[0], shape[1], shape[2]}, arithmetic_type(dtype),
+      executor, {shape[0], shape[1], shape[2]}, widest, arithmetic_type(dtype),
       std::ssize(options.durations), std::ssize(options.big_blank_durations),
       options.fused_log_softmax);
-  return {std::move(executor), caller, options, shape[3], saved};
+  return {std::move(executor), caller, options, shape[3], saved, ranges};
+}
+
+CpuLattice new_lattice(const char* caller, const TransducerBatch& batch,
+                       const TransducerOptions& options) {
+  Sizes shape = shape_of(batch.logits);
+  if (batch.ranges) {
+    expect("ranges", *batch.ranges, {shape[0], shape[1], shape[2]}, "integers");
+    shape[2] = batch.targets.shape[1] + 1;
+  }
+  return new_lattice(caller, shape, batch.ranges, batch.logits.dtype, options);
 }
 
 /// The gradient of the sum of the costs with respect to each cost.
@@ -43,8 +57,7 @@ void check_joint_options(const JointOptions& options) {
     if (!(value >= 0 && value <= 1))
       throw ArgumentError(cat(name, " is ", value, ", but must be a number from 0 to 1"));
   }
-  if (!options.loss.big_blank_durations.empty() || !options.loss.fused_log_softmax)
-    throw ArgumentError("the joint takes no big_blank_durations, and needs fused_log_softmax");
+  if (!options.loss.fused_log_softmax) throw ArgumentError("the joint needs fused_log_softmax");
 }
 
 }  // namespace
@@ -56,7 +69,7 @@ void transducer_loss(const TransducerBatch& batch, const TensorView& costs,
   const auto transcripts = checked_transcripts(batch, shape[0]);
   expect("costs", costs, {shape[0]}, "floats");
   if (gradient) expect("gradient", *gradient, shape, "floats");
-  CpuLattice lattice = new_lattice("transducer_loss", shape, batch.logits.dtype, options);
+  CpuLattice lattice = new_lattice("transducer_loss", batch, options);
   lattice.forward(batch.logits, transcripts, costs, {});
   if (gradient) lattice.backward(batch.logits, ones(shape[0]), *gradient);
 }
@@ -70,7 +83,7 @@ void transducer_align(const TransducerBatch& batch, const TensorView& frames,
   if (size_of(frames.dtype) < 4)
     throw ArgumentError(cat("frames is ", name_of(frames.dtype), ", but must be int32 or int64"));
   expect("scores", scores, {shape[0]}, "floats");
-  new_lattice("transducer_align", shape, batch.logits.dtype, options)
+  new_lattice("transducer_align", batch, options)
       .forward(batch.logits, transcripts, scores, frames);
 }
 
@@ -96,7 +109,8 @@ void transducer_joint_loss(const JointBatch& batch, const MatrixProduct& multipl
   check_joint_options(options);
   if (!multiply) throw ArgumentError("multiply is empty, but the joint needs a matrix product");
 
-  CpuLattice lattice = new_lattice("transducer_joint_loss", shape, real, options.loss, multiply);
+  CpuLattice lattice =
+      new_lattice("transducer_joint_loss", shape, batch.ranges, real, options.loss, multiply);
   transducer::JointDriver<CpuExecutor> joint(
       lattice, {encoder, predictor, options.activation, options.dropout, options.seed}, weight,
       bias, options.workspace);

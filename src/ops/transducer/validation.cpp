@@ -25,10 +25,37 @@ struct SampleRule {
   std::vector<Piece> message;
 };
 
+SampleRule boundary_rule(const Tensor& boundary, const Span& samples, const Tile& frames,
+                         const Tile& columns) {
+  const auto field = [&](int i) { return boundary(samples, i).to(DType::Int64); };
+  const Tile u = field(2);
+  const Tile t = field(3);
+  return {(field(0) == 0) & (field(1) == 0) & (u >= 0) & (u < columns) & (t > 0) & (t <= frames),
+          {"sample ", samples.index(), ": boundary is (", field(0), ", ", field(1), ", ", u, ", ",
+           t, "), but must be (0, 0, labels, frames), with 0 to ", columns - 1, " labels and 1 to ",
+           frames, " frames"}};
+}
+
+std::vector<SampleRule> window_rules(const Samples<>& batch, const Tensor& ranges,
+                                     const Span& samples) {
+  const Tile sample = samples.index()(all, new_axis, new_axis);
+  const Tile t = arange(ranges.shape(1))(new_axis, all, new_axis);
+  const Tile padding = t >= batch.logit_lengths(samples, new_axis, new_axis).to(DType::Int64);
+  const Tile u = ranges(samples, all, all).to(DType::Int64);
+  const Tile first = ranges(samples, all, 0, new_axis).to(DType::Int64);
+  const Tile next = first + arange(ranges.shape(2));
+  return {{padding | ((u >= 0) & (u < batch.columns)),
+           {"sample ", sample, ": the window of frame ", t, " holds ", u,
+            ", but the lattice has only the columns 0 to ", batch.columns - 1}},
+          {padding | (u == next),
+           {"sample ", sample, ": the window of frame ", t, " holds ", u, " in place of ", next,
+            ", but its columns must be consecutive"}}};
+}
+
 /// `joint` says whether the messages name the joint's inputs, or the logits.
 std::vector<SampleRule> rules_for(const Samples<>& batch, const Span& samples, bool joint) {
-  const auto& [targets, logit_lengths, target_lengths, frames, columns, tokens, blank, big_blanks] =
-      batch;
+  const auto& [targets, logit_lengths, target_lengths, ranges, boundary, frames, columns, tokens,
+               blank, big_blanks] = batch;
   const Tile sample = samples.index()(all, new_axis);
   const Tile position = arange(targets.shape(1))(new_axis, all);
   const Tile t = logit_lengths(samples, new_axis).to(DType::Int64);
@@ -39,7 +66,7 @@ std::vector<SampleRule> rules_for(const Samples<>& batch, const Span& samples, b
     message.insert(message.begin(), {"sample ", sample, ": "});
     return SampleRule{holds, message};
   };
-  return {
+  std::vector<SampleRule> rules = {
       rule(t > 0, {"logit_lengths is ", t, ", but a sample needs at least 1 frame"}),
       rule(t <= frames, {"logit_lengths is ", t, ", but ", joint ? "encoder" : "logits",
                          " has only ", frames, " frames"}),
@@ -55,6 +82,12 @@ std::vector<SampleRule> rules_for(const Samples<>& batch, const Span& samples, b
       rule(padding | (label > blank) | (label < blank - big_blanks),
            {"label ", position, " is ", label, ", which is a big blank"}),
   };
+  // This goes first, since the rules for lengths name arguments that its user never passed.
+  if (boundary) rules.insert(rules.begin(), boundary_rule(*boundary, samples, frames, columns));
+  if (ranges) {
+    for (const SampleRule& each : window_rules(batch, *ranges, samples)) rules.push_back(each);
+  }
+  return rules;
 }
 
 void write_sizes_and_labels(const Samples<>& batch, const Tensor& sizes, const Tensor& labels) {
@@ -85,8 +118,11 @@ int64_t checked_blank(const TransducerOptions& options, int64_t classes) {
     throw ArgumentError("durations is [0], but no path can end without a positive one");
   if (!options.durations.empty() && !options.big_blank_durations.empty())
     throw ArgumentError("durations (TDT) and big_blank_durations (multi-blank) exclude each other");
-  if (!std::isfinite(options.sigma))
-    throw ArgumentError(cat("sigma is ", options.sigma, ", but must be finite"));
+  for (const auto& [name, value] :
+       {std::pair("sigma", options.sigma), std::pair("delay_penalty", options.delay_penalty)}) {
+    if (!std::isfinite(value))
+      throw ArgumentError(cat(name, " is ", value, ", but must be finite"));
+  }
   if (!std::isfinite(options.fastemit_lambda) || options.fastemit_lambda < 0) {
     throw ArgumentError(cat("fastemit_lambda is ", options.fastemit_lambda,
                             ", but must be finite and not negative"));
@@ -108,6 +144,11 @@ int64_t checked_blank(const TransducerOptions& options, int64_t classes) {
                             " big blanks need the classes just below it"));
   }
   return blank;
+}
+
+void require_boundary(const Tensor& boundary, const Tile& frames, const Tile& columns) {
+  const SampleRule rule = boundary_rule(boundary, Span(0, boundary.shape(0)), frames, columns);
+  require(rule.holds, rule.message, Location{});
 }
 
 const Kernel& load_samples() {

@@ -57,7 +57,29 @@ def called_joint(leaf, batch):
     return [module(encoder, predictor, *batch)]
 
 
-OPERATORS = [gelu, attn_res, losses, joint, called_joint]
+def pruned(leaf, batch):
+    (symbols, frames, labels), lm, am = batch, leaf(3, 5, WIDTH), leaf(3, 7, WIDTH)
+    boundary = torch.stack([0 * frames, 0 * frames, labels, frames], 1)
+    shared = {"symbols": symbols, "termination_symbol": -1, "boundary": boundary}
+    simple, occupancies = ops.pruned.rnnt_loss_smoothed(lm, am, **shared, return_grad=True)
+    ranges = ops.pruned.get_rnnt_prune_ranges(*occupancies, boundary, 3)
+    logits = torch.add(*ops.pruned.do_rnnt_pruning(am, lm, ranges))
+    network = am, lm, leaf(CLASSES, WIDTH) / 8, None
+    return (
+        simple,
+        ops.pruned.rnnt_loss_pruned(logits, ranges=ranges, **shared),
+        ops.joint_rnnt_loss(*network, *batch, ranges=ranges, activation="gelu"),
+    )
+
+
+def decoding(leaf, batch):
+    encoder, embedding = leaf(3, 7, WIDTH).float(), leaf(CLASSES, WIDTH).float()
+    module = nn.TransducerJoint(WIDTH, CLASSES, durations=DURATIONS).to(encoder)
+    found = module.decode(encoder, batch[1], lambda labels, _: (embedding[labels], None))
+    return *found, encoder, embedding
+
+
+OPERATORS = [gelu, attn_res, losses, joint, called_joint, pruned, decoding]
 
 
 def results(operator, dtype, device):
@@ -85,17 +107,20 @@ def test_a_gpu_agrees(operator, dtype):
 
 
 def test_no_kernel_is_left_out(monkeypatch):
-    def launch(name, *arguments):
+    def launch(name, kernel, *arguments):
         unused.discard(name)
-        if name == "choose_runs":  # the host reads its result, and nothing else's
+        # The host reads the results of these three, and nothing else's.
+        if name in ("choose_runs", "index_windows"):
             arguments[-1].fill_(1)
+        if name == "greedy_step":
+            kernel(*arguments)
 
     unused = set()
     for module in (_core, _core.attn_res, _core.transducer):
         for name, kernel in list(vars(module).items()):
             if isinstance(kernel, _core.Launcher):
                 unused.add(name)
-                monkeypatch.setattr(module, name, functools.partial(launch, name))
+                monkeypatch.setattr(module, name, functools.partial(launch, name, kernel))
     assert unused
     for operator in OPERATORS:
         results(operator, torch.float32, "cpu")

@@ -249,6 +249,48 @@ def test_reductions():
     assert_close(ops.rnnt_loss(*(x[1:2] for x in inputs), reduction="mean_volume"), costs[1])
 
 
+def test_mean_per_label_is_parakeets_mean():
+    parakeet = pytest.importorskip("transformers.loss.loss_tdt").tdt_loss
+    logits, targets, *lengths = batch([(5, 3), (4, 1), (6, 2)], 7, 3)
+    integers = targets.clamp(min=0), *lengths
+    expected = parakeet(logits[..., :4], logits[..., 4:], *integers, 3, [0, 1, 2], reduction="mean")
+    found = ops.tdt_loss(logits, *integers, [0, 1, 2], reduction="mean_per_label")
+    torch.testing.assert_close(found, expected)
+
+
+def test_mean_per_label_counts_no_labels_as_one():
+    inputs = batch([(5, 3), (4, 0)], 7)
+    a, b = ops.rnnt_loss(*inputs, reduction=None)
+    torch.testing.assert_close(ops.rnnt_loss(*inputs, reduction="mean_per_label"), (a / 3 + b) / 2)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_delay_penalty_against_every_path(name):
+    loss, reference, options = LOSSES[name]
+    logits, targets, frames, labels = inputs = batch([(4, 2), (3, 1)], 7, 2)
+    costs, _ = assert_agree(loss, reference, *inputs, **options, delay_penalty=0.3)
+    for cost, x, y, t, u in zip(costs, logits, targets, frames.tolist(), labels, strict=True):
+        paths = every_path(x[:t, : u + 1], y[:u].tolist(), **options)
+        scores = [score + sum(0.3 * ((t - 1) / 2 - i) for i in at) for score, at in paths]
+        torch.testing.assert_close(cost, -torch.stack(scores).logsumexp(0).float())
+
+
+def test_modules_are_called_as_nemo_calls_them():
+    inputs = batch([(5, 3), (4, 2)], 7, 2)
+    named = dict(zip(["acts", "labels", "act_lens", "label_lens"], inputs, strict=True))
+    modules = (nn.RNNTLoss, nn.TDTLoss, nn.MultiblankRNNTLoss)
+    for module, (loss, _, options) in zip(modules, LOSSES.values(), strict=True):
+        expected = loss(*inputs, **options, delay_penalty=0.1, reduction="none")
+        assert_identical(module(**options, delay_penalty=0.1, reduction=None)(**named), expected)
+    module = nn.RNNTLoss()
+    module.reduction = None  # as NeMo's RNNTLoss does around each call
+    assert module(**named).shape == (2,)
+    with pytest.raises(tw.ArgumentError, match="logits and acts are the same input"):
+        module(inputs[0], **named)
+    with pytest.raises(tw.ArgumentError, match="target_lengths is missing"):
+        module(*inputs[:3])
+
+
 def test_fastemit_scales_the_cost_and_the_labels_gradient():
     logits, *integers = batch([(5, 3), (2, 2)], 5)
     options = {"fused_log_softmax": False}
@@ -482,6 +524,7 @@ def test_on_a_gpu_a_bad_sample_is_checked_last_and_names_no_kernel(double, monke
         ({"fused_log_softmax": None}, "fused_log_softmax is None, but must be True or False"),
         ({"reduction": "average"}, "reduction is 'average', but must be one of mean, sum, none"),
         ({"fastemit_lambda": -0.1}, "fastemit_lambda is -0.1"),
+        ({"delay_penalty": math.nan}, "delay_penalty is nan, but must be finite"),
         ({"clamp": math.nan}, "clamp is NaN"),
         ({"clamp": None}, "clamp is None, but must be a number"),
         ({"durations": []}, "durations is [], but no path can end without a positive one"),

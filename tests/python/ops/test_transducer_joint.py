@@ -65,6 +65,52 @@ def test_activations_and_workspaces(activation, workspace):
     agrees(*network(), activation=activation, workspace=workspace)
 
 
+@pytest.mark.parametrize(
+    ("activation", "module", "dtype"),
+    [
+        ("gelu", torch.nn.GELU(), torch.float32),
+        ("silu", torch.nn.SiLU(), torch.float32),
+        ("leaky_relu", torch.nn.LeakyReLU(), torch.float64),
+    ],
+)
+def test_activations_are_pytorchs_modules(activation, module, dtype):
+    def plain(encoder, predictor, weight, bias, *integers, **options):
+        hidden = module(encoder.double()[:, :, None] + predictor[:, None])
+        return ops.rnnt_loss_reference(hidden @ weight.double().T + bias, *integers, **options)
+
+    inputs = network(dtype=dtype)
+    found = differentiate(ops.joint_rnnt_loss, *inputs, activation=activation, skip_below=0)
+    exact = {"rtol": 1e-12, "atol": 1e-12} if dtype == torch.float64 else {}
+    assert_close(found, [x.to(dtype) for x in differentiate(plain, *inputs)], **exact)
+    joint = nn.TransducerJoint(UNITS, CLASSES, activation=activation, dtype=dtype)
+    assert_close(joint.logits(inputs[0], inputs[0]), joint.output(module(2 * inputs[0])))
+
+
+def test_multi_blank():
+    encoder, predictor, *rest = inputs = network()
+    options = {"big_blank_durations": [2, 4], "sigma": 0.05}
+    agrees(*inputs, **options, delay_penalty=0.1, workspace=7 * CELL)
+    joint, integers = nn.TransducerJoint(UNITS, CLASSES, **options), rest[2:]
+    logits = joint.logits(encoder[:, :, None], predictor[:, None])
+    for _ in ("fused", "called"):
+        expected = ops.multiblank_rnnt_loss(logits, *integers, **options)
+        assert_close(joint(encoder, predictor, *integers), expected)
+        expected = ops.rnnt_align(logits, *integers, **options)
+        assert_close(joint.align(encoder, predictor, *integers), expected)
+        joint.output.register_forward_hook(lambda *_: None)
+
+
+def test_a_module_from_before_the_newer_options():
+    encoder, predictor, _, _, *integers = network()
+    joint = nn.TransducerJoint(UNITS, CLASSES)
+    expected = joint(encoder, predictor, *integers)
+    del joint.delay_penalty, joint.big_blank_durations
+    assert torch.equal(joint(encoder, predictor, *integers), expected)
+    joint.delay_penalty = 0.5
+    assert joint(encoder, predictor, *integers) != expected
+    assert "delay_penalty=0.5" in repr(joint)
+
+
 def test_wide_layers_and_long_transcripts():
     agrees(*network([(3, 70), (2, 33)], 131, 1031), workspace=400_000)
 
@@ -272,7 +318,7 @@ def test_a_module_refuses_a_bad_size_when_it_is_made():
         ),
         ({"weight": torch.zeros(UNITS, CLASSES)}, "19 hidden units, but weight has 11"),
         ({"bias": torch.zeros(3)}, "weight has 11 classes, but bias has 3"),
-        ({"activation": "gelu"}, "activation is 'gelu', but must be one of relu, tanh, sigmoid"),
+        ({"activation": "elu"}, "activation is 'elu', but must be one of relu, tanh, sigmoid"),
         ({"dropout": 1.5}, "dropout is 1.5, but must be a number from 0 to 1"),
         ({"skip_below": -1}, "skip_below is -1"),
         ({"omega": 0.1}, "omega is 0.1, but only TDT has one"),

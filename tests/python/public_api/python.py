@@ -14,6 +14,7 @@ MODULES = {
     "tilewright.nn": [],
     "tilewright.offload": [],
     "tilewright.ops": [],
+    "tilewright.ops.pruned": [],
     "tilewright.pipeline": ["Runner", "profile"],
 }
 # What Python writes by itself, and its versions differ in.

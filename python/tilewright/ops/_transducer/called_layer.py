@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import _core
@@ -29,6 +29,10 @@ from tilewright.ops._types import real_type
 _NAME = "the joint's output layer"
 
 Interval = tuple[int, int]
+#: Gives a row of encoder + predictor for each cell of a block, from the rows that the block uses.
+Adder = Callable[[Tensor, Tensor], Tensor]
+#: A block's first row and its interval of frames, its adder, and that function's arguments.
+Block = tuple[tuple[int, int, int], Adder, Tensor, Tensor]
 
 
 class CalledNetwork(NamedTuple):
@@ -43,12 +47,15 @@ def loss(
     network: CalledNetwork,
     transcripts: Transcripts,
     *,
+    ranges: Tensor | None,
     activation: str,
     blank: int,
     clamp: float,
-    reduction: str,
+    reduction: str | None,
     fastemit_lambda: float,
+    delay_penalty: float,
     durations: Sequence[int] | None,
+    big_blank_durations: Sequence[int] | None,
     sigma: float,
     skip_below: float,
     workspace: int | str | None,
@@ -59,9 +66,10 @@ def loss(
     arguments.check_reduction(reduction)
     joint.check_options(activation, dropout, omega, skip_below, durations)
     frames, as_rnnt = arguments.optional_durations(durations), arguments.draw_rnnt(omega)
+    big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
     options = LossOptions(
-        "TransducerJoint", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
-    )
+        "TransducerJoint", blank, frames, big_blanks, sigma, fastemit_lambda, clamp
+    )._replace(delay_penalty=delay_penalty, as_rnnt=as_rnnt, ranges=ranges)
     scorer = _Scorer(network, transcripts, options)
     placeholders = scorer.score(activation, dropout, workspace)
     costs = _Costs.apply(scorer, *placeholders)
@@ -74,17 +82,19 @@ def align(
     network: CalledNetwork,
     transcripts: Transcripts,
     *,
+    ranges: Tensor | None,
     activation: str,
     blank: int,
     durations: Sequence[int] | None,
+    big_blank_durations: Sequence[int] | None,
     sigma: float,
     workspace: int | str | None,
 ) -> tuple[Tensor, Tensor]:
     """As `joint_rnnt_align`."""
     arguments.check_choice("activation", activation, joint.ACTIVATIONS)
-    options = LossOptions(
-        "TransducerJoint.align", blank, arguments.optional_durations(durations), [], sigma
-    )
+    lasting = arguments.optional_durations(durations)
+    big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
+    options = LossOptions("TransducerJoint.align", blank, lasting, big_blanks, sigma, ranges=ranges)
     scorer = _Scorer(network, transcripts, options)
     scorer.score(activation, 0.0, workspace)
     scores = scorer.new_costs()
@@ -99,7 +109,7 @@ class _Scorer:
     def __init__(
         self, network: CalledNetwork, transcripts: Transcripts, options: LossOptions
     ) -> None:
-        joint.check_states(network.encoder, network.predictor, transcripts)
+        joint.check_states(network.encoder, network.predictor, transcripts, options.ranges)
         self._network, self._transcripts, self.options = network, transcripts, options
         self.lattice: list[Tensor] = []
 
@@ -110,24 +120,28 @@ class _Scorer:
         dtype = calls.input_type(torch.result_type(encoder, predictor), encoder.device)
         real = torch.promote_types(dtype, real_type(encoder, predictor))
 
-        def hidden(frames: Tensor, columns: Tensor) -> Tensor:
-            cells = getattr(torch, activation)(frames[:, None] + columns).flatten(0, 1)
+        def hidden(add: Adder, frames: Tensor, columns: Tensor) -> Tensor:
+            cells = joint.ACTIVATIONS[activation](add(frames, columns))
             return torch.dropout(cells, dropout, train=True).to(dtype)
 
         cell_bytes = (encoder.shape[2] + classes) * real.itemsize
         limit = workspace_bytes(workspace_text(workspace))
         rows = _core.transducer.rows_per_block(Executor(encoder), cell_bytes, limit)
         _, logit_lengths, target_lengths = self._transcripts
-        lengths = logit_lengths.tolist(), target_lengths.tolist()
-        blocks = _core.transducer.rectangular_blocks(
-            *lengths, encoder.shape[1], predictor.shape[1], rows
+        batch = (
+            encoder.to(real),
+            predictor.to(real),
+            logit_lengths.tolist(),
+            target_lengths.tolist(),
         )
-        frames = _split(encoder.to(real).flatten(0, 1), (block[1] for block in blocks))
-        columns = _split(predictor.to(real).flatten(0, 1), (block[2] for block in blocks))
+        ranges = self.options.ranges
+        blocks = (
+            _whole_blocks(*batch, rows) if ranges is None else _window_blocks(*batch, rows, ranges)
+        )
         placeholders: list[Tensor] = []
-        for row, t, u in blocks:
-            consume = functools.partial(self._consume, (row, *t))
-            placeholders += calls(hidden, consume, frames[t], columns[u])
+        for position, add, *states in blocks:
+            consume = functools.partial(self._consume, position)
+            placeholders += calls(functools.partial(hidden, add), consume, *states)
         return placeholders
 
     def _consume(self, position: tuple[int, int, int], logits: Tensor, is_repeat: bool) -> Any:
@@ -147,6 +161,50 @@ class _Scorer:
 
     def new_costs(self) -> Tensor:
         return self.no_bias.new_empty(len(self._network.encoder))
+
+
+def _whole_blocks(
+    encoder: Tensor, predictor: Tensor, heights: list[int], labels: list[int], rows: int
+) -> Iterator[Block]:
+    def add(frames: Tensor, columns: Tensor) -> Tensor:
+        return (frames[:, None] + columns).flatten(0, 1)
+
+    sizes = encoder.shape[1], predictor.shape[1]
+    blocks = _core.transducer.rectangular_blocks(heights, labels, *sizes, rows)
+    frames = _split(encoder.flatten(0, 1), (block[1] for block in blocks))
+    columns = _split(predictor.flatten(0, 1), (block[2] for block in blocks))
+    for row, t, u in blocks:
+        yield (row, *t), add, frames[t], columns[u]
+
+
+def _window_blocks(
+    encoder: Tensor,
+    predictor: Tensor,
+    heights: list[int],
+    labels: list[int],
+    rows: int,
+    ranges: Tensor,
+) -> Iterator[Block]:
+    """Each is a rectangle of `ranges`, without the cells beyond its sample's labels."""
+
+    def add(t: Tensor, u: Tensor, frames: Tensor, columns: Tensor) -> Tensor:
+        return frames.index_select(0, t) + columns.index_select(0, u)
+
+    _, height, width = ranges.shape
+    blocks = _core.transducer.rectangular_blocks(heights, labels, height, width, rows)
+    frames = _split(encoder.flatten(0, 1), (block[1] for block in blocks))
+    windows, samples, row = ranges.cpu().long().flatten(0, 1), predictor.unbind(), 0
+    for _, t, (first, stop) in blocks if len(windows) else ():
+        sample, slot = divmod(first, width)
+        u = windows[t[0] : t[1], slot : slot + stop - first]
+        # Bad windows are refused later, when the first block's logits have shown the classes.
+        is_real = (u >= 0) & (u <= min(labels[sample], predictor.shape[1] - 1))
+        cells = [arguments.beside(encoder, x) for x in (is_real.nonzero()[:, 0], u[is_real])]
+        if count := len(cells[0]):
+            yield (row, *t), functools.partial(add, *cells), frames[t], samples[sample]
+            row += count
+    if row == 0:  # the layer must still show its classes
+        yield (0, 0, 0), torch.add, frames[0, 0], predictor.flatten(0, 1)[:0]
 
 
 def _split(rows: Tensor, intervals: Iterable[Interval]) -> dict[Interval, Tensor]:

@@ -1,6 +1,6 @@
 """The joint network fused with its loss, so that the logits are never stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import _core
@@ -18,7 +18,15 @@ from tilewright.ops._transducer.lattice import (
 )
 from tilewright.ops._types import real_type
 
-ACTIVATIONS = ("relu", "tanh", "sigmoid")  # in the order of C++'s JointActivation
+#: In the order of C++'s JointActivation.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+    "leaky_relu": torch.nn.functional.leaky_relu,
+}
 
 # The host reads how many cells there are, which a CUDA graph cannot record.
 _READS_DATA = (torch.Tag.cudagraph_unsafe,)
@@ -48,38 +56,43 @@ def joint_rnnt_loss(
     logit_lengths: Tensor,
     target_lengths: Tensor,
     *,
+    ranges: Tensor | None = None,
     activation: str = "relu",
     dropout: float = 0.0,
     blank: int = -1,
     clamp: float = -1,
-    reduction: str = "mean",
+    reduction: str | None = "mean",
     fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
     durations: Sequence[int] | None = None,
+    big_blank_durations: Sequence[int] | None = None,
     sigma: float = 0.0,
     omega: float = 0.0,
     skip_below: float = 1e-8,
     workspace: int | str | None = None,
 ) -> Tensor:
-    """`rnnt_loss`, or with `durations` `tdt_loss`, of logits that are never stored:
+    """`rnnt_loss`, `tdt_loss` or `multiblank_rnnt_loss` of logits that are never stored:
 
         linear(dropout(activation(encoder[:, :, None] + predictor[:, None])), weight, bias)
 
     `encoder` is (B, T, H), `predictor` (B, U + 1, H) and `weight` (classes, H), of any float types.
-    `activation` is "relu", "tanh" or "sigmoid". Cells go through in blocks that fit `workspace`,
-    which is bytes or a size such as "64MiB". Backward may skip a cell that the path visits with a
-    probability under `skip_below`; 0 skips none. On a GPU, forward and backward each wait for the
-    device once.
+    `activation` is "relu", "tanh", "sigmoid", "gelu", "silu" or "leaky_relu". `ranges` (B, T, S),
+    from `pruned.get_rnnt_prune_ranges`, keeps only the cells in each frame's window.
+
+    Cells go through in blocks that fit `workspace`, which is bytes or a size such as "64MiB".
+    Backward may skip a cell that the path visits with a probability under `skip_below`; 0 skips
+    none. On a GPU, forward and backward each wait for the device once.
     """
     arguments.check_reduction(reduction)
     check_options(activation, dropout, omega, skip_below, durations)
     frames, as_rnnt = arguments.optional_durations(durations), arguments.draw_rnnt(omega)
+    big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
+    loss = LossOptions("joint_rnnt_loss", blank, frames, big_blanks, sigma, fastemit_lambda, clamp)
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
     costs, _ = joint_loss(
         *Network(encoder, predictor, weight, bias),
         *Transcripts(targets, logit_lengths, target_lengths),
-        *LossOptions(
-            "joint_rnnt_loss", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
-        ),
+        *loss._replace(delay_penalty=delay_penalty, as_rnnt=as_rnnt, ranges=ranges),
         *JointOptions(activation, workspace_text(workspace), dropout, seed, skip_below),
     )
     return arguments.reduce(costs, target_lengths, reduction)
@@ -94,20 +107,23 @@ def joint_rnnt_align(
     logit_lengths: Tensor,
     target_lengths: Tensor,
     *,
+    ranges: Tensor | None = None,
     activation: str = "relu",
     blank: int = -1,
     durations: Sequence[int] | None = None,
+    big_blank_durations: Sequence[int] | None = None,
     sigma: float = 0.0,
     workspace: int | str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rnnt_align` of the logits that `joint_rnnt_loss` describes, without storing them."""
     arguments.check_choice("activation", activation, ACTIVATIONS)
     frames = arguments.optional_durations(durations)
+    big_blanks = arguments.listed("big_blank_durations", big_blank_durations)
     with torch.no_grad():
         return joint_align(
             *Network(encoder, predictor, weight, bias),
             *Transcripts(targets, logit_lengths, target_lengths),
-            *LossOptions("joint_rnnt_align", blank, frames, [], sigma),
+            *LossOptions("joint_rnnt_align", blank, frames, big_blanks, sigma, ranges=ranges),
             *JointOptions(activation, workspace_text(workspace)),
         )
 
@@ -127,25 +143,28 @@ def check_options(
         raise ArgumentError(f"omega is {omega}, but only TDT has one; give durations too")
 
 
-def check_states(encoder: Tensor, predictor: Tensor, transcripts: Transcripts) -> None:
+def check_states(
+    encoder: Tensor, predictor: Tensor, transcripts: Transcripts, ranges: Tensor | None
+) -> None:
     arguments.check_floats("encoder", encoder, "B", "T", "H")
     arguments.check_floats("predictor", predictor, "B", "U + 1", "H")
     arguments.check_batch("encoder", encoder, *transcripts)
     arguments.check_same("samples", "encoder", encoder.shape[0], "predictor", predictor.shape[0])
     _check_fits(encoder, "predictor", predictor)
+    if ranges is not None:
+        arguments.check_ranges("encoder", encoder, ranges)
 
 
 def _check_fits(encoder: Tensor, name: str, other: Tensor) -> None:
     if other.ndim > 1:
         arguments.check_same("hidden units", "encoder", encoder.shape[2], name, other.shape[-1])
-    if other.device != encoder.device:
-        raise ArgumentError(f"encoder is on {encoder.device}, but {name} on {other.device}")
+    arguments.check_device("encoder", encoder, name, other)
 
 
-def _new_costs(network: Network, transcripts: Transcripts) -> Tensor:
+def _new_costs(network: Network, transcripts: Transcripts, loss: LossOptions) -> Tensor:
     """Checks the inputs, and allocates one number for each sample."""
     encoder, predictor, weight, bias = network
-    check_states(encoder, predictor, transcripts)
+    check_states(encoder, predictor, transcripts, loss.ranges)
     arguments.check_floats("weight", weight, "classes", "H")
     _check_fits(encoder, "weight", weight)
     if bias is not None:
@@ -180,7 +199,7 @@ def _joint_driver(
     return _core.transducer.JointDriver(
         driver,
         (*states, weight, bias.to(real_type(*network)).contiguous()),
-        ACTIVATIONS.index(options.activation),
+        list(ACTIVATIONS).index(options.activation),
         float(options.dropout),
         0 if options.seed is None else int(options.seed),
         workspace_bytes(options.workspace),
@@ -204,7 +223,7 @@ def _run_loss(
 def joint_loss(
     network: Network, transcripts: Transcripts, loss: LossOptions, options: JointOptions
 ) -> tuple[Tensor, list[Tensor]]:
-    costs = _new_costs(network, transcripts)
+    costs = _new_costs(network, transcripts, loss)
     return costs, allocate_lattice(costs, cells_of(network.encoder, network.predictor), loss)
 
 
@@ -279,5 +298,5 @@ def _run_align(
 def joint_align(
     network: Network, transcripts: Transcripts, loss: LossOptions, options: JointOptions
 ) -> tuple[Tensor, Tensor]:
-    scores = _new_costs(network, transcripts)
+    scores = _new_costs(network, transcripts, loss)
     return scores.new_empty(transcripts.targets.shape, dtype=torch.int64), scores

@@ -22,21 +22,23 @@ def rnnt_loss(
     target_lengths: Tensor,
     blank: int = -1,
     clamp: float = -1,
-    reduction: str = "mean",
+    reduction: str | None = "mean",
     fused_log_softmax: bool = True,
     *,
     fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
 ) -> Tensor:
     """The RNN-T loss, as torchaudio.functional.rnnt_loss.
 
     `logits` is (B, T, U + 1, V), `targets` is (B, U), and the lengths are (B,). A positive `clamp`
-    bounds each sample's gradient before the reduction: "mean", "sum", "none", "mean_batch" or
-    "mean_volume". The result is float32, or float64 for float64 logits, under autocast too.
+    bounds each sample's gradient before the reduction: "mean", "sum", "none", "mean_batch",
+    "mean_volume" or "mean_per_label". `delay_penalty` favours paths that emit early. The result is
+    float32, or float64 for float64 logits, under autocast too.
     """
     arguments.check_reduction(reduction)
     arguments.check_flag("fused_log_softmax", fused_log_softmax)
     options = LossOptions(
-        "rnnt_loss", blank, [], [], 0.0, fastemit_lambda, clamp, fused_log_softmax
+        "rnnt_loss", blank, [], [], 0.0, fastemit_lambda, clamp, fused_log_softmax, delay_penalty
     )
     costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
@@ -53,8 +55,9 @@ def tdt_loss(
     sigma: float = 0.0,
     omega: float = 0.0,
     clamp: float = -1,
-    reduction: str = "mean",
+    reduction: str | None = "mean",
     fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
 ) -> Tensor:
     """The token-and-duration transducer's loss. Otherwise as `rnnt_loss`.
 
@@ -65,7 +68,7 @@ def tdt_loss(
     arguments.check_reduction(reduction)
     frames, as_rnnt = arguments.tdt_durations(durations), arguments.draw_rnnt(omega)
     options = LossOptions(
-        "tdt_loss", blank, frames, [], sigma, fastemit_lambda, clamp, as_rnnt=as_rnnt
+        "tdt_loss", blank, frames, [], sigma, fastemit_lambda, clamp, True, delay_penalty, as_rnnt
     )
     costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
@@ -81,8 +84,9 @@ def multiblank_rnnt_loss(
     blank: int = -1,
     sigma: float = 0.0,
     clamp: float = -1,
-    reduction: str = "mean",
+    reduction: str | None = "mean",
     fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
 ) -> Tensor:
     """The multi-blank transducer's loss. Otherwise as `rnnt_loss`.
 
@@ -91,7 +95,17 @@ def multiblank_rnnt_loss(
     """
     arguments.check_reduction(reduction)
     frames = arguments.listed("big_blank_durations", big_blank_durations)
-    options = LossOptions("multiblank_rnnt_loss", blank, [], frames, sigma, fastemit_lambda, clamp)
+    options = LossOptions(
+        "multiblank_rnnt_loss",
+        blank,
+        [],
+        frames,
+        sigma,
+        fastemit_lambda,
+        clamp,
+        True,
+        delay_penalty,
+    )
     costs, _ = transducer_loss(logits, targets, logit_lengths, target_lengths, *options)
     return arguments.reduce(costs, target_lengths, reduction)
 
@@ -131,6 +145,11 @@ def _new_costs(logits: Tensor, transcripts: Transcripts) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=real_type(logits))
 
 
+def _cells_of(logits: Tensor, transcripts: Transcripts, options: LossOptions) -> tuple[int, ...]:
+    columns = logits.shape[2] if options.ranges is None else transcripts.targets.shape[1] + 1
+    return *logits.shape[:2], columns
+
+
 @flat_arguments
 def _run_loss(
     logits: Tensor,
@@ -149,7 +168,7 @@ def transducer_loss(
     logits: Tensor, transcripts: Transcripts, options: LossOptions
 ) -> tuple[Tensor, list[Tensor]]:
     costs = _new_costs(logits, transcripts)
-    return costs, allocate_lattice(costs, logits.shape[:3], options)
+    return costs, allocate_lattice(costs, _cells_of(logits, transcripts, options), options)
 
 
 @flat_arguments

@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from emulation import nvrtc
-from tilewright import _core, ops
+from tilewright import _core, nn, ops
 
 pytestmark = pytest.mark.skipif(nvrtc.find("lib*/libnvrtc.so.*") is None, reason="needs NVRTC")
 
@@ -172,6 +172,15 @@ def use_every_operator(dtype, width):
     ops.rnnt_align(leaf(2, 4, 4, 9), *batch)
     joint = leaf(2, 4, width), leaf(2, 4, width), leaf(9, width), leaf(9)
     results.append(ops.joint_rnnt_loss(*joint, *batch, dropout=0.1))
+
+    sides = leaf(2, 4, width), leaf(2, 4, width)
+    loss, occupancies = ops.pruned.rnnt_loss_smoothed(*sides, batch[0], -1, return_grad=True)
+    ranges = ops.pruned.get_rnnt_prune_ranges(*occupancies, None, 2)
+    logits = torch.add(*ops.pruned.do_rnnt_pruning(*sides, ranges))
+    results += [loss, ops.pruned.rnnt_loss_pruned(logits, batch[0], ranges, -1)]
+    results.append(ops.joint_rnnt_loss(*joint, *batch, ranges=ranges, activation="gelu"))
+    decoder = nn.TransducerJoint(width, 9, dtype=dtype)
+    decoder.decode(joint[0], batch[1], lambda *_: (joint[1][:, 0], None))
     sum(result.sum() for result in results).backward()
 
 
