@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <variant>
 #include <vector>
 
@@ -31,6 +32,12 @@ struct TensorView {
   static TensorView dense(const void* data, DType dtype, const std::vector<int64_t>& shape);
 
   int64_t size() const;
+};
+
+/// A row-major tensor that a kernel has returned. Its copies share its memory, which the last one
+/// frees: on a GPU, in the order of the stream that made it.
+struct Array : TensorView {
+  std::shared_ptr<void> memory;
 };
 
 /// What a kernel is called with: nothing (Python's None), a scalar, a tensor or a list of tensors.

@@ -17,8 +17,9 @@
 namespace tilewright {
 
 namespace runtime {
+class Specialisation;
 class SpecialisationCache;
-}
+}  // namespace runtime
 
 namespace detail {
 
@@ -62,6 +63,10 @@ Argument argument(const T& value) {
   }
 }
 
+/// Records what the kernel that is being defined returns.
+void returns(const Tensor& result);
+void returns(const std::vector<Tensor>& results);
+
 }  // namespace detail
 
 /// A kernel, compiled on first use for each set of argument types. Any thread may call it.
@@ -74,6 +79,7 @@ class Kernel {
  public:
   /// A parameter of `body` is a Tensor or a TensorList (either may be optional), a Tile (a scalar
   /// that is known at run time), or a number or an enum (a constant, compiled into the kernel).
+  /// It returns nothing, or a Tensor or a vector of them that it made with `output`.
   template <class Body>
   Kernel(std::string name, const std::vector<std::string>& parameters, Body body)
       : Kernel(std::move(name), parameters, define(std::function(std::move(body)))) {}
@@ -85,8 +91,17 @@ class Kernel {
   }
 
   /// Runs where the tensors are. On a GPU it only queues the work on `stream`, which is a CUstream
-  /// or a cudaStream_t. Null is the default stream.
+  /// or a cudaStream_t. Null is the default stream. A kernel that returns tensors takes memory for
+  /// them after its arguments, which may hold anything.
   void launch(std::span<const Argument> arguments, void* stream = nullptr) const;
+
+  /// As `launch`, but allocates the tensors that the kernel returns.
+  std::vector<Array> call(const std::vector<Argument>& arguments, void* stream = nullptr) const;
+
+  /// The backward of a kernel that returns tensors. It takes the same arguments, and then for each
+  /// result its gradient, or std::nullopt for zeros. It returns the gradients of the parameters
+  /// that are `wanted`, or by default of all the tensors of floats.
+  Kernel vjp(const std::vector<std::string>& wanted = {}) const;
 
   /// Runs the kernel in the checking interpreter, which writes the same outputs, and throws a
   /// CheckError at the first mistake that it finds. Tensors on a GPU are copied out and back.
@@ -114,20 +129,30 @@ class Kernel {
   struct Definition {
     std::function<void()> record;
     std::vector<bool> constants;
+    bool returns;
   };
 
-  template <class... Parameters>
-  static Definition define(std::function<void(Parameters...)> body) {
+  template <class Result, class... Parameters>
+  static Definition define(std::function<Result(Parameters...)> body) {
     const auto record = [body]<int... positions>(std::integer_sequence<int, positions...>) {
-      body(detail::parameter<std::decay_t<Parameters>>(positions)...);
+      if constexpr (std::is_void_v<Result>) {
+        body(detail::parameter<std::decay_t<Parameters>>(positions)...);
+      } else {
+        detail::returns(body(detail::parameter<std::decay_t<Parameters>>(positions)...));
+      }
     };
     return {[record] { record(std::make_integer_sequence<int, sizeof...(Parameters)>()); },
-            {detail::is_constant<std::decay_t<Parameters>>...}};
+            {detail::is_constant<std::decay_t<Parameters>>...},
+            !std::is_void_v<Result>};
   }
 
   Kernel(std::string name, const std::vector<std::string>& parameters, Definition definition);
 
+  runtime::Specialisation& specialise(std::span<const Argument> arguments) const;
+
   std::function<void()> record_;
+  bool returns_;
+  std::vector<std::vector<std::string>> derivatives_;  ///< What each call of `vjp` wanted.
   std::shared_ptr<runtime::SpecialisationCache> specialisations_;
 };
 

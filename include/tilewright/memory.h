@@ -3,6 +3,7 @@
 // What a kernel loads from and stores to.
 
 #include <optional>
+#include <string>
 
 #include "tilewright/tile.h"
 
@@ -82,6 +83,10 @@ class Variable : public Tensor {
   Variable& operator*=(const Tile& value);
   Variable& operator/=(const Tile& value);
 };
+
+/// A new tensor, which starts as zeros. A kernel may return it, or only use it between its loops.
+/// The shape must follow from the arguments. The name is for messages, `check` and `export_to`.
+Tensor output(const Shape& shape, DType dtype = DType::Float32, const std::string& name = "");
 
 /// A snapshot of `tensor[index]`. Lanes where `where` is false are not touched and give `other`.
 Tile load(const Tensor& tensor, const Indices& index, const std::optional<Tile>& where = {},

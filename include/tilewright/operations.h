@@ -90,6 +90,9 @@ inline Tile cos(const Tile& x) { return detail::call_function("cos", x); }
 inline Tile floor(const Tile& x) { return detail::call_function("floor", x); }
 inline Tile round(const Tile& x) { return detail::call_function("round", x); }
 
+/// `x` itself, which a generated backward takes for a constant.
+inline Tile stop_gradient(const Tile& x) { return detail::call_function("stop_gradient", x); }
+
 /// log(exp(a) + exp(b)). Two equal infinities give that infinity.
 Tile logaddexp(const Tile& a, const Tile& b);
 

@@ -29,6 +29,9 @@ void bind_check(nb::module_& module);
 /// Launcher, and GELU's kernels.
 void bind_launcher(nb::module_& module);
 
+/// Outputs, and kernels for one set of argument types.
+void bind_specialised(nb::module_& module);
+
 /// A kernel written in C++, as an object that Python can call.
 nb::object launcher_for(const Kernel& kernel);
 

@@ -211,6 +211,39 @@ Call::Call(size_t count) {
   adopt_torch_thread_count();
 }
 
+void Call::add_outputs(const runtime::Specialisation& kernel, nb::handle inputs) {
+  const ir::Graph& signature = kernel.signature();
+  if (signature.outputs.empty()) return;
+  static nb::handle allocate;  // not initialised here, for the reason in torch_hooks
+  if (!allocate)
+    allocate = nb::object(nb::module_::import_("tilewright._outputs").attr("allocate")).release();
+  const size_t given_tensors = torch_tensors_.size();
+  const std::vector<int64_t> extents = kernel.output_extents(arguments);
+  auto next = extents.begin();
+  for (const ir::Output& output : signature.outputs) {
+    const ir::Parameter& parameter = signature.parameters[arguments.size()];
+    nb::list shape;
+    for (size_t axis = 0; axis < output.shape.size(); ++axis) shape.append(*next++);
+    add(outputs_.emplace_back(parameter.has_tensors()
+                                  ? allocate(inputs, output.like, shape, parameter.dtype)
+                                  : nb::none()),
+        parameter.name);
+  }
+  torch_tensors_.resize(given_tensors);  // nothing has seen the version of a new tensor
+}
+
+nb::object Call::results(const runtime::Specialisation& kernel) const {
+  const ir::Graph& signature = kernel.signature();
+  const auto result = [&](int position) {
+    return position < 0 ? nb::none() : outputs_[position - signature.inputs()];
+  };
+  if (!signature.returns_tuple)
+    return result(signature.results.empty() ? -1 : signature.results[0]);
+  nb::list results;
+  for (const int position : signature.results) results.append(result(position));
+  return nb::tuple(results);
+}
+
 nb::list Call::written_by(const runtime::Specialisation& kernel) const {
   nb::list written;
   for (const auto& [parameter, tensor] : torch_tensors_) {
@@ -297,7 +330,7 @@ void Call::view_array(nb::handle array, TensorView& out) {
 
 bool Call::view(nb::handle object, TensorView& out) {
   const Producer producer = Producer::of(object);
-  if (producer.kind == Producer::kNone) return false;
+  if (producer.kind == Producer::kNone) return nb::try_cast(object, out, false);  // a TensorType
   if (producer.kind == Producer::kTorch) {
     if (torch_tensors_.empty()) may_be_traced_ = may_be_traced();
     if (may_be_traced_) refuse_if_traced(object);

@@ -18,6 +18,12 @@ class Call {
   /// Throws an ArgumentError that names `name` if `object` is not something that a kernel takes.
   void add(nb::handle object, const std::string& name);
 
+  /// Allocates the outputs of `kernel`, in the library of `inputs`, and adds them.
+  void add_outputs(const runtime::Specialisation& kernel, nb::handle inputs);
+
+  /// What `kernel` returns: None, one of those outputs, or a tuple.
+  nb::object results(const runtime::Specialisation& kernel) const;
+
   /// The PyTorch tensors among the arguments that `kernel` writes.
   nb::list written_by(const runtime::Specialisation& kernel) const;
 
@@ -39,6 +45,7 @@ class Call {
   Argument convert(nb::handle object, const std::string& name);
 
   std::vector<nb::object> owners_;
+  std::vector<nb::object> outputs_;
   std::vector<std::pair<size_t, nb::handle>> torch_tensors_;
   bool may_be_traced_ = false;
   std::optional<void*> stream_;

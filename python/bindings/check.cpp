@@ -49,7 +49,7 @@ void bind_check(nb::module_& module) {
       });
 
   nb::class_<CheckReport>(
-      module, "CheckReport",
+      module, "CheckReport", nb::dynamic_attr(),
       "What a checked kernel did. Counts are exact; times are modelled, not measured.")
       .def_ro("bytes_read", &CheckReport::bytes_read)
       .def_ro("bytes_written", &CheckReport::bytes_written)

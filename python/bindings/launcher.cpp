@@ -8,6 +8,7 @@
 #include "runtime/specialisation_cache.h"
 #include "runtime/tuner.h"
 #include "signals.h"
+#include "specialised.h"
 #include "tilewright/ops.h"
 #include "tracing.h"
 
@@ -87,8 +88,25 @@ class Launcher {
       : specialisations_(std::make_shared<SpecialisationCache>(name, names, constants)),
         positional_(positional) {}
 
-  /// Finds or defines the specialisation for a call, and passes both to `use`.
-  auto with_call(nb::handle self, nb::tuple objects, nb::handle keywords, const auto& use) {
+  /// Takes exactly the inputs of `kernel`.
+  explicit Launcher(Specialised kernel) : fixed_(std::move(kernel)) {}
+
+  /// Passes `use` the specialisation for a call, and the call with its outputs.
+  auto with_call(nb::handle self, const nb::tuple& objects, nb::handle keywords, const auto& use) {
+    return with_inputs(self, objects, keywords,
+                       [&](const Specialised& found, Call& call, nb::handle inputs) {
+                         call.add_outputs(*found.kernel, inputs);
+                         return use(*found.kernel, call);
+                       });
+  }
+
+  /// Finds or defines the specialisation for a call. `use` also gets the inputs, in order.
+  auto with_inputs(nb::handle self, nb::tuple objects, nb::handle keywords, const auto& use) {
+    if (fixed_.kernel) {
+      Call call = fixed_.convert(objects);
+      const HandlingSignals handling_signals;
+      return use(fixed_.part(fixed_.kernel->tuned_for(call.arguments)), call, objects);
+    }
     const auto& parameters = specialisations_->parameters;
     const bool has_keywords = keywords.is_valid() && nb::len(keywords) > 0;
     const bool is_bound =
@@ -106,13 +124,20 @@ class Launcher {
       }
     }
     const HandlingSignals handling_signals;
-    if (record_) return use(specialisations_->specialise(call.arguments, record_), call);
-    const auto traced = find_or_trace(self, *specialisations_, objects, call.arguments);
-    return use(traced->tuned_for(call.arguments), call);
+    if (record_) {
+      return use(
+          Specialised{{specialisations_, &specialisations_->specialise(call.arguments, record_)}},
+          call, objects);
+    }
+    const Specialised traced = {find_or_trace(self, *specialisations_, objects, call.arguments)};
+    return use(traced.part(traced.kernel->tuned_for(call.arguments)), call, objects);
   }
+
+  bool is_written_in_python() const { return !record_ && !fixed_.kernel; }
 
  private:
   std::shared_ptr<SpecialisationCache> specialisations_;
+  Specialised fixed_;
   std::function<void()> record_;
   size_t positional_ = 0;
 };
@@ -130,18 +155,21 @@ void with_host(const std::function<void(runtime::Host&)>& work) {
   PythonHost().run(work, [] {});
 }
 
-void launch(Specialisation& kernel, Call& call) {
-  void* stream = call.stream();
-  run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host, stream); });
-}
-
 // This is a type slot, since a bound method would repack the arguments of every launch.
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
   std::exception_ptr failure;
   try {
-    nb::cast<Launcher&>(nb::handle(self))
-        .with_call(self, nb::borrow<nb::tuple>(args), keywords, launch);
-    return nb::none().release().ptr();
+    auto& launcher = nb::cast<Launcher&>(nb::handle(self));
+    const auto use = [&](const Specialised& found, Call& call, nb::handle inputs) -> nb::object {
+      // What it returns may have to be recorded by autograd.
+      if (!found.kernel->signature().results.empty() && launcher.is_written_in_python()) {
+        return nb::handle(self).attr("_call_returning")(
+            nb::handle(args), keywords ? nb::borrow<nb::dict>(keywords) : nb::dict());
+      }
+      call.add_outputs(*found.kernel, inputs);
+      return launch(*found.kernel, call);
+    };
+    return launcher.with_inputs(self, nb::borrow<nb::tuple>(args), keywords, use).release().ptr();
   } catch (...) {
     failure = std::current_exception();
   }
@@ -152,6 +180,14 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
 
 using Self = nb::pointer_and_handle<Launcher>;
 
+/// The specialisation for a call, and its inputs in order.
+nb::tuple specialise(Self self, const nb::tuple& args, const nb::dict& keywords) {
+  return self.p->with_inputs(self.h, args, keywords,
+                             [](const Specialised& found, Call& /*call*/, nb::handle inputs) {
+                               return nb::make_tuple(found, inputs);
+                             });
+}
+
 /// Launches, unless `refuse` raises. It is given the PyTorch tensors that the kernel would write.
 void launch_unless(Self self, const nb::tuple& args, const nb::dict& keywords,
                    const nb::callable& refuse) {
@@ -161,9 +197,9 @@ void launch_unless(Self self, const nb::tuple& args, const nb::dict& keywords,
   });
 }
 
-CheckReport check(Self self, const nb::tuple& args, const nb::dict& keywords,
-                  const nb::dict& expect, std::optional<double> rtol, std::optional<double> atol,
-                  bool finite, const Device& device) {
+nb::object check(Self self, const nb::tuple& args, const nb::dict& keywords, const nb::dict& expect,
+                 std::optional<double> rtol, std::optional<double> atol, bool finite,
+                 const Device& device) {
   return self.p->with_call(self.h, args, keywords, [&](Specialisation& kernel, Call& call) {
     CheckOptions options = {{}, rtol, atol, finite, device};
     Call goldens(expect.size());
@@ -175,7 +211,9 @@ CheckReport check(Self self, const nb::tuple& args, const nb::dict& keywords,
     std::optional<CheckReport> report;
     run(kernel, call,
         [&](runtime::Host& host) { report = kernel.check(call.arguments, options, host); });
-    return report.value();
+    nb::object found = nb::cast(std::move(report.value()));
+    found.attr("results") = call.results(kernel);
+    return found;
   });
 }
 
@@ -227,6 +265,12 @@ std::vector<int> size_class(const nb::dict& arguments) {
 
 }  // namespace
 
+nb::object launch(Specialisation& kernel, Call& call) {
+  void* stream = call.stream();
+  run(kernel, call, [&](runtime::Host& host) { kernel.launch(call.arguments, host, stream); });
+  return call.results(kernel);
+}
+
 nb::object launcher_for(const Kernel& kernel) { return nb::cast(Launcher(kernel)); }
 
 void bind_launcher(nb::module_& module) {
@@ -234,6 +278,8 @@ void bind_launcher(nb::module_& module) {
   nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots))
       .def(nb::init<const std::string&, const std::vector<std::string>&, const std::vector<bool>&,
                     int>())
+      .def(nb::init<Specialised>())
+      .def("_specialise", specialise)
       .def("_launch_unless", launch_unless)
       .def("_check", check, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg(), nb::arg())

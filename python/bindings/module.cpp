@@ -88,6 +88,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_guards(module);
   bind_staging(module);
   bind_check(module);
+  bind_specialised(module);
   bind_launcher(module);
   bind_settings(module);
   bind_attn_res(module.def_submodule("attn_res"));

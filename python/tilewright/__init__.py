@@ -34,6 +34,7 @@ from tilewright._core import maximum as maximum
 from tilewright._core import mean as mean
 from tilewright._core import min as min
 from tilewright._core import minimum as minimum
+from tilewright._core import output as output
 from tilewright._core import probe as probe
 from tilewright._core import queue as queue
 from tilewright._core import random as random

@@ -177,7 +177,11 @@ Node* bitcast(Node* x, DType dtype) {
 
 Node* compute_like(const Node* node, const Nodes& args) {
   if (node->op == Op::Cast) return cast(args[0], node->dtype);
-  return node->op == Op::Bitcast ? bitcast(args[0], node->dtype) : compute(node->op, args);
+  if (node->op == Op::Bitcast) return bitcast(args[0], node->dtype);
+  if (!node->find<attr::Clamp>()) return compute(node->op, args);
+  if (Node* folded = fold(node->op, node->dtype, args)) return folded;
+  return args[0]->graph->intern(
+      {.op = node->op, .dtype = node->dtype, .args = args, .attributes = attr::Clamp{}});
 }
 
 Node* append_cast(Block& block, Node* x, DType dtype, const Location& where) {

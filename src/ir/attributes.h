@@ -62,6 +62,16 @@ struct Unroll {
   bool operator==(const Unroll&) const = default;
 };
 
+/// Of the Index of a For that takes its last tile first. Only a generated backward has one.
+struct Descending {
+  bool operator==(const Descending&) const = default;
+};
+
+/// Of a Min or a Max that `clamp` made. At a tie its first operand gets all of the gradient.
+struct Clamp {
+  bool operator==(const Clamp&) const = default;
+};
+
 /// Of an int64 Add that the simplifier must not take apart. See arith.h.
 struct ClosedSum {
   bool operator==(const ClosedSum&) const = default;
@@ -121,7 +131,7 @@ struct Queue {
 
 /// Of Load and Store.
 struct MemoryAccess {
-  std::vector<int> whole_axes = {};  ///< Axes that are taken whole, and need no bounds check.
+  std::vector<int> whole_axes = {};  ///< Axes that need no bounds check, as when taken whole.
   Update update = Update::Assign;
   bool async = false;  ///< `copy_async` is a Load and a Store that both have this set.
   bool operator==(const MemoryAccess&) const = default;
@@ -165,7 +175,7 @@ using Attributes =
     std::variant<std::monostate, attr::Constant, attr::Parameter, attr::Axis, attr::Ramp,
                  attr::Unroll, attr::ClosedSum, attr::Permutation, attr::Reduction, attr::Name,
                  attr::Staged, attr::Queue, attr::MemoryAccess, attr::Write, attr::AsyncCopy,
-                 attr::InPlace, attr::Message, attr::Probe, attr::Scan, attr::Number,
-                 attr::Operand>;
+                 attr::InPlace, attr::Message, attr::Probe, attr::Scan, attr::Number, attr::Operand,
+                 attr::Descending, attr::Clamp>;
 
 }  // namespace tilewright::ir

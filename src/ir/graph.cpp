@@ -89,6 +89,12 @@ Node* Graph::parameter(Op op, int position, Node* member) {
                  .attributes = attr::Parameter{position}});
 }
 
+int Graph::add_output(Parameter parameter, Output output) {
+  parameters.push_back(std::move(parameter));
+  outputs.push_back(std::move(output));
+  return static_cast<int>(parameters.size()) - 1;
+}
+
 Node* Graph::along_axis(Op op, Node* tensor, int axis) {
   return intern(
       {.op = op, .dtype = DType::Int64, .args = {tensor}, .attributes = attr::Axis{axis}});
@@ -117,6 +123,7 @@ std::shared_ptr<Graph> Graph::clone() const {
     }
   }
   redirect(copy->body.nodes);
+  for (Output& output : copy->outputs) redirect(output.shape);
   return copy;
 }
 
@@ -133,6 +140,10 @@ Nodes extents(Node* node) {
   if (node->op != Op::Tensor) return node->shape;
   Graph& graph = *node->graph;
   const Parameter& parameter = parameter_of(node);
+  if (const Output* output = graph.output_at(node->parameter())) {
+    if (parameter.kind != Parameter::Kind::List) return output->shape;
+    return extents(graph.parameter(Op::Tensor, output->like, node->member()));
+  }
   if (parameter.kind == Parameter::Kind::List && !parameter.ragged) {
     // The first tensor speaks for all, which makes their shape known before the launch.
     node = graph.parameter(Op::Tensor, node->parameter(), graph.integer(0));

@@ -32,12 +32,20 @@ struct Parameter {
   int rank = 0;
   bool ragged = false;  ///< A list whose tensors differ in shape.
 
+  bool operator==(const Parameter&) const = default;
   bool has_tensors() const { return kind == Kind::Tensor || kind == Kind::List; }
 
   /// "x", or "xs[2]" for a member of a list.
   std::string name_of(size_t member) const {
     return kind == Kind::List ? name + "[" + std::to_string(member) + "]" : name;
   }
+};
+
+/// A tensor that a kernel makes. To the back ends it is one more parameter, after the caller's.
+struct Output {
+  Nodes shape = {};    ///< Launch values. A list has none, and takes the shapes of `like`.
+  int like = -1;       ///< An input of the same shape, whose layout suits it too.
+  bool zeroed = true;  ///< False if no element is read before it is stored.
 };
 
 /// One kernel, for one set of argument types. It owns its nodes.
@@ -66,6 +74,17 @@ class Graph : public std::enable_shared_from_this<Graph> {
   /// An Argument, a Tensor or a Count. `member` is the position of a Tensor in a list.
   Node* parameter(Op op, int position, Node* member = nullptr);
 
+  /// Appends a parameter for an output, and returns its position.
+  int add_output(Parameter parameter, Output output);
+
+  /// How many parameters the caller passes.
+  int inputs() const { return static_cast<int>(parameters.size() - outputs.size()); }
+
+  /// Null for an input.
+  const Output* output_at(int position) const {
+    return position < inputs() ? nullptr : &outputs[position - inputs()];
+  }
+
   /// A Dim or a Stride of a tensor.
   Node* along_axis(Op op, Node* tensor, int axis);
 
@@ -82,6 +101,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::string name;
   std::vector<Parameter> parameters;
   Block body;
+  std::vector<Output> outputs;  ///< Of the last parameters. Those not returned are temporary.
+  std::vector<int> results;     ///< The positions of those that are returned, with -1 for None.
+  bool returns_tuple = false;
 
   // Bounds that passes may tighten. The ranges of nodes that are made later follow from them.
   int64_t longest_axis = kMaxExtent;   ///< Of a tensor.

@@ -49,6 +49,7 @@ enum class Op : uint8_t {
   Erf,
   Sin,
   Cos,
+  StopGradient,
   Add,
   Sub,
   Mul,
@@ -259,6 +260,8 @@ constexpr OpInfo function(Op op, std::string_view name, double (*evaluate)(doubl
   return {op, name, Function, kResult, {}, cost, 1, takes, {}, evaluate, doc};
 }
 
+inline double identity(double x) { return x; }
+
 inline double sigmoid(double x) {
   const double small = std::exp(-std::abs(x));
   return (x < 0 ? small : 1) / (1 + small);
@@ -300,6 +303,8 @@ inline constexpr OpInfo kRows[] = {
     function(Op::Erf, "erf", std::erf, kPolynomial, "The error function."),
     function(Op::Sin, "sin", std::sin, kPolynomial, "The sine of x radians."),
     function(Op::Cos, "cos", std::cos, kPolynomial, "The cosine of x radians."),
+    function(Op::StopGradient, "stop_gradient", identity, 0,
+             "x itself, which a generated backward takes for a constant.", OnlyFloats),
     arithmetic(Op::Add, "add", 2, Numbers, "+", kInfix),
     arithmetic(Op::Sub, "sub", 2, Numbers, "-", kInfix),
     arithmetic(Op::Mul, "mul", 2, Numbers, "*", kInfix),

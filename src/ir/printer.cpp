@@ -66,6 +66,7 @@ struct AttributeText {
     return cat(" axis ", a.axis, a.reverse ? " reversed" : "");
   }
   std::string operator()(const attr::Unroll& a) const { return cat(" unroll ", a.copies); }
+  std::string operator()(const attr::Descending&) const { return " descending"; }
   std::string operator()(const attr::Permutation& a) const {
     return " axes " + tuple_text(a.order);
   }

@@ -187,6 +187,15 @@ std::optional<End> peak_of(Node* node, Node* index) {
   return trend.rises ? End::Last : End::First;
 }
 
+Node* greatest(Node* node, const Nodes& indices) {
+  for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
+    const std::optional<End> peak = peak_of(node, *index);
+    if (!peak) return nullptr;
+    node = at_iteration(*index, *peak)(node);
+  }
+  return node;
+}
+
 bool same_elements(const Node* load, const Node* store) {
   const auto same = [](const Node* x, const Node* y) {
     // Extents need not match to the letter: a store has checked that they are equal.

@@ -16,6 +16,9 @@ ir::Substitution at_iteration(ir::Node* index, End end);
 /// The end of the loop at which `node` is greatest, or nothing if that cannot be told.
 std::optional<End> peak_of(ir::Node* node, ir::Node* index);
 
+/// The greatest value of `node` over the loops of `indices`, which are outermost first, or null.
+ir::Node* greatest(ir::Node* node, const ir::Nodes& indices);
+
 /// `shape` without the extents that are known to be 1.
 inline ir::Nodes long_extents(ir::Nodes shape) {
   std::erase_if(shape, [](const ir::Node* extent) { return is_constant(extent, 1); });

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "ir/builder/typing.h"
+#include "passes/outputs.h"
 
 namespace tilewright::passes {
 namespace {
@@ -197,27 +198,6 @@ void sum_in_fixed_point(Node* loop, Nodes stores, const Nodes& targets) {
   for (Node* target : targets) {
     if (sums.contains(target)) add_parts_to(Access::wrap<Tensor>(target), sums[target]);
   }
-}
-
-void for_each_part(const Tensor& tensor, int64_t elements,
-                   const std::function<void(Indices)>& body) {
-  const Location where = builder().where;
-  const std::function<void(Indices)> extend = [&](Indices index) {
-    const int axis = static_cast<int>(index.size());
-    if (axis == tensor.rank()) return body(index);
-    Tile inner = 1;
-    for (int later = axis + 1; later < tensor.rank(); ++later) inner = inner * tensor.shape(later);
-    const Tile size =
-        axis + 2 < tensor.rank() ? Tile(1) : clamp(floor_divide(elements, inner), 1, elements);
-    tiles(
-        {tensor.shape(axis), size},
-        [&](const Span& part) {
-          index.emplace_back(part);
-          extend(index);
-        },
-        where);
-  };
-  extend({});
 }
 
 }  // namespace tilewright::passes

@@ -13,8 +13,4 @@ bool can_sum_in_fixed_point(const ir::Node* loop, const ir::Nodes& stores, const
 /// Appends the loop to the open builder's block, with the loops that prepare and finish its sums.
 void sum_in_fixed_point(ir::Node* loop, ir::Nodes stores, const ir::Nodes& targets);
 
-/// Builds a parallel loop over all of a tensor, in parts of about `elements`.
-void for_each_part(const Tensor& tensor, int64_t elements,
-                   const std::function<void(Indices)>& body);
-
 }  // namespace tilewright::passes

@@ -16,8 +16,6 @@ void store_whole(Node* buffer, Node* value, const Location& where, Block& block)
   if (value->op == Op::Undefined) return;
   Node store = whole_access(Op::Store, buffer, value->shape, where);
   store.args.push_back(value);
-  for (int axis = 0; axis < buffer->rank(); ++axis)
-    store.get<attr::MemoryAccess>().whole_axes.push_back(axis);
   buffer->graph->append(block, std::move(store));
 }
 

@@ -29,16 +29,6 @@ void collect(const Block& block, Nodes indices, const std::function<bool(int64_t
   }
 }
 
-/// The greatest value of `node` over the given loops, or null.
-Node* greatest(Node* node, const Nodes& indices) {
-  for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
-    const std::optional<End> peak = peak_of(node, *index);
-    if (!peak) return nullptr;
-    node = at_iteration(*index, *peak)(node);
-  }
-  return node;
-}
-
 /// Whether, along `axis`, all touches stay in one window that moves with `index` by its own width.
 bool separates(Node* index, size_t axis, const std::vector<NestedAccess>& accesses) {
   Node* begin = nullptr;

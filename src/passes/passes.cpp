@@ -25,6 +25,7 @@ Passes safety_passes(const TileScales& scales, std::vector<Precondition>& precon
       {"remove_dead_code", remove_dead_code},
       {"choose_tile_sizes", [&](Graph& g) { choose_tile_sizes(g, scales); }},
       {"guard_accesses", [&](Graph& g) { preconditions = guard_accesses(g); }},
+      {"lower_descending_loops", lower_descending_loops},
       {"fuse_dots", fuse_dots},
   };
 }

@@ -89,6 +89,9 @@ ir::Nodes open_tile_sizes(const ir::Graph& graph);
 /// the other accesses, and has them report lanes that are out of range.
 std::vector<Precondition> guard_accesses(ir::Graph& graph);
 
+/// Has each loop that takes its last tile first count upwards, and compute its tile from that.
+void lower_descending_loops(ir::Graph& graph);
+
 /// Makes a tile that is added to a product the accumulator of its Dot.
 void fuse_dots(ir::Graph& graph);
 

@@ -6,6 +6,7 @@
 #include "passes/assumptions.h"
 #include "passes/bounds.h"
 #include "passes/fixed_point_sums.h"
+#include "passes/outputs.h"
 #include "passes/passes.h"
 
 namespace tilewright::passes {

@@ -7,8 +7,10 @@
 #include "ir/builder/builder.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "passes/outputs.h"
 #include "runtime/cuda/compile.h"
 #include "runtime/cuda/host_copies.h"
+#include "runtime/gradients.h"
 #include "runtime/overlap.h"
 #include "runtime/scratch.h"
 #include "support/replace_files.h"
@@ -57,14 +59,14 @@ int Specialisation::ExpectedValues::first_unmet(Arguments arguments, int64_t pos
 
 Specialisation::Specialisation(const std::string& name, std::vector<ir::Parameter> parameters,
                                Arguments example, const std::function<void()>& record)
-    : constants_(example.size()), read_(example.size()), written_(example.size()) {
+    : constants_(example.size()) {
   for (size_t i = 0; i < example.size(); ++i) {
     classify(parameters[i], example[i]);
     if (parameters[i].kind == ir::Parameter::Kind::Constant) constants_[i] = example[i];
   }
-  source_graph_ = std::make_shared<ir::Graph>(name, std::move(parameters));
+  recorded_ = std::make_shared<ir::Graph>(name, std::move(parameters));
   {
-    const ir::Builder builder(*source_graph_, source_graph_->body, example);
+    const ir::Builder builder(*recorded_, recorded_->body, example);
     record();
     for (const ir::Assumption& assumption : builder.assumptions) {
       assumptions_.emplace_back(assumption.node, assumption.value);
@@ -72,20 +74,42 @@ Specialisation::Specialisation(const std::string& name, std::vector<ir::Paramete
                                           assumption.value);
     }
   }
-  ir::verify(*source_graph_, "the builder");
-  make_safe({});
+  ir::verify(*recorded_, "the builder");
+  finish_recording();
+}
+
+// The sizes that `forward` was specialised on stay nodes of its graph, which outlives this one.
+Specialisation::Specialisation(const Specialisation& forward, const autodiff::Request& request)
+    : recorded_(autodiff::reverse(*forward.recorded_, forward.scales_, request)),
+      constants_(forward.constants_),
+      assumptions_(forward.assumptions_) {
+  for (const auto& [size, value] : assumptions_)
+    static_sizes_.expected.emplace_back(static_sizes_.values.add(size), value);
+  ir::verify(*recorded_, "reversing");
+  finish_recording();
 }
 
 Specialisation::Specialisation(const Specialisation& untuned, const passes::TileScales& scales)
-    : source_graph_(untuned.source_graph_),
+    : recorded_(untuned.recorded_),
+      source_graph_(untuned.source_graph_),
+      constants_(untuned.constants_),
       assumptions_(untuned.assumptions_),
-      read_(untuned.read_),
-      written_(untuned.written_),
       untuned_(untuned.untuned_) {
   make_safe(scales);
 }
 
+void Specialisation::finish_recording() {
+  source_graph_ = recorded_->outputs.empty() ? recorded_ : recorded_->clone();
+  passes::initialise_outputs(*source_graph_);
+  make_safe({});
+}
+
 void Specialisation::make_safe(const passes::TileScales& scales) {
+  read_ = written_ = std::vector<bool>(source_graph_->parameters.size());
+  for (const ir::Output& output : source_graph_->outputs) {
+    for (const ir::Node* extent : output.shape)
+      extent_slots_.push_back(output_extents_.add(extent));
+  }
   scales_ = scales;
   safe_ = source_graph_->clone();
   preconditions_ = passes::make_safe(*safe_, scales);
@@ -93,6 +117,7 @@ void Specialisation::make_safe(const passes::TileScales& scales) {
     launch_checks_.expected.emplace_back(launch_checks_.values.add(precondition.holds), true);
   ir::walk(safe_->body, [&](const ir::Node* node) {
     if ((node->op != Op::Load && node->op != Op::Store) || node->memory()->op != Op::Tensor) return;
+    uses_atomics_ |= is_atomic(node->update()) && is_float(node->dtype);
     if (node->op == Op::Store) written_[node->memory()->parameter()] = true;
     if (node->op == Op::Load || node->update() != ir::Update::Assign)
       read_[node->memory()->parameter()] = true;
@@ -120,6 +145,34 @@ std::optional<std::string> Specialisation::changed_size(Arguments arguments) con
   const int unmet = static_sizes_.first_unmet(arguments);
   if (unmet < 0) return std::nullopt;
   return ir::describe(assumptions_[unmet].first);
+}
+
+std::vector<int64_t> Specialisation::output_extents(Arguments inputs) const {
+  std::vector<ir::Scalar> values(output_extents_.size());
+  output_extents_.evaluate(inputs, values.data());
+  std::vector<int64_t> extents;
+  extents.reserve(extent_slots_.size());
+  for (const int slot : extent_slots_) extents.push_back(values[slot].integer);
+  return extents;
+}
+
+Specialisation& Specialisation::backward(const std::vector<int>& wanted, Arguments gradients,
+                                         bool repeatable) {
+  return backward(
+      {checked_wanted(*recorded_, wanted), gradient_types(*recorded_, gradients), repeatable});
+}
+
+Specialisation& Specialisation::backward(const std::vector<int>& wanted) {
+  return backward({checked_wanted(*recorded_, wanted), gradient_types(*recorded_)});
+}
+
+Specialisation& Specialisation::backward(const autodiff::Request& request) {
+  const Backward* known = backwards_.find([&](const Backward& b) { return b.request == request; });
+  if (!known) {
+    std::unique_ptr<Specialisation> kernel(new Specialisation(*this, request));
+    known = &backwards_.emplace(Backward{request, std::move(kernel)});
+  }
+  return *known->kernel;
 }
 
 void Specialisation::check_preconditions(Arguments arguments) const {
@@ -235,7 +288,8 @@ std::shared_ptr<Specialisation> Specialisation::rescaled(const passes::TileScale
 }
 
 void Specialisation::prefer(std::shared_ptr<Specialisation> tuned, Arguments arguments) {
-  untuned_->preferences_.emplace(Preference{size_class(arguments), std::move(tuned)});
+  untuned_->preferences_.emplace(
+      Preference{size_class(arguments.first(safe_->inputs())), std::move(tuned)});
 }
 
 Specialisation& Specialisation::tuned_for(Arguments arguments) {

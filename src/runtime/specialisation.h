@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "autodiff/reverse.h"
 #include "ir/launch_values.h"
 #include "runtime/launch.h"
 #include "support/append_only_list.h"
@@ -19,6 +20,8 @@ class Specialisation {
   Specialisation(const std::string& name, std::vector<ir::Parameter> parameters, Arguments example,
                  const std::function<void()>& record);
 
+  // The arguments of these three are the inputs alone. The rest take the outputs after those.
+
   bool accepts(Arguments arguments) const;
 
   /// As `accepts`, but whatever the static sizes.
@@ -27,6 +30,30 @@ class Specialisation {
   /// Names the first static size that differs in these arguments. Needs `accepts_types(arguments)`.
   std::optional<std::string> changed_size(Arguments arguments) const;
 
+  /// Has the kernel's parameters, outputs and results.
+  const ir::Graph& signature() const { return *source_graph_; }
+
+  /// The extents of each output in turn. Lists have none here.
+  std::vector<int64_t> output_extents(Arguments inputs) const;
+
+  const std::vector<std::pair<const ir::Node*, int64_t>>& static_sizes() const {
+    return assumptions_;
+  }
+
+  /// The kernel that takes these inputs and then `gradients`, one for each result or else None, and
+  /// returns the gradients of the inputs at the `wanted` positions. This one keeps it.
+  Specialisation& backward(const std::vector<int>& wanted, Arguments gradients, bool repeatable);
+
+  /// The same if each result that is a float gets a gradient of its own type.
+  Specialisation& backward(const std::vector<int>& wanted);
+
+  /// Whether it adds floats in no fixed order.
+  bool uses_atomics() const { return uses_atomics_; }
+
+  /// The same for all that differ only in their tile sizes.
+  const Specialisation* identity() const { return untuned_; }
+
+  const Argument& constant(size_t parameter) const { return constants_[parameter]; }
   bool reads(size_t parameter) const { return read_[parameter]; }
   bool writes(size_t parameter) const { return written_[parameter]; }
 
@@ -80,11 +107,20 @@ class Specialisation {
     int first_unmet(Arguments arguments, int64_t position = 0) const;
   };
 
+  struct Backward {
+    autodiff::Request request;
+    std::unique_ptr<Specialisation> kernel;
+  };
+
   Specialisation(const Specialisation& untuned, const passes::TileScales& scales);
+  Specialisation(const Specialisation& forward, const autodiff::Request& request);
+  Specialisation& backward(const autodiff::Request& request);
+  void finish_recording();
   void make_safe(const passes::TileScales& scales);
   void check_preconditions(Arguments arguments) const;
 
-  std::shared_ptr<ir::Graph> source_graph_;  ///< The kernel before any pass.
+  std::shared_ptr<ir::Graph> recorded_;      ///< The kernel as it was written.
+  std::shared_ptr<ir::Graph> source_graph_;  ///< The same, after it initialises its outputs.
   passes::TileScales scales_;
   std::shared_ptr<ir::Graph> safe_;
   std::vector<Argument> constants_;
@@ -92,9 +128,13 @@ class Specialisation {
   ExpectedValues static_sizes_;  ///< `assumptions_`, ready to evaluate.
   std::vector<passes::Precondition> preconditions_;
   ExpectedValues launch_checks_;  ///< `preconditions_`, ready to evaluate.
+  ir::LaunchValues output_extents_;
+  std::vector<int> extent_slots_;  ///< Where those are among its values.
+  bool uses_atomics_ = false;
   std::vector<bool> read_;
   std::vector<bool> written_;
   AppendOnlyList<Variant> variants_;
+  AppendOnlyList<Backward> backwards_;
   Specialisation* untuned_ = this;
   AppendOnlyList<Preference> preferences_;
 };

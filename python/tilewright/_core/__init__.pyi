@@ -208,6 +208,9 @@ def topk(tile: Tile, k: _Integer, axis: int = -1) -> tuple[Tile, Tile]:
 def zeros(shape: _Shape, dtype: _DType = None) -> Tile:
     """A tile of zeros, by default float32. A span stands for its size."""
 
+def output(shape: _Shape, dtype: _DType = None) -> Tensor:
+    """A new tensor for the kernel to return, by default of float32. It starts as zeros."""
+
 def full(shape: _Shape, value: _Value, dtype: _DType = None) -> Tile:
     """A tile filled with `value`."""
 
@@ -376,11 +379,46 @@ def as_number(scalar: Tile, dtype: DType, /) -> Tile: ...
 def require(condition: _Value, message: Sequence[object], /) -> None: ...
 def print_line(pieces: Sequence[object], /) -> None: ...
 
+def name_output(tensor: Tensor, name: str, replace: bool, /) -> None: ...
+def return_outputs(result: object, /) -> None: ...
+
+class TensorType:
+    def __init__(self, dtype: object, shape: Sequence[int], device: int, /) -> None: ...
+
+class Specialised:
+    name: str
+    inputs: tuple[str, ...]
+    results: tuple[str | None, ...]
+    returns_tuple: bool
+    written_inputs: list[int]
+    uses_atomics: bool
+    identity: int
+    def run(self, inputs: Sequence[object], /) -> Any: ...
+    def backward(
+        self, wanted: Sequence[int], gradients: Sequence[object], repeatable: bool, /
+    ) -> Specialised: ...
+    def unread_by_backward(self, wanted: Sequence[int], /) -> list[int]: ...
+    def positions_of(self, names: Sequence[str], /) -> list[int]: ...
+    def symbolic_results(
+        self,
+    ) -> tuple[
+        list[tuple[str, DType, list[int], Any]],
+        list[tuple[int, int]],
+        list[tuple[int, list[int], DType]],
+    ]: ...
+    def ir(self) -> str: ...
+
 class Launcher:
+    @overload
     def __init__(
         self, name: str, parameters: Sequence[str], constants: Sequence[bool], positional: int, /
     ) -> None: ...
-    def __call__(self, /, *args: object, **kwargs: object) -> None: ...
+    @overload
+    def __init__(self, kernel: Specialised, /) -> None: ...
+    def __call__(self, /, *args: object, **kwargs: object) -> Any: ...
+    def _specialise(
+        self, args: tuple[object, ...], kwargs: dict[str, object], /
+    ) -> tuple[Specialised, tuple[Any, ...]]: ...
     def _launch_unless(
         self,
         args: tuple[object, ...],

@@ -40,3 +40,6 @@ def sin(x: _Value) -> Tile:
 
 def cos(x: _Value) -> Tile:
     """The cosine of x radians."""
+
+def stop_gradient(x: _Value) -> Tile:
+    """x itself, which a generated backward takes for a constant."""

@@ -2,6 +2,7 @@
 
 import bisect
 import dis
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -17,6 +18,14 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from codes_within(constant)
+
+
+def may_return_a_value(code: CodeType) -> bool:
+    instructions = list(dis.get_instructions(code))
+    return any(
+        op.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None)
+        for before, op in itertools.pairwise(instructions)
+    )
 
 
 def same_code(a: CodeType, b: CodeType) -> bool:

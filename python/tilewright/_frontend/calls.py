@@ -76,6 +76,8 @@ def call(trace: Trace, function: Any, arguments: list[Any], keywords: dict[str, 
     if isinstance(function, _core.Launcher):
         if not hasattr(function, "__wrapped__"):
             fail("a kernel that is written in C++ cannot be inlined; launch it separately")
+        if trace.captures.read(getattr, function, "_has_own_backward"):
+            fail("inlining this kernel would lose its own backward; launch it separately")
         return call(
             trace, trace.captures.read(getattr, function, "__wrapped__"), arguments, keywords
         )
@@ -351,9 +353,23 @@ def trace_kernel(
         frame = _frame_for(trace, function, arguments, keywords)
         frame.source.locate(frame.source.tree)
         result = run_function(frame, frame.source.tree)
+        if result is not None:
+            trace.heap.check(result)
+            _name_results(frame, result)
+            _core.return_outputs(result)
     except KernelError as error:
         # A new exception leaves the tracer's own frames out of the user's traceback.
         kind = KernelError if isinstance(error, NeedsConstantError) else type(error)
         raise kind(*error.args) from None
-    if result is not None:
-        fail("a kernel returns nothing; pass an output tensor, and store the result to it")
+
+
+def _name_results(frame: Frame, result: Any) -> None:
+    """A result that a helper has named goes by the name under which the kernel returns it."""
+    results = result if isinstance(result, tuple | list) else [result]
+    for node in ast.walk(frame.source.tree):
+        if not isinstance(node, ast.Return) or node.value is None:
+            continue
+        for each in getattr(node.value, "elts", [node.value]):
+            value = frame.names.get(each.id) if isinstance(each, ast.Name) else None
+            if isinstance(value, _core.Tensor) and any(value is other for other in results):
+                _core.name_output(value, each.id, True)

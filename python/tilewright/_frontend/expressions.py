@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from tilewright._core import Tensor, Tile, Variable
+from tilewright._core import Tensor, Tile, Variable, name_output
 from tilewright._errors import Error, InternalError, KernelError, MismatchError
 from tilewright._frontend import classes, containers, objects, operators
 from tilewright._frontend.branches import choose, negate
@@ -311,6 +311,8 @@ class Evaluator:
                         f"a kernel cannot change '{target.id}' from here; return the value instead"
                     )
             self.frame.names[target.id] = value
+            if isinstance(value, Tensor):
+                name_output(value, target.id, False)
         elif isinstance(target, ast.Subscript):
             self.assign_item(self.place(target), value)
         elif isinstance(target, ast.Tuple | ast.List):

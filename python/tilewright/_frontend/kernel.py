@@ -6,15 +6,17 @@ import collections
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from types import FunctionType, MethodType
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from tilewright import _core
 from tilewright._errors import ArgumentError, KernelError
-from tilewright._frontend import pickling
+from tilewright._frontend import pickling, returning
+from tilewright._frontend.bytecode import may_return_a_value
 from tilewright._frontend.calls import call, trace_kernel
 from tilewright._frontend.captures import Captures, Guards
 from tilewright._frontend.frame import Trace
@@ -24,12 +26,17 @@ from tilewright._frontend.source import source_of, without_type_checks
 from tilewright._frontend.tuning import Choices, Tuning, progress_bar
 from tilewright._pickling import Reducer
 
+if TYPE_CHECKING:
+    from tilewright._frontend.backward import Backward
+
+BackwardFunction = TypeVar("BackwardFunction", bound=Callable[..., dict[str, Any]])
+
 _MOST_SPECIALISATIONS = 256
 _CHANGES_BEFORE_WARNING = 64
 
 
 class Kernel(_core.Launcher):
-    """A function in the kernel language. Call it to run it; outputs are passed in.
+    """A function in the kernel language. Call it to run it.
 
     It is compiled on first use for each set of argument types, and again when a global, a closure
     variable or a function that it uses has changed.
@@ -38,7 +45,7 @@ class Kernel(_core.Launcher):
     # Its annotations are in the kernel language, so a run-time type checker must leave it alone.
     __no_type_check__ = True
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         # What Nuitka or Cython has compiled is no FunctionType, and fails only when it is called.
         if not hasattr(function, "__code__") or isinstance(function, MethodType):
             raise KernelError(f"@kernel takes a Python function, not {type(function).__name__}")
@@ -67,8 +74,15 @@ class Kernel(_core.Launcher):
         self._active_tunings = 0
         self._tuned_choices: dict[object, dict[str, object]] = {}
         self._reducer = Reducer(
-            self, function, lambda: (pickling.texts_for(function), function, self._parameters)
+            self,
+            function,
+            lambda: (pickling.texts_for(function), function, self._parameters, self._backward),
         )
+        self._key = returning.register(self)
+        self._backward: Callable[..., dict[str, Any]] | None = None
+        self._has_own_backward = False
+        self._defaults = tuple(each.default for each in declared)
+        self._required = sum(each.default is each.empty for each in declared)
         # A wrapper that takes *args sees which arguments were given by position and by name. The
         # tracer learns that from a hidden Const parameter.
         self._is_wrapper = declaring is not function
@@ -168,6 +182,38 @@ class Kernel(_core.Launcher):
             self._tuned_choices[self._tuning_key(given)] = chosen
         return Tuning(dict(chosen), tuple(sizes), fastest, untuned, trials)
 
+    def vjp(self, *wanted: str) -> Backward:
+        """The backward that the compiler writes, for a kernel that returns tensors.
+
+        It takes this kernel's arguments, and `grad_<result>=` for each result that has a gradient.
+        It returns a tuple of the gradients of the `wanted` parameters, or by default of all the
+        tensors of floats.
+        """
+        from tilewright._frontend.backward import Backward  # which imports this module
+
+        return Backward(self, wanted)
+
+    def backward(self, function: BackwardFunction) -> BackwardFunction:
+        """Has PyTorch use `function` in place of the generated backward.
+
+        It returns {input name: gradient}. Its parameters are matched by name: an input or a result
+        (only these are saved), `grad_<result>`, or `needs_<input>`, as for `tw.operator`.
+        """
+        if not callable(function):
+            raise ArgumentError(f"backward takes a function, not {type(function).__name__}")
+        self._backward, self._has_own_backward = function, True
+        return function
+
+    @property
+    def op(self) -> Any:
+        """The torch.library custom op of a kernel that returns tensors, as for `opcheck`.
+
+        It takes every input by position, and returns a list.
+        """
+        from tilewright._operator.kernels import declared_op
+
+        return declared_op(self)
+
     def __repr__(self) -> str:
         return f"<kernel {self._function.__qualname__}>"
 
@@ -182,9 +228,11 @@ class Kernel(_core.Launcher):
     def __setstate__(self, get_state: Callable[[], Any]) -> None:
         if state := get_state():
             # The parameters come along, since the annotations may name globals that stayed behind.
-            texts, function, parameters = state
+            texts, function, parameters, *backward = state
             pickling.receive(texts)
             self._define(function, parameters)
+            if any(backward):
+                self.backward(*backward)
 
     def _match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool
@@ -206,7 +254,14 @@ class Kernel(_core.Launcher):
 
     # The C++ launcher calls the methods below.
 
+    def _call_returning(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return returning.call(self, args, kwargs)
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        is_plain = not (kwargs or self._tuned_choices or self._is_wrapper)
+        by_position = self._function.__code__.co_argcount
+        if is_plain and self._required <= len(args) <= by_position == len(self._defaults):
+            return args + self._defaults[len(args) :]  # `inspect` would double a small call's time
         if self._tuned_choices:
             key = self._tuning_key(self._match(args, kwargs, partial=True).arguments)
             kwargs = self._tuned_choices.get(key, {}) | kwargs
@@ -256,6 +311,21 @@ class Kernel(_core.Launcher):
             )
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
+class ReturningKernel(Kernel):
+    """A kernel whose calls torch.compile can trace, as it cannot those of a C++ class."""
+
+    def _define(self, function: FunctionType, parameters: list[Parameter] | None = None) -> None:
+        super()._define(function, parameters)
+        if "beartype.claw" not in sys.modules:
+            del vars(self)["__call__"]
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return returning.call(self, args, kwargs)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
     """Makes a function a kernel. See docs/language.md for what it may contain."""
+    declaring = inspect.unwrap(function) if isinstance(function, FunctionType) else None
+    if isinstance(declaring, FunctionType) and may_return_a_value(declaring.__code__):
+        return ReturningKernel(function)
     return Kernel(function)

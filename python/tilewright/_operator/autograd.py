@@ -8,7 +8,7 @@ from typing import Any
 from tilewright._errors import ArgumentError, Error
 from tilewright._operator import writes
 from tilewright._operator.dispatch import Run, tensors_among
-from tilewright._operator.signature import Signature, by_position, named_parameters
+from tilewright._operator.signature import Names, Signature, by_position, named_parameters
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import dispatcher
 
@@ -61,7 +61,7 @@ def unflatten(leaves: Sequence[Any], lengths: Lengths) -> list[Any]:
 class BackwardSpec:
     """A user's backward function. The names of its parameters choose its arguments."""
 
-    def __init__(self, function: Callable[..., dict[str, Any]], signature: Signature) -> None:
+    def __init__(self, function: Callable[..., dict[str, Any]], signature: Names) -> None:
         if not signature.outputs:
             raise ArgumentError(f"{signature.name} returns nothing, so it cannot have a backward")
         values = (*signature.inputs, *signature.outputs)
@@ -96,7 +96,7 @@ class BackwardSpec:
 class RecordedCall:
     """The call that a graph node stands for. Its tensors are saved by autograd, and not here."""
 
-    signature: Signature
+    signature: Names
     backward: BackwardSpec | None
     run: Run[Any]
     input_lengths: Lengths
@@ -123,7 +123,7 @@ class OperatorFunction(torch.autograd.Function):
     @classmethod
     def record(
         cls,
-        signature: Signature,
+        signature: Names,
         backward: BackwardSpec | None,
         run: Run[Any],
         inputs: Sequence[Any],
@@ -148,7 +148,7 @@ class OperatorFunction(torch.autograd.Function):
         ctx.call = call
         if backward := call.backward:
             values = (*inputs, *outputs)
-            _save(ctx, [values[i] for i in backward.saved.values()])
+            save(ctx, [values[i] for i in backward.saved.values()])
             if not all(backward.differentiable):
                 pairs = zip(outputs, backward.differentiable, strict=True)
                 others = tensors_among([output for output, wanted in pairs if not wanted])
@@ -168,7 +168,7 @@ class OperatorFunction(torch.autograd.Function):
                 f"{signature.name} has no backward, so this derivative is unknown"
             )
 
-        known = dict(zip(backward.saved, _restore(ctx), strict=True))
+        known = dict(zip(backward.saved, restore(ctx), strict=True))
         if torch.is_grad_enabled():
             _refuse_second_derivative(signature, backward, known)
         needs = unflatten(ctx.needs_input_grad[1:], call.input_lengths)
@@ -180,20 +180,20 @@ class OperatorFunction(torch.autograd.Function):
         return None, *_gradients_of_leaves(signature, found, needs)
 
 
-def _save(ctx: Any, values: list[Any]) -> None:
+def save(ctx: Any, values: list[Any]) -> None:
     leaves, ctx.saved_lengths = flatten(values)
     ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
     ctx.saved_constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
-def _restore(ctx: Any) -> list[Any]:
+def restore(ctx: Any) -> list[Any]:
     pairs = zip(ctx.saved_tensors, ctx.saved_constants, strict=True)
     leaves = [constant if tensor is None else tensor for tensor, constant in pairs]
     return unflatten(leaves, ctx.saved_lengths)
 
 
 def _refuse_second_derivative(
-    signature: Signature, backward: BackwardSpec, saved: dict[str, Any]
+    signature: Names, backward: BackwardSpec, saved: dict[str, Any]
 ) -> None:
     """Autograd would take an auxiliary output for a constant, though it varies with the inputs."""
     for name in backward.auxiliary_outputs:
@@ -204,7 +204,7 @@ def _refuse_second_derivative(
             )
 
 
-def _gradients_of_leaves(signature: Signature, found: Any, needs: list[Any]) -> list[Tensor | None]:
+def _gradients_of_leaves(signature: Names, found: Any, needs: list[Any]) -> list[Tensor | None]:
     """One gradient for each leaf of the inputs, from a backward function's result."""
     if not isinstance(found, dict) or not found.keys() <= set(signature.inputs):
         what = f"the keys {list(found)}" if isinstance(found, dict) else f"a {type(found).__name__}"

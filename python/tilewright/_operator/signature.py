@@ -33,6 +33,21 @@ def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
 
 
+class Names(typing.Protocol):
+    """What autograd needs to know of an operator, or of a kernel that returns tensors."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+    @property
+    def mutated(self) -> tuple[str, ...]: ...
+    @property
+    def returns_tuple(self) -> bool: ...
+
+
 class Signature:
     """The declaration's parameters are the inputs, and the kernel's others are the outputs."""
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._errors import ArgumentError
-from tilewright._frontend.kernel import Kernel
+from tilewright._frontend.kernel import Kernel, ReturningKernel
 from tilewright._operator.dispatch import Result, tensors_among
-from tilewright._operator.signature import Signature
+from tilewright._operator.signature import Names, Signature
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import aliases, version_counters
 
@@ -81,7 +81,8 @@ def guarded(kernel: Callable[..., None]) -> Callable[..., None]:
 
     What a Python function writes is not known in advance, so it is returned as it is.
     """
-    if not isinstance(kernel, Kernel) or type(kernel).__call__ is not Kernel.__call__:
+    plain_calls = (Kernel.__call__, ReturningKernel.__call__)
+    if not isinstance(kernel, Kernel) or type(kernel).__call__ not in plain_calls:
         return kernel
 
     @functools.wraps(kernel, updated=())
@@ -94,7 +95,7 @@ def guarded(kernel: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-def undeclared_write(signature: Signature, name: str, harm: str) -> ArgumentError:
+def undeclared_write(signature: Names, name: str, harm: str) -> ArgumentError:
     return ArgumentError(
         f"{signature.name} writes its input {name} without declaring it, so {harm}; write to an "
         f"output instead, or give tw.operator mutates_args={[*signature.mutated, name]}"

@@ -23,15 +23,27 @@ def is_exporting() -> bool:
     return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
+def example_size(size: int | torch.SymInt) -> int:
+    """The value that a size has in the call that is being traced. It adds no guard."""
+    if isinstance(size, int):
+        return size
+    _sizes_have_examples()
+    return int(size.node.hint) if size.node.has_hint() else 2
+
+
+def constant_when_traced(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_traced
 def may_break_graph() -> bool:
     """Whether the torch.compile that is tracing this call allows more than one graph."""
     tracer = sys.modules["torch._dynamo.symbolic_convert"]
     tracing = getattr(tracer.tls, "current_tx", None)
     flags = ("one_graph", "export", "error_on_graph_break")
     return tracing is not None and not any(getattr(tracing, flag, True) for flag in flags)
-
-
-vars(may_break_graph).update(_dynamo_marked_constant=True)  # as in assumption.py
 
 
 def on_finished_graph(callback: Callable[[torch.fx.GraphModule], None]) -> None:
@@ -66,6 +78,16 @@ def _graphs_can_be_seen() -> bool:
     tracer.tls.current_tx = marker = object()
     found = tracer.InstructionTranslator.current_tx()
     return found is marker and hasattr(tracer.OutputGraph, "add_graph_finalizer")
+
+
+@assumption("a symbolic size keeps its example, and a marked function is not traced")
+def _sizes_have_examples() -> bool:
+    from torch.fx.experimental.sym_node import SymNode
+
+    marked = torch.compiler.assume_constant_result(lambda: None)  # type: ignore[no-untyped-call]
+    return hasattr(SymNode, "hint") and hasattr(SymNode, "has_hint") and vars(marked) == vars(
+        constant_when_traced(lambda: None)
+    )
 
 
 @assumption("a function can be said to have side effects, and then to have none")

@@ -315,7 +315,9 @@ class Interpreter {
       const Extents position = unflatten(iteration, trips);
       std::vector<Step> steps;
       for (size_t i = 0; i < indices.size(); ++i) {
-        const int64_t start = bounds[i][0] + position[i] * bounds[i][2];
+        const bool descends = indices[i]->find<ir::attr::Descending>();
+        const int64_t tile = descends ? trips[i] - 1 - position[i] : position[i];
+        const int64_t start = bounds[i][0] + tile * bounds[i][2];
         steps.push_back({indices[i], start, std::min(bounds[i][2], bounds[i][1] - start)});
       }
       return steps;

@@ -60,6 +60,18 @@ std::string string_literal(std::string_view text) {
   return literal + "\"";
 }
 
+/// Tells the caller what to pass for an output, which the kernel would otherwise allocate.
+std::string output_note(const ir::Graph& kernel, int position) {
+  const ir::Output* output = kernel.output_at(position);
+  if (!output) return "";
+  const bool is_result = std::ranges::count(kernel.results, position) > 0;
+  std::string shape = output->like >= 0 ? "that of " + kernel.parameters[output->like].name
+                                        : ir::describe(output->shape);
+  // The names in it are the author's, and must not end the comment.
+  for (size_t at = 0; (at = shape.find("*/", at)) != std::string::npos;) shape[at] = '_';
+  return cat(is_result ? "; a result" : "; working memory", ", whose shape is ", shape);
+}
+
 /// The C declaration. `label(i, suffix)` gives the name of parameter i; the suffix marks the length
 /// of a list.
 template <class Label>
@@ -223,7 +235,8 @@ std::string c_header(const Exported& kernel) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!parameters[i].has_tensors()) continue;
     tensors += cat(" *   ", comment_safe(parameters[i].name), ": ", name_of(parameters[i].dtype),
-                   ", rank ", parameters[i].rank, kernel.written[i] ? ", written\n" : "\n");
+                   ", rank ", parameters[i].rank, kernel.written[i] ? ", written" : "",
+                   output_note(kernel.safe, static_cast<int>(i)), "\n");
   }
   return cat("/* Written by Tilewright, for the target ", kernel.target.name, ". Compile ",
              kernel.name, ".cpp with GCC or Clang:\n *\n *   c++ ", kLanguageFlags, " ",

@@ -1,5 +1,7 @@
 // The typing rules of element-wise operations, and the functions that are composed of them.
 
+#include <limits>
+
 #include "ir/builder/typing.h"
 
 namespace tilewright {
@@ -70,6 +72,16 @@ std::optional<double> constant_number(const Tile& x) {
   const Node* node = node_of(x);
   if (node->op != Op::Const) return std::nullopt;
   return ir::convert(node->value(), node->dtype, DType::Float64).real();
+}
+
+/// Marks a new minimum or maximum, since PyTorch's `clamp` differs from those at a tie.
+Tile as_clamp(const Tile& extreme) {
+  Node* node = node_of(extreme);
+  if (!is_float(node->dtype) || node->op == Op::Const) return extreme;
+  Node marked = *node;
+  marked.attributes = ir::attr::Clamp{};
+  node = node->floats ? builder().graph.intern(marked) : builder().graph.redefine(node, marked);
+  return ir::Access::wrap<Tile>(node, ir::Access::weak(extreme));
 }
 
 Tile shift_right_unsigned(const Tile& x, int count) {
@@ -185,8 +197,8 @@ Tile minimum(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Min, 
 Tile maximum(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Max, Op::Or, a, b); }
 
 Tile clamp(const Tile& x, const std::optional<Tile>& low, const std::optional<Tile>& high) {
-  const Tile raised = low ? maximum(x, *low) : x;
-  return high ? minimum(raised, *high) : raised;
+  const Tile raised = low ? as_clamp(maximum(x, *low)) : x;
+  return high ? as_clamp(minimum(raised, *high)) : raised;
 }
 
 Tile abs(const Tile& x) { return unary(Op::Abs, x); }
@@ -201,10 +213,14 @@ Tile detail::call_function(std::string_view name, const Tile& x) {
 
 Tile logaddexp(const Tile& a, const Tile& b) {
   const Type type = operand_type(promoted(a, b), Takes::Floats, "logaddexp");
-  const Tile high = make(Op::Max, type, {a, b});
-  const Tile low = make(Op::Min, type, {a, b});
+  const Tile x = ir::Access::wrap<Tile>(ir::convert(node_of(a), type.dtype), type.weak);
+  const Tile y = ir::Access::wrap<Tile>(ir::convert(node_of(b), type.dtype), type.weak);
+  // Unlike a maximum and a minimum, one choice for both keeps every derivative right at a tie.
+  const Tile rises = x < y;
+  const Tile high = where(rises, y, x);
+  const Tile low = where(rises, x, y);
   // The difference of two equal infinities would be NaN.
-  const Tile equal = low == high;
+  const Tile equal = (low == high) & (abs(high) == std::numeric_limits<double>::infinity());
   return high + log1p(exp(where(equal, 0, low) - where(equal, 0, high)));
 }
 

@@ -12,7 +12,7 @@
 
 namespace tilewright {
 
-using ir::builder, ir::Node, ir::node_of, ir::Op;
+using ir::builder, ir::compound, ir::Node, ir::node_of, ir::Op;
 
 namespace {
 
@@ -48,16 +48,6 @@ Node index_over(const Tiling& tiling) {
 
 Span span_at(Node* index) {
   return ir::Access::span(ir::weak(index), ir::weak(ir::tile_extent(index)));
-}
-
-/// Pins a statement whose blocks `fill` records. If that throws, nothing is left behind.
-Node* compound(Node statement, const std::function<void(Node*)>& fill) {
-  ir::Builder& in = builder();
-  Node* node = in.pin(std::move(statement));
-  in.block().nodes.pop_back();
-  fill(node);
-  in.where = node->where;
-  return in.block().nodes.emplace_back(node);
 }
 
 void bind_index(Node* loop, Node index, const std::function<void(Node*)>& body) {
@@ -203,6 +193,15 @@ void repeat_while(const std::function<Tile()>& condition, const std::function<vo
       builder().end_iteration(Op::Yield);
     });
   });
+}
+
+Node* ir::compound(Node statement, const std::function<void(Node*)>& fill) {
+  Builder& in = builder();
+  Node* node = in.pin(std::move(statement));
+  in.block().nodes.pop_back();
+  fill(node);
+  in.where = node->where;
+  return in.block().nodes.emplace_back(node);
 }
 
 Node* ir::branch(const Tile& condition, const std::function<void()>& then,

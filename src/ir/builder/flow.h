@@ -7,6 +7,9 @@
 
 namespace tilewright::ir {
 
+/// Pins a statement whose blocks `fill` records. If that throws, nothing is left behind.
+Node* compound(Node statement, const std::function<void(Node*)>& fill);
+
 /// As `when`, and returns the If.
 Node* branch(const Tile& condition, const std::function<void()>& then,
              const std::function<void()>& otherwise);

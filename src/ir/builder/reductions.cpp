@@ -108,7 +108,7 @@ Tile mean(const Tile& x, const Axes& axes, bool keep) {
 
 Tile logsumexp(const Tile& x, const Axes& axes, bool keep) {
   const Tile values = as_real(x);
-  const Tile highest = max(values, axes, keepdims);
+  const Tile highest = stop_gradient(max(values, axes, keepdims));  // it cancels
   // Shifting by an infinity would turn it into NaN.
   const Tile shift = where(abs(highest) == std::numeric_limits<double>::infinity(), 0, highest);
   return squeezed(log(sum(exp(values - shift), axes, keepdims)) + shift, axes, keep);

@@ -1,8 +1,6 @@
 // Sorting. Elements become integers in the same order, so a back end sorts only those, and only
 // upwards. The values are then gathered, which keeps their bits.
 
-#include <numeric>
-
 #include "ir/builder/typing.h"
 #include "ir/printer.h"
 
@@ -32,9 +30,6 @@ Sorted first_in_order(const Tile& x, Node* count, int axis, bool descending) {
                                  .attributes = ir::attr::Axis{axis}});
   Node gather = ir::whole_access(Op::Load, node_of(x), shape, builder().where);
   gather.args.end()[axis - x.rank()] = indices;
-  std::vector<int>& in_range = gather.get<ir::attr::MemoryAccess>().whole_axes;
-  in_range.resize(shape.size());
-  std::iota(in_range.begin(), in_range.end(), 0);
   return {ir::strong(builder().pin(std::move(gather))), ir::strong(indices)};
 }
 

@@ -201,13 +201,17 @@ Node* ramp(Node* start, Node* size, int64_t step, int axis, int rank) {
 Node whole_access(Op op, Node* memory, const Nodes& shape, const Location& where) {
   Graph& graph = *memory->graph;
   Nodes args = {memory, graph.boolean(true)};
-  for (int axis = 0; axis < memory->rank(); ++axis)
-    args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, memory->rank()));
+  attr::MemoryAccess access;
+  const auto rank = static_cast<int>(shape.size());
+  for (int axis = 0; axis < rank; ++axis) {
+    args.push_back(ramp(graph.integer(0), shape[axis], 1, axis, rank));
+    access.whole_axes.push_back(axis);
+  }
   return {.op = op,
           .dtype = memory->dtype,
           .args = args,
           .shape = shape,
-          .attributes = attr::MemoryAccess{},
+          .attributes = access,
           .where = where};
 }
 

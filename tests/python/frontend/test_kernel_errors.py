@@ -35,7 +35,7 @@ SYNTAX = [
     ("«yield 1»", "cannot contain yield"),
     ("v = «{1, 2}»", "cannot contain this syntax (Set)"),
     ("«x.shape» = 1", "cannot assign to an attribute"),
-    ("return «x[0]»", "a kernel returns nothing; pass an output tensor"),
+    ("return «x[0]»", "a kernel returns nothing, or tensors that it made with tw.output"),
     ("«y[0] == 1»", "this value is not used"),
     ("@functools.cache\n«def f(): pass»", "cannot have decorators"),
     ("«for i in range(n):»\n  pass\nelse:\n  pass", "cannot have an else; set a flag"),

@@ -379,6 +379,10 @@ class Tensor:
             self.stored[...] = dtypes.encode(sums, self.dtype)
 
 
+def output(shape, dtype):
+    return Tensor(dtypes.encode(np.zeros(shape), dtype), dtype)
+
+
 def load(tensor, index, where, other=0):
     """`index` is a span for each axis, and may point outside where the mask is false."""
     positions = np.meshgrid(*(each.index.data for each in index), indexing="ij")

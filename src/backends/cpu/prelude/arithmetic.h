@@ -171,6 +171,11 @@ INLINE V round(V x) {
 }
 
 template <class V>
+INLINE V stop_gradient(V x) {
+  return x;
+}
+
+template <class V>
 INLINE V floor(V x) {
   if constexpr (native_real<V>)
     return round_natively<9>(x);

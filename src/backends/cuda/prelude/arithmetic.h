@@ -29,6 +29,11 @@ FROM_LIBRARY(sin)
 FROM_LIBRARY(cos)
 FROM_LIBRARY(fabs)
 
+template <class T>
+INLINE T stop_gradient(T x) {
+  return x;
+}
+
 // The C library's `round` takes halves away from zero, and ours takes them to the even neighbour.
 INLINE f32 round(f32 x) { return ::rintf(x); }
 INLINE f64 round(f64 x) { return ::rint(x); }
