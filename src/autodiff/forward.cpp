@@ -131,8 +131,9 @@ void Forward::find_sums() {
     if (users[total].size() != 1) return;
     const Node* store = users[total][0];
     if (store->op != Op::Store || store->memory() != load->memory() || store->stored() != total ||
-        store->update() != Update::Assign || store->mask() != load->mask() ||
-        store->rank() != load->rank() || !passes::same_elements(load, store))
+        sums_.contains(store) || store->update() != Update::Assign ||
+        store->mask() != load->mask() || store->rank() != load->rank() ||
+        !passes::same_elements(load, store))
       return;
     const auto is_not_broadcast = [](const Node* from, const Node* to) {
       return !is_constant(from, 1) || is_constant(to, 1);

@@ -11,6 +11,34 @@ namespace tilewright::autodiff {
 
 using namespace ir;
 
+namespace {
+
+/// A launch value that `size` never exceeds, or null if only the limits of the language bound it.
+Node* useful_bound(Node* size) {
+  constexpr int64_t kLoose = 1 << 24;
+  Node* bound = passes::upper_bound(size);
+  if (!bound || size->uniform) return bound;
+  bool is_loose = false;
+  walk_uses(bound, Op::Const, [&](const Node* number) {
+    is_loose |= number->range.high > kLoose || number->range.low < -kLoose;
+  });
+  return is_loose ? nullptr : bound;
+}
+
+/// Whether a load takes each element at most once, since its own block stores to the same ones.
+bool is_update_in_place(const passes::Sites& sites, Node* load) {
+  const passes::Site& own = sites.at(load);
+  const auto stores_there = [&](const passes::Site& other) {
+    const Node* store = other.access;
+    return store->op == Op::Store && store->update() == Update::Assign && other.path == own.path &&
+           is_constant(store->mask(), true) && other.coordinates == own.coordinates;
+  };
+  return load->memory()->args.empty() && !may_follow(own, own) &&
+         std::ranges::any_of(sites.of(load->memory(), own.statement()), stores_there);
+}
+
+}  // namespace
+
 void build_loop(Op op, const std::vector<Node>& indices,
                 const std::function<void(const Nodes&)>& body) {
   Builder& in = builder();
@@ -313,38 +341,48 @@ Node* Replay::load(Node* node) {
   return value;
 }
 
-// The first run records what each iteration loads, in a tensor with a row for each.
 Node* Replay::load_overwritten(Node* node) {
-  Graph& source = forward_.graph();
-  Node* row = source.integer(0);
-  Nodes shape = {source.integer(1)};
-  for (const passes::Enclosure& around : forward_.sites().at(node).path) {
-    if (around.owner->op == Op::Loop) shape[0] = nullptr;
-    for (Node* index : around.owner->indices()) {
-      Node* most = passes::upper_bound(trip_count(index));
-      shape[0] = most && shape[0] ? mul(shape[0], max(most, int64_t{0})) : nullptr;
-      if (most) row = add(mul(row, most), floordiv(sub(index, index->start()), index->step()));
-    }
-  }
-  for (Node* extent : node->shape) shape.push_back(passes::upper_bound(extent));
-  if (std::ranges::count(shape, nullptr) > 0 || shape.size() > kMaxRank) {
-    Node* value = copy(node);
-    if (!is_first_run_) {
-      lost[value] = cat("its backward needs these elements of ", describe(node->memory()),
-                        ", which are overwritten later, and data decides how many there are; keep "
-                        "the value in a tile, or store the new one to another tw.output");
-    }
-    return value;
-  }
-  for (Node*& extent : shape) extent = max(extent, int64_t{0});
-  if (is_first_run_) tapes_[node] = new_tensor("tape", node->dtype, (*this)(shape), false);
-  if (!is_first_run_)
-    return builder().pin(slot_of(Op::Load, tapes_.at(node), (*this)(row), (*this)(node->shape)));
+  std::optional<Node> place = place_on_tape(node);
+  if (place && !is_first_run_) return builder().pin(std::move(*place));
   Node* value = copy(node);
-  Node record = slot_of(Op::Store, tapes_[node], (*this)(row), value->shape);
-  record.args.push_back(value);
-  builder().pin(std::move(record));
+  if (place) {
+    place->op = Op::Store;
+    place->args.push_back(value);
+    builder().pin(std::move(*place));
+  } else if (!is_first_run_) {
+    lost[value] = cat("its backward needs these elements of ", describe(node->memory()),
+                      ", which are overwritten later, and data decides how many there are; keep "
+                      "the value in a tile, or store the new one to another tw.output");
+  }
   return value;
+}
+
+/// A Load of what the first run records of `load`. An update in place is recorded in a tensor like
+/// its own, and any other in one that has a row for each iteration.
+std::optional<Node> Replay::place_on_tape(Node* load) {
+  const auto tape = [&](const Nodes& shape) {
+    if (is_first_run_) tapes_[load] = new_tensor("tape", load->dtype, (*this)(shape), false);
+    return tapes_.at(load);
+  };
+  if (is_update_in_place(forward_.sites(), load))
+    return access_like(load, Op::Load, tape(extents(load->memory())));
+  Node* row = forward_.graph().integer(0);
+  Nodes shape = {forward_.graph().integer(1)};
+  for (const passes::Enclosure& around : forward_.sites().at(load).path) {
+    if (around.owner->op == Op::Loop) return std::nullopt;
+    for (Node* index : around.owner->indices()) {
+      Node* most = useful_bound(trip_count(index));
+      if (!most) return std::nullopt;
+      shape[0] = mul(shape[0], max(most, int64_t{0}));
+      row = add(mul(row, most), floordiv(sub(index, index->start()), index->step()));
+    }
+  }
+  for (Node* extent : load->shape) {
+    Node* most = useful_bound(extent);
+    if (!most || shape.size() == kMaxRank) return std::nullopt;
+    shape.push_back(max(most, int64_t{0}));
+  }
+  return slot_of(Op::Load, tape(shape), (*this)(row), (*this)(load->shape));
 }
 
 void Replay::store(const Node* node) {

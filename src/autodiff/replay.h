@@ -94,6 +94,7 @@ class Replay {
   void forget_stores(const ir::Node* statement);
   ir::Node* load(ir::Node* node);
   ir::Node* load_overwritten(ir::Node* node);
+  std::optional<ir::Node> place_on_tape(ir::Node* load);
   void store(const ir::Node* node);
   int output_for(int position);
 

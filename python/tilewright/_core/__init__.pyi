@@ -306,6 +306,7 @@ class Device:
 class CheckReport:
     """What a checked kernel did. Counts are exact; times are modelled, not measured."""
 
+    results: Any
     bytes_read: Final[int]
     bytes_written: Final[int]
     bytes_moved: Final[int]

@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import threading
+import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from tilewright import _core
@@ -46,6 +48,24 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return _dispatch(kernel, args, kwargs, tensors)
     specialised, inputs = kernel._specialise(args, kwargs)
     return _differentiate(kernel, specialised, inputs)
+
+
+class BuiltinKernel(Kernel):
+    """Makes a kernel that is written in C++ an operator too. It takes every argument by position."""
+
+    def __init__(self, launcher: _core.Launcher, declaration: Callable[..., Any]) -> None:
+        """`declaration` has the kernel's name and parameters, and is never called."""
+        self._define(typing.cast(FunctionType, declaration))
+        del vars(self)["__call__"]
+        self._launcher = launcher
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return call(self, args, kwargs)
+
+    def _specialise(
+        self, args: tuple[object, ...], kwargs: dict[str, object], /
+    ) -> tuple[_core.Specialised, tuple[Any, ...]]:
+        return self._launcher._specialise(args, kwargs)
 
 
 def _is_observed(tensors: list[Tensor]) -> bool:
