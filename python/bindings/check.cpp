@@ -51,6 +51,9 @@ void bind_check(nb::module_& module) {
   nb::class_<CheckReport>(
       module, "CheckReport", nb::dynamic_attr(),
       "What a checked kernel did. Counts are exact; times are modelled, not measured.")
+      .def_prop_ro(
+          "results", [](nb::handle self) { return nb::getattr(self, "_results"); },
+          "What the kernel returned.")
       .def_ro("bytes_read", &CheckReport::bytes_read)
       .def_ro("bytes_written", &CheckReport::bytes_written)
       .def_prop_ro(

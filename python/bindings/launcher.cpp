@@ -212,7 +212,7 @@ nb::object check(Self self, const nb::tuple& args, const nb::dict& keywords, con
     run(kernel, call,
         [&](runtime::Host& host) { report = kernel.check(call.arguments, options, host); });
     nb::object found = nb::cast(std::move(report.value()));
-    found.attr("results") = call.results(kernel);
+    found.attr("_results") = call.results(kernel);
     return found;
   });
 }

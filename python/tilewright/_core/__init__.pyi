@@ -2,7 +2,7 @@ import builtins
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, overload
 
 from . import attn_res as attn_res
 from . import cross_entropy as cross_entropy
@@ -306,7 +306,7 @@ class Device:
 class CheckReport:
     """What a checked kernel did. Counts are exact; times are modelled, not measured."""
 
-    results: Any
+    results: Final[Any]
     bytes_read: Final[int]
     bytes_written: Final[int]
     bytes_moved: Final[int]
@@ -379,7 +379,6 @@ def truth(value: _Value, /) -> Tile: ...
 def as_number(scalar: Tile, dtype: DType, /) -> Tile: ...
 def require(condition: _Value, message: Sequence[object], /) -> None: ...
 def print_line(pieces: Sequence[object], /) -> None: ...
-
 def name_output(tensor: Tensor, name: str, replace: bool, /) -> None: ...
 def return_outputs(result: object, /) -> None: ...
 

@@ -71,7 +71,8 @@ class Backward:
             kernel, inputs = backward, inputs + gradients
         if given:
             raise ArgumentError(
-                f"{self!r} has no parameter {next(iter(given))}; its gradients are {', '.join(taken)}"
+                f"{self!r} has no parameter {next(iter(given))}; the gradients that it takes are "
+                + ", ".join(taken)
             )
         return kernel, inputs
 

@@ -68,7 +68,7 @@ class Kernel(_core.Launcher):
         self._function = function
         self._signature = inspect.signature(declaring, follow_wrapped=False)
         declared = self._signature.parameters.values()
-        self._parameters = parameters or [Parameter.of(each, declaring) for each in declared]
+        self._declared = parameters or [Parameter.of(each, declaring) for each in declared]
         self._specialisations: list[tuple[Guards, object]] = []
         self._changes: collections.Counter[str] | None = collections.Counter()
         self._active_tunings = 0
@@ -76,7 +76,7 @@ class Kernel(_core.Launcher):
         self._reducer = Reducer(
             self,
             function,
-            lambda: (pickling.texts_for(function), function, self._parameters, self._backward),
+            lambda: (pickling.texts_for(function), function, self._declared, self._backward),
         )
         self._key = returning.register(self)
         self._backward: Callable[..., dict[str, Any]] | None = None
@@ -88,8 +88,8 @@ class Kernel(_core.Launcher):
         self._is_wrapper = declaring is not function
         super().__init__(
             function.__name__,
-            [parameter.name for parameter in self._parameters] + ["call"] * self._is_wrapper,
-            [parameter.constant for parameter in self._parameters] + [True] * self._is_wrapper,
+            [parameter.name for parameter in self._declared] + ["call"] * self._is_wrapper,
+            [parameter.constant for parameter in self._declared] + [True] * self._is_wrapper,
             declaring.__code__.co_argcount,
         )
 
@@ -163,7 +163,7 @@ class Kernel(_core.Launcher):
         if not isinstance(seconds, Real):
             raise ArgumentError(f"seconds is {seconds!r}, but must be a number")
         given = self._match(args, kwargs, partial=True).arguments
-        grid = Choices(choices, [p.name for p in self._parameters if p.constant], given)
+        grid = Choices(choices, [p.name for p in self._declared if p.constant], given)
         self._active_tunings += 1  # the tuner needs every specialisation, so none is evicted
         try:
             with progress_bar(f"tuning {self._function.__name__}", progress) as advance:
@@ -246,7 +246,7 @@ class Kernel(_core.Launcher):
 
     def _tuning_key(self, given: dict[str, Any]) -> object:
         """Calls that have the same key share their tuned choices."""
-        names = [p.name for p in self._parameters if p.constant and p.name in given]
+        names = [p.name for p in self._declared if p.constant and p.name in given]
         with explaining_depth(self._function):
             constants = {name: key_of(name, given[name]) for name in names}
         others = {name: value for name, value in given.items() if name not in constants}
@@ -277,7 +277,7 @@ class Kernel(_core.Launcher):
     def _trace_function(self, objects: tuple[Any, ...], traced: list[Any]) -> Guards:
         captures = Captures(objects)
         values = {}
-        for position, (parameter, value) in enumerate(zip(self._parameters, traced, strict=False)):
+        for position, (parameter, value) in enumerate(zip(self._declared, traced, strict=False)):
             if parameter.constant:
                 key_of(parameter.name, value)
                 value = captures.argument(position, f"the tw.Const '{parameter.name}'")

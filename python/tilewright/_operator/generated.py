@@ -151,5 +151,6 @@ class KernelFunction(torch.autograd.Function):
 @functools.cache
 def _recorder(name: str) -> Callable[..., Any]:
     """A subclass for each name, which `grad_fn` then shows."""
-    function: type[KernelFunction] = type(name, (KernelFunction,), {})
-    return function.apply
+    function: Any = type(name, (KernelFunction,), {})
+    apply: Callable[..., Any] = function.apply
+    return apply

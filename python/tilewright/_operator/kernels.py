@@ -43,15 +43,14 @@ _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values = (*args, *kwargs.values())
     tensors = dispatch.tensors_among(values)
-    if torch.compiler.is_compiling() or not dispatcher.is_plain(tensors):
-        if tensors and (torch.compiler.is_compiling() or _can_be_dispatched(kernel, args, kwargs, tensors)):
-            return _dispatch(kernel, args, kwargs, tensors)
+    if tensors and (torch.compiler.is_compiling() or _needs_op(kernel, args, kwargs, tensors)):
+        return _dispatch(kernel, args, kwargs, tensors)
     specialised, inputs = kernel._specialise(args, kwargs)
     return _differentiate(kernel, specialised, inputs)
 
 
 class BuiltinKernel(Kernel):
-    """Makes a kernel that is written in C++ an operator too. It takes every argument by position."""
+    """A kernel that is written in C++, as an operator. It takes every argument by position."""
 
     def __init__(self, launcher: _core.Launcher, declaration: Callable[..., Any]) -> None:
         """`declaration` has the kernel's name and parameters, and is never called."""
@@ -73,10 +72,12 @@ def _is_observed(tensors: list[Tensor]) -> bool:
     return dispatcher.is_plain_but_for_modes(tensors) and not launches.is_traced()
 
 
-def _can_be_dispatched(
+def _needs_op(
     kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> bool:
-    """A kernel that writes an input has no op, and is still allowed under the profiler."""
+    if dispatcher.is_plain(tensors):
+        return False
+    # A kernel that writes an input has no op, and is still allowed under the profiler.
     return not (_is_observed(tensors) and kernel._specialise(args, kwargs)[0].written_inputs)
 
 
@@ -95,7 +96,12 @@ def _differentiate(
     if not generated.needs_gradients(specialised.name, dispatch.tensors_among(inputs)):
         return run(inputs)
     generated.refuse_lost_history(specialised, inputs)
-    names = _Names(specialised.name, specialised.inputs, tuple(map(str, specialised.results)), specialised.returns_tuple)
+    names = _Names(
+        specialised.name,
+        specialised.inputs,
+        tuple(map(str, specialised.results)),
+        specialised.returns_tuple,
+    )
     function, backward = _own_backward(kernel._backward, names)
     return function.record(names, backward, lambda inputs, _: run(inputs), inputs)
 
@@ -158,7 +164,10 @@ _latest = threading.local()
 def _op_for(kernel: Kernel, form: Form, fixed: tuple[Any, ...]) -> _KernelOp:
     known = _ops.setdefault((kernel._key, form), [])
     for op in known:
-        if all(type(a) is type(b) and (a is b or _is_equal(a, b)) for a, b in zip(op.fixed, fixed, strict=True)):
+        if all(
+            type(a) is type(b) and (a is b or _is_equal(a, b))
+            for a, b in zip(op.fixed, fixed, strict=True)
+        ):
             return op
     known.append(_KernelOp(kernel, form, fixed))
     return known[-1]
@@ -167,7 +176,9 @@ def _op_for(kernel: Kernel, form: Form, fixed: tuple[Any, ...]) -> _KernelOp:
 def _is_equal(a: Any, b: Any) -> bool:
     """A lambda that is made anew for each call must not make a new op each time."""
     if hasattr(a, "__code__"):
-        return a.__code__ is b.__code__ and not (a.__closure__ or a.__defaults__ or a.__kwdefaults__)
+        return a.__code__ is b.__code__ and not (
+            a.__closure__ or a.__defaults__ or a.__kwdefaults__
+        )
     return (a == b) is True and repr(a) == repr(b)
 
 
@@ -195,7 +206,9 @@ def _latest_results() -> tuple[tuple[bool, ...], bool, str]:
 def declared_op(kernel: Kernel) -> dispatcher.Op:
     """The op for the parameters as they are annotated. One that is not takes a tensor."""
     form = []
-    for parameter, declared in zip(kernel._parameters, kernel._signature.parameters.values(), strict=True):
+    for parameter, declared in zip(
+        kernel._declared, kernel._signature.parameters.values(), strict=True
+    ):
         kind = next((each for each in parameter.allowed if each is not type(None)), None)
         by_default = None if declared.default is declared.empty else _schema_type(declared.default)
         named = "Tensor[]" if kind is list else _SCHEMA_TYPES.get(kind or object, by_default)
@@ -248,16 +261,26 @@ class _KernelOp:
 
     def positions(self) -> list[int]:
         """For each input of the op, which parameter of the kernel it is."""
-        names = [parameter.name for parameter in self.kernel._parameters]
-        return [names.index(name) if name else i for i, (name, kind) in enumerate(self.form) if kind]
-
-    def _specialise(self, values: Sequence[Any], has_data: bool) -> tuple[_core.Specialised, list[Any]]:
-        positions = self.positions()
-        constants = [i for i, each in enumerate(self.kernel._parameters) if each.constant]
-        examples = values if has_data else [
-            int(value) if position in constants and isinstance(value, torch.SymInt) else symbolic.example(value)
-            for position, value in zip(positions, values, strict=True)
+        names = [parameter.name for parameter in self.kernel._declared]
+        return [
+            names.index(name) if name else i for i, (name, kind) in enumerate(self.form) if kind
         ]
+
+    def _specialise(
+        self, values: Sequence[Any], has_data: bool
+    ) -> tuple[_core.Specialised, list[Any]]:
+        positions = self.positions()
+        constants = [i for i, each in enumerate(self.kernel._declared) if each.constant]
+        examples = (
+            values
+            if has_data
+            else [
+                int(value)
+                if position in constants and isinstance(value, torch.SymInt)
+                else symbolic.example(value)
+                for position, value in zip(positions, values, strict=True)
+            ]
+        )
         specialised, bound = self.kernel._specialise(*self._arguments(examples))
         inputs = list(bound)
         for position, value in zip(positions, values, strict=True):
@@ -299,13 +322,17 @@ class _KernelOp:
             return found if specialised.returns_tuple else found[0]
 
         if is_observed or self.kernel._backward:
-            return dispatch.tensors_among([_differentiate(self.kernel, specialised, inputs, launch)])
+            return dispatch.tensors_among(
+                [_differentiate(self.kernel, specialised, inputs, launch)]
+            )
         refuse_transforms(specialised.name)
         leaves, lengths = flatten(values)
         return list(_TracedFunction.apply(self, run, lengths, *leaves))
 
     def _allocate_gradients(self, wanted: list[int], _: Any, *values: Any) -> list[Tensor]:
-        return [torch.empty_like(each) for each in dispatch.tensors_among([values[i] for i in wanted])]
+        return [
+            torch.empty_like(each) for each in dispatch.tensors_among([values[i] for i in wanted])
+        ]
 
     def _compute_gradients(self, arguments: tuple[Any, ...], _: list[Tensor]) -> list[Tensor]:
         wanted, flat, *values = arguments
@@ -318,7 +345,9 @@ class _KernelOp:
         rest = iter(flat)
         gradients = [None if name is None else next(rest) for name in specialised.results]
         backward = specialised.backward(
-            [self.positions()[i] for i in wanted], gradients, torch.are_deterministic_algorithms_enabled()
+            [self.positions()[i] for i in wanted],
+            gradients,
+            torch.are_deterministic_algorithms_enabled(),
         )
         return dispatch.tensors_among(backward.run(inputs + gradients))
 
@@ -351,6 +380,8 @@ class _TracedFunction(torch.autograd.Function):
         wanted = [i for i, need in enumerate(needs) if any(flatten([need])[0])]
         found: list[Any] = [None if n is None else [None] * n for n in ctx.lengths]
         results = ctx.op.backward_op(wanted, list(gradients), *values)
-        for i, result in zip(wanted, unflatten(results, [ctx.lengths[i] for i in wanted]), strict=True):
+        for i, result in zip(
+            wanted, unflatten(results, [ctx.lengths[i] for i in wanted]), strict=True
+        ):
             found[i] = result
         return None, None, None, *flatten(found)[0]

@@ -30,7 +30,9 @@ def example(value: Any) -> Any:
     """What a launcher takes in place of a value that is being traced. It adds no guards."""
     if isinstance(value, Tensor):
         shape = [dynamo.example_size(size) for size in value.shape]
-        return _core.TensorType(value.dtype, shape, (value.device.index or 0) if value.is_cuda else -1)
+        return _core.TensorType(
+            value.dtype, shape, (value.device.index or 0) if value.is_cuda else -1
+        )
     if isinstance(value, list):
         if all(isinstance(each, Tensor) for each in value):
             # A kernel is specialised on whether a list's shapes are equal, so that needs a guard.
@@ -56,7 +58,9 @@ def _evaluate(kernel: _core.Specialised, steps: Sequence[Any], inputs: Sequence[
             value = torch.sym_not(operands[0]) if is_bool else -1 - operands[0]
         elif name == "cast" and dtype in (_core.DType.bool, _core.DType.int64, _core.DType.float64):
             convert = torch.sym_float if dtype is _core.DType.float64 else torch.sym_int
-            known = int(bool(operands[0])) if isinstance(operands[0], torch.SymBool) else operands[0]
+            known = (
+                int(bool(operands[0])) if isinstance(operands[0], torch.SymBool) else operands[0]
+            )
             value = known != 0 if is_bool else convert(known)
         elif name in _OPERATIONS:
             value = _OPERATIONS[name](*operands)

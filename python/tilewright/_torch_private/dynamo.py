@@ -28,7 +28,8 @@ def example_size(size: int | torch.SymInt) -> int:
     if isinstance(size, int):
         return size
     _sizes_have_examples()
-    return int(size.node.hint) if size.node.has_hint() else 2
+    node: Any = size.node
+    return int(node.hint) if node.has_hint() else 2
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -85,8 +86,10 @@ def _sizes_have_examples() -> bool:
     from torch.fx.experimental.sym_node import SymNode
 
     marked = torch.compiler.assume_constant_result(lambda: None)  # type: ignore[no-untyped-call]
-    return hasattr(SymNode, "hint") and hasattr(SymNode, "has_hint") and vars(marked) == vars(
-        constant_when_traced(lambda: None)
+    return (
+        hasattr(SymNode, "hint")
+        and hasattr(SymNode, "has_hint")
+        and vars(marked) == vars(constant_when_traced(lambda: None))
     )
 
 

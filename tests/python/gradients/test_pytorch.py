@@ -133,13 +133,17 @@ def test_autocast_casts_nothing():
     exact = x.detach().double().requires_grad_(), weight.detach().double().requires_grad_()
     rms_norm_reference(*exact).sum().backward()
     assert y.dtype == x.grad.dtype == torch.bfloat16
-    torch.testing.assert_close((x.grad, weight.grad), (exact[0].grad.bfloat16(), exact[1].grad.float()))
+    torch.testing.assert_close(
+        (x.grad, weight.grad), (exact[0].grad.bfloat16(), exact[1].grad.float())
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     x, weight = leaves((7, 5), 5)
-    checkpoint(lambda x: rms_norm(x.sin(), weight).cos(), x, use_reentrant=reentrant).sum().backward()
+    checkpoint(
+        lambda x: rms_norm(x.sin(), weight).cos(), x, use_reentrant=reentrant
+    ).sum().backward()
     expected = torch.autograd.grad(rms_norm_reference(x.sin(), weight).cos().sum(), (x, weight))
     torch.testing.assert_close((x.grad, weight.grad), expected)
 
@@ -201,7 +205,9 @@ def test_compiling_sizes_that_are_computed_or_static():
             y[row, j] = tw.sum(x[row, j * width : (j + 1) * width])
         return y
 
-    compiled = torch.compile(lambda x, n: pooled(x, n).sin(), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x, n: pooled(x, n).sin(), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     for shape, width in [((3, 12), 4), ((3, 10), 2), ((5, 9), 3)]:
         assert_same_gradients(
             lambda x, n=width: compiled(x, n),
@@ -265,7 +271,10 @@ def test_derivatives_that_are_not_supported_raise():
     x, weight = torch.randn(7, 5), torch.randn(5)
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.func.grad(lambda x: rms_norm(x, weight).sum())(x)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward-mode"),
+    ):
         rms_norm(torch.autograd.forward_ad.make_dual(x, x), weight)
 
 
@@ -306,7 +315,9 @@ def test_mistakes_with_a_backward_of_ones_own():
     with pytest.raises(tw.KernelError, match="would lose its own backward"):
         tw.kernel(lambda x: rounded(x))(x)
     rounded.backward(lambda grad_z: {})
-    with pytest.raises(tw.ArgumentError, match="takes grad_z, which is not among x, scale, y, grad_y"):
+    with pytest.raises(
+        tw.ArgumentError, match="takes grad_z, which is not among x, scale, y, grad_y"
+    ):
         rounded(x)
 
 

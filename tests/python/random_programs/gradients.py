@@ -109,7 +109,10 @@ class Case:
     noise: float = 0.0
 
     def moved(self, step):
-        along = {n: _each(lambda x, d: x + step * d, self.inputs[n], d) for n, d in self.directions.items()}
+        along = {
+            n: _each(lambda x, d: x + step * d, self.inputs[n], d)
+            for n, d in self.directions.items()
+        }
         return self.inputs | along
 
     def modelled(self, step):
@@ -123,7 +126,11 @@ class Case:
         function = self.program.function(model)
         outputs = function(*map(tensor, self.moved(step).values()))
         names = re.findall(r"y\d+", self.program.text.rpartition("return")[2])
-        values = [output[...].data for name, output in zip(names, outputs, strict=True) if name in self.gradients]
+        values = [
+            output[...].data
+            for name, output in zip(names, outputs, strict=True)
+            if name in self.gradients
+        ]
         return [_inner_product(values, self.gradients.values(), each) for each in (False, True)]
 
     def __str__(self):
@@ -153,7 +160,9 @@ def _case(random, origin, budget):
             outputs[name], inputs[f"like_{name}"] = argument, np.zeros(argument.shape, "int8")
             lines.append(f"{name} = tw.output(like_{name}.shape, tw.{argument.dtype})")
     floats = [name for name, array in outputs.items() if array.dtype in FLOATS]
-    candidates = [name for name, x in inputs.items() if name[0] == "x" and np.asarray(x).dtype == float]
+    candidates = [
+        name for name, x in inputs.items() if name[0] == "x" and np.asarray(x).dtype == float
+    ]
     if not floats or not candidates:
         raise _UnsuitableError
 
@@ -167,7 +176,10 @@ def _case(random, origin, budget):
     return Case(
         Program(origin, text, program.arguments),
         inputs,
-        {name: _each(lambda x: rng.normal(size=x.shape), inputs[name]) for name in some(candidates)},
+        {
+            name: _each(lambda x: rng.normal(size=x.shape), inputs[name])
+            for name in some(candidates)
+        },
         {name: rng.normal(size=outputs[name].shape) for name in some(returned)},
     )
 
@@ -176,7 +188,9 @@ def generate(seed, budget=12):
     """The first case from `seed` that has a derivative, and one that is not zero."""
     for attempt in itertools.count():
         try:
-            case = _case(Random(f"{seed} {attempt}"), f"gradient seed {seed}, budget {budget}", budget)
+            case = _case(
+                Random(f"{seed} {attempt}"), f"gradient seed {seed}, budget {budget}", budget
+            )
             with (
                 np.errstate(all="ignore"),
                 mock.patch.object(model, "_require_exact"),
@@ -252,13 +266,17 @@ def main():
             try:
                 verify(case, BACK_ENDS[back_end], twice=seed % 4 == 0)
             except tw.KernelError as error:
-                refused[re.sub(r"y\d+", "y", re.search(r"(\w+ cannot be [^;\n]*)", str(error))[1])].add(seed)
+                refused[
+                    re.sub(r"y\d+", "y", re.search(r"(\w+ cannot be [^;\n]*)", str(error))[1])
+                ].add(seed)
             except MismatchError as error:
                 failed.add(seed)
                 print(f"# {back_end}\n{error}\n", flush=True)
     for reason, seeds in refused.items():
         print(f"{len(seeds)} refused, such as seed {min(seeds)}: {reason}")
-    print(f"{options.count} programs from seed {options.first}: {len(failed)} failed {sorted(failed)}")
+    print(
+        f"{options.count} programs from seed {options.first}: {len(failed)} failed {sorted(failed)}"
+    )
     return 1 if failed else 0
 
 
