@@ -77,12 +77,13 @@ def _peak_growth(call: Call) -> tuple[int, list[Tensor]]:
 
 
 def head() -> None:
-    step(ops.linear_cross_entropy, *head_inputs(32, 8, 300))()  # compiles
+    losses = {"`ops.linear_cross_entropy`": ops.linear_cross_entropy, "unfused": unfused}
+    if hasattr(F, "linear_cross_entropy"):
+        losses |= {f"`F.linear_cross_entropy`, {n} rows": partial(chunked, n) for n in CHUNKS}
+    for each in losses.values():  # a first call compiles or imports
+        step(each, *head_inputs(32, 8, 300))()
     for width, classes in HEADS:
         input, weight, target = head_inputs(TOKENS, width, classes)
-        losses = {"`ops.linear_cross_entropy`": ops.linear_cross_entropy, "unfused": unfused}
-        if hasattr(F, "linear_cross_entropy"):
-            losses |= {f"`F.linear_cross_entropy`, {n} rows": partial(chunked, n) for n in CHUNKS}
         calls = {name: step(each, input, weight, target) for name, each in losses.items()}
         peaks, results = zip(*map(_peak_growth, calls.values()), strict=True)
         for result in results[1:]:

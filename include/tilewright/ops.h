@@ -29,4 +29,15 @@ const Kernel& gelu_backward();
 /// (x, dy, ddx, dx, ddy, form): the gradients of gelu_backward's inputs, given `ddx` on its output.
 const Kernel& gelu_double_backward();
 
+// These two take matrices and return one, so use `call`. `vjp()` is the backward of each.
+
+/// (x, weight, eps): each row of x / sqrt(mean(x^2) + eps) * weight. The weight may be
+/// std::nullopt.
+const Kernel& rms_norm();
+
+enum class GateActivation { Silu, Gelu, GeluTanh };
+
+/// (gate, up, activation): activation(gate) * up
+const Kernel& gated();
+
 }  // namespace tilewright::ops

@@ -32,6 +32,9 @@ void bind_launcher(nb::module_& module);
 /// Outputs, and kernels for one set of argument types.
 void bind_specialised(nb::module_& module);
 
+/// The bodies of the operators that Python declares as kernels.
+void bind_layers(nb::module_& module);
+
 /// A kernel written in C++, as an object that Python can call.
 nb::object launcher_for(const Kernel& kernel);
 

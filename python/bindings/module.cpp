@@ -91,6 +91,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_specialised(module);
   bind_launcher(module);
   bind_settings(module);
+  bind_layers(module);
   bind_attn_res(module.def_submodule("attn_res"));
   bind_cross_entropy(module.def_submodule("cross_entropy"));
   bind_offload(module.def_submodule("offload"));

@@ -1,3 +1,5 @@
+#include "ops/gelu.h"
+
 #include <numbers>
 
 #include "tilewright/tilewright.h"
@@ -12,8 +14,6 @@ struct Gelu {
   Tile curvature;
 };
 
-constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-
 Gelu erf_form(const Tile& x) {
   const Tile gate = 0.5 + 0.5 * erf(x * (std::numbers::sqrt2 / 2));
   const Tile density = kNormalPeak * exp(-0.5 * x * x);
@@ -22,17 +22,14 @@ Gelu erf_form(const Tile& x) {
 
 // 0.5 (1 + tanh(u / 2)) is sigmoid(u), which is cheaper and does not cancel for negative x.
 Gelu tanh_form(const Tile& x) {
-  constexpr double kLinear = 4 * kNormalPeak;
-  constexpr double kCubic = kLinear * 0.044715;
-  const Tile minus_u = x * (-kLinear - kCubic * (x * x));
+  const Tile minus_u = x * (-kGeluLinear - kGeluCubic * (x * x));
   // The derivatives start from the gate's distance to 0 or 1, which 1 - sigmoid(u) would lose.
   const Tile tail = sigmoid(-abs(minus_u));
   const Tile gate = where(x < 0, tail, 1 - tail);
   const Tile spread = tail * (1 - tail);
-  // The gate is flat long before |x| = 1000. Clamping there avoids infinity times zero below.
-  const Tile near = clamp(x, -1e3, 1e3);
-  const Tile rate = kLinear + 3 * kCubic * (near * near);
-  const Tile bend = spread * ((1 - 2 * gate) * rate * rate + 6 * kCubic * near);
+  const Tile near = clamp(x, -kGeluFlat, kGeluFlat);
+  const Tile rate = kGeluLinear + 3 * kGeluCubic * (near * near);
+  const Tile bend = spread * ((1 - 2 * gate) * rate * rate + 6 * kGeluCubic * near);
   return {x / (1 + exp(minus_u)), gate + x * (spread * rate), 2 * (spread * rate) + x * bend};
 }
 

@@ -1,9 +1,8 @@
 """`tw.patch`: puts the fused operators into a model that someone else wrote."""
 
 from tilewright._errors import ArgumentError
-from tilewright._patch import head, joint
+from tilewright._patch import activations, head, joint, norms, trials
 from tilewright._patch.overrides import Override, override_of
-from tilewright._patch.trials import Mismatch
 from tilewright._torch import torch
 from tilewright._torch_private.modules import Module
 
@@ -23,10 +22,11 @@ class Patch:
         for owner, (module, layer) in joints:
             try:
                 joint.patch_joint(owner, module, layer)
-            except Mismatch as mismatch:
+            except trials.Mismatch as mismatch:
                 self._reasons[module] = str(mismatch)
         if not joints:
             self._patch_heads()
+        self._patch_layers()
         self._made = [override for _, _, override in self._overrides()]
 
     @property
@@ -83,6 +83,23 @@ class Patch:
     def _overrides(self) -> list[tuple[str, Module, Override]]:
         named = self._model.named_modules()
         return [(name, each, found) for name, each in named if (found := override_of(each))]
+
+    def _patch_layers(self) -> None:
+        with trials.isolated():
+            for name, module in self._model.named_modules():
+                is_norm = norms.is_candidate(module)
+                if override_of(module) or not (is_norm or activations.is_candidate(name, module)):
+                    continue
+                path, _, own_name = name.rpartition(".")
+                try:
+                    trials.check_own_forward(module)
+                    if is_norm:
+                        norms.Norm(module)
+                    else:
+                        parent = self._model.get_submodule(path) if name else None
+                        activations.Activation(module, own_name, parent)
+                except trials.Mismatch as mismatch:
+                    self._reasons[module] = str(mismatch)
 
     def _patch_heads(self) -> None:
         names = {module: name for name, module in self._model.named_modules()}

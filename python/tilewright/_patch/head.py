@@ -48,6 +48,8 @@ class LastLayer(Override):
             logits = self.lazily(module, *args, **kwargs)
         if isinstance(logits, Lazy) and calls is not None:
             calls.append((self, logits))
+        elif isinstance(logits, Lazy) and not logits.requires_grad:  # as of a frozen teacher
+            logits = None
         return self.stock(module, *args, **kwargs) if logits is None else logits
 
 
@@ -99,7 +101,10 @@ def declared_head(module: Module) -> Module | None:
     """By the convention of transformers."""
     if not hasattr(type(module), "get_output_embeddings"):
         return None
-    head = module.get_output_embeddings()  # type: ignore[operator]
+    try:
+        head = module.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
     return head if isinstance(head, Module) else None
 
 

@@ -12,6 +12,11 @@ from tilewright._torch_private.modules import Module
 Forward = Callable[..., Any]
 
 
+def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks it up at each call, since a library may replace it later."""
+    return type(module).forward(module, *args, **kwargs)
+
+
 class Override:
     """Puts `self.forward` in the place of a module's. Copies and pickles of it get the old one.
 
@@ -27,12 +32,12 @@ class Override:
         if earlier := _carried_by(module):  # by a copy that took the original's attributes
             earlier._restore(vars(module), module)
         self._module: Callable[[], Module | None] = weakref.ref(module)
-        stock = module.forward.__func__  # type: ignore[attr-defined]
-        self.stock: Forward = stock
+        function = module.forward.__func__  # type: ignore[attr-defined]
+        self.stock: Forward = _class_forward if function is type(module).forward else function
 
-        @functools.wraps(stock)
+        @functools.wraps(function)
         def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            run = self.forward if module is self._module() else stock
+            run = self.forward if module is self._module() else self.stock
             return run(module, *args, **kwargs)
 
         def __getstate__(module: Module) -> Any:
@@ -53,7 +58,7 @@ class Override:
             modules.REPLICATE: replicate,
         }
         self._attributes = attributes
-        self._had_forward = "forward" in vars(module)
+        self._forward_attribute = function if "forward" in vars(module) else None
         self._replaced = {name: vars(module)[name] for name in attributes if name in vars(module)}
         methods = {name: MethodType(each, module) for name, each in self._methods.items()}
         vars(module).update(methods, **attributes)
@@ -75,8 +80,8 @@ class Override:
         for name, function in self._methods.items():
             if getattr(state.get(name), "__func__", None) is function:
                 del state[name]
-        if self._had_forward:
-            state.setdefault("forward", MethodType(self.stock, module))
+        if self._forward_attribute:
+            state.setdefault("forward", MethodType(self._forward_attribute, module))
         for name, value in self._attributes.items():
             if state.get(name) is value:
                 del state[name]
@@ -102,5 +107,5 @@ def has_own_forward(module: Module) -> bool:
     found = _carried_by(module)
     function = getattr(module.forward, "__func__", None)
     if found and function is found._methods["forward"]:
-        function = found.stock
+        return found.stock is _class_forward
     return has_method(module) and function is type(module).forward

@@ -1,6 +1,7 @@
 """Calls a module on samples, to learn what it computes, without a trace in it or in its hooks."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ def isolated() -> Iterator[None]:
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng([]),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         yield
 
@@ -32,7 +35,7 @@ def sample(*shape: int) -> Tensor:
     """Values of both signs from 1e-3 to 1e5, which show a clamp. They require grad."""
     size = torch.Size(shape).numel()
     powers = torch.linspace(-3, 1.3, size, dtype=torch.float32)
-    powers[::8] = torch.linspace(1, 5, len(powers[::8]))
+    powers[::8] = torch.linspace(1, 5, len(powers[::8]), dtype=torch.float32)
     values = 10**powers * (torch.randint(2, [size]) * 2 - 1)
     return values[torch.randperm(size)].view(shape).requires_grad_()
 
@@ -53,7 +56,7 @@ def call(module: Module, parts: Mapping[str, Any], training: bool, *args: Any) -
 def settings(module: Module) -> list[Any]:
     """What a trial may have depended on: the class and the plain attributes of each part."""
     return [
-        (type(each), name, value)
+        (type(each), type(each).forward, name, value)
         for each in module.modules()
         for name, value in [("", None), *vars(each).items()]
         if isinstance(value, (int, float, str, type(None))) and name != "training"
@@ -66,8 +69,18 @@ def check_own_forward(module: Module) -> None:
         raise Mismatch("its forward has been replaced")
 
 
-def agree(found: object, expected: Tensor, inputs: list[Tensor], tolerance: float = 2e-5) -> bool:
-    """Whether the values and the gradients are the same, up to float32's rounding."""
+def agree(
+    found: object,
+    expected: Tensor,
+    inputs: list[Tensor],
+    tolerance: float = 2e-5,
+    *,
+    by_row: bool = False,
+) -> bool:
+    """Whether the values and the gradients are the same, up to float32's rounding.
+
+    An error is judged by its element's size, or `by_row` by the largest in its row.
+    """
     if not isinstance(found, Tensor) or found.shape != expected.shape or not found.requires_grad:
         return False
     upstream = torch.rand_like(expected) + 0.5
@@ -80,7 +93,8 @@ def agree(found: object, expected: Tensor, inputs: list[Tensor], tolerance: floa
         ]
         for y in (expected, found)
     )
-    return all(
-        torch.allclose(b.to(a), a, rtol=tolerance, atol=tolerance * a.abs().median().item() + 1e-6)
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    for a, b in zip(ours, theirs, strict=True):
+        sizes = a.abs().amax(-1, keepdim=True) if by_row else a.abs() + 0.25
+        if not ((a - b).abs() <= tolerance * sizes).all():
+            return False
+    return True

@@ -4,7 +4,9 @@ from tilewright.ops import pruned
 from tilewright.ops._attn_res.functions import attn_res, attn_res_batched, attn_res_merge
 from tilewright.ops._attn_res.reference import attn_res_reference
 from tilewright.ops._cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
+from tilewright.ops._gated import gated, gated_reference
 from tilewright.ops._gelu import gelu, gelu_reference
+from tilewright.ops._rms_norm import rms_norm, rms_norm_reference
 from tilewright.ops._transducer.joint import joint_rnnt_align, joint_rnnt_loss
 from tilewright.ops._transducer.losses import (
     multiblank_rnnt_loss,
@@ -24,6 +26,8 @@ __all__ = [
     "attn_res_batched",
     "attn_res_merge",
     "attn_res_reference",
+    "gated",
+    "gated_reference",
     "gelu",
     "gelu_reference",
     "joint_rnnt_align",
@@ -34,6 +38,8 @@ __all__ = [
     "multiblank_rnnt_loss",
     "multiblank_rnnt_loss_reference",
     "pruned",
+    "rms_norm",
+    "rms_norm_reference",
     "rnnt_align",
     "rnnt_loss",
     "rnnt_loss_reference",

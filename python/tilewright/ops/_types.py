@@ -1,4 +1,4 @@
-"""The types that the operators take, and that they compute in."""
+"""The types and shapes that the operators take, and that they compute in."""
 
 from tilewright._errors import ArgumentError
 from tilewright._torch import Tensor, torch
@@ -12,6 +12,17 @@ def check_float_type(name: str, x: Tensor) -> None:
         raise ArgumentError(
             f"{name} is {x.dtype}, but must be float64, float32, float16 or bfloat16"
         )
+
+
+def check_float_tensor(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"{name} is a {type(x).__name__}, but must be a tensor")
+    check_float_type(name, x)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """The rows along the last axis, as a view if the strides allow."""
+    return x.flatten(0, -2) if x.ndim > 1 else x.reshape(1, x.numel())
 
 
 def real_type(*tensors: Tensor | None) -> torch.dtype:

@@ -196,6 +196,18 @@ def test_hooks_on_the_head_run(model):
     assert seen == [torch.Tensor] * 2 and "hooks" in patch.skipped["lm_head"]
 
 
+def test_a_class_that_is_changed_later_is_honoured(model, monkeypatch):
+    tw.patch(model)
+    for kind in (torch.nn.Linear, type(model.model.norm)):
+        monkeypatch.setattr(kind, "forward", lambda *args, old=kind.forward: old(*args) / 2)
+    assert_same(step(model), step(copy.deepcopy(model)))
+
+
+def test_a_frozen_model_without_labels_gives_real_logits(model):
+    tw.patch(model.requires_grad_(False))
+    assert type(model(batch()["input_ids"]).logits) is torch.Tensor
+
+
 def test_a_parametrized_head_is_fused(model):
     torch.nn.utils.parametrizations.weight_norm(model.lm_head)
     assert_patch_changes_nothing(model)

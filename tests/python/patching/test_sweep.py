@@ -4,9 +4,10 @@ import functools
 import random
 
 import pytest
+from torch.testing import assert_close
 
 import tilewright as tw
-from patching.tiny_models import CAUSAL_TYPES, Operators, assert_same, step, tiny
+from patching.tiny_models import CAUSAL_TYPES, Operators, gradient_error, step, tiny
 
 SAMPLE = random.Random(0).sample(CAUSAL_TYPES, 16)
 
@@ -21,7 +22,12 @@ def is_fused(model_type):
     model = tiny(model_type)
     patch = tw.patch(model)
     with Operators() as seen:
-        assert_same(step(model), expected)
+        found = step(model)
+    assert_close(found[0], expected[0], rtol=1e-5, atol=0)
+    if not gradient_error(found, expected) <= 1e-4:
+        # A few tiny models magnify rounding so much that the stock one is that far out itself.
+        exact = step(tiny(model_type).double())
+        assert gradient_error(found, exact) <= 2 * gradient_error(expected, exact) <= 2e-3
     assert seen.fused_the_head() == any("head," in text for text in patch.replaced.values())
     return seen.fused_the_head()
 

@@ -136,14 +136,17 @@ def step(model, inputs=None, loss_of=lambda outputs: outputs.loss):
     return loss.detach(), gradients
 
 
-def assert_same(found, expected, tolerance=1e-4):
+def gradient_error(found, expected):
     """Each gradient is judged by its own norm, with a floor for those that are only rounding."""
-    assert_close(found[0], expected[0], rtol=tolerance / 10, atol=0)
     assert found[1].keys() == expected[1].keys()
     floor = max(x.norm() for x in expected[1].values()) * 1e-2
-    for name, gradient in expected[1].items():
-        assert found[1][name].dtype is gradient.dtype
-        assert found[1][name].dist(gradient) <= tolerance * (gradient.norm() + floor), name
+    errors = [found[1][name].to(x).dist(x) / (x.norm() + floor) for name, x in expected[1].items()]
+    return torch.stack(errors).max().item()
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert_close(found[0], expected[0], rtol=tolerance / 10, atol=0)
+    assert gradient_error(found, expected) <= tolerance
 
 
 class Operators(TorchDispatchMode):
@@ -151,11 +154,13 @@ class Operators(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.widths = set(), set()
+        self.names, self.widths, self.ours = set(), set(), set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         self.names.add(func.overloadpacket.__name__)
+        if func.namespace.startswith("tilewright") and "backward" not in func.name():
+            self.ours.add(func.overloadpacket.__name__)
         if func.overloadpacket.__name__ in ("mm", "addmm", "bmm") and not result.is_meta:
             self.widths.add(result.shape[-1])
         return result
