@@ -149,8 +149,10 @@ def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 result = _record(args[0], func, args[1:], kwargs)
             if result is not None:
                 return result
-    if func in (Tensor.retain_grad, Tensor.register_hook) and args[0].source.is_fused:
-        return _watch_gradient(func, *args, **kwargs)
+    if _is_hook_of_a_library(func, args):
+        with subclasses.unintercepted():
+            return func(*args, **kwargs)
+    _refuse_fused_gradient(func, args, kwargs)
     name = getattr(func, "__name__", str(func))
     args, kwargs = subclasses.replace_all(Lazy, lambda x: x.computed(name), (args, kwargs))
     return func(*args, **kwargs)
@@ -158,6 +160,8 @@ def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _record(lazy: Lazy, func: Any, args: Any, kwargs: dict[str, Any]) -> Lazy | None:
     source = lazy.source
+    if func is Tensor.clone and not source.is_fused:  # DDP clones outputs; others want a snapshot
+        return None
     found = steps.recognise(func, lazy._value.layout, source.device, *args, **kwargs)
     form = found and lazy.form.after(found[0])
     if not found or not form:
@@ -168,16 +172,27 @@ def _record(lazy: Lazy, func: Any, args: Any, kwargs: dict[str, Any]) -> Lazy | 
     )
 
 
-def _watch_gradient(func: Any, lazy: Lazy, hook: Any = None) -> Any:
-    """Libraries hook every output, to learn when backward starts. They hook the loss too."""
-    owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    if not owner.startswith(("torch.", "tilewright.")):
-        raise ArgumentError(
-            f"the gradient of {lazy.source.name} never exists, because their loss was fused; call "
-            f"{func.__name__} in a forward hook of the layer that makes them, or remove the patch"
-        )
-    with subclasses.unintercepted():
-        return func(lazy, hook)
+def _is_hook_of_a_library(func: Any, args: Any) -> bool:
+    """FSDP hooks every output, to learn when backward starts. It hooks the loss too."""
+    if func is not Tensor.register_hook or not args[0].source.is_fused:
+        return False
+    owner = getattr(getattr(args[1], "func", args[1]), "__module__", None) or ""
+    return owner.startswith(("torch.", "tilewright."))
+
+
+def _refuse_fused_gradient(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def refuse(lazy: Lazy) -> Tensor:
+        if lazy.source.is_fused:
+            raise ArgumentError(
+                f"a patched model has fused {lazy.source.name} with their use, so their gradient "
+                "never exists; put a hook on the layer that makes them, or remove the patch"
+            )
+        return lazy
+
+    if func in (Tensor.retain_grad, Tensor.register_hook):
+        refuse(args[0])
+    elif func in (torch.autograd.grad, torch.autograd.backward):
+        subclasses.replace_all(Lazy, refuse, kwargs.get("inputs", args[1:2]))
 
 
 class _Defer(torch.autograd.Function):

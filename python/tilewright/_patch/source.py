@@ -8,8 +8,6 @@ from tilewright._errors import StaleTensorError
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import dispatcher, launches, modules, version_counters
 
-_SAMPLED_ROWS = 64
-
 
 def is_eager(*tensors: object) -> bool:
     """Whether these are ordinary tensors that no tracer, transform or forward-mode AD follows."""
@@ -53,14 +51,13 @@ class Source:
         self.needed_by: str | None = None
         self._tensors = list(tensors)
         self._versions = version_counters.versions(tensors)
-        self._samples: dict[int, Tensor] = {}
+        self._samples: list[Tensor] = []
 
     def tensors(self, *, thorough: bool = False) -> list[Tensor]:
         """The arguments, unchanged. Comparing values is `thorough`, and waits for a GPU."""
         if version_counters.versions(self._tensors) != self._versions or not all(
-            _has_memory(self._tensors[i])
-            and (not thorough or _has_bits(_sample_of(self._tensors[i]), sample))
-            for i, sample in self._samples.items()
+            _has_memory(tensor) and (not thorough or _has_bits(_sample_of(tensor), sample))
+            for tensor, sample in zip(self._tensors, self._samples, strict=False)
         ):
             raise StaleTensorError(
                 f"a patched model computes {self.name} when they are first used, but the weights "
@@ -80,17 +77,16 @@ class Source:
 
         def copy(_: Tensor) -> None:
             if alive := source():
-                alive._copy_weights()
+                alive._copy_weights(first)
 
-        for i, weight in enumerate(self._tensors[first:], first):
-            self._samples[i] = _sample_of(weight).clone()
+        self._samples = [_sample_of(each).clone() for each in self._tensors]
+        for weight in self._tensors[first:]:
             if weight.requires_grad and weight.is_leaf:
                 weakref.finalize(lease, weight.register_hook(copy).remove)  # type: ignore[no-untyped-call]
         return lease
 
-    def _copy_weights(self) -> None:
-        for i in self._samples:
-            weight = self._tensors[i]
+    def _copy_weights(self, first: int) -> None:
+        for i, weight in enumerate(self._tensors[first:], first):
             is_current = version_counters.edit_count(weight) == self._versions[i]
             if weight.requires_grad and weight.is_leaf and is_current and _has_memory(weight):
                 with self.modes.restored():
@@ -107,8 +103,10 @@ def _has_memory(weight: Tensor) -> bool:
     return weight.untyped_storage().nbytes() > 0 or weight.numel() == 0
 
 
-def _sample_of(weight: Tensor) -> Tensor:
-    return weight.detach()[:: len(weight) // _SAMPLED_ROWS + 1]
+def _sample_of(x: Tensor) -> Tensor:
+    """At most 64 rows of a matrix, or 8 places along each leading axis of a batch."""
+    most = 64 if x.ndim <= 2 else 8
+    return x.detach()[tuple(slice(None, None, size // most + 1) for size in x.shape[:-1])]
 
 
 def _has_bits(a: Tensor, b: Tensor) -> bool:

@@ -48,7 +48,7 @@ _RESHAPES = {
 
 
 def recognise(
-    func: Callable[..., Any], layout: Tensor, device: torch.device, *args: Any, **kwargs: Any
+    func: Callable[..., Any], layout: Tensor, device: torch.device, /, *args: Any, **kwargs: Any
 ) -> tuple[Step, Tensor] | None:
     """What `func(x, *args, **kwargs)` does, and its result's layout.
 

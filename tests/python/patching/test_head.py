@@ -179,12 +179,6 @@ def test_logits_that_are_lost_are_refused(model, change):
         outputs.logits.sum()
 
 
-def test_the_gradient_of_fused_logits_is_refused(model):
-    tw.patch(model)
-    with pytest.raises(tw.ArgumentError, match="never exists"):
-        model(**batch()).logits.retain_grad()
-
-
 def test_hooks_on_the_head_run(model):
     patch = tw.patch(model)
     stock, seen = copy.deepcopy(model), []

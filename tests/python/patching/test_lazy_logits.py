@@ -43,7 +43,7 @@ FUSED_STEPS = [
     lambda z: -2 * z,
     lambda z: z / 3,
     lambda z: z.contiguous(),
-    lambda z: z.clone().to(z.device),
+    lambda z: z.to(device=z.device, dtype=z.dtype),
     lambda z: z[None],
     lambda z: z[..., 1:, :] if z.shape[-2] > 1 else z,
     lambda z: z[..., :-1],
@@ -54,6 +54,7 @@ FUSED_STEPS = [
 OTHER_STEPS = [
     torch.tanh,
     lambda z: z.mT.contiguous().mT,
+    torch.Tensor.clone,
     lambda z: z + 1,
     lambda z: z * 0,
     lambda z: z.mul(z),
@@ -163,6 +164,35 @@ def test_a_function_after_a_write_is_refused(head):
     logits.mul_(2)
     with pytest.raises(tw.StaleTensorError, match="changed in place"):
         Reverse.apply(logits, torch.sin).sum().backward()
+
+
+def test_finite_differences_agree(head):
+    tw.patch(head)
+    assert torch.autograd.gradcheck(head, hidden()[0, :2])
+
+
+def test_a_hidden_write_to_the_input_is_refused(head):
+    tw.patch(head)
+    logits = head(x := hidden())
+    x.data += 1
+    with pytest.raises(tw.StaleTensorError, match="have changed"):
+        logits.sum()
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, z: z.retain_grad(),
+        lambda loss, z: z.register_hook(print),
+        lambda loss, z: torch.autograd.grad(loss, z, materialize_grads=True),
+        lambda loss, z: loss.backward(inputs=[z]),
+    ],
+)
+def test_the_gradient_of_fused_logits_is_refused(head, ask):
+    tw.patch(head)
+    logits = head(hidden())
+    with pytest.raises(tw.ArgumentError, match="never exists"):
+        ask(loss_of(logits).sum(), logits)
 
 
 @tw.kernel
