@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks.given_outputs import softmax as kernel
 from benchmarks.harness import fast_times, print_header, print_times, sized, slow_times
-from softmax import softmax as kernel
 
 
 def _triton_softmax(x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
+from benchmarks.given_outputs import layer_norm, softmax
 from benchmarks.harness import (
     Call,
     compiled,
@@ -20,8 +21,6 @@ from benchmarks.harness import (
     type_name,
 )
 from benchmarks.latency import add
-from layer_norm import layer_norm
-from softmax import softmax
 from tilewright import ops
 from tilewright._timing import format_time
 

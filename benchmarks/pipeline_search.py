@@ -5,9 +5,8 @@ import subprocess
 import sys
 import time
 
-from tests.python.pipeline.published_rows import ROWS
-
 from benchmarks.harness import print_header, print_row, sized
+from tests.python.pipeline.published_rows import ROWS
 from tilewright import pipeline
 from tilewright._timing import format_time
 

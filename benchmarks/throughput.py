@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import tilewright as tw
-from attention import attention
+from benchmarks.given_outputs import attention, layer_norm, rms_norm, softmax
+from benchmarks.given_outputs import gelu as gelu_plain
+from benchmarks.given_outputs import matmul as matmul_kernel
 from benchmarks.harness import (
     TOLERANCES,
     assert_near,
@@ -25,12 +27,7 @@ from benchmarks.harness import (
     small_pages,
     type_name,
 )
-from gelu import gelu as gelu_plain
 from gelu_staged import gelu_staged, plan
-from layer_norm import layer_norm
-from matmul import matmul as matmul_kernel
-from rms_norm import rms_norm
-from softmax import softmax
 from tilewright import ops
 
 DTYPES = sized((torch.float32, torch.bfloat16), (torch.bfloat16,))

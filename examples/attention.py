@@ -28,12 +28,12 @@ def weigh(total: tw.Tile, weights: tw.Tile, values: tw.Tile, precise: bool = Tru
 
 @tw.kernel
 def attention(
-    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor, precise: tw.Const[bool] = True
-) -> None:
-    """All four are (heads, tokens, width). The values may have a width of their own."""
+    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, precise: tw.Const[bool] = True
+) -> tw.Tensor:
+    """All three are (heads, tokens, width). The values may have a width of their own."""
     assert q.shape == k.shape, f"q has shape {q.shape}, but k has {k.shape}"
-    assert v.shape == out.shape, f"v has shape {v.shape}, but out has {out.shape}"
     assert q.shape[:2] == v.shape[:2], "q and v need the same heads and tokens"
+    out = tw.output(v.shape, v.dtype)
     for head in tw.grid(q.shape[0]):
         for i in tw.tiles(q.shape[1], 64):  # nested parallel loops count as one
             queries, scale = q[head, i, :], 1 / math.sqrt(q.shape[2])
@@ -45,20 +45,20 @@ def attention(
                 scores = tw.dot(queries, k[head, j, :].T) * scale
                 scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
                 new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
+                new_largest = tw.stop_gradient(new_largest)  # it cancels in the result
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
                 weighted = weigh(weighted * decay, weights, v[head, j, :], precise)
                 largest = new_largest
             out[head, i, :] = weighted / total
+    return out
 
 
 def main() -> None:
     q, k, v = torch.randn(3, 5, 333, 40)
-    out = torch.empty_like(v)
-    attention(q, k, v, out)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(attention(q, k, v), expected)
     print("attention matches PyTorch")
 
 

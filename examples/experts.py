@@ -15,46 +15,47 @@ import tilewright as tw
 
 
 @tw.kernel
-def route(scores: tw.Tensor, gates: tw.Tensor, experts: tw.Tensor) -> None:
-    """`scores` is (tokens, experts). Each token's k `gates` are a softmax of its best scores."""
+def route(scores: tw.Tensor, k: int) -> tuple[tw.Tensor, tw.Tensor]:
+    """`scores` is (tokens, experts). Each token's k gates are a softmax of its best scores."""
+    gates = tw.output((scores.shape[0], k), scores.dtype)
+    experts = tw.output(gates.shape, tw.int64)
     for i in tw.tiles(scores.shape[0]):
-        best, experts[i, :] = tw.topk(scores[i, :], gates.shape[1])
+        best, experts[i, :] = tw.topk(scores[i, :], k)
         weights = tw.exp(best - best[:, :1])  # the first is the largest
         gates[i, :] = weights / tw.sum(weights, axis=-1, keepdims=True)
+    return gates, experts
 
 
 @tw.kernel
-def group(experts: tw.Tensor, order: tw.Tensor, starts: tw.Tensor) -> None:
+def group(experts: tw.Tensor, count: int) -> tuple[tw.Tensor, tw.Tensor]:
     """Expert e gets the choices `order[starts[e]:starts[e + 1]]`, numbered token * k + slot."""
     chosen = experts[:, :].reshape(-1)
+    order, starts = tw.output(chosen.shape, tw.int64), tw.output(count + 1, tw.int64)
     order[:] = tw.sort(chosen)[1]  # stable, so each expert reads its tokens in order
-    for e in tw.grid(starts.shape[0]):
+    for e in tw.grid(count + 1):
         starts[e] = tw.sum(chosen < e)
+    return order, starts
 
 
 @tw.kernel
 def apply_experts(
-    x: tw.Tensor, w: tw.Tensor, gates: tw.Tensor, order: tw.Tensor, starts: tw.Tensor, y: tw.Tensor
-) -> None:
-    """Adds gate * (x[token] @ w[expert]) to y[token], for each choice."""
+    x: tw.Tensor, w: tw.Tensor, gates: tw.Tensor, order: tw.Tensor, starts: tw.Tensor
+) -> tw.Tensor:
+    """For each token, the sum of gate * (x[token] @ w[expert]) over its choices."""
     assert starts.shape[0] == w.shape[0] + 1, "starts needs an entry for each expert, and one more"
+    y = tw.output((x.shape[0], w.shape[2]), x.dtype)
     for e in tw.grid(w.shape[0]):
         for i in tw.tiles(tw.span(starts[e], starts[e + 1]), 64):
             token, slot = divmod(order[i], gates.shape[1])
             result = tw.dot(x[token, :], w[e, :, :]) * gates[token, slot][:, None]
             # Several experts add to one token. `accumulate` does that in a fixed order.
             tw.accumulate(y, (token, slice(None)), result)
+    return y
 
 
 def mixture(x: torch.Tensor, scores: torch.Tensor, w: torch.Tensor, k: int) -> torch.Tensor:
-    tokens = x.shape[0]
-    gates, experts = x.new_empty(tokens, k), x.new_empty(tokens, k, dtype=torch.int64)
-    order, starts = experts.new_empty(tokens * k), experts.new_empty(w.shape[0] + 1)
-    y = x.new_zeros(tokens, w.shape[2])
-    route(scores, gates, experts)
-    group(experts, order, starts)
-    apply_experts(x, w, gates, order, starts, y)
-    return y
+    gates, experts = route(scores, k)
+    return apply_experts(x, w, gates, *group(experts, w.shape[0]))
 
 
 def reference(x: torch.Tensor, scores: torch.Tensor, w: torch.Tensor, k: int) -> torch.Tensor:

@@ -13,23 +13,25 @@ import tilewright as tw
 
 
 @tw.kernel
-def gelu(x: tw.Tensor, y: tw.Tensor) -> None:
-    """y = gelu(x), in the tanh form, for vectors."""
-    # A condition on shapes is checked before the launch, and costs nothing while the kernel runs.
-    assert x.shape == y.shape, f"x has shape {x.shape}, but y has {y.shape}"
+def gelu(x: tw.Tensor) -> tw.Tensor:
+    """GELU in the tanh form, for vectors."""
+    y = tw.output(x.shape, x.dtype)
     # The iterations run in parallel. Each gets a span of indices, whose size the compiler picks.
     # The last span may be shorter, and needs no mask.
     for i in tw.tiles(x.shape[0]):
         v = x[i]
         y[i] = 0.5 * v * (1 + tw.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
+    return y
 
 
 def main() -> None:
-    x = 3 * torch.randn(100_003)
-    y = torch.empty_like(x)
-    gelu(x, y)  # the first call compiles; no other length will
-    torch.testing.assert_close(y, torch.nn.functional.gelu(x, approximate="tanh"))
-    print("gelu matches PyTorch")
+    x = torch.randn(100_003).mul(3).requires_grad_()
+    y = gelu(x)  # the first call compiles; no other length will
+    expected = torch.nn.functional.gelu(x, approximate="tanh")
+    torch.testing.assert_close(y, expected)
+    # The compiler writes the backward, which is one pass over memory too.
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, expected)))
+    print("gelu and its gradient match PyTorch")
 
 
 if __name__ == "__main__":

@@ -18,13 +18,11 @@ from attention import weigh
 
 
 @tw.kernel
-def packed_attention(
-    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, starts: tw.Tensor, out: tw.Tensor
-) -> None:
+def packed_attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, starts: tw.Tensor) -> tw.Tensor:
     """All but `starts` are (tokens, heads, width). Sequence b is `starts[b]:starts[b + 1]`."""
     assert q.shape == k.shape, f"q has shape {q.shape}, but k has {k.shape}"
-    assert v.shape == out.shape, f"v has shape {v.shape}, but out has {out.shape}"
     assert q.shape[:2] == v.shape[:2], "q and v need the same tokens and heads"
+    out = tw.output(v.shape, v.dtype)
     for b, head in tw.grid(starts.shape[0] - 1, q.shape[1]):
         first, end = starts[b], starts[b + 1]  # each tile of queries loads these for itself
         assert first <= end, f"starts must not decrease, but {first} comes before {end}"
@@ -37,12 +35,14 @@ def packed_attention(
                 scores = tw.dot(queries, k[j, head, :].T) * scale
                 scores = tw.where(j.index[None, :] <= i.index[:, None], scores, -math.inf)
                 new_largest = tw.maximum(largest, tw.max(scores, axis=-1, keepdims=True))
+                new_largest = tw.stop_gradient(new_largest)  # it cancels in the result
                 weights = tw.exp(scores - new_largest)
                 decay = tw.exp(largest - new_largest)
                 total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
                 weighted = weigh(weighted * decay, weights, v[j, head, :])
                 largest = new_largest
             out[i, head, :] = weighted / total
+    return out
 
 
 def reference(
@@ -58,8 +58,7 @@ def main() -> None:
     lengths = [5, 333, 0, 64, 1]
     starts = torch.tensor([0, *lengths]).cumsum(0)
     q, k, v = torch.randn(3, sum(lengths), 3, 40)
-    out = torch.empty_like(v)
-    packed_attention(q, k, v, starts, out)
+    out = packed_attention(q, k, v, starts)
     torch.testing.assert_close(out, reference(q, k, v, lengths))
     print("packed_attention matches PyTorch")
 

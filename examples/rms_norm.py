@@ -11,19 +11,18 @@ import tilewright as tw
 
 
 @tw.kernel
-def rms_norm(x: tw.Tensor, weight: tw.Tensor, y: tw.Tensor, eps: float) -> None:
-    assert x.shape == y.shape, f"x has shape {x.shape}, but y has {y.shape}"
+def rms_norm(x: tw.Tensor, weight: tw.Tensor, eps: float = 1e-6) -> tw.Tensor:
+    y = tw.output(x.shape, x.dtype)
     for rows in tw.tiles(x.shape[0]):
         v = x[rows, :]
         y[rows, :] = v * tw.rsqrt(tw.mean(v * v, axis=-1, keepdims=True) + eps) * weight[:]
+    return y
 
 
 def main() -> None:
     x, weight = torch.randn(301, 1001).bfloat16(), torch.randn(1001)
-    y = torch.empty_like(x)
-    rms_norm(x, weight, y, 1e-6)
     expected = torch.nn.functional.rms_norm(x.float(), (1001,), weight, 1e-6)
-    torch.testing.assert_close(y, expected.bfloat16())
+    torch.testing.assert_close(rms_norm(x, weight), expected.bfloat16())
     print("rms_norm matches PyTorch")
 
 

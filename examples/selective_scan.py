@@ -26,12 +26,13 @@ def compose(first: Step, second: Step) -> Step:
 
 @tw.kernel
 def selective_scan(
-    x: tw.Tensor, delta: tw.Tensor, a: tw.Tensor, b: tw.Tensor, c: tw.Tensor, y: tw.Tensor
-) -> None:
-    """x, delta and y are (batch, channels, steps), a is (channels, states), and b and c are
+    x: tw.Tensor, delta: tw.Tensor, a: tw.Tensor, b: tw.Tensor, c: tw.Tensor
+) -> tw.Tensor:
+    """x and delta are (batch, channels, steps), a is (channels, states), and b and c are
     (batch, states, steps)."""
-    assert x.shape == delta.shape == y.shape, "x, delta and y need one shape"
+    assert x.shape == delta.shape, "x and delta need one shape"
     assert b.shape == c.shape == (x.shape[0], a.shape[1], x.shape[2]), "b or c has a wrong shape"
+    y = tw.output(x.shape, x.dtype)
     for n, d in tw.grid(x.shape[:2]):
         rates = a[d, :][:, None]
         state = tw.zeros(rates.shape)
@@ -42,6 +43,7 @@ def selective_scan(
             h = decay * state + drive  # all the steps so far, applied to the state before them
             y[n, d, t] = tw.sum(c[n, :, t] * h, axis=0)
             state = h[:, -1:]
+    return y
 
 
 def reference(
@@ -58,8 +60,7 @@ def reference(
 def main() -> None:
     x, delta = torch.randn(2, 24, 333), 0.1 * torch.rand(2, 24, 333)
     a, (b, c) = -torch.rand(24, 16), torch.randn(2, 2, 16, 333)
-    y = torch.empty_like(x)
-    selective_scan(x, delta, a, b, c, y)
+    y = selective_scan(x, delta, a, b, c)
     torch.testing.assert_close(y, reference(x, delta, a, b, c), rtol=1e-4, atol=1e-4)
     print("selective_scan matches PyTorch")
 

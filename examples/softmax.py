@@ -11,20 +11,19 @@ import tilewright as tw
 
 
 @tw.kernel
-def softmax(x: tw.Tensor, y: tw.Tensor) -> None:
-    """Each row of y is the softmax of that row of x. y may be x itself."""
-    assert x.shape == y.shape, f"x has shape {x.shape}, but y has {y.shape}"
+def softmax(x: tw.Tensor) -> tw.Tensor:
+    """The softmax of each row."""
+    y = tw.output(x.shape, x.dtype)
     for rows in tw.tiles(x.shape[0]):
         v = x[rows, :]  # a row may have any length: no padding, and no power of two
         e = tw.exp(v - tw.max(v, axis=-1, keepdims=True))
         y[rows, :] = e / tw.sum(e, axis=-1, keepdims=True)
+    return y
 
 
 def main() -> None:
     x = 10 * torch.randn(1823, 781)
-    y = torch.empty_like(x)
-    softmax(x, y)
-    torch.testing.assert_close(y, torch.softmax(x, dim=-1))
+    torch.testing.assert_close(softmax(x), torch.softmax(x, dim=-1))
     print("softmax matches PyTorch")
 
 

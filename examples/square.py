@@ -13,28 +13,28 @@ import tilewright as tw
 
 
 @tw.kernel
-def square(keys: tw.Tensor, out: tw.Tensor) -> None:
-    """out = keys ** 2, on (tokens, depth, width)."""
+def square(keys: tw.Tensor) -> tw.Tensor:
+    """keys ** 2 in float32, on (tokens, depth, width)."""
     depth, width = tw.at_most(keys.shape[1], 32), tw.static(keys.shape[2])
+    out = tw.output(keys.shape, tw.float32)
     for t in tw.tiles(keys.shape[0], 4):
         # The last tile may hold fewer than four tokens. Reshaping sees only those that exist.
         v = keys[t, :, :].reshape(-1, width).to(tw.float32)
         out[t, :, :] = (v * v).reshape(t.size, depth, width)
+    return out
 
 
 def main() -> None:
     programs = set()
     for tokens, depth in [(4, 8)] + [(7, depth) for depth in range(1, 33)]:
         keys = torch.randn(tokens, depth, 512).bfloat16()
-        out = torch.empty(keys.shape)
-        square(keys, out)
-        assert torch.equal(out, keys.float() ** 2)  # float32 holds these squares exactly
-        programs.add(square.source(keys, out))
+        assert torch.equal(square(keys), keys.float() ** 2)  # float32 holds these squares exactly
+        programs.add(square.source(keys))
     assert len(programs) == 1
     print("square is exact at every depth from 1 to 32, with one program")
 
     try:
-        square(torch.zeros(4, 33, 512).bfloat16(), torch.empty(4, 33, 512))
+        square(torch.zeros(4, 33, 512).bfloat16())
     except tw.ArgumentError as refusal:
         print(f"depth 33 is refused:\n{refusal}")
     else:

@@ -5,9 +5,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from benchmarks.everyday.cases import Case, filling, randn, size
-from layer_norm import layer_norm
-from rms_norm import rms_norm
-from softmax import softmax
+from benchmarks.given_outputs import layer_norm, rms_norm, softmax
 
 
 @tw.kernel

@@ -9,17 +9,20 @@ import torch
 import triton
 from torch import Tensor
 
-import cross_entropy
-import layer_norm
 import tilewright as tw
-from attention import attention
+from benchmarks.given_outputs import (
+    attention,
+    cross_entropy,
+    cross_entropy_backward,
+    gelu,
+    layer_norm,
+    matmul,
+    rms_norm,
+    softmax,
+    square,
+)
 from benchmarks.machine_code import triton_kernels as peers
-from gelu import gelu
-from matmul import matmul
-from rms_norm import rms_norm
 from rope import rope
-from softmax import softmax
-from square import square
 from tilewright import _core
 
 EPS = 1e-5
@@ -100,19 +103,19 @@ def streaming_pairs(size: int, dtype: torch.dtype, device: str) -> list[Pair]:
         Pair("RMS norm", rms_norm, [x, weight, y, EPS], by_rows(peers.rms_norm)),
         Pair(
             "layer norm",
-            layer_norm.layer_norm,
+            layer_norm,
             [x, weight, bias, y, EPS],
             by_rows(peers.layer_norm),
         ),
         Pair(
             "cross entropy",
-            cross_entropy.cross_entropy,
+            cross_entropy,
             [x, targets, losses, totals],
             by_rows(peers.cross_entropy),
         ),
         Pair(
             "cross entropy's backward",
-            cross_entropy.cross_entropy_backward,
+            cross_entropy_backward,
             [x, targets, totals, losses, y],
             by_rows(peers.cross_entropy_backward),
         ),

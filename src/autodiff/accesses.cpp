@@ -39,6 +39,7 @@ void Sweep::reverse_load(Node* load) {
   Node store = replay_.access_like(load, Op::Store, replay_.tensor_at(target.position, memory));
   if (forward_.stores_to(memory, forward_.sites().at(load).statement()))
     return pin_store(std::move(store), update, gradient.tile());
+  store.op = Op::Load;
   store.get<attr::MemoryAccess>().update = update;
   adjoints_.add_to_tensor(std::move(store), gradient, target.rounds);
 }

@@ -11,9 +11,9 @@ namespace {
 
 using namespace ir;
 
-bool is_dense(const Node* store) {
-  return std::ranges::all_of(store->coordinates(), passes::is_regular) &&
-         is_constant(store->mask(), true);
+bool is_dense(const Node* place) {
+  return std::ranges::all_of(place->coordinates(), passes::is_regular) &&
+         is_constant(place->mask(), true);
 }
 
 /// Where the elements of `part` lie in the tile that `whole` stores, if they provably do.
@@ -199,10 +199,10 @@ void Adjoints::collect_shared() {
   for (const auto& [node, tensor] : std::exchange(shared_, {})) add(node, {load_whole(tensor)});
 }
 
-void Adjoints::add_to_tensor(Node store, const Term& term, bool rounds) {
+void Adjoints::add_to_tensor(Node place, const Term& term, bool rounds) {
   Graph& graph = builder().graph;
   int scope = 0;
-  for (const Nodes* operands : {&store.args, &store.shape}) {
+  for (const Nodes* operands : {&place.args, &place.shape}) {
     for (const Node* operand : *operands) scope = std::max(scope, operand->scope);
   }
   Node* condition = graph.boolean(true);
@@ -211,41 +211,42 @@ void Adjoints::add_to_tensor(Node store, const Term& term, bool rounds) {
     condition = both(condition, frame->runs);
 
   auto known = std::ranges::find_if(frame->waiting, [&](const WaitingStore& other) {
-    return other.store->args == store.args && other.store->shape == store.shape &&
+    return other.place->args == place.args && other.place->shape == place.shape &&
            other.condition == condition;
   });
   if (known == frame->waiting.end()) {
-    store.where = builder().where;
-    known = frame->waiting.insert(known, {graph.add(std::move(store), scope), condition, rounds});
-    (*frame)[known->store].defined = true;
+    place.where = builder().where;
+    known = frame->waiting.insert(known, {graph.add(std::move(place), scope), condition, rounds});
+    (*frame)[known->place].defined = true;
   }
-  add(known->store, term);
+  add(known->place, term);
 }
 
 void Adjoints::store_waiting() {
   std::vector<WaitingStore> waiting = std::exchange(frames_.back().waiting, {});
   // A dense store that comes first need not add to zeros.
   std::stable_partition(waiting.begin(), waiting.end(),
-                        [](const WaitingStore& each) { return is_dense(each.store); });
+                        [](const WaitingStore& each) { return is_dense(each.place); });
   for (auto whole = waiting.begin(); whole != waiting.end(); ++whole) {
-    builder().where = whole->store->where;
+    builder().where = whole->place->where;
     // Parts of a tile are added before it is stored, so that each element is rounded once.
     for (auto part = whole + 1; whole->rounds && part != waiting.end(); ++part) {
-      const std::optional<Nodes> inner = coordinates_within(part->store, whole->store);
-      const Term term = inner && part->condition == whole->condition ? take(part->store) : Term{};
+      const std::optional<Nodes> inner = coordinates_within(part->place, whole->place);
+      const Term term = inner && part->condition == whole->condition ? take(part->place) : Term{};
       if (!term) continue;
       Node addition = {.op = Op::Store,
                        .dtype = term.value->dtype,
-                       .args = {spill(whole->store), part->store->mask()},
-                       .shape = part->store->shape,
+                       .args = {spill(whole->place), part->place->mask()},
+                       .shape = part->place->shape,
                        .attributes = attr::MemoryAccess{.update = Update::Add}};
       addition.args.insert(addition.args.end(), inner->begin(), inner->end());
       addition.args.push_back(term.tile());
       builder().pin(std::move(addition));
     }
     const auto store = [&] {
-      Node complete = *whole->store;
-      if (const Term term = take(whole->store)) {
+      Node complete = *whole->place;
+      if (const Term term = take(whole->place)) {
+        complete.op = Op::Store;
         complete.args.push_back(term.tile());
         builder().pin(std::move(complete));
       }

@@ -46,9 +46,9 @@ class Adjoints {
   /// Must precede a loop or a branch that uses the gradient of a buffer.
   void before_nested_use(ir::Node* node, bool updates);
 
-  /// Adds `term` to a tensor, by `store`, which lacks its value. That may wait until the loops end
-  /// that add to the same elements.
-  void add_to_tensor(ir::Node store, const Term& term, bool rounds);
+  /// Adds `term` to the elements of a tensor that a Load would take, by the Update that it holds.
+  /// That may wait until the loops end that add to the same elements.
+  void add_to_tensor(ir::Node place, const Term& term, bool rounds);
 
   /// Makes the waiting stores of the open block.
   void store_waiting();
@@ -68,7 +68,7 @@ class Adjoints {
   };
 
   struct WaitingStore {
-    ir::Node* store;  ///< In no block. It is also the key of its Slot.
+    ir::Node* place;  ///< A Load that is in no block. It is also the key of its Slot.
     ir::Node* condition;
     bool rounds;  ///< Whether the tensor will be narrower than the terms.
   };

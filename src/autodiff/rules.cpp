@@ -51,6 +51,27 @@ Tile flipped(const Tile& x, int axis) {
   return strong(builder().pin(std::move(load)));
 }
 
+/// If a tile is a costly function of one load of 16-bit floats, that load and then each operation
+/// up to the tile. Otherwise nothing.
+Nodes function_of_one_half(Node* tile) {
+  constexpr size_t kLongestChain = 64;
+  Nodes chain = {tile};
+  int loads = 0;
+  int cost = 0;
+  for (size_t i = 0; i < chain.size(); ++i) {
+    const Node* node = chain[i];
+    if (node->op == Op::Load && is_half(node->dtype) && ++loads == 1) continue;
+    if (!is_elementwise(node->op) || node->floats || chain.size() > kLongestChain) return {};
+    cost += info(node->op).cost;
+    for (Node* operand : node->args) {
+      if (operand->op != Op::Const && std::ranges::count(chain, operand) == 0) chain.push_back(operand);
+    }
+  }
+  if (loads == 0 || cost < op_table::kPolynomial || tile->dtype == DType::Float64) return {};
+  std::ranges::sort(chain, {}, &Node::id);
+  return chain[0]->op == Op::Load && chain.back() == tile ? chain : Nodes{};
+}
+
 /// `term` with its elements moved about, and its mask with them.
 Term rearranged(const Term& term, const std::function<Node*(Node*)>& move) {
   const bool moves_mask = term.mask && term.mask->rank() > 0;
@@ -78,6 +99,8 @@ void Rules::reverse(Node* node) {
   if (node->op == Op::Scan) return reverse_scan(node);
   const Term gradient = adjoints_.take(node);
   if (!gradient) return;
+  if (const Nodes chain = function_of_one_half(node); !chain.empty())
+    return reverse_through_slope(chain, gradient);
   if (is_elementwise(node->op)) return reverse_elementwise(node, gradient);
   switch (node->op) {
     case Op::Broadcast: return give(node->input(), gradient);
@@ -107,6 +130,20 @@ void Rules::reverse(Node* node) {
     }
     default: throw InternalError(cat("'", name_of(node->op), "' has no rule for its derivative"));
   }
+}
+
+// The slope is computed first, so that it depends on the load alone, and can come from a table.
+void Rules::reverse_through_slope(const Nodes& chain, const Term& gradient) {
+  Term slope;
+  adjoints_.discarding([&] {
+    for (Node* node : chain) adjoints_.define(node);
+    adjoints_.add(chain.back(), {builder().graph.constant(Scalar::of(1), DType::Float32)});
+    for (auto node = chain.rbegin(); *node != chain[0]; ++node) {
+      if (const Term term = adjoints_.take(*node)) reverse_elementwise(*node, term);
+    }
+    slope = adjoints_.take(chain[0]);
+  });
+  if (slope) give(chain[0], {node_of(strong(gradient.value) * strong(slope.tile())), gradient.mask});
 }
 
 void Rules::reverse_elementwise(Node* node, const Term& gradient) {

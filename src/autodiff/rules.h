@@ -21,6 +21,7 @@ class Rules {
   void reverse(ir::Node* node);
 
  private:
+  void reverse_through_slope(const ir::Nodes& chain, const Term& gradient);
   void reverse_elementwise(ir::Node* node, const Term& gradient);
   void reverse_quotient(ir::Node* node, const Term& gradient);
   void reverse_extreme(ir::Node* node, const Term& gradient);

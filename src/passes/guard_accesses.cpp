@@ -57,6 +57,13 @@ Node* excess_of(const Node* condition) {
   return sub(condition->args[0], condition->args[1]);
 }
 
+/// `a < b`, which holds of an index and the end of its own loop, as inner loops often ask.
+Node* is_before(Node* a, Node* b) {
+  if (a->op != Op::Index) return less(a, b);
+  if (b->op == Op::Min && b->floats) return both(is_before(a, b->args[0]), is_before(a, b->args[1]));
+  return b == a->stop() ? a->graph->boolean(true) : less(a, b);
+}
+
 class AccessGuard {
  public:
   explicit AccessGuard(Graph& graph) : graph_(graph) {}
@@ -118,7 +125,7 @@ class AccessGuard {
       Substitution substitute =
           by_position ? at_each_position(index, reached) : at_iteration(index, peak.value_or(end));
       check.args = substitute(check.args);
-      reached = both(less(index->start(), index->stop()), substitute(reached));
+      reached = both(is_before(index->start(), index->stop()), substitute(reached));
       if (excess) excess = substitute(excess);
     }
     Node* holds = implies(reached, check.condition());

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from matmul import matmul
+from benchmarks.given_outputs import matmul
 
 
 @tw.kernel

@@ -247,6 +247,27 @@ def verify(case, run, twice=False):
         raise MismatchError(f"{case}\n{type(error).__name__}: {error}") from error
 
 
+def verify_halves(case, run):
+    """Inputs of 16 bits get the gradients that they would in float32, rounded once."""
+    if re.search(r"^ *v\d+\[.*\] \+?= ", case.program.text, re.MULTILINE):
+        return  # assigning to part of a tile of 16 bits rounds, which changes the function
+    backward = tw.kernel(case.program.function(tw)).vjp(*case.directions)
+    given = {f"grad_{name}": gradient for name, gradient in case.gradients.items()}
+
+    def gradients(dtype):
+        narrow = {
+            name: _each(lambda x: x.astype("float16").astype(dtype), case.inputs[name])
+            for name in case.directions
+        }
+        found = run(backward, *(case.inputs | narrow).values(), **given)
+        return np.concatenate([np.asarray(each).ravel() for each in found])
+
+    narrow, wide = gradients("float16"), gradients("float32")
+    allowed = 2.0**-11 * np.abs(wide) + 1e-5 * np.abs(wide).max() + 2.0**-24
+    for wrong in np.flatnonzero(~(np.abs(narrow - wide) <= allowed) & (np.abs(wide) < 6e4))[:1]:
+        _require_close(case, "a gradient in float16", narrow[wrong], wide[wrong], allowed[wrong])
+
+
 def _as_arrays(value):
     """Arithmetic on an array that has no axes gives a scalar."""
     return _each(np.asarray, value) if isinstance(value, np.generic | list) else value
@@ -265,6 +286,8 @@ def main():
         for back_end in options.back_ends:
             try:
                 verify(case, BACK_ENDS[back_end], twice=seed % 4 == 0)
+                if seed % 4 == 1:
+                    verify_halves(case, BACK_ENDS[back_end])
             except tw.KernelError as error:
                 refused[
                     re.sub(r"y\d+", "y", re.search(r"(\w+ cannot be [^;\n]*)", str(error))[1])

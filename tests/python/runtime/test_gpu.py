@@ -6,10 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tilewright as tw
-from layer_norm import layer_norm_backward
-from matmul import matmul
+from benchmarks.given_outputs import layer_norm_backward, matmul, softmax
 from runtime.test_cuda_launch import add_all, gather, show, triple
-from softmax import softmax
 from tilewright import ops
 
 pytestmark = pytest.mark.gpu

@@ -36,18 +36,21 @@ INLINE V power_of_two(Bits<V> n) {
 /// x = n ln 2 + r, with |r| <= ln 2 / 2.
 template <class V>
 struct Reduced {
+    /// It leaves n, plus the biases of two exponents, in the low bits of `shifted`.
+  static constexpr f32 kShift = kRounder + 254;
+
   V shifted, n, r;
 
   INLINE explicit Reduced(V x)
-      : shifted(fma(x, all<V>(0x1.715476p0f), all<V>(kRounder))),
-        n(shifted - kRounder),
+      : shifted(fma(x, all<V>(0x1.715476p0f), all<V>(kShift))),
+        n(shifted - kShift),
         r(fma(n, all<V>(-kLn2Low), fma(n, all<V>(-kLn2High), x))) {}
 
-  INLINE Reduced(V whole, V rest) : shifted(whole + kRounder), n(whole), r(rest) {}
+  INLINE Reduced(V whole, V rest) : shifted(whole + kShift), n(whole), r(rest) {}
 
-  INLINE Bits<V> exponent() const { return as<Bits<V>>(shifted) - as<i32>(kRounder); }
+  INLINE Bits<V> exponent() const { return as<Bits<V>>(shifted) - as<i32>(kShift); }
 
-  /// (exp(r) - 1) / r
+/// (exp(r) - 1) / r
   INLINE V series() const {
     return polynomial(r, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366273f, 0.0013870709f);
   }
@@ -61,8 +64,9 @@ INLINE V exp_of(Reduced<V> parts) {
     return y;
   } else {
     // Two factors reach the subnormals and infinity, which one cannot.
-    const Bits<V> half = parts.exponent() >> 1;
-    return y * power_of_two<V>(half) * power_of_two<V>(parts.exponent() - half);
+    const Bits<V> both = as<Bits<V>>(parts.shifted);
+    const Bits<V> half = both >> 1 << 23;
+    return y * as<V>(half) * as<V>((both << 23) - half);
   }
 }
 

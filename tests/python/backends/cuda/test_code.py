@@ -140,7 +140,7 @@ def test_no_examples_kernel_is_left_out(pytestconfig):
 
 
 def test_float32_products_stay_off_the_tensor_cores():
-    from matmul import matmul
+    from benchmarks.given_outputs import matmul
 
     source = matmul.source(*(single(8, 8) for _ in range(3)), target="cuda")
     assert "mma" not in nvrtc.compile(source).ptx
