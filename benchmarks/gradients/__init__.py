@@ -137,19 +137,27 @@ from gelu import gelu
 from layer_norm import layer_norm
 from matmul import matmul
 from softmax import softmax
-def timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 x, v = torch.randn(64, 64, requires_grad=True), torch.randn(64, requires_grad=True)
 gelu(v.double()).backward(v.double())  # sets the compiler and autograd up
 for kernel, inputs, more in (
     (gelu, [v], []), (softmax, [x], []), (layer_norm, [x, v, v], [1e-5]), (matmul, [x, x], [])
 ):
-    y, forward = torch.empty_like(inputs[0]), getattr(given_outputs, kernel.__name__)
-    calls = lambda: kernel(*inputs).backward(y), lambda: forward(*inputs, y, *more)
-    print(kernel.__name__, *map(timed, calls))
+    y, start = torch.empty_like(inputs[0]), time.perf_counter()
+    if {with_backward}:
+        kernel(*inputs).backward(y)
+    else:
+        getattr(given_outputs, kernel.__name__)(*inputs, y, *more)
+    print(kernel.__name__, time.perf_counter() - start)
 """
+
+
+def _first_calls(with_backward: bool) -> dict[str, float]:
+    """In a process and a cache of its own, since both forms have the same forward code."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = os.environ | sized({"TILEWRIGHT_CACHE_DIR": folder}, {})
+        command = [sys.executable, "-c", _FIRST_CALLS.format(with_backward=with_backward)]
+        lines = subprocess.check_output(command, env=settings, text=True).splitlines()
+    return {name: float(seconds) for name, seconds in map(str.split, lines)}
 
 
 def latency() -> None:
@@ -175,10 +183,6 @@ def latency() -> None:
     print_header(
         "First call, with an empty cache", "With its backward", "Forward, given its output"
     )
-    with tempfile.TemporaryDirectory() as folder:
-        settings = os.environ | sized({"TILEWRIGHT_CACHE_DIR": folder}, {})
-        output = subprocess.check_output(
-            [sys.executable, "-c", _FIRST_CALLS], env=settings, text=True
-        )
-    for name, *times in map(str.split, output.splitlines()):
-        harness.print_times(name, [float(each) for each in times])
+    both, forward = _first_calls(True), _first_calls(False)
+    for name in both:
+        harness.print_times(name, [both[name], forward[name]])

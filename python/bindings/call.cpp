@@ -217,19 +217,16 @@ void Call::add_outputs(const runtime::Specialisation& kernel, nb::handle inputs)
   static nb::handle allocate;  // not initialised here, for the reason in torch_hooks
   if (!allocate)
     allocate = nb::object(nb::module_::import_("tilewright._outputs").attr("allocate")).release();
-  const size_t given_tensors = torch_tensors_.size();
   const std::vector<int64_t> extents = kernel.output_extents(arguments);
   auto next = extents.begin();
   for (const ir::Output& output : signature.outputs) {
     const ir::Parameter& parameter = signature.parameters[arguments.size()];
     nb::list shape;
     for (size_t axis = 0; axis < output.shape.size(); ++axis) shape.append(*next++);
-    add(outputs_.emplace_back(parameter.has_tensors()
-                                  ? allocate(inputs, output.like, shape, parameter.dtype)
-                                  : nb::none()),
+    add(outputs_.emplace_back(parameter.has_tensors() ? allocate(inputs, output.like, shape, parameter.dtype)
+                                                      : nb::none()),
         parameter.name);
   }
-  torch_tensors_.resize(given_tensors);  // nothing has seen the version of a new tensor
 }
 
 nb::object Call::results(const runtime::Specialisation& kernel) const {
@@ -348,7 +345,8 @@ bool Call::view(nb::handle object, TensorView& out) {
       view_through_capsule(producer.kind == Producer::kTorch ? object.attr("detach")() : object,
                            out);
     }
-    if (producer.kind == Producer::kTorch) {
+    // An output has just been made, and nothing else knows of it.
+    if (producer.kind == Producer::kTorch && outputs_.empty()) {
       // Another thread may point the tensor at other memory while the kernel runs.
       owners_.push_back(check_torch_tensor(producer, object, out));
       torch_tensors_.emplace_back(arguments.size(), object);

@@ -2,6 +2,9 @@
 
 #include "specialised.h"
 
+#include <algorithm>
+#include <unordered_map>
+
 #include "conversions.h"
 #include "ir/builder/outputs.h"
 #include "runtime/gradients.h"
@@ -169,6 +172,14 @@ void bind_specialised(nb::module_& module) {
       .def_prop_ro("written_inputs", written_inputs)
       .def_prop_ro("uses_atomics",
                    [](const Specialised& self) { return self.kernel->uses_atomics(); })
+      .def_prop_ro("has_lists",
+                   [](const Specialised& self) {
+                     return std::ranges::count(self.kernel->signature().parameters,
+                                               ir::Parameter::Kind::List, &ir::Parameter::kind) > 0;
+                   })
+      .def_prop_ro(
+          "address",
+          [](const Specialised& self) { return reinterpret_cast<uintptr_t>(self.kernel.get()); })
       .def_prop_ro("identity", [](const Specialised& self) {
         return reinterpret_cast<uintptr_t>(self.kernel->identity());
       });

@@ -35,11 +35,12 @@ def allocate(inputs: Sequence[Any], like: int, shape: Sequence[int], dtype: DTyp
     PyTorch comes before any other library, since only its tensors have gradients.
     """
     model = inputs[like] if like >= 0 else None
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.Tensor):
+        return torch.empty_like(model, dtype=_type_in(torch, dtype))
     if isinstance(model, list | tuple):
         return [allocate([each, *inputs], 0, each.shape, dtype) for each in model]
-    if torch := sys.modules.get("torch"):
-        if isinstance(model, torch.Tensor):
-            return torch.empty_like(model, dtype=_type_in(torch, dtype))
+    if torch:
         for tensor in _tensors_in(inputs):
             if isinstance(tensor, torch.Tensor):
                 return tensor.new_empty(shape, dtype=_type_in(torch, dtype))

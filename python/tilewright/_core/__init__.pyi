@@ -392,6 +392,8 @@ class Specialised:
     returns_tuple: bool
     written_inputs: list[int]
     uses_atomics: bool
+    has_lists: bool
+    address: int
     identity: int
     def run(self, inputs: Sequence[object], /) -> Any: ...
     def backward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,13 +10,21 @@ from typing import Any, NamedTuple
 
 from tilewright._core import Specialised
 from tilewright._errors import ArgumentError, KernelError
-from tilewright._operator.autograd import NoDerivativeError, flatten, refuse_transforms, unflatten
+from tilewright._operator.autograd import (
+    Lengths,
+    NoDerivativeError,
+    flatten,
+    refuse_transforms,
+    unflatten,
+)
 from tilewright._operator.dispatch import tensors_among
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private import dispatcher
 
 #: Gives a kernel's results as the kernel returns them, from its inputs.
 Launch = Callable[[Sequence[Any]], Any]
+
+_MOST_KNOWN = 1024
 
 
 class _Unread(NamedTuple):
@@ -35,122 +44,157 @@ def needs_gradients(name: str, tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and dispatcher.any_requires_grad(tensors)
 
 
-def refuse_unrepeatable(kernel: Specialised) -> None:
-    """A generated backward avoids atomics when it is told to. A kernel's author may not have."""
-    if not (kernel.uses_atomics and torch.are_deterministic_algorithms_enabled()):
-        return
-    problem = (
-        f"{kernel.name} adds floats with tw.atomic_add, in no fixed order, but "
-        "torch.use_deterministic_algorithms is on; use tw.accumulate"
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise ArgumentError(problem)
-    warnings.warn(problem, stacklevel=2)
+class _Saving(NamedTuple):
+    """What the backward needs of a call's inputs, once lists are flattened into leaves."""
+
+    wanted: list[int]  # positions among the inputs
+    saved: list[int]  # places among the leaves
+    unread: list[int]
+    backwards: dict[object, Specialised]
 
 
-def refuse_lost_history(kernel: Specialised, inputs: Sequence[Any]) -> None:
-    for position in kernel.written_inputs:
-        if any(tensor.requires_grad for tensor in tensors_among([inputs[position]])):
-            raise NoDerivativeError(
-                f"{kernel.name} writes {kernel.inputs[position]} in place, which has no "
-                "derivative, but it requires grad; write to a tw.output instead"
-            )
+class EagerKernel:
+    """A specialisation, with the facts about it that would slow each call to ask for again."""
 
-
-def differentiate(kernel: Specialised, inputs: Sequence[Any], launch: Launch | None = None) -> Any:
-    """Runs a kernel, as a node of the graph if an input requires grad."""
-    tensors = tensors_among(inputs)
-    if tensors:
-        refuse_unrepeatable(kernel)
-    if not tensors or not needs_gradients(kernel.name, tensors):
-        return (launch or kernel.run)(inputs)
-    refuse_transforms(kernel.name)
-    refuse_lost_history(kernel, inputs)
-    leaves, lengths = flatten(inputs)
-    call = _Call(kernel, launch or kernel.run, lengths)
-    results = _recorder(kernel.name)(call, *leaves)
-    return tuple(unflatten(results, call.result_lengths)) if kernel.returns_tuple else results
-
-
-class _Call:
-    """The call that a graph node stands for. The tensors that it reads are saved by autograd."""
-
-    __slots__ = ("kernel", "launch", "leaves", "lengths", "result_lengths", "saved")
-
-    def __init__(self, kernel: Specialised, launch: Launch, lengths: list[int | None]) -> None:
+    def __init__(self, kernel: Specialised) -> None:
         self.kernel = kernel
-        self.launch = launch
-        self.lengths = lengths
-        self.result_lengths: list[int | None] = [None]
-        self.leaves: list[Any] = []  # with None for each that is saved
-        self.saved: list[int] = []
+        self.run: Launch = kernel.run
+        self.name = kernel.name
+        self.has_results = bool(kernel.results)
+        self.returns_tuple = kernel.returns_tuple
+        self._uses_atomics = kernel.uses_atomics
+        self._written = kernel.written_inputs
+        self._has_lists = kernel.has_lists
+        self._savings: dict[object, _Saving] = {}
+        self._apply = _function_named(self.name).apply
 
-    def wanted(self, ctx: Any) -> list[int]:
-        needs = unflatten(ctx.needs_input_grad[1:], self.lengths)
-        return [i for i, need in enumerate(needs) if need is True or (need and any(need))]
+    def records(self, inputs: Sequence[Any], tensors: list[Tensor]) -> bool:
+        """Whether autograd must record a call. Raises if the call cannot be made."""
+        if self._uses_atomics and tensors:
+            self.refuse_unrepeatable()
+        if not needs_gradients(self.name, tensors):
+            return False
+        refuse_transforms(self.name)
+        for position in self._written:
+            if any(tensor.requires_grad for tensor in tensors_among([inputs[position]])):
+                raise NoDerivativeError(
+                    f"{self.name} writes {self.kernel.inputs[position]} in place, which has no "
+                    "derivative, but it requires grad; write to a tw.output instead"
+                )
+        return True
 
-    def unread(self, ctx: Any) -> list[int]:
+    def refuse_unrepeatable(self) -> None:
+        """A generated backward avoids atomics when it is told to. A kernel's author may not have."""
+        if not (self._uses_atomics and torch.are_deterministic_algorithms_enabled()):
+            return
+        problem = (
+            f"{self.name} adds floats with tw.atomic_add, in no fixed order, but "
+            "torch.use_deterministic_algorithms is on; use tw.accumulate"
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise ArgumentError(problem)
+        warnings.warn(problem, stacklevel=2)
+
+    def __call__(self, inputs: Sequence[Any], tensors: list[Tensor], launch: Launch) -> Any:
+        """Calls `launch`, as a node of the graph if one of `tensors` requires grad."""
+        if not self.records(inputs, tensors):
+            return launch(inputs)
+        if not self._has_lists:
+            return self._apply((self, launch, None, None), *inputs)
+        leaves, lengths = flatten(inputs)
+        result_lengths: Lengths = []
+        results = self._apply((self, launch, lengths, result_lengths), *leaves)
+        return tuple(unflatten(results, result_lengths)) if self.returns_tuple else results
+
+    def saving(
+        self, needs: tuple[bool, ...], leaves: Sequence[Any], lengths: Lengths | None
+    ) -> _Saving:
+        key = (needs, *lengths) if lengths else needs
+        if known := self._savings.get(key):
+            return known
+        counts = [1 if n is None else n for n in lengths or [None] * len(leaves)]
+        positions = [position for position, count in enumerate(counts) for _ in range(count)]
+        wanted = sorted({each for each, need in zip(positions, needs[1:], strict=True) if need})
+        unread: list[int] = []
         # With several results, what is read depends on which of them get gradients.
-        if len(self.result_lengths) > 1:
-            return []
-        try:
-            return self.kernel.unread_by_backward(self.wanted(ctx))
-        except KernelError:
-            return []  # the backward raises it, if a gradient is ever asked for
+        if len(self.kernel.results) == 1:
+            with contextlib.suppress(KernelError):  # the backward raises it, if it is ever run
+                unread = self.kernel.unread_by_backward(wanted)
+        tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._savings[key] = _Saving(
+            wanted,
+            [place for place in tensors if positions[place] not in unread],
+            [place for place in tensors if positions[place] in unread],
+            {},
+        )
+        return self._savings[key]
 
-    def save(self, ctx: Any, leaves: Sequence[Any]) -> None:
-        unread = self.unread(ctx)
-        positions = (i for i, n in enumerate(self.lengths) for _ in range(1 if n is None else n))
-        self.leaves = list(leaves)
-        for place, (position, leaf) in enumerate(zip(positions, leaves, strict=True)):
-            if not isinstance(leaf, Tensor):
-                continue
-            if position in unread:
-                self.leaves[place] = _Unread(leaf.shape, leaf.dtype, leaf.device)
-            else:
-                self.leaves[place] = None
-                self.saved.append(place)
-        ctx.save_for_backward(*[leaves[place] for place in self.saved])
 
-    def restore(self, ctx: Any) -> list[Any]:
-        leaves = [leaf.stand_in() if type(leaf) is _Unread else leaf for leaf in self.leaves]
-        for place, tensor in zip(self.saved, ctx.saved_tensors, strict=True):
-            leaves[place] = tensor
-        return unflatten(leaves, self.lengths)
+_known: dict[int, EagerKernel] = {}  # each keeps its address from being used again
+
+
+def eager(kernel: Specialised) -> EagerKernel:
+    if known := _known.get(kernel.address):
+        return known
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    return _known.setdefault(kernel.address, EagerKernel(kernel))
+
+
+def differentiate(kernel: Specialised, inputs: Sequence[Any]) -> Any:
+    call = eager(kernel)
+    return call(inputs, tensors_among(inputs), call.run)
 
 
 class KernelFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
-        results = call.launch(unflatten(leaves, call.lengths))
-        call.launch = call.kernel.run  # another may hold the inputs
-        if call.kernel.returns_tuple:
-            flat, call.result_lengths = flatten(results)
-            results = tuple(flat)
+    def forward(ctx: Any, call: tuple[EagerKernel, Launch, Any, Any], *leaves: Any) -> Any:
+        kernel, launch, lengths, result_lengths = call
+        results = launch(unflatten(leaves, lengths) if lengths else leaves)
+        if kernel.returns_tuple:
+            if lengths:
+                flat, result_lengths[:] = flatten(results)
+                results = tuple(flat)
             # Some of a list's gradients may be missing, and a list needs them all.
-            ctx.set_materialize_grads(any(call.result_lengths))
-        ctx.call = call
-        call.save(ctx, leaves)
+            ctx.set_materialize_grads(any(result_lengths or ()))
+        saving = kernel.saving(ctx.needs_input_grad, leaves, lengths)
+        ctx.save_for_backward(*[leaves[place] for place in saving.saved])
+        others = list(leaves)
+        for place in saving.saved:
+            others[place] = None
+        for place in saving.unread:
+            others[place] = _Unread(leaves[place].shape, leaves[place].dtype, leaves[place].device)
+        ctx.call = kernel, saving, others, lengths, result_lengths
         return results
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
-        found: list[Any] = [None if n is None else [None] * n for n in call.lengths]
-        if any(gradient is not None for gradient in gradients):
-            wanted = call.wanted(ctx)
-            given = unflatten(gradients, call.result_lengths)
-            repeatable = torch.are_deterministic_algorithms_enabled()
-            backward = call.kernel.backward(wanted, given, repeatable)
-            results = differentiate(backward, call.restore(ctx) + given)
-            for position, gradient in zip(wanted, results, strict=True):
-                found[position] = gradient
-        return None, *flatten(found)[0]
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        kernel, saving, others, lengths, result_lengths = ctx.call
+        inputs = list(others)
+        for place, tensor in zip(saving.saved, ctx.saved_tensors, strict=True):
+            inputs[place] = tensor
+        for place in saving.unread:
+            inputs[place] = inputs[place].stand_in()
+        found: list[Any] = [None] * len(inputs)
+        if lengths:
+            inputs, found = unflatten(inputs, lengths), unflatten(found, lengths)
+        given = unflatten(gradients, result_lengths) if result_lengths else gradients
+        repeatable = torch.are_deterministic_algorithms_enabled()
+        # Autograd gives each gradient the type of its result.
+        key = repeatable, *[gradient is None for gradient in gradients]
+        if not (backward := saving.backwards.get(key)):
+            backward = kernel.kernel.backward(saving.wanted, given, repeatable)
+            saving.backwards[key] = backward
+        inputs += given
+        results = (
+            differentiate(backward, inputs) if torch.is_grad_enabled() else backward.run(inputs)
+        )
+        for position, gradient in zip(saving.wanted, results, strict=True):
+            found[position] = gradient
+        return None, *(flatten(found)[0] if lengths else found)
 
 
 @functools.cache
-def _recorder(name: str) -> Callable[..., Any]:
+def _function_named(name: str) -> type[KernelFunction]:
     """A subclass for each name, which `grad_fn` then shows."""
-    function: Any = type(name, (KernelFunction,), {})
-    apply: Callable[..., Any] = function.apply
-    return apply
+    return type(name, (KernelFunction,), {})

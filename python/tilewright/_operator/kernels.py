@@ -46,7 +46,9 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if tensors and (torch.compiler.is_compiling() or _needs_op(kernel, args, kwargs, tensors)):
         return _dispatch(kernel, args, kwargs, tensors)
     specialised, inputs = kernel._specialise(args, kwargs)
-    return _differentiate(kernel, specialised, inputs)
+    if len(inputs) > len(values):  # a default may be a tensor
+        tensors = dispatch.tensors_among(inputs)
+    return _differentiate(kernel, generated.eager(specialised), inputs, tensors)
 
 
 class BuiltinKernel(Kernel):
@@ -83,25 +85,20 @@ def _needs_op(
 
 def _differentiate(
     kernel: Kernel,
-    specialised: _core.Specialised,
+    eager: generated.EagerKernel,
     inputs: Sequence[Any],
+    tensors: list[Tensor],
     launch: generated.Launch | None = None,
 ) -> Any:
-    if not specialised.results:
-        return specialised.run(inputs)
-    if kernel._backward is None:
-        return generated.differentiate(specialised, inputs, launch)
-    run = launch or specialised.run
-    generated.refuse_unrepeatable(specialised)
-    if not generated.needs_gradients(specialised.name, dispatch.tensors_among(inputs)):
+    run = launch or eager.run
+    if not eager.has_results:
         return run(inputs)
-    generated.refuse_lost_history(specialised, inputs)
-    names = _Names(
-        specialised.name,
-        specialised.inputs,
-        tuple(map(str, specialised.results)),
-        specialised.returns_tuple,
-    )
+    if kernel._backward is None:
+        return eager(inputs, tensors, run)
+    if not eager.records(inputs, tensors):
+        return run(inputs)
+    results = tuple(map(str, eager.kernel.results))
+    names = _Names(eager.name, eager.kernel.inputs, results, eager.returns_tuple)
     function, backward = _own_backward(kernel._backward, names)
     return function.record(names, backward, lambda inputs, _: run(inputs), inputs)
 
@@ -301,7 +298,7 @@ class _KernelOp:
         specialised, inputs = self._specialise(values, has_data=True)
         if not specialised.results:
             return []
-        generated.refuse_unrepeatable(specialised)
+        generated.eager(specialised).refuse_unrepeatable()
         self._ran.setdefault(specialised.identity, specialised)
         return dispatch.tensors_among([specialised.run(inputs)])
 
@@ -323,7 +320,7 @@ class _KernelOp:
 
         if is_observed or self.kernel._backward:
             return dispatch.tensors_among(
-                [_differentiate(self.kernel, specialised, inputs, launch)]
+                [_differentiate(self.kernel, generated.eager(specialised), inputs, tensors, launch)]
             )
         refuse_transforms(specialised.name)
         leaves, lengths = flatten(values)

@@ -1,6 +1,38 @@
-"""Kernels that several of these tests use."""
+"""Kernels that several of these tests use, and the comparison with autograd."""
+
+import torch
 
 import tilewright as tw
+from support.results import results_of
+
+
+def assert_gradients(run, kernel, reference, *inputs, twice=False):
+    """For float64 inputs and a kernel that returns `y`. With `twice`, second derivatives too."""
+    inputs = [
+        x.clone().requires_grad_(x.is_floating_point()) if torch.is_tensor(x) else x for x in inputs
+    ]
+    leaves = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]
+
+    def gradients(results, upstream):
+        total = sum((y * g).sum() for y, g in zip(results, upstream, strict=True))
+        total = total + 0 * sum(x.sum() for x in leaves)
+        return torch.autograd.grad(total, leaves, create_graph=True)
+
+    exact = reference(*inputs)
+    upstream = torch.randn_like(exact)
+    first = gradients([exact], [upstream])
+    torch.testing.assert_close(results_of(run, kernel, *inputs), exact)
+    torch.testing.assert_close(results_of(run, kernel.vjp(), *inputs, grad_y=upstream), first)
+    if twice:
+        names = kernel.__wrapped__.__code__.co_varnames
+        wanted = [
+            name for name, x in zip(names, inputs, strict=False) if any(x is y for y in leaves)
+        ]
+        along = {
+            f"grad_grad_{name}": torch.randn_like(x) for name, x in zip(wanted, leaves, strict=True)
+        }
+        second = results_of(run, kernel.vjp().vjp(*wanted), *inputs, grad_y=upstream, **along)
+        torch.testing.assert_close(second, gradients(first, along.values()))
 
 
 @tw.kernel

@@ -40,13 +40,9 @@ def labels(*shape):
 
 
 EXAMPLES = {
-    "attention.attention": ([half(1, 8, 64) for _ in range(4)], [r"mma\.sync.*\.bf16"]),
-    "cross_entropy.cross_entropy": ([half(2, 9), labels(2), single(2), single(2)], [WIDE_LOAD]),
-    "cross_entropy.cross_entropy_backward": (
-        [half(2, 9), labels(2), single(2), single(2), half(2, 9)],
-        WIDE,
-    ),
-    "gelu.gelu": ([half(9), half(9)], WIDE),
+    "attention.attention": ([half(1, 8, 64) for _ in range(3)], [r"mma\.sync.*\.bf16"]),
+    "cross_entropy.cross_entropy": ([half(2, 9), labels(2)], [WIDE_LOAD]),
+    "gelu.gelu": ([half(9)], WIDE),
     "gelu_staged.gelu_staged": (
         [single(9), single(9), 1024, 4],
         [
@@ -55,43 +51,40 @@ EXAMPLES = {
             r"cp\.async\.wait_group",
         ],
     ),
-    "layer_norm.layer_norm": (
-        [half(2, 768), half(768), half(768), half(2, 768), 1e-5],
-        [*WIDE, SHUFFLE],
-    ),
-    "layer_norm.layer_norm_backward": (
-        [half(2, 768), single(768), half(2, 768), half(2, 768), single(768), single(768), 1e-5],
-        WIDE,
-    ),
+    "layer_norm.layer_norm": ([half(2, 768), half(768), half(768)], [*WIDE, SHUFFLE]),
     "matmul.matmul": (
-        [half(8, 8).half() for _ in range(3)],
+        [half(8, 8).half() for _ in range(2)],
         [r"mma\.sync\.aligned\.m16n8k16.*\.f16"],
     ),
-    "experts.route": ([single(2, 8), single(2, 2), single(2, 2).long()], []),
-    "experts.group": ([single(2, 2).long(), single(4).long(), single(9).long()], []),
+    "experts.route": ([single(2, 8), 2], []),
+    "experts.group": ([single(2, 2).long(), 8], []),
     "experts.apply_experts": (
-        [half(2, 8), half(3, 8, 8), single(2, 2), single(4).long(), single(4).long(), single(2, 8)],
+        [half(2, 8), half(3, 8, 8), single(2, 2), single(4).long(), single(4).long()],
         [r"mma\.sync"],
     ),
     "packed_attention.packed_attention": (
-        [half(2, 2, 64), half(2, 2, 64), half(2, 2, 64), single(2).long(), half(2, 2, 64)],
+        [half(2, 2, 64), half(2, 2, 64), half(2, 2, 64), single(2).long()],
         [r"mma\.sync"],
     ),
-    "selective_scan.selective_scan": (
-        [*single(2, 1, 2, 8), single(2, 2), *single(3, 1, 2, 8)],
-        [],
-    ),
-    "rms_norm.rms_norm": ([half(2, 768), half(768), half(2, 768), 1e-6], [*WIDE, SHUFFLE]),
+    "selective_scan.selective_scan": ([*single(2, 1, 2, 8), single(2, 2), *single(2, 1, 2, 8)], []),
+    "rms_norm.rms_norm": ([half(2, 768), half(768)], [*WIDE, SHUFFLE]),
     "rope.rope": ([half(2, 4, 128), half(2, 2, 128), single(2, 64), single(2, 64)], WIDE),
-    "softmax.softmax": ([single(2, 9), single(2, 9)], [*WIDE, SHUFFLE]),
-    "square.square": ([half(4, 8, 512), single(4, 8, 512)], WIDE),
+    "softmax.softmax": ([single(2, 9)], [*WIDE, SHUFFLE]),
+    "square.square": ([half(4, 8, 512)], WIDE),
+}
+BACKWARDS = {
+    "cross_entropy.cross_entropy": ({"grad_losses": single(2)}, WIDE),
+    "gelu.gelu": ({"grad_y": half(9)}, WIDE),
+    "layer_norm.layer_norm": ({"grad_y": half(2, 768)}, WIDE),
+    "matmul.matmul": ({"grad_c": half(8, 8).half()}, [r"mma\.sync"]),
 }
 
 
-def checked_ptx(name, arguments, patterns, architecture):
+def checked_ptx(name, arguments, patterns, architecture, **gradients):
     module, function = name.split(".")
     kernel = getattr(importlib.import_module(module), function)
-    output = nvrtc.compile(kernel.source(*arguments, target="cuda"), architecture)
+    kernel = kernel.vjp() if gradients else kernel
+    output = nvrtc.compile(kernel.source(*arguments, target="cuda", **gradients), architecture)
     assert [each for each in patterns if not re.search(each, output.ptx)] == []
     assert not any(spills_in(output))
     return output.ptx
@@ -103,14 +96,21 @@ def test_an_example_has_the_instructions_that_it_should(name, architecture):
     checked_ptx(name, *EXAMPLES[name], architecture)
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_a_generated_backward_has_them_too(name, architecture):
+    gradients, patterns = BACKWARDS[name]
+    checked_ptx(name, EXAMPLES[name][0], patterns, architecture, **gradients)
+
+
 MATRIX, VECTOR = half(2048, 2048), half(2048)
 PIPELINED = [r"cp\.async\.cg", r"ldmatrix.*\.trans", r"mma\.sync"]
 LARGE_CALLS = {
-    "attention.attention": ([*half(4, 2, 1024, 128), False], PIPELINED),
-    "gelu.gelu": ([MATRIX.view(-1)] * 2, [*WIDE, r"cvt\.rn\.bf16x2"]),
-    "layer_norm.layer_norm": ([MATRIX, VECTOR, VECTOR, MATRIX, 1e-5], [*WIDE, SHUFFLE]),
-    "matmul.matmul": ([MATRIX, MATRIX, half(2048, 2048)], PIPELINED),
-    "softmax.softmax": ([MATRIX, MATRIX], [*WIDE, r"max\.NaN"]),
+    "attention.attention": ([*half(3, 2, 1024, 128), False], PIPELINED),
+    "gelu.gelu": ([MATRIX.view(-1)], [*WIDE, r"cvt\.rn\.bf16x2"]),
+    "layer_norm.layer_norm": ([MATRIX, VECTOR, VECTOR], [*WIDE, SHUFFLE]),
+    "matmul.matmul": ([MATRIX, MATRIX], PIPELINED),
+    "softmax.softmax": ([MATRIX], [*WIDE, r"max\.NaN"]),
 }
 
 

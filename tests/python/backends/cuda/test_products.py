@@ -13,6 +13,7 @@ from benchmarks.given_outputs import attention, matmul
 from packed_attention import packed_attention
 from packed_attention import reference as packed_reference
 from support.kernel_samples import assert_same, transposed
+from support.results import results_of
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -147,8 +148,8 @@ def test_attention_keeps_its_scores_in_registers():
 
 def test_attention_over_packed_sequences(gpu):
     lengths = [5, 150, 0, 64]
-    q, k, v, out = torch.randn(4, sum(lengths), 2, 32).half()
-    gpu(packed_attention, q, k, v, torch.tensor([0, *lengths]).cumsum(0), out)
+    q, k, v = torch.randn(3, sum(lengths), 2, 32).half()
+    out = results_of(gpu, packed_attention, q, k, v, torch.tensor([0, *lengths]).cumsum(0))
     assert_close(out, packed_reference(q.double(), k.double(), v.double(), lengths), 2e-3)
 
 
