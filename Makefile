@@ -89,6 +89,7 @@ PROGRAMS ?= 300
 test-all: PYTEST_OPTIONS = --slow --emulated=1
 test-all: test test-targets test-package test-portable test-sanitized test-threads test-oldest-torch
 	cd tests/python && $(BIN)/python -m random_programs --count $(PROGRAMS)
+	cd tests/python && $(BIN)/python -m random_programs.gradients --count $(PROGRAMS)
 
 # For a machine with a GPU. It uses $(PYTHON) as it is, and no network. STEPS="tests" runs only some.
 gpu-check:

@@ -64,7 +64,8 @@ Nodes function_of_one_half(Node* tile) {
     if (!is_elementwise(node->op) || node->floats || chain.size() > kLongestChain) return {};
     cost += info(node->op).cost;
     for (Node* operand : node->args) {
-      if (operand->op != Op::Const && std::ranges::count(chain, operand) == 0) chain.push_back(operand);
+      if (operand->op != Op::Const && std::ranges::count(chain, operand) == 0)
+        chain.push_back(operand);
     }
   }
   if (loads == 0 || cost < op_table::kPolynomial || tile->dtype == DType::Float64) return {};
@@ -125,7 +126,7 @@ void Rules::reverse(Node* node) {
     case Op::Component: {
       std::vector<Term>& terms = components_[node->input()];
       terms.resize(node->input()->get<attr::Scan>().components);
-      terms[node->number()] = gradient;
+      terms[node->number()] = terms[node->number()] + gradient;
       return;
     }
     default: throw InternalError(cat("'", name_of(node->op), "' has no rule for its derivative"));
@@ -143,7 +144,8 @@ void Rules::reverse_through_slope(const Nodes& chain, const Term& gradient) {
     }
     slope = adjoints_.take(chain[0]);
   });
-  if (slope) give(chain[0], {node_of(strong(gradient.value) * strong(slope.tile())), gradient.mask});
+  if (slope)
+    give(chain[0], {node_of(strong(gradient.value) * strong(slope.tile())), gradient.mask});
 }
 
 void Rules::reverse_elementwise(Node* node, const Term& gradient) {

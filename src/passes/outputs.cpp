@@ -190,17 +190,19 @@ void initialise_outputs(Graph& graph) {
   if (!statements.empty()) in.where = statements[0]->where;
   for (int position = graph.inputs(); position < std::ssize(graph.parameters); ++position) {
     const Output& output = *graph.output_at(position);
+    const Parameter& parameter = graph.parameters[position];
+    if (parameter.kind == Parameter::Kind::List) require_shapes(position, output.like);
+    if (!parameter.has_tensors() || !output.zeroed) continue;
     Node* tensor = graph.parameter(Op::Tensor, position);
-    switch (graph.parameters[position].kind) {
-      case Parameter::Kind::Tensor: require_shape(tensor, output.shape); break;
-      case Parameter::Kind::List: require_shapes(position, output.like); break;
-      default: continue;
-    }
     const std::span all = sites.of(tensor);
-    if (output.zeroed)
-      fill_with_zeros(position, all.empty() ? all : sites.of(tensor, all[0].statement()));
+    fill_with_zeros(position, all.empty() ? all : sites.of(tensor, all[0].statement()));
   }
   graph.body.nodes.insert(graph.body.nodes.end(), statements.begin(), statements.end());
+  // The launch makes these checks. They come last, since the kernel's own say more about a mistake.
+  for (int position = graph.inputs(); position < std::ssize(graph.parameters); ++position) {
+    if (graph.parameters[position].kind == Parameter::Kind::Tensor)
+      require_shape(graph.parameter(Op::Tensor, position), graph.output_at(position)->shape);
+  }
 }
 
 }  // namespace tilewright::passes

@@ -84,7 +84,7 @@ class EagerKernel:
         return True
 
     def refuse_unrepeatable(self) -> None:
-        """A generated backward avoids atomics when it is told to. A kernel's author may not have."""
+        """A generated backward avoids atomics when told to. A kernel's author may not have."""
         if not (self._uses_atomics and torch.are_deterministic_algorithms_enabled()):
             return
         problem = (

@@ -205,8 +205,8 @@ def hides_in_bits(x, b):
 def overwrites_for_a_while(x, b):
     y = tw.output(x.shape, x.dtype)
     y[:] = x[:]
-    while tw.sum(y[:]) < 10:
-        y[:] = y[:] * y[:] + 1  # refused here
+    while tw.sum(y[:]) < 10:  # refused here
+        y[:] = y[:] * y[:] + 1
     return y
 
 

@@ -1,4 +1,4 @@
-"""`tw.output` and `return`, without gradients; and the tools that a backward shares with kernels."""
+"""`tw.output` and `return`, and the tools that a backward shares with kernels."""
 
 import ctypes
 import subprocess

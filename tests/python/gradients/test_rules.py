@@ -26,6 +26,16 @@ def rotation(p, q):
     return p[0] * q[0] - p[1] * q[1], p[0] * q[1] + p[1] * q[0]
 
 
+def cancelling(a, b):
+    largest = tw.max(a, 1, keepdims=True)
+    return tw.log(tw.sum(tw.exp(a - largest) * b * b, 1, keepdims=True)) + largest
+
+
+def crossing(a, b):
+    e = tw.exp(a[:, :5] - tw.max(a, 1)[None, :])
+    return e / tw.sum(e, 1, keepdims=True) * b[:, :5]
+
+
 def recurrence(a, b):
     states = [b[:, 0]]
     for t in range(1, a.shape[1]):
@@ -80,23 +90,15 @@ PAIRS = {
     ),
     "running extremes": (
         lambda a, b: tw.scan(tw.logaddexp, a, 1) * tw.scan(tw.maximum, b, 0),
-        lambda a, b: a.logcumsumexp(1) * b.cummax(0)[0],
+        lambda a, b: a.exp().cumsum(1).log() * b.cummax(0)[0],
     ),
     "stop_gradient": (
         lambda a, b: a * tw.stop_gradient(a * b) + b,
         lambda a, b: a * (a * b).detach() + b,
     ),
-    "a maximum that cancels": (
-        lambda a, b: (
-            tw.log(tw.sum(tw.exp(a - (m := tw.max(a, 1, keepdims=True))) * b * b, 1, keepdims=True))
-            + m
-        ),
-        lambda a, b: (a.exp() * b * b).sum(1, True).log(),
-    ),
+    "a maximum that cancels": (cancelling, lambda a, b: (a.exp() * b * b).sum(1, True).log()),
     "a maximum that does not": (
-        lambda a, b: (
-            (e := tw.exp(a[:, :5] - tw.max(a, 1)[None, :])) / tw.sum(e, 1, keepdims=True) * b[:, :5]
-        ),
+        crossing,
         lambda a, b: (a[:, :5] - a.amax(1)[None, :]).softmax(1) * b[:, :5],
     ),
 }

@@ -26,7 +26,7 @@ class _Emulated(Foreign):
     namespace = _Namespace()
 
     def __init__(self, tensor):
-        super().__init__(torch.as_tensor(tensor).detach(), 0)
+        super().__init__(tensor.detach() if torch.is_tensor(tensor) else tensor, 0)
         self.shape = tensor.shape
         emulation.double().kept.append(self._tensor)
 
@@ -53,7 +53,10 @@ def on_emulator(kernel, /, *args, **kwargs):
 
 
 def on_gpu(kernel, /, *args, **kwargs):
-    args, kwargs = _mapped(lambda x: torch.as_tensor(x).detach().cuda(), (args, kwargs))
+    args, kwargs = _mapped(
+        lambda x: (x.detach() if torch.is_tensor(x) else torch.tensor(x.copy())).cuda(),
+        (args, kwargs),
+    )
     return _mapped(torch.Tensor.cpu, kernel(*args, **kwargs))
 
 
