@@ -1,5 +1,6 @@
 """How good the schedules are that a search finds, and how long searching and simulating take."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -84,6 +85,41 @@ def uneven() -> None:
                 f"{report.makespan:.0f} ({report.makespan / makespan - 1:+.1%})",
                 f"{report.makespan / bound - 1:.1%}",
                 seconds,
+            )
+
+
+def partition() -> None:
+    """Blocks that differ by up to 10%, between an embedding and a head that costs five of them."""
+    titles = ("Even `1f1b`", "Partition", "Recomputed", "Above the bound", "Time")
+    print_header("Blocks, ranks x microbatches", "Memory", *titles)
+    for blocks, ranks, microbatches in sized([(32, 4, 8), (128, 32, 256)], [(8, 2, 4)]):
+        generator, size = random.Random(blocks), blocks // ranks
+        times = [0.1, *(generator.uniform(0.9, 1.1) for _ in range(blocks)), 5]
+        saved = [0, *[1] * blocks, 2]
+        costs = pipeline.Costs(times, times, times, 0.05, activations=saved)
+        edges = [0, *range(1 + size, blocks, size), blocks + 2]
+        even_times, even_saved = (
+            [sum(each[a:b]) for a, b in itertools.pairwise(edges)] for each in (times, saved)
+        )
+        even = pipeline.simulate(
+            pipeline.build("1f1b", ranks, microbatches),
+            pipeline.Costs(*[even_times] * 3, 0.05, activations=even_saved),
+        )
+        for share in (None, 1, 0.25):
+            memory = share and share * max(even.peak_memory)
+            start = time.perf_counter()
+            found = pipeline.partition(ranks, microbatches, costs, memory, checkpoint=0.1)
+            seconds = time.perf_counter() - start
+            report = pipeline.simulate(found.schedule, found.costs)
+            assert not memory or max(report.peak_memory) <= memory
+            print_row(
+                f"{blocks}, {ranks} x {microbatches}",
+                f"{share:.0%}" if share else "any",
+                f"{even.makespan:.0f}" if share != 0.25 else "does not fit",
+                f"{report.makespan:.0f}",
+                len(found.recomputed),
+                f"{report.makespan / found.lower_bound - 1:.1%}",
+                format_time(seconds),
             )
 
 

@@ -191,4 +191,29 @@ struct SearchOptions {
 Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs = {},
                 const SearchOptions& options = {});
 
+/// Figures are for each layer, but `memory` is for each rank.
+struct PartitionOptions {
+  std::optional<Figure> memory = {};
+  /// The memory that a layer keeps if it is recomputed. Without it, no layer is.
+  std::optional<Figure> checkpoint = {};
+  Figure temporary = 0.0;  ///< The memory that a layer's passes need only as they run.
+  /// Each stage sums its weight gradients in the order of the microbatches, so that their bits do
+  /// not depend on the schedule.
+  bool reproducible = false;
+};
+
+/// A model's layers as one stage for each rank, and the schedule for those.
+struct Partition {
+  std::vector<int> starts;      ///< Each stage's first layer.
+  std::vector<int> recomputed;  ///< The layers whose forward runs again in their backward.
+  Costs costs;                  ///< Those of the stages.
+  Schedule schedule;
+  double lower_bound = 0;  ///< No cut, recomputation and schedule have a shorter makespan.
+};
+
+/// Chooses the cut, the recomputed layers and the schedule together. Each of `costs` is one number
+/// for every layer or a list with a number for each, and at least one must be a list.
+Partition partition(int64_t ranks, int64_t microbatches, const Costs& costs,
+                    const PartitionOptions& options = {});
+
 }  // namespace tilewright::pipeline

@@ -320,6 +320,45 @@ Schedule search_from_python(nb::handle ranks, nb::handle microbatches,
   return search(sizes[0], sizes[1], given, options);
 }
 
+Partition partition_from_python(nb::handle ranks, nb::handle microbatches, const Costs& costs,
+                                const std::optional<Sizes>& memory,
+                                const std::optional<Sizes>& checkpoint, const Sizes& temporary,
+                                bool reproducible) {
+  PartitionOptions options{.temporary = to_figure("temporary", temporary, parse_bytes),
+                           .reproducible = reproducible};
+  if (memory) options.memory = memory_cap(*memory, costs);
+  if (checkpoint) options.checkpoint = to_figure("checkpoint", *checkpoint, parse_bytes);
+  const int64_t sizes[] = {count("ranks", ranks), count("microbatches", microbatches)};
+  const HandlingSignals handling_signals;
+  const nb::gil_scoped_release unlocked;
+  return partition(sizes[0], sizes[1], costs, options);
+}
+
+void bind_partition(nb::module_& module) {
+  nb::class_<Partition>(module, "Partition",
+                        "A model's layers as one stage for each rank, and the schedule for those.")
+      .def_ro("starts", &Partition::starts, "Each stage's first layer.")
+      .def_ro("recomputed", &Partition::recomputed,
+              "The layers whose forward runs again in their backward.")
+      .def_ro("costs", &Partition::costs, "Those of the stages.")
+      .def_ro("schedule", &Partition::schedule, "The order in which the ranks run the stages.")
+      .def_ro("lower_bound", &Partition::lower_bound,
+              "No cut, recomputation and schedule have a shorter makespan.")
+      .def("__repr__", [](const Partition& self) {
+        return cat("Partition(starts=[", join(self.starts, ", "), "], recomputed=[",
+                   join(self.recomputed, ", "), "])");
+      });
+  module.def("partition", partition_from_python, "ranks"_a, "microbatches"_a, "costs"_a,
+             "memory"_a = nb::none(), nb::kw_only(), "checkpoint"_a = nb::none(),
+             "temporary"_a = 0.0, "reproducible"_a = false,
+             "Chooses the cut, the recomputed layers and the schedule together, with a peak within "
+             "`memory` on every rank. The result is deterministic.\n\nThe lists in `costs` have a "
+             "number for each layer. `checkpoint` is the memory that a layer keeps if it is "
+             "recomputed, and `temporary` what its passes need only as they run. If "
+             "`reproducible`, each stage sums its weight gradients in the order of the "
+             "microbatches.");
+}
+
 }  // namespace
 
 void bind_pipeline(nb::module_ module) {
@@ -328,6 +367,7 @@ void bind_pipeline(nb::module_ module) {
   bind_action(module);
   bind_schedule(module);
   bind_report(module);
+  bind_partition(module);
   module.attr("NAMES") = nb::tuple(nb::cast(std::vector(names().begin(), names().end())));
   module.def(
       "build",

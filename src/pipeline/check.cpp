@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "pipeline/tasks.h"
+#include "pipeline/transports.h"
 #include "support/interrupt.h"
 #include "support/text.h"
 
@@ -207,9 +208,6 @@ class ScheduleChecker {
   /// Messages have no tags: the nth that one rank sends to another is the nth that the other
   /// receives.
   void check_pairing() const {
-    const auto sends = [](Action action) {
-      return action.kind == Kind::SendForward || action.kind == Kind::SendBackward;
-    };
     const auto peer = [&](Action action) {
       return shape_.placement[matching_transfer(action).stage];
     };
@@ -219,16 +217,16 @@ class ScheduleChecker {
     };
     std::map<std::pair<int, int>, Channel> channels;
     for_each([&](Position position) {
-      if (sends(at(position)))
+      if (is_send(at(position)))
         channels[{position.rank, peer(at(position))}].sent.push_back(position);
     });
     for_each([&](Position position) {
-      if (!is_transfer(at(position)) || sends(at(position))) return;
+      if (!is_transfer(at(position)) || is_send(at(position))) return;
       Channel& channel = channels[{peer(at(position)), position.rank}];
       const Position send = channel.sent[channel.received++];
       if (matching_transfer(at(send)) == at(position)) return;
       refuse(position, "would get what ", at(send).text(), " sends (", where(send),
-             "), because messages pair up in the order they are posted");
+             "), because messages pair up in the order they are posted, on every transport");
     });
   }
 
@@ -248,6 +246,7 @@ class ScheduleChecker {
                                      : cat(wait.reason == kRendezvous ? "blocks until " : "needs ",
                                            at(on).text(), " on rank ", on.rank);
     }
+    if (has_transfers_) text += cat("\n", transport_verdicts(shape_, plan_.rows));
     throw ScheduleError(text);
   }
 

@@ -1,6 +1,7 @@
 #include "pipeline/cost_model.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -12,6 +13,8 @@ namespace {
 // Sums and products of such costs cannot overflow, even in the largest schedule.
 constexpr double kLargest = 1e100;
 
+}  // namespace
+
 void require_quantities(std::string_view name, const Figure& figure) {
   const std::span<const double> values = numbers(figure);
   if (values.empty()) throw ScheduleError(cat(name, " is empty; give a number, or one a rank"));
@@ -21,8 +24,6 @@ void require_quantities(std::string_view name, const Figure& figure) {
                             "; it must be a finite number, not negative and at most ", kLargest));
   }
 }
-
-}  // namespace
 
 std::span<const double> numbers(const Figure& figure) {
   if (const double* one = std::get_if<double>(&figure)) return {one, 1};
@@ -38,6 +39,23 @@ std::vector<double> expand(std::string_view name, const Figure& figure, int coun
                             ": one for each ", noun));
   }
   return list;
+}
+
+std::vector<double> caps(const std::optional<Figure>& memory, int ranks) {
+  std::vector<double> cap = expand("memory", memory.value_or(INFINITY), ranks, "rank");
+  if (std::ranges::any_of(cap, [](double value) { return std::isnan(value); })) {
+    throw ScheduleError("memory is nan; it must be a number, or left out for no cap");
+  }
+  return cap;
+}
+
+std::string exact_text(const Figure& figure) {
+  const auto shortest = [](double value) {
+    std::string text(32, '\0');
+    text.resize(std::to_chars(text.data(), text.data() + text.size(), value).ptr - text.data());
+    return text;
+  };
+  return figure.index() == 0 ? shortest(numbers(figure)[0]) : tuple_text(numbers(figure), shortest);
 }
 
 double without_rounding_error(double value) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -67,6 +68,15 @@ std::span<const double> numbers(const Figure& figure);
 /// Expands `figure` to `count` numbers, one for each `noun` (a rank or a stage).
 std::vector<double> expand(std::string_view name, const Figure& figure, int count,
                            std::string_view noun);
+
+/// Refuses an empty list, and numbers that are negative or not finite.
+void require_quantities(std::string_view name, const Figure& figure);
+
+/// The cap on each rank's memory, which is infinite if there is none.
+std::vector<double> caps(const std::optional<Figure>& memory, int ranks);
+
+/// Prints enough digits that the user can pass the figure back and get the same value.
+std::string exact_text(const Figure& figure);
 
 /// Removes the rounding error of a sum of fractions, so that three thirds are exactly 1.
 double without_rounding_error(double value);

@@ -44,6 +44,10 @@ inline bool is_transfer(Action action) {
   return action.kind >= Kind::SendForward && action.kind <= Kind::ReceiveBackward;
 }
 
+inline bool is_send(Action action) {
+  return action.kind == Kind::SendForward || action.kind == Kind::SendBackward;
+}
+
 inline bool is_offloading(Action action) {
   return action.kind >= Kind::Offload && action.kind <= Kind::Reload;
 }

@@ -7,9 +7,11 @@ from tilewright._core.pipeline import (
     NAMES,
     Action,
     Costs,
+    Partition,
     Report,
     Schedule,
     build,
+    partition,
     read_csv,
     search,
     simulate,
@@ -17,6 +19,7 @@ from tilewright._core.pipeline import (
 
 # These need PyTorch, so they load on first use, and `import *` leaves them out.
 if _typing.TYPE_CHECKING:
+    from tilewright.pipeline._auto import auto as auto
     from tilewright.pipeline._runner import Runner as Runner
     from tilewright.pipeline._runner import profile as profile
 else:
@@ -24,6 +27,8 @@ else:
     def __getattr__(name):
         if name in ("Runner", "profile"):
             return getattr(_importlib.import_module("tilewright.pipeline._runner"), name)
+        if name == "auto":
+            return _importlib.import_module("tilewright.pipeline._auto").auto
         raise AttributeError(f"module 'tilewright.pipeline' has no attribute {name!r}")
 
 
@@ -31,9 +36,11 @@ __all__ = [
     "NAMES",
     "Action",
     "Costs",
+    "Partition",
     "Report",
     "Schedule",
     "build",
+    "partition",
     "read_csv",
     "search",
     "simulate",

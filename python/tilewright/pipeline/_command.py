@@ -16,6 +16,7 @@ from tilewright._core.pipeline import (
     Schedule,
     build,
     memory_cap,
+    partition,
     read_csv,
     search,
     simulate,
@@ -153,6 +154,18 @@ def _search(options: argparse.Namespace, console: Console) -> None:
     _output.present(_searched(options, costs, 1 if chunks is None else chunks), options, console)
 
 
+def _partition(options: argparse.Namespace, console: Console) -> None:
+    found = partition(
+        *_counts(options),
+        _costs(options),
+        options.memory,
+        checkpoint=options.checkpoint,
+        temporary=options.temporary,
+    )
+    report = simulate(found.schedule, found.costs)
+    _output.present(Result("search", found.schedule, report, "makespan", found), options, console)
+
+
 def _compare(options: argparse.Namespace, console: Console) -> None:
     costs = _costs(options)
     if files := list(filter(_is_file, options.sources)):
@@ -230,10 +243,10 @@ def _run(
 def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument("-p", "--ranks", type=int, metavar="N", help="processes in the pipeline")
     parser.add_argument("-m", "--microbatches", type=int, metavar="N", help="in one step")
-    if name != "check":
+    sizes = functools.partial(_figures, are_sizes=True)
+    if name not in ("check", "partition"):
         parser.add_argument("--chunks", type=int, metavar="N", help="stages on each rank")
     if name != "show":
-        sizes = functools.partial(_figures, are_sizes=True)
         parser.add_argument("--memory", type=sizes, metavar="X", help="cap on each rank's peak")
     if name in ("search", "compare"):
         parser.add_argument(
@@ -243,15 +256,21 @@ def _add_options(parser: argparse.ArgumentParser, name: str) -> None:
             help="the time to minimise",
         )
 
+    unit = "layer" if name == "partition" else "rank"
     costs = parser.add_argument_group(
         "costs",
-        "For one microbatch on one rank: a number, or one for each rank, as in 1,1.5,1. Memory, "
-        "here and in --memory, may also be a size such as 1MiB.",
+        f"For one microbatch and one {unit}: a number, or one for each {unit}, as in 1,1.5,1. "
+        "Memory, here and in --memory, may also be a size such as 1MiB.",
     )
     costs.add_argument("--costs", metavar="FILE", help="JSON with any of the costs below")
     for cost, meaning in _COSTS.items():
         parse = functools.partial(_figures, are_sizes=cost in _SIZES)
         costs.add_argument(f"--{cost.replace('_', '-')}", type=parse, metavar="X", help=meaning)
+    if name == "partition":
+        meaning = "memory that a layer keeps if it is recomputed (default: none is recomputed)"
+        costs.add_argument("--checkpoint", type=sizes, metavar="X", help=meaning)
+        meaning = "memory that a layer's passes need only as they run (default 0)"
+        costs.add_argument("--temporary", type=sizes, default=0.0, metavar="X", help=meaning)
 
     outputs = parser.add_argument_group("output", "To the file, or without one to standard output.")
     best = " of the best that fits" if name == "compare" else ""
@@ -272,6 +291,7 @@ def add_subcommands(parser: argparse.ArgumentParser) -> None:
         ("show", _show, "draw a schedule, with its times and its memory", sources),
         ("compare", _compare, "tabulate schedules, by default all that have names", sources),
         ("search", _search, "find the best schedule under a memory cap", None),
+        ("partition", _partition, "cut layers into stages, and find their schedule", None),
         ("check", _check, "prove a schedule right and free of deadlock", "a CSV file"),
     ):
         child = commands.add_parser(name, help=summary, description=summary)

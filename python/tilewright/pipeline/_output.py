@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilewright._core.pipeline import Report, Schedule, replace_file
+from tilewright._core.pipeline import Partition, Report, Schedule, replace_file
 from tilewright._errors import ScheduleError
 
 _COLOURS = {"F": "blue", "I": "yellow", "W": "green", "B": "magenta", "O": "red", "R": "cyan"}
@@ -31,6 +31,11 @@ class Result:
     schedule: Schedule
     report: Report
     objective: str | None = None  # set if the schedule came from a search
+    partition: Partition | None = None  # set if that search chose the cut too
+
+    @property
+    def lower_bound(self) -> float | None:
+        return (self.partition or self.schedule).lower_bound
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"name": self.name}
@@ -40,7 +45,10 @@ class Result:
             figures[name] = getattr(self.report, name)
         figures["critical_path"] = [str(action) for action in self.report.critical_path]
         if self.objective:
-            figures |= {"objective": self.objective, "lower_bound": self.schedule.lower_bound}
+            figures |= {"objective": self.objective, "lower_bound": self.lower_bound}
+        if cut := self.partition:
+            figures |= {"starts": cut.starts, "recomputed": cut.recomputed}
+            figures["costs"] = cut.costs.to_dict()
         return figures
 
 
@@ -110,7 +118,10 @@ def present(result: Result, options: argparse.Namespace, console: Console) -> No
     }
     if schedule.stages > schedule.ranks:
         facts["stages' ranks"] = _listed(schedule.placement)
-    if result.objective and (bound := schedule.lower_bound) is not None:
+    if result.partition:
+        facts["first layers"] = " ".join(map(str, result.partition.starts))
+        facts["recomputed"] = " ".join(map(str, result.partition.recomputed)) or "none"
+    if result.objective and (bound := result.lower_bound) is not None:
         score = getattr(report, result.objective)
         verdict = f"at most {1 - bound / score:.2%} is left to gain" if score > bound else "optimal"
         facts["lower bound"] = f"{bound:.6g} on the {result.objective}: {verdict}"

@@ -108,7 +108,8 @@ class ExactSearch {
       const StageState& state = stages_[stage];
       consider(act(stage, Kind::Forward, state.forwards));
       consider(act(stage, Kind::Input, state.backwards));
-      if (problem_.may_fuse(stage)) consider(act(stage, Kind::Backward, state.backwards));
+      if (problem_.may_fuse(stage) && !(problem_.in_order && state.waiting > 0))
+        consider(act(stage, Kind::Backward, state.backwards));
       if (state.waiting > 0) consider(act(stage, Kind::Weight, 0));
     }
     return first;

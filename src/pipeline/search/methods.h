@@ -9,6 +9,14 @@
 
 namespace tilewright::pipeline {
 
+inline constexpr int kMaxSearchedPasses = 1 << 20;
+
+/// The most effort that a whole search spends on the problem.
+int64_t search_effort(const Problem& problem);
+
+/// Runs all the methods on a problem that has its bound, and in which one microbatch fits.
+Plan solve(Problem problem);
+
 /// No schedule that fits in memory has a lower score.
 double lower_bound(const Problem& problem, bool may_offload = false);
 

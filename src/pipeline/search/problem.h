@@ -70,6 +70,9 @@ struct Problem {
   /// For each step, the least amount by which the score exceeds the step's start time.
   std::vector<double> remainder;
 
+  /// Whether a whole backward must not overtake a weight gradient of its stage that is waiting.
+  bool in_order = false;
+
   /// A lower bound on the score. The methods stop when they reach it.
   double bound = 0;
 };

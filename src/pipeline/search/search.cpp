@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -13,7 +12,6 @@
 namespace tilewright::pipeline {
 namespace {
 
-constexpr int kMaxSearchedPasses = 1 << 20;
 constexpr int kMaxSearchedChunks = 64;
 
 constexpr int64_t kEffortPerAction = 8'000;
@@ -115,13 +113,6 @@ bool is_feasible(const Problem& problem, bool may_offload) {
   return true;
 }
 
-/// Prints enough digits that the user can pass the number back and get the same value.
-std::string exact_text(double value) {
-  std::string text(32, '\0');
-  text.resize(std::to_chars(text.data(), text.data() + text.size(), value).ptr - text.data());
-  return text;
-}
-
 [[noreturn]] void refuse_memory(const std::vector<Problem>& problems, const Figure& memory,
                                 bool may_offload) {
   const auto needs = [&](const Problem& problem) {
@@ -132,11 +123,9 @@ std::string exact_text(double value) {
   };
   const std::vector<double> least = needs(*std::ranges::min_element(
       problems, {}, [&](const Problem& problem) { return std::ranges::max(needs(problem)); }));
-  const double* cap = std::get_if<double>(&memory);
   throw ScheduleError(
-      cat("memory is ", cap ? exact_text(*cap) : tuple_text(numbers(memory), exact_text),
-          ", which no schedule fits; the least that would do is ",
-          cap ? exact_text(std::ranges::max(least)) : tuple_text(least, exact_text)));
+      cat("memory is ", exact_text(memory), ", which no schedule fits; the least that would do is ",
+          exact_text(memory.index() == 0 ? Figure(std::ranges::max(least)) : Figure(least))));
 }
 
 class Search {
@@ -144,8 +133,7 @@ class Search {
   Search(std::vector<Problem> problems, bool may_offload)
       : problems_(std::move(problems)),
         may_offload_(may_offload),
-        effort_(std::min(kMaxEffort, kEffortPerAction * problems_.front().size()) * 2 /
-                (may_offload ? 3 : 2)) {
+        effort_(search_effort(problems_.front()) * 2 / (may_offload ? 3 : 2)) {
     std::ranges::stable_sort(problems_, {}, &Problem::bound);
   }
 
@@ -276,6 +264,12 @@ class Search {
 
 }  // namespace
 
+int64_t search_effort(const Problem& problem) {
+  return std::min(kMaxEffort, kEffortPerAction * problem.size());
+}
+
+Plan solve(Problem problem) { return Search({std::move(problem)}, false).run(); }
+
 Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
                 const SearchOptions& options) {
   require_size(ranks, options.chunks, microbatches, kMaxSearchedPasses);
@@ -294,11 +288,7 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
     throw ScheduleError(
         cat("chunks is ", chunks, "; the limit for a search is ", kMaxSearchedChunks));
   }
-  const Figure memory = options.memory.value_or(INFINITY);
-  const std::vector<double> cap = expand("memory", memory, rank_count, "rank");
-  if (std::ranges::any_of(cap, [](double value) { return std::isnan(value); })) {
-    throw ScheduleError("memory is nan; it must be a number, or left out for no cap");
-  }
+  const std::vector<double> cap = caps(options.memory, rank_count);
 
   std::vector<Problem> problems;
   for (std::vector<int>& placement : options.placement.empty()
@@ -311,7 +301,8 @@ Schedule search(int64_t ranks, int64_t microbatches, const Costs& costs,
   const auto infeasible = [&](const Problem& problem) {
     return !is_feasible(problem, may_offload);
   };
-  if (std::ranges::all_of(problems, infeasible)) refuse_memory(problems, memory, may_offload);
+  if (std::ranges::all_of(problems, infeasible))
+    refuse_memory(problems, options.memory.value_or(INFINITY), may_offload);
   std::erase_if(problems, infeasible);
   for (Problem& problem : problems)
     problem.bound = is_feasible(problem, false) ? lower_bound(problem) : INFINITY;

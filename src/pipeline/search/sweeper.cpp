@@ -117,6 +117,8 @@ inline bool Sweeper::may_overtake(const Node& later, const Node& first, int& ope
     return a.step != b.step && first.action.microbatch != later.action.microbatch;
   }
   if (first.action.stage != later.action.stage) return true;
+  const bool has_whole = first.action.kind == Kind::Backward || later.action.kind == Kind::Backward;
+  if (problem_->in_order && has_whole) return false;
   open += b.opens;
   return &a != &b && open >= 0;
 }
@@ -159,6 +161,7 @@ void Sweeper::split_or_fuse(RankState& state) {
                       state.next().action.stage == state.next(1).action.stage &&
                       operation(state.next()).opens > 0 && operation(state.next(1)).opens < 0;
   if (!fused && !halved) return;
+  if (halved && problem_->in_order && open_[state.next().action.stage] > 0) return;
   const Node chained = state.next(halved && reversed_ ? 1 : 0);
   if (!has_input(chained)) return;
 

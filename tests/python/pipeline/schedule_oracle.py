@@ -123,6 +123,32 @@ def runs_with_blocking_transfers(programs):
     return True
 
 
+def runs_with_queues(programs, placement, detail):
+    """A rank has one queue, or with a `detail` of 1 one for each peer, or of 2 two for each."""
+    left, queues, arrived = [list(program) for program in programs], {}, set()
+    steps = {"SEND_F": 1, "RECV_B": 1, "SEND_B": -1, "RECV_F": -1}
+    while True:
+        before = sum(map(len, [*left, *queues.values()])), sum(map(len, left))
+        for rank, row in enumerate(left):
+            while row:
+                stage, kind, microbatch = row[0]
+                receive = stage, "RECV_F" if kind == "F" else "RECV_B", microbatch
+                if kind in steps:
+                    key = (rank, placement[stage + steps[kind]], kind[:4])[: detail + 1]
+                    queues.setdefault(key, []).append(row[0])
+                elif receive in programs[rank] and receive not in arrived:
+                    break
+                row.pop(0)
+        heads = {queue[0]: queue for queue in queues.values() if queue}
+        for (stage, kind, microbatch), queue in heads.items():
+            step, kind = PEERS.get(kind, (0, None))
+            if (receive := (stage + step, kind, microbatch)) in heads:
+                queue.pop(0)
+                arrived.add(heads[receive].pop(0))
+        if before == (sum(map(len, [*left, *queues.values()])), sum(map(len, left))):
+            return before == (0, 0)
+
+
 def programs_of(schedule, costs=None, training=True):
     return [
         parse(" ".join(map(str, schedule.program(rank, costs, training=training))))

@@ -11,6 +11,7 @@ from pipeline.schedule_oracle import (
     programs_of,
     rows_of,
     runs_with_blocking_transfers,
+    runs_with_queues,
     schedule_of,
     stages_for,
     verify,
@@ -93,6 +94,65 @@ def test_swapped_receives():
         "0F0 0SEND_F0 0F1 0SEND_F1 0RECV_B0 0B0 0RECV_B1 0B1 /"
         "1RECV_F1 1RECV_F0 1F0 1B0 1SEND_B0 1F1 1B1 1SEND_B1"
     )
+
+
+# What PyTorch 2.16 writes for two ranks with defer_pp_recv=True, without its actions for FSDP.
+DEFERRED_INTERLEAVED = """
+    0F0 0SEND_F0 0F1 2RECV_F0 0SEND_F1 2F0 2RECV_F1 2SEND_F0 2F1 2SEND_F1 2RECV_B0 2B0
+    2WAIT_SEND_F0 2SEND_B0 2RECV_B1 2B1 2WAIT_SEND_F1 2SEND_B1 0RECV_B0 0B0 0WAIT_SEND_F0
+    0RECV_B1 0B1 0WAIT_SEND_F1 2WAIT_SEND_B0 2WAIT_SEND_B1 /
+    1RECV_F0 1F0 1SEND_F0 1RECV_F1 1F1 1SEND_F1 3RECV_F0 3F0 3B0 3SEND_B0 3RECV_F1 3F1 3B1
+    3SEND_B1 1RECV_B0 1B0 1WAIT_SEND_F0 1SEND_B0 1RECV_B1 1B1 1WAIT_SEND_F1 1SEND_B1
+    3WAIT_SEND_B0 3WAIT_SEND_B1 1WAIT_SEND_B0 1WAIT_SEND_B1"""
+DEFERRED_ZBV = """
+    0F0 0SEND_F0 0F1 0SEND_F1 0F2 3RECV_F0 0SEND_F2 3F0 3I0 3RECV_F1 3SEND_B0 3W0 3F1 3I1
+    3SEND_B1 3W1 0RECV_B0 0I0 0WAIT_SEND_F0 0W0 3RECV_F2 3F2 3I2 3SEND_B2 3W2 0RECV_B1 0I1
+    0WAIT_SEND_F1 0W1 0RECV_B2 0I2 0WAIT_SEND_F2 0W2 3WAIT_SEND_B0 3WAIT_SEND_B1 3WAIT_SEND_B2 /
+    1RECV_F0 1F0 2F0 2SEND_F0 1RECV_F1 1F1 2F1 2SEND_F1 2RECV_B0 2I0 2WAIT_SEND_F0 2W0 1RECV_F2
+    1F2 1I0 1SEND_B0 1W0 2F2 2SEND_F2 2RECV_B1 2I1 2WAIT_SEND_F1 2W1 1I1 1SEND_B1 2RECV_B2 2I2
+    2WAIT_SEND_F2 1I2 1SEND_B2 1W1 2W2 1W2 1WAIT_SEND_B0 1WAIT_SEND_B1 1WAIT_SEND_B2"""
+
+
+def test_pytorch_s_deferred_receives_survive_only_with_a_queue_for_each_direction():
+    assert refusal(DEFERRED_INTERLEAVED).splitlines()[-3:] == [
+        "That is if transfers block, or share a queue (NCCL with one communicator). It",
+        "  deadlocks with a queue for each pair of ranks (NCCL with a communicator for each)",
+        "  survives a queue for each direction (gloo, or NCCL with a communicator for each)",
+    ]
+
+
+def test_pytorch_s_deferred_receives_swap_messages_in_a_v():
+    text = refusal(DEFERRED_ZBV)
+    assert "2RECV_B0 would get what 0SEND_F2 sends" in text and "on every transport" in text
+
+
+def test_waiting_for_a_send_blocks_on_every_transport():
+    text = refusal(
+        "0F0 0SEND_F0 0F1 0SEND_F1 0WAIT_SEND_F1 0RECV_B0 0B0 0RECV_B1 0B1 /"
+        "1RECV_F0 1F0 1B0 1SEND_B0 1WAIT_SEND_B0 1RECV_F1 1F1 1B1 1SEND_B1"
+    )
+    assert text.count("deadlocks with") == 2
+
+
+def test_the_verdicts_on_transports_are_those_of_running_the_queues():
+    generator, seen = random.Random(0), set()
+    for _ in range(1500):
+        named = pipeline.build(
+            generator.choice(["1f1b", "interleaved"]), 3, generator.randint(2, 4)
+        )
+        rows = programs_of(named)
+        for row in generator.choices(rows, k=3):
+            at = generator.randrange(len(row))
+            if row[at][1] not in ("F", "B"):
+                row.insert(max(at + generator.randint(-4, 4), 0), row.pop(at))
+        try:
+            schedule_of(rows)
+        except tw.ScheduleError as error:
+            if str(error).startswith("deadlock"):
+                found = tuple("survives" in line for line in str(error).splitlines()[-3:])
+                assert found == tuple(runs_with_queues(rows, named.placement, n) for n in range(3))
+                seen.add(found)
+    assert seen >= {(False, True, True), (False, False, True)}
 
 
 def keeps_own_order(rows):

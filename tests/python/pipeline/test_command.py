@@ -44,7 +44,13 @@ def test_the_manual_s_commands_print_what_it_shows(command):
     page = text(DOCS / "pipelines.md")
     examples = re.findall(r"```console\n\$ tilewright pipeline (.*?)\n(.*?)```", page, re.DOTALL)
     pathlib.Path("stuck.csv").write_text(DEADLOCK)
-    assert {line.split()[0] for line, _ in examples} == {"show", "compare", "search", "check"}
+    assert {line.split()[0] for line, _ in examples} == {
+        "show",
+        "compare",
+        "search",
+        "partition",
+        "check",
+    }
     for line, output in examples:
         assert command(line, status=int("stuck" in line)) == output
 
@@ -55,6 +61,17 @@ def test_the_manual_s_picture_is_current(command):
     )
     command(line)
     assert text("pipeline.svg") == text(DOCS / "images" / "pipeline.svg")
+
+
+def test_a_partition_s_figures_give_its_schedule_s(command):
+    layers = {"forward": [1, 1, 1, 1, 1, 4], "activations": "1MiB", "resident": "1KiB"}
+    pathlib.Path("layers.json").write_text(json.dumps(layers))
+    request = "partition -p 2 -m 4 --costs layers.json --memory 2.5MiB --checkpoint 64KiB"
+    found = json.loads(command(f"{request} --temporary 1KiB --csv cut.csv --json"))
+    assert len(found["starts"]) == 2 and found["recomputed"]
+    assert found["lower_bound"] <= found["makespan"] and max(found["peak_memory"]) <= 2.5 * 2**20
+    report = pipeline.simulate(pipeline.read_csv("cut.csv"), pipeline.Costs(**found["costs"]))
+    assert report.makespan == found["makespan"]
 
 
 def test_every_output(command):
