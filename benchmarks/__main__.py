@@ -39,6 +39,8 @@ BENCHMARKS = {
     "checker": ("checker.softmax", 20),
     "pipeline-overhead": ("pipeline_runner.overhead", 50),
     "pipeline-prediction": ("pipeline_runner.prediction", 100),
+    "pipeline-auto": ("pipeline_auto.smollm", 150),
+    "pipeline-partition": ("pipeline_search.partition", 10),
     "pipeline-published": ("pipeline_search.published", 25),
     "pipeline-uneven": ("pipeline_search.uneven", 20),
     "pipeline-simulation": ("pipeline_search.simulation", 35),

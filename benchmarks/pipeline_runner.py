@@ -33,7 +33,7 @@ def _join_and_run(rank: int, store: str, function: Callable[[], None]) -> None:
     dist.destroy_process_group()
 
 
-def _on_two_ranks(function: Callable[[], None]) -> None:
+def on_two_ranks(function: Callable[[], None]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_join_and_run, (f"{folder}/store", function), nprocs=2)
 
@@ -47,7 +47,7 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _median_times(calls: Sequence[Call], rounds: int) -> list[float]:
+def median_times(calls: Sequence[Call], rounds: int) -> list[float]:
     """Both ranks must make the same number of calls, so no clock can decide it."""
     samples = [[_seconds(call) for call in calls] for _ in range(repeats(rounds))]
     return [statistics.median(each) for each in zip(*samples, strict=True)]
@@ -83,10 +83,10 @@ def _race_pytorch(width: int, length: int, rounds: int) -> None:
         module.zero_grad()
         peer.step(target=y, return_outputs=False) if rank else peer.step(x)
 
-    _median_times([ours, theirs], 1)
+    median_times([ours, theirs], 1)
     for weight, other in zip(runner.parameters(), module.parameters(), strict=True):
         torch.testing.assert_close(weight.grad, other.grad)
-    print_times(f"width {width}, length {length}", _median_times([ours, theirs], rounds))
+    print_times(f"width {width}, length {length}", median_times([ours, theirs], rounds))
 
 
 def _overhead() -> None:
@@ -122,8 +122,8 @@ def _prediction() -> None:
 
 
 def overhead() -> None:
-    _on_two_ranks(_overhead)
+    on_two_ranks(_overhead)
 
 
 def prediction() -> None:
-    _on_two_ranks(_prediction)
+    on_two_ranks(_prediction)

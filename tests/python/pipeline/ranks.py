@@ -1,11 +1,13 @@
 """Runs the body of a test on several real processes, joined by gloo on loopback or by NCCL."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import importlib
 import multiprocessing
 import os
+import pathlib
 import sys
 import tempfile
 import traceback
@@ -30,6 +32,7 @@ def _serve(rank, size, backend, store, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", "The .grad attribute", module="torch")  # torch.compile's own
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # PyTorch 2.10's checkpoints
     # Longer than a test waits, so that no test passes because the group timed out.
     timeout = datetime.timedelta(seconds=2 * PATIENCE)
     if backend != "gloo":
@@ -82,6 +85,16 @@ class _Group:
         for process in self._processes:
             process.kill()
         self._folder.cleanup()
+
+
+@contextlib.contextmanager
+def shared_folder():
+    """A temporary folder, which is the same on all ranks."""
+    with tempfile.TemporaryDirectory(prefix="tilewright-shared-") as own:
+        names = [own]
+        dist.broadcast_object_list(names)
+        yield pathlib.Path(names[0])
+        dist.barrier()
 
 
 _idle_groups = {}

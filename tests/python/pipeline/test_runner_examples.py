@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from pipeline.ranks import LOOPBACK
 from project.test_docs import EXAMPLE
@@ -28,8 +27,12 @@ def torchrun(*command):
     return process.stdout
 
 
-def test_the_manual_s_program_runs_under_torchrun(tmp_path):
-    ((program, output),) = EXAMPLE.findall((DOCS / "pipeline-training.md").read_text("utf-8"))
+@pytest.mark.parametrize("page", ["pipeline-training.md", "pipeline-models.md"])
+def test_the_manual_s_program_runs_under_torchrun(page, tmp_path, monkeypatch):
+    ((program, output),) = EXAMPLE.findall((DOCS / page).read_text("utf-8"))
+    if "transformers" in program:
+        pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(program, "utf-8")
     assert torchrun(tmp_path / "train.py").endswith(output)  # older gloo prints a greeting
 
@@ -47,21 +50,14 @@ def pretrained():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
-@pytest.mark.usefixtures("pretrained")
-def test_the_stages_of_gpt2_compute_the_stock_model_s_logits():
-    import pipeline_gpt2 as example
-
-    tokenizer, model = example.load()
-    tokenizer.pad_token = tokenizer.eos_token
-    tokens, mask, _ = example.batch_of(["A short line.", "A line of a few more words."], tokenizer)
-    with torch.no_grad():
-        logits = example.Back(model)(example.Front(model)(tokens, mask), mask)
-        for row, (line, kept) in enumerate(zip(tokens, mask, strict=True)):
-            expected = model(line[None, kept]).logits[0]
-            torch.testing.assert_close(logits[row, kept], expected, rtol=1e-5, atol=1e-4)
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("pretrained")
-def test_the_gpt2_example_runs_under_torchrun():
-    assert "match the unsplit model's" in torchrun(DOCS.parent / "examples" / "pipeline_gpt2.py")
+def test_the_gpt2_example_resumes_where_it_stopped(tmp_path):
+    def losses(folder, steps):
+        example = DOCS.parent / "examples" / "pipeline_gpt2.py"
+        output = torchrun(example, tmp_path / folder, f"--steps={steps}")
+        return [line for line in output.splitlines() if line.startswith("step ")]
+
+    unbroken = losses("unbroken", 3)
+    assert len(unbroken) == 3 and losses("resumed", 1) + losses("resumed", 2) == unbroken
+    assert (tmp_path / "resumed" / "model" / "model.safetensors").is_file()

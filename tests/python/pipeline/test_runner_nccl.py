@@ -117,4 +117,4 @@ def test_profile_s_clock_does_not_wait_for_a_pending_receive(monkeypatch):
         monkeypatch.setattr(module, "synchronize", lambda _=None: wait_for(*finish))
         monkeypatch.setattr(module, "current_stream", lambda _=None: compute)
     monkeypatch.setattr(profiling.time, "perf_counter", lambda: now)
-    assert profiling._now(torch.device("cuda", 0)) == 3
+    assert profiling.now(torch.device("cuda", 0)) == 3

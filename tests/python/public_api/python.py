@@ -15,7 +15,7 @@ MODULES = {
     "tilewright.offload": [],
     "tilewright.ops": [],
     "tilewright.ops.pruned": [],
-    "tilewright.pipeline": ["Runner", "profile"],
+    "tilewright.pipeline": ["Runner", "auto", "profile"],
 }
 # What Python writes by itself, and its versions differ in.
 IMPLIED = {"__new__", "__repr__", "__hash__", "__setattr__", "__delattr__", "__replace__"}

@@ -6,15 +6,20 @@ import weakref
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
+from pipeline.ranks import on_ranks
 from tilewright._torch_private import (
     aliases,
     allocations,
     assumption,
     autograd_graph,
     dynamo,
+    module_calls,
+    sharded_gradients,
     trees,
     version_counters,
 )
@@ -76,3 +81,28 @@ def test_finishing_nodes_recomputes_a_checkpoint_once():
     second, first = y.grad_fn, y.grad_fn.next_functions[0][0]
     autograd_graph.finish_nodes([(second, [torch.ones(2)], [1]), (first, [b.detach()], [1])])
     assert (len(calls), x.grad, a.grad.tolist(), b.grad.tolist()) == (2, None, [10, 10], [6, 6])
+
+
+def test_a_call_is_taken_over_ahead_of_hooks_and_of_compiled_code():
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda _module, _arguments, output: output + 1)
+    for compiles in (False, True):
+        if compiles:
+            module.compile(backend="eager")
+        before = dict(vars(module))
+        with module_calls.intercepted([module], lambda _, call, args, kwargs: (call(*args), args)):
+            assert module(torch.zeros(())) == (1, (0,))
+        assert vars(module) == before
+
+
+@on_ranks(2)
+def test_sharded_gradients_wait_until_the_pass_is_finished():
+    layer, rank = torch.nn.Linear(1, 2, bias=False), torch.distributed.get_rank()
+    fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+    layer.set_requires_gradient_sync(False)
+    for _ in range(2):
+        layer(torch.full((1,), 1.0 + rank)).sum().backward()
+    assert layer.weight.grad is None
+    layer.set_requires_gradient_sync(True)
+    sharded_gradients.finish_backward(layer)
+    assert layer.weight.grad.full_tensor().tolist() == [[3], [3]]  # the mean of 2 and 4

@@ -28,6 +28,7 @@ class Batch:
     inputs: tuple[Any, ...]  # for the first stage
     target: Any  # for the loss
     keywords: dict[str, Any]  # for every stage that takes them
+    has_loss: bool = True  # false if it is only for a prediction
 
     @functools.cached_property
     def _trees(self) -> list[tuple[str, list[Leaf], Build]]:
@@ -91,11 +92,15 @@ class Batch:
     def with_leaves(self, values: Iterable[Any]) -> "Batch":
         remaining = iter(values)
         inputs, target, *keywords = [build(remaining) for _, _, build in self._trees]
-        return Batch(inputs, target, dict(zip(self.keywords, keywords, strict=True)))
+        return Batch(inputs, target, dict(zip(self.keywords, keywords, strict=True)), self.has_loss)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         values = [leaf.value for leaf in self.leaves]
         return self.with_leaves(function(v) if isinstance(v, Tensor) else v for v in values)
+
+    def copy(self) -> "Batch":
+        """Neither in-place edits nor gradients reach the original from the copy."""
+        return self.map(lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone())
 
 
 def label(leaf: Leaf) -> str:

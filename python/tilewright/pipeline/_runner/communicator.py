@@ -16,6 +16,14 @@ T = TypeVar("T")
 _UNUSED_TAG = 0x7117E
 
 
+def require_process_group() -> None:
+    if not dist.is_initialized():
+        raise ArgumentError(
+            "a Runner needs a process group: start the program with torchrun, and call "
+            "torch.distributed.init_process_group first"
+        )
+
+
 class Communicator:
     """A process group and its device. Without torch.distributed, the group is this process."""
 
@@ -34,6 +42,13 @@ class Communicator:
         if device is None:
             device = "cpu" if "cpu" in self.backends else next(iter(self.backends))
         self.set_device(device)
+
+    @staticmethod
+    def alone(device: torch.device) -> "Communicator":
+        """A group of only this process, whose collectives send nothing."""
+        comm = Communicator(None, device)
+        comm.rank, comm.size = 0, 1
+        return comm
 
     def set_device(self, device: torch.device | str) -> None:
         self.device = torch.empty(0, device=device).device  # with its index
@@ -80,6 +95,12 @@ class Communicator:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(parts, tensor, group=self.group)
         return torch.stack(parts)
+
+    def concatenate(self, vector: Tensor) -> Tensor:
+        """Every rank's `vector`, of any length, one after another."""
+        lengths = [int(each) for each in self.gather_numbers(len(vector))[0]]
+        rows = self.stack(torch.nn.functional.pad(vector, (0, max(lengths) - len(vector))))
+        return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
     def gather_numbers(self, *numbers: float) -> list[tuple[float, ...]]:
         """For each of `numbers`, its value on every rank."""

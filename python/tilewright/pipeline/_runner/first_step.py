@@ -11,6 +11,8 @@ run by then, so the gradients are unchanged and training can continue.
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from tilewright._errors import Error
 from tilewright.pipeline._runner.stage_graph import StageGraph
 from tilewright.pipeline._runner.step import Program, RankContext, StepData, StepExecutor
@@ -85,7 +87,7 @@ class FirstStepExecutor(StepExecutor):
             return super()._compute(graph, stage, microbatch)
         try:
             results = super()._compute(graph, stage, microbatch)
-            self._rank.check_outputs(stage, [each for each in results if each is not None])
+            self._rank.check_outputs(stage, [each for each in results if isinstance(each, Tensor)])
         except Exception as error:
             # The last stage's own errors keep their types, as they do in any other step.
             if stage == self._last and not isinstance(error, Error):

@@ -19,7 +19,10 @@ def total(terms: Iterable[Tensor | None]) -> Tensor | None:
 def sum_over(
     comm: Communicator, ranks: Sequence[int], like: Tensor, own: Tensor | None
 ) -> Tensor | None:
-    """Sums `own` over `ranks`, which alone call this. All add in one order, so their sums agree."""
+    """Sums `own` over `ranks`, which alone call this. All add in one order, so their sums agree.
+
+    The result may overwrite `own`.
+    """
     peers = [rank for rank in ranks if rank != comm.rank]
     if not peers:
         return own
@@ -34,6 +37,8 @@ def sum_over(
         [(peer, piece) for peer in peers for piece in pieces],
         [(peer, piece) for peer in peers for piece in received[peer]],
     )
+    if own is not None and len(peers) == len(pieces) == len(received[peers[0]]) == 1:
+        return own.add_(received[peers[0]][0].to(own.device))  # two terms have only one order
     return total(_from_dense_parts(like, received.get(rank, pieces)) for rank in ranks)
 
 

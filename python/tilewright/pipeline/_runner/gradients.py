@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tilewright._errors import ArgumentError
 from tilewright.pipeline._runner.communicator import Communicator
 from tilewright.pipeline._runner.gradient_sums import sum_over, total
+from tilewright.pipeline._runner.sharding import is_sharded, local
 from tilewright.pipeline._runner.splitting import graph_below, leaves_among
 from tilewright.pipeline._runner.stage import StageModule
 from tilewright.pipeline._runner.tied_weights import WeightName
@@ -42,16 +43,26 @@ class GradientSync:
         foreign = {w: at for w, at in visible.items() if not any(p.stage in stages for p in at)}
         self._foreign = WeakIdKeyDictionary(foreign)
         self._may_overflow: list[Tensor] = []
-        self._ties = {}
-        for places in ties:
+        self._placement, self._stages = placement, stages
+        self._tied = [places for places in ties if any(each.stage in stages for each in places)]
+        for copy in (copy for tie in self._ties.values() for copy in tie.copies):
+            if copy.device != comm.device:  # the loss shares it with another rank's stage
+                copy.data = copy.data.to(comm.device)
+
+    @property
+    def _ties(self) -> dict[str, _Tie]:
+        """Looked up each time, since sharding a stage replaces its parameters."""
+        ties, stages = {}, self._stages
+        for places in self._tied:
             copies = [each.weight_in(stages[each.stage]) for each in places if each.stage in stages]
-            ranks = [placement[each.stage] for each in places]
-            if copies:
-                label = " and ".join(map(str, places))
-                self._ties[label] = _Tie(list(dict.fromkeys(ranks)), list(dict.fromkeys(copies)))
-            for copy in copies:
-                if copy.device != comm.device:  # the loss shares it with another rank's stage
-                    copy.data = copy.data.to(comm.device)
+            ranks = [self._placement[each.stage] for each in places]
+            label = " and ".join(map(str, places))
+            ties[label] = _Tie(list(dict.fromkeys(ranks)), list(dict.fromkeys(copies)))
+        return ties
+
+    def tie_labels(self) -> dict[Tensor, str]:
+        """For each local copy of a tied weight, a name that its other copies have too."""
+        return {copy: label for label, tie in self._ties.items() for copy in tie.copies}
 
     def parameters(self) -> list[nn.Parameter]:
         """The parameters of this rank's modules, and its other copies of tied weights."""
@@ -69,6 +80,7 @@ class GradientSync:
         return {
             label: [
                 f"{'trained' if each.requires_grad else 'frozen'} {each.dtype}{list(each.shape)}"
+                f"{' in shards' if is_sharded(each) else ''}"
                 for each in tie.copies
             ]
             for label, tie in self._ties.items()
@@ -90,18 +102,26 @@ class GradientSync:
     def broadcast_weights(self) -> None:
         """Gives every copy of a weight the value of the original."""
         for ranks, copies in self._ties.values():
-            value = copies[0].contiguous()
+            value = local(copies[0]).contiguous()
             if self._comm.rank == ranks[0]:
                 self._comm.exchange([(rank, value) for rank in ranks[1:]], [])
             else:
                 self._comm.exchange([], [(ranks[0], value)])
             for copy in copies:
-                copy.copy_(value)
+                local(copy).copy_(value)
         if self._replicas:
-            for tensor in (*self.weights(), *self._owned.buffers()):
+            models = [each.part.unsplit for each in self._stages.values() if each.part is not None]
+            buffers = [
+                each for each in nn.ModuleList([self._owned, *models]).buffers() if not each.is_meta
+            ]
+            for tensor in (*self._replicated(), *buffers):
                 value = tensor.detach().to(self._comm.device).contiguous()
                 self._replicas.broadcast(value, 0)
                 tensor.copy_(value)
+
+    def _replicated(self) -> list[Tensor]:
+        """The weights of which each replica has a whole copy."""
+        return [each for each in self.weights() if not is_sharded(each)]
 
     def _duplicates(self) -> set[Tensor]:
         """The copies of tied weights that are not the originals."""
@@ -120,7 +140,7 @@ class GradientSync:
             self._may_overflow = [*own, *(each for each in others if self._are_finite([each]))]
         # Every copy holds the gradient of earlier steps, and the next sum must count it once.
         is_replica = self._replicas is not None and self._replicas.rank > 0
-        for weight in self.weights() if is_replica else self._duplicates():
+        for weight in self._duplicates().union(self._replicated() if is_replica else ()):
             if weight.requires_grad and weight.grad is not None:
                 weight.grad.zero_()
 
@@ -128,14 +148,14 @@ class GradientSync:
     def sum_tied(self) -> None:
         for ranks, copies in self._ties.values():
             if copies[0].requires_grad and (len(ranks) > 1 or len(copies) > 1):
-                own = total(copy.grad for copy in copies)
-                _set_gradients(copies, sum_over(self._comm, ranks, copies[0], own))
+                own = total(local(copy.grad) for copy in copies if copy.grad is not None)
+                _set_gradients(copies, sum_over(self._comm, ranks, local(copies[0]), own))
 
     @torch.no_grad()
     def sum_replicas(self) -> None:
         if not (replicas := self._replicas):
             return
-        weights = self.weights()
+        weights = self._replicated()
         found = [weight.grad if weight.requires_grad else None for weight in weights]
         kinds = [[g is not None and g.is_sparse == s for g in found] for s in (False, True)]
         users = torch.tensor(kinds, dtype=torch.int32, device=replicas.device)
@@ -152,7 +172,7 @@ class GradientSync:
             _set_gradients([weight], gradient)
 
     def _values(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        found = [weight.grad for weight in weights if weight.grad is not None]
+        found = [local(weight.grad) for weight in weights if weight.grad is not None]
         values = [each.coalesce().values() if each.is_sparse else each for each in found]
         return [each for each in values if each.numel()]
 
@@ -163,7 +183,10 @@ class GradientSync:
 
     def has_overflowed(self) -> bool:
         """Whether any gradient is not finite. Always false unless the step was scaled."""
-        return not self._are_finite(self._may_overflow)
+        overflowed = not self._are_finite(self._may_overflow)
+        if self._replicas and any(map(is_sharded, self._may_overflow)):
+            return any(self._replicas.gather_numbers(overflowed)[0])
+        return overflowed
 
     def clip(self, factor: Tensor) -> None:
         _multiply(self.parameters(), factor)
@@ -178,14 +201,25 @@ class GradientSync:
 
     @torch.no_grad()
     def norm(self, order: float) -> Tensor:
-        duplicates, device = self._duplicates(), self._comm.device
-        norms = [torch.zeros((), dtype=torch.float64, device=device)]
-        for values in self._values(each for each in self.parameters() if each not in duplicates):
-            norm = torch.linalg.vector_norm(values, order, dtype=_wide(values))
-            norms.append(norm.to(device, torch.float64))
-        own = torch.linalg.vector_norm(torch.stack(norms), order)
-        result: Tensor = torch.linalg.vector_norm(self._comm.stack(own), order)
+        """Sorts the tensors' own norms, so that the result does not depend on the cut."""
+        duplicates = self._duplicates()
+        weights = [each for each in self.parameters() if each not in duplicates]
+        norms = self._norms((each for each in weights if not is_sharded(each)), order)
+        if shards := list(filter(is_sharded, weights)):
+            if not self._replicas:
+                raise ArgumentError("the norm of sharded weights needs their data_group")
+            norms = torch.cat([norms, self._replicas.concatenate(self._norms(shards, order))])
+        norms = self._comm.concatenate(norms)
+        terms = torch.cat([norms.new_zeros(1), norms[norms != 0].sort().values])
+        result: Tensor = torch.linalg.vector_norm(terms, order)
         return result
+
+    def _norms(self, weights: Iterable[Tensor], order: float) -> Tensor:
+        norms = [torch.zeros((), dtype=torch.float64, device=self._comm.device)]
+        for values in self._values(weights):
+            norm = torch.linalg.vector_norm(values, order, dtype=_wide(values))
+            norms.append(norm.to(self._comm.device, torch.float64))
+        return torch.stack(norms)
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
@@ -196,7 +230,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _multiply(weights: Iterable[Tensor], factor: Tensor) -> None:
     for weight in weights:
         if weight.grad is not None:
-            weight.grad.mul_(factor.to(weight.device))
+            local(weight.grad).mul_(factor.to(weight.device))
 
 
 def _set_gradients(weights: Sequence[Tensor], gradient: Tensor | None) -> None:
@@ -209,4 +243,4 @@ def _set_gradients(weights: Sequence[Tensor], gradient: Tensor | None) -> None:
         else:
             if weight.grad is None or weight.grad.is_sparse:
                 weight.grad = torch.empty_like(weight)
-            weight.grad.copy_(gradient)
+            local(weight.grad).copy_(gradient)

@@ -77,7 +77,8 @@ class ListGuard:
             )
 
         keywords = {name: guarded(name, value) for name, value in batch.keywords.items()}
-        return Batch(guarded(INPUTS, batch.inputs), guarded(TARGET, batch.target), keywords)
+        inputs, target = guarded(INPUTS, batch.inputs), guarded(TARGET, batch.target)
+        return Batch(inputs, target, keywords, batch.has_loss)
 
     def _keeps_its_structure(self, batch: Batch, rows: int) -> bool:
         """Whether the batch's lists had these lengths in a batch with another number of rows."""

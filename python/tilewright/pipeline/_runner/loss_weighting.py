@@ -38,6 +38,16 @@ class _Record(NamedTuple):
     means: list[_ObservedMean]
 
 
+def check_reduction(loss: object, reduction: str, count: object) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ArgumentError(f'reduction must be "mean" or "sum", not {reduction!r}')
+    if reduction == "sum" and count is not None:
+        raise ArgumentError('count weights means, so it has no use with reduction="sum"')
+    declared = getattr(loss, "reduction", None)
+    if declared in ("mean", "sum") and declared != reduction:
+        raise ArgumentError(f'the loss returns a {declared}, so give reduction="{declared}"')
+
+
 class LossWeighting:
     """Runs the last stage and its loss for one step.
 
@@ -111,7 +121,8 @@ class LossWeighting:
         part, means = self._parts[microbatch], MeanTracer(self._targets(microbatch))
         # A stage that is given the target may take the mean itself, as transformers' models do.
         targets = set(part.tensors(TARGET))
-        has_target = self._reduction == "mean" and not targets.isdisjoint(self._keywords(part))
+        is_given = self._stage.takes_target or not targets.isdisjoint(self._keywords(part))
+        has_target = self._reduction == "mean" and is_given
         mode = TracingMode(means)
         with mode if has_target else contextlib.nullcontext():
             output = self._stage(arguments, part)

@@ -4,8 +4,10 @@ The whole batch's mean is the average of the microbatches' means, each weighted 
 divisor is not always the number of rows: a loss may skip padding, weigh classes, or apply a mask.
 """
 
+import contextlib
 import numbers
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -334,6 +336,19 @@ def _takes_some_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return False
 
 
+_is_tracing = ContextVar("is_tracing", default=True)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For code that is known to take no part in the loss's means, since tracing it takes time."""
+    token = _is_tracing.set(False)
+    try:
+        yield
+    finally:
+        _is_tracing.reset(token)
+
+
 class TracingMode(TorchFunctionMode):
     """Passes each PyTorch function that a loss calls to a `MeanTracer`, and changes no result."""
 
@@ -350,7 +365,7 @@ class TracingMode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
             self._record_compiled(func, args, kwargs, result)
-        elif self._means is not None:
+        elif self._means is not None and _is_tracing.get():
             self._means.record(func, args, kwargs, result)
         return result
 

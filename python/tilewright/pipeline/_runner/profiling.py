@@ -133,7 +133,7 @@ def _costs(figures: list[Measurements], stages_per_rank: float | None) -> Costs:
     )
 
 
-def _now(device: torch.device) -> float:
+def now(device: torch.device) -> float:
     """Waits for the compute stream alone: a receive on NCCL's streams waits for another rank."""
     if device.type != "cpu":
         torch.accelerator.current_stream(device).synchronize()
@@ -162,9 +162,9 @@ class _TimedStep(StepExecutor):
         self.seconds: dict[tuple[int, str], float] = collections.defaultdict(float)
 
     def perform(self, position: int, kind: str, stage: int, microbatch: int) -> None:
-        start = _now(self._comm.device)
+        start = now(self._comm.device)
         super().perform(position, kind, stage, microbatch)
-        self.seconds[stage, self._names[kind[-1]]] += _now(self._comm.device) - start
+        self.seconds[stage, self._names[kind[-1]]] += now(self._comm.device) - start
 
 
 class _Profiler:
@@ -195,14 +195,10 @@ class _Profiler:
             for index, holder in enumerate(self._placement)
         ]
 
-    def _copy(self) -> Batch:
-        """Copies the batch, so that neither in-place edits nor gradients reach the caller's."""
-        return self._batch.map(lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone())
-
     def _work(self, count: int) -> StepData:
         sizes = [self._rows] * count
-        microbatches, weighting = Microbatches(self._copy(), [self._rows]), None
-        microbatches.parts += [self._copy() for _ in range(count - 1)]
+        microbatches, weighting = Microbatches(self._batch.copy(), [self._rows]), None
+        microbatches.parts += [self._batch.copy() for _ in range(count - 1)]
         last = self._rank.stages.get(len(self._placement) - 1)
         if last:
             weighting = LossWeighting(
@@ -233,7 +229,7 @@ class _Profiler:
     def _memory(self, index: int) -> Measurements:
         """The bytes of the weights, and of a microbatch after its forward and its input pass."""
         stage, device, after = self._rank.stages[index], self._comm.device, self._before(index + 1)
-        graph, batch = StageGraph(device), self._copy()
+        graph, batch = StageGraph(device), self._batch.copy()
 
         def forward() -> list[Tensor]:
             received = [each.clone() for each in self._first.received[index]]
@@ -286,10 +282,10 @@ class _Profiler:
                 payload = [(peer, spec.empty(comm.device)) for spec in specs]
                 trips = []
                 for _ in range(_ROUND_TRIPS):
-                    start = _now(comm.device)
+                    start = now(comm.device)
                     for sender in pair:
                         comm.exchange(*((payload, []) if sender == comm.rank else ([], payload)))
-                    trips.append(_now(comm.device) - start)
+                    trips.append(now(comm.device) - start)
                 own[index] = statistics.median(trips) / 2
         gathered = comm.gather(own)
         times = [gathered[rank].get(index, 0.0) for index, rank in enumerate(self._placement[:-1])]

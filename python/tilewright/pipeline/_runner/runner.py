@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, SupportsFloat
 
@@ -14,14 +15,16 @@ from torch import Tensor, nn
 from tilewright._core.pipeline import Costs, Schedule
 from tilewright._errors import ArgumentError, Error, ScheduleError
 from tilewright.offload import Offloader
-from tilewright.pipeline._runner import tied_weights
+from tilewright.pipeline._runner import sharding, tied_weights
 from tilewright.pipeline._runner.batch import Batch, microbatch_sizes
 from tilewright.pipeline._runner.call_checker import CallChecker, CallDescription, check_scales
-from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.checkpoints import checkpoint
+from tilewright.pipeline._runner.checkpoints.named_state import PipelineState
+from tilewright.pipeline._runner.communicator import Communicator, require_process_group
 from tilewright.pipeline._runner.first_step import FirstStepExecutor
 from tilewright.pipeline._runner.gradients import GradientSync
 from tilewright.pipeline._runner.loss_check import LossCheck
-from tilewright.pipeline._runner.loss_weighting import LossWeighting
+from tilewright.pipeline._runner.loss_weighting import LossWeighting, check_reduction
 from tilewright.pipeline._runner.microbatches import Microbatches, join_outputs, split_batch
 from tilewright.pipeline._runner.stage import (
     Loss,
@@ -80,12 +83,12 @@ class Runner:
         costs: Costs | None = None,
         offloader: Offloader | None = None,
     ) -> None:
-        if not dist.is_initialized():
-            raise ArgumentError(
-                "a Runner needs a process group: start the program with torchrun, and call "
-                "torch.distributed.init_process_group first"
-            )
+        require_process_group()
         self._comm = comm = Communicator(group, device)
+        if data_group is None and isinstance(stages, Iterable):
+            data_group = sharding.group_of(
+                stages.values() if isinstance(stages, Mapping) else stages
+            )
         replicas = None if data_group is None else Communicator(data_group, comm.device)
         self._replicas, self._schedule, self._offloader = replicas, schedule, offloader
         self._reduction, self._count = reduction, count
@@ -94,12 +97,14 @@ class Runner:
 
         def make_stages() -> tuple[bytes, tied_weights.LocalTies]:
             self._check_options(costs)
+            check_reduction(loss, reduction, count)
             self._programs = {
                 training: Program(schedule.program(comm.rank, costs, training=training))
                 for training in (False, True)
             }
             modules = modules_by_stage(stages)
             self._stages = self._own_stages(modules, loss)
+            sharding.check_meshes(self._modules(), replicas)
             digest = hashlib.sha256(f"{schedule.csv()}{costs or Costs()}".encode()).digest()
             return digest, tied_weights.find_local_ties(modules, loss, tied, schedule.stages)
 
@@ -118,6 +123,8 @@ class Runner:
                     "the ranks were given different schedules or costs; a search must start from "
                     "the same costs on all"
                 )
+            if len(set(comm.gather(replicas and replicas.size))) > 1:
+                raise ArgumentError("all ranks must give a data_group of one size, or none must")
             self._placement = schedule.placement
             choose_device(comm, self._stages.values(), device)
             tied_weights.check_ties(comm.run_on_all(find_ties))
@@ -163,7 +170,7 @@ class Runner:
     @torch.no_grad()
     def predict(self, /, *inputs: Any, **keywords: Any) -> Any:
         """The last stage's output for the whole batch on its rank, and None on the others."""
-        return self._run("predict", Batch(inputs, None, keywords))
+        return self._run("predict", Batch(inputs, None, keywords, has_loss=False))
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm over all ranks' `parameters`, on every rank. A tied weight counts once."""
@@ -179,6 +186,42 @@ class Runner:
         norm = self.grad_norm(norm_type)
         self._gradients.clip((max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
+
+    def save(
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        """Saves the weights, buffers and random state of all ranks, and their optimisers' state.
+
+        All ranks call this, with a folder that they share. A checkpoint that is already there
+        stays whole until the new one is.
+        """
+        checkpoint.save(self._state(), folder, optimizer)
+
+    def load(
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        """Reads this rank's part of a checkpoint from `save`, or of a pretrained model's folder.
+
+        All ranks call this. The checkpoint may be from another cut, or another number of ranks.
+        If a tensor is missing or does not match, all ranks raise, and nothing is changed.
+        """
+        checkpoint.load(self._state(), folder, optimizer)
+
+    def gather(self) -> dict[str, Any] | None:
+        """A copy of the unsplit model's `state_dict` on the CPU of the first rank, else None."""
+        return self._state().gather()
+
+    def _modules(self) -> list[nn.Module]:
+        """Those of the stages and of the loss."""
+        return [stage.owned for stage in self._stages.values()]
+
+    def _state(self) -> PipelineState:
+        self._require_unbroken()
+        return PipelineState(self._comm, self._replicas, self._stages, self._gradients.tie_labels())
+
+    def _require_unbroken(self) -> None:
+        if self._is_broken:
+            raise RuntimeError("an earlier call failed part-way, and broke the process group")
 
     def _check_options(self, costs: Costs | None) -> None:
         schedule, comm = self._schedule, self._comm
@@ -197,10 +240,6 @@ class Runner:
             raise ArgumentError(f"costs is a {type(costs).__name__}, not a pipeline.Costs")
         if not isinstance(self._offloader, Offloader | None):
             raise ArgumentError(f"offloader is a {type(self._offloader).__name__}, no Offloader")
-        if self._reduction not in ("mean", "sum"):
-            raise ArgumentError(f'reduction must be "mean" or "sum", not {self._reduction!r}')
-        if self._reduction == "sum" and self._count is not None:
-            raise ArgumentError('count weights means, so it has no use with reduction="sum"')
 
     def _own_stages(
         self, modules: dict[int, nn.Module], loss: Loss | None
@@ -211,9 +250,6 @@ class Runner:
                 f"the schedule has {count} stages, and this rank runs {own}, but it was given "
                 f"modules for {sorted(modules)}"
             )
-        declared = getattr(loss, "reduction", None)
-        if declared in ("mean", "sum") and declared != self._reduction:
-            raise ArgumentError(f'the loss returns a {declared}, so give reduction="{declared}"')
         return {i: StageModule(i, modules[i], loss if i == count - 1 else None) for i in own}
 
     def _join_replicas(self, replicas: Communicator) -> None:
@@ -228,8 +264,7 @@ class Runner:
         return self._replicas.sharing_refusals() if self._replicas else contextlib.nullcontext()
 
     def _run(self, method: str, batch: Batch, loss_scale: float = 1.0) -> Any:
-        if self._is_broken:
-            raise RuntimeError("an earlier call failed part-way, and broke the process group")
+        self._require_unbroken()
         with self._aborting_on_failure(unless=Error):
             work = self._prepare(method, batch, loss_scale)
         training, layout = method == "step", work.layout
@@ -239,7 +274,8 @@ class Runner:
         with self._aborting_on_failure():
             if training:
                 self._gradients.begin_step(is_scaled=self._is_scaled(work))
-            step.run()
+            with sharding.unsharded(self._modules(), self._replicas):
+                step.run()
             if training:
                 self._gradients.sum_tied()
                 # The graph that made the batch may use the stages' weights, so this comes first.
@@ -267,6 +303,12 @@ class Runner:
                 raise ArgumentError("step needs gradients enabled; evaluate works without them")
             if not 0 < loss_scale < math.inf:
                 raise ArgumentError(f"loss_scale must be positive and finite, not {loss_scale}")
+            sharding.check_meshes(self._modules(), self._replicas)
+            for index, stage in self._stages.items():
+                stage.require_values()
+                needs_target = stage.part is not None and stage.part.needs_target
+                if needs_target and batch.has_loss and batch.target is None:
+                    raise ArgumentError(f"{method} needs a target, since stage {index} reads it")
             if last and last.loss is None:
                 raise ArgumentError(f"{method} needs a Runner that was given a loss")
             if last and batch.target is None:

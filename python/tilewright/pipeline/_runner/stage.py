@@ -2,22 +2,51 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tilewright._errors import ArgumentError
 from tilewright._torch_private.dynamo import uncompiled
 from tilewright.pipeline._runner.batch import Batch
 from tilewright.pipeline._runner.captures import captured_weights
 from tilewright.pipeline._runner.communicator import Communicator
+from tilewright.pipeline._runner.stage_graph import Values
 
 Modules: TypeAlias = Mapping[int, nn.Module] | Sequence[nn.Module | None] | nn.ModuleList
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 
-_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, FullyShardedDataParallel)
+
+
+class ModelPart(nn.Module):
+    """A stage that `auto` has cut from a model. It trains or evaluates as that model does."""
+
+    unsplit: nn.Module
+    takes_target = needs_target = False
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        vars(self)["unsplit"] = model  # no submodule, since most of it is on other ranks
+        self.unfilled: set[str] = set()  # the tensors that have memory, but no values yet
+
+    def train(self, mode: bool = True) -> "ModelPart":
+        self.unsplit.train(mode)
+        return super().train(mode)
+
+    def in_model(self) -> AbstractContextManager[None]:
+        """Within the block, `unsplit` has this module's parameters."""
+        raise NotImplementedError
+
+    def holds(self, key: str, value: object) -> bool:
+        """Whether an entry of the model's `state_dict` is this stage's."""
+        raise NotImplementedError
+
+    def target_keywords(self, batch: Batch) -> dict[str, Any]:
+        raise NotImplementedError
 
 
 class StageModule:
@@ -25,12 +54,14 @@ class StageModule:
         """Only the last stage has a `loss`."""
         self.index, self.module, self.loss = index, module, loss
         self.owned = nn.ModuleList(each for each in (module, loss) if isinstance(each, nn.Module))
+        self.part = module if isinstance(module, ModelPart) else None
+        self.takes_target = self.part is not None and self.part.takes_target
         self.loss_weights = captured_weights(loss)
         for part in self.owned.modules():
-            if isinstance(part, _DATA_PARALLEL):
+            if isinstance(part, DATA_PARALLEL):
                 raise ArgumentError(
                     f"stage {index} is wrapped in {type(part).__name__}; give the plain module, "
-                    "and the group of its replicas as data_group"
+                    "or shard it with fully_shard, and the group of its replicas as data_group"
                 )
         parameters = inspect.signature(uncompiled(module).forward).parameters.values()
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -39,13 +70,22 @@ class StageModule:
     def takes(self, keyword: str) -> bool:
         return self._takes_any or keyword in self._names
 
-    def __call__(self, received: Sequence[Tensor | None], batch: Batch) -> Any:
+    def __call__(self, received: Values, batch: Batch) -> Any:
         keywords = {name: value for name, value in batch.keywords.items() if self.takes(name)}
+        if self.part is not None:
+            keywords |= self.part.target_keywords(batch)
         return self.module(*(received if self.index else batch.inputs), **keywords)
+
+    def require_values(self) -> None:
+        if self.part is not None and self.part.unfilled:
+            raise ArgumentError(
+                f"{min(self.part.unfilled)} has no values, since it began on the meta device; "
+                "call runner.load with a pretrained folder or a checkpoint first"
+            )
 
     def signature(self) -> Iterator[object]:
         """The properties of the module that the shapes and types of its outputs may depend on."""
-        yield self.module.training
+        yield (self.module if self.part is None else self.part.unsplit).training
         yield [(weight.requires_grad, weight.dtype) for weight in self.owned.parameters()]
 
 

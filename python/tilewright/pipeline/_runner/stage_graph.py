@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,15 @@ from tilewright._errors import ArgumentError
 from tilewright._torch_private.aliases import editable_alias
 from tilewright.pipeline._runner.splitting import SplitBackward, find_split
 
-Values = Sequence[Tensor | None]
+
+@dataclass(frozen=True)
+class Constant:
+    """A value that depends only on the shapes of the batch, and so travels with the shapes."""
+
+    value: Any = field(repr=False)
+
+
+Values = Sequence[Tensor | Constant | None]
 
 
 class TensorSpec(NamedTuple):
@@ -33,13 +41,13 @@ class TensorSpec(NamedTuple):
 class Boundary:
     """Describes the values that one stage returns as the next stage's arguments."""
 
-    specs: tuple[TensorSpec | None, ...] = ()
+    specs: tuple[TensorSpec | Constant | None, ...] = ()
 
     @staticmethod
     def of(values: Values) -> "Boundary":
         return Boundary(
             tuple(
-                v if v is None else TensorSpec(tuple(v.shape), v.dtype, v.requires_grad)
+                TensorSpec(tuple(v.shape), v.dtype, v.requires_grad) if isinstance(v, Tensor) else v
                 for v in values
             )
         )
@@ -47,12 +55,12 @@ class Boundary:
     @property
     def tensors(self) -> list[TensorSpec]:
         """The tensors that are sent to the next stage."""
-        return [spec for spec in self.specs if spec]
+        return [spec for spec in self.specs if isinstance(spec, TensorSpec)]
 
     @property
     def gradients(self) -> list[TensorSpec]:
         """The gradients that the next stage sends back."""
-        return [spec for spec in self.specs if spec and spec.gradient]
+        return [spec for spec in self.tensors if spec.gradient]
 
     def check(self, values: Values, stage: int) -> None:
         found = Boundary.of(values).specs
@@ -64,20 +72,22 @@ class Boundary:
             )
 
 
-def _fits(found: TensorSpec | None, expected: TensorSpec | None) -> bool:
+def _fits(found: object, expected: object) -> bool:
     """A value may stop requiring a gradient, as when a layer is dropped."""
-    return found == expected or (found is not None and found._replace(gradient=True) == expected)
+    return found == expected or (
+        isinstance(found, TensorSpec) and found._replace(gradient=True) == expected
+    )
 
 
 def values_of(output: Any, stage: int, device: torch.device) -> Values:
     values = output if isinstance(output, tuple | list) else [output]
     for value in values:
-        if value is not None and not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | Constant | None):
             raise ArgumentError(
                 f"stage {stage} returned a {type(value).__name__}; all stages but the last must "
                 "return a tensor, or a tuple of tensors and None"
             )
-        if value is not None and (value.device != device or value.layout != torch.strided):
+        if isinstance(value, Tensor) and (value.device != device or value.layout != torch.strided):
             raise ArgumentError(
                 f"stage {stage} returned a {value.layout} tensor on {value.device}; only dense "
                 f"tensors on {device} can be sent"
@@ -97,18 +107,18 @@ class StageGraph:
 
     def make_inputs(self, boundary: Boundary, tensors: Sequence[Tensor]) -> Values:
         """Turns received tensors into the stage's arguments, which the stage may edit in place."""
-        remaining, values = iter(tensors), list[Tensor | None]()
+        remaining, values = iter(tensors), list[Tensor | Constant | None]()
         for spec in boundary.specs:
-            value = None if spec is None else next(remaining)
-            if value is not None and spec is not None and spec.gradient:
-                self._inputs.append(value.detach().requires_grad_())
-                value = editable_alias(self._inputs[-1])
-            values.append(value)
+            if isinstance(spec, TensorSpec) and spec.gradient:
+                self._inputs.append(next(remaining).detach().requires_grad_())
+                values.append(editable_alias(self._inputs[-1]))
+            else:
+                values.append(next(remaining) if isinstance(spec, TensorSpec) else spec)
         return values
 
     def set_outputs(self, boundary: Boundary, values: Values) -> list[Tensor]:
         """Records the stage's outputs, and returns the tensors to send to the next stage."""
-        tensors = [value.contiguous() for value in values if value is not None]
+        tensors = [value.contiguous() for value in values if isinstance(value, Tensor)]
         specs = boundary.tensors
         self._outputs = [each for each, spec in zip(tensors, specs, strict=True) if spec.gradient]
         return [_plain(each) for each in tensors]
@@ -119,6 +129,9 @@ class StageGraph:
             return []
         self._outputs = [loss]
         return [torch.ones_like(loss) * scale]
+
+    def unit_gradients(self) -> list[Tensor]:
+        return [torch.ones_like(each) for each in self._outputs]
 
     def backward(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """The whole backward pass. Returns the gradients of the inputs."""

@@ -16,11 +16,14 @@ from tilewright.pipeline._runner.captures import is_library
 
 
 @contextlib.contextmanager
-def restoring_state(roots: Iterable[object], device: torch.device) -> Iterator[None]:
+def restoring_state(
+    roots: Iterable[object], device: torch.device, *, parameters: bool = True
+) -> Iterator[None]:
     """Restores the random generators, and the attributes, containers and tensors below `roots`.
 
     Inside the block, weights start without gradients. Attributes are restored too, because a module
-    may keep a buffer consistent with a Python number, such as the length of a cache.
+    may keep a buffer consistent with a Python number, such as the length of a cache. Unless
+    `parameters`, those are left as the block leaves them.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -28,7 +31,7 @@ def restoring_state(roots: Iterable[object], device: torch.device) -> Iterator[N
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         pending, seen = list(roots), set()
         for thing in pending:
-            if id(thing) not in seen:
+            if id(thing) not in seen and (parameters or not isinstance(thing, nn.Parameter)):
                 seen.add(id(thing))
                 pending += _save(thing, stack.callback)
         yield

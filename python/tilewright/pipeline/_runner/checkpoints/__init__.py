@@ -1,0 +1,1 @@
+"""Saves, loads and gathers the state of a pipeline."""
