@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+import whole_stack
 from pipeline.nccl_double import posing_as_nccl
 from pipeline.ranks import on_ranks
 from pipeline.whole_models import (
@@ -220,6 +221,34 @@ def test_a_transducer_whose_predictor_reads_the_labels():
         assert_same_step(runner, model, whole, *inputs, target=labels, tolerance=1e-5)
     with pytest.raises(tw.ArgumentError, match="needs a target, since stage 0 reads it"):
         runner.step(*inputs, target=labels if dist.get_rank() else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["FASTEST", "FUSED"])
+@on_ranks(2)
+def test_the_transducer_of_the_whole_stack(run):
+    """Its attention residuals mix all earlier outputs, in the code between the layers."""
+
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            size = whole_stack.Size(3, 64, [], "1MiB")
+            self.encoder, self.predictor, self.loss = whole_stack.modules(
+                size, getattr(whole_stack, run)
+            )
+
+        def forward(self, features, frames, counts, labels):
+            states = self.predictor(self.encoder(features, frames), labels)
+            return self.loss(states, (labels, frames, counts))
+
+    features, labels, *lengths = whole_stack.random_batch([(9, 3), (7, 2), (8, 3), (5, 1)])
+    for start in (1, 4, 7, 8):
+        model = Whole()
+        for mix in model.encoder.attn_res.mixes:
+            nn.init.normal_(mix.query, std=0.1)
+        whole = copy.deepcopy(model)
+        runner = auto(model, features, *lengths, starts=[0, start], target=labels)
+        assert_same_step(runner, model, whole, features, *lengths, target=labels, tolerance=1e-4)
 
 
 @on_ranks(2)

@@ -27,7 +27,9 @@ def torchrun(*command):
     return process.stdout
 
 
-@pytest.mark.parametrize("page", ["pipeline-training.md", "pipeline-models.md"])
+@pytest.mark.parametrize(
+    "page", ["pipeline-training.md", pytest.param("pipeline-models.md", marks=pytest.mark.slow)]
+)
 def test_the_manual_s_program_runs_under_torchrun(page, tmp_path, monkeypatch):
     ((program, output),) = EXAMPLE.findall((DOCS / page).read_text("utf-8"))
     if "transformers" in program:
