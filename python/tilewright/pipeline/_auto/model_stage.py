@@ -59,12 +59,8 @@ class ModelStage(ModelPart):
         self, split: SplitModel, start: int, end: int, recomputed: Collection[int] = ()
     ) -> None:
         super().__init__(split.model)
-        self.split_model, self.first_layer, self.end_layer, self.recomputed_layers = (
-            split,
-            start,
-            end,
-            set(recomputed),
-        )
+        self.split_model, self.first_layer, self.end_layer = split, start, end
+        self.recomputed_layers = set(recomputed)
         self.is_last = end == len(split.names)
         self.received_outputs = split.flow.crossing(start)
         self.sent_outputs = [] if self.is_last else split.flow.crossing(end)
