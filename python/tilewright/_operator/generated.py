@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -50,6 +51,7 @@ class _Saving(NamedTuple):
     wanted: list[int]  # positions among the inputs
     saved: list[int]  # places among the leaves
     unread: list[int]
+    copied: list[int]  # arrays of other libraries, whose changes autograd would not notice
     backwards: dict[object, Specialised]
 
 
@@ -76,7 +78,14 @@ class EagerKernel:
             return False
         refuse_transforms(self.name)
         for position in self._written:
-            if any(tensor.requires_grad for tensor in tensors_among([inputs[position]])):
+            written = tensors_among([inputs[position]])
+            others = tensors_among([*inputs[:position], *inputs[position + 1 :]])
+            if dispatcher.any_is_alias(tuple(written), others):
+                raise NoDerivativeError(
+                    f"{self.name} writes {self.kernel.inputs[position]}, which shares memory with "
+                    "another input that its backward may read; pass a clone"
+                )
+            if any(tensor.requires_grad for tensor in written):
                 raise NoDerivativeError(
                     f"{self.name} writes {self.kernel.inputs[position]} in place, which has no "
                     "derivative, but it requires grad; write to a tw.output instead"
@@ -109,7 +118,7 @@ class EagerKernel:
     def saving(
         self, needs: tuple[bool, ...], leaves: Sequence[Any], lengths: Lengths | None
     ) -> _Saving:
-        key = (needs, *lengths) if lengths else needs
+        key = needs, *map(type, leaves), *(lengths or ())
         if known := self._savings.get(key):
             return known
         counts = [1 if n is None else n for n in lengths or [None] * len(leaves)]
@@ -125,6 +134,12 @@ class EagerKernel:
             wanted,
             [place for place in tensors if positions[place] not in unread],
             [place for place in tensors if positions[place] in unread],
+            [
+                place
+                for place, leaf in enumerate(leaves)
+                if hasattr(leaf, "__dlpack__") and place not in tensors
+                if positions[place] not in unread
+            ],
             {},
         )
         return self._savings[key]
@@ -164,6 +179,8 @@ class KernelFunction(torch.autograd.Function):
             others[place] = None
         for place in saving.unread:
             others[place] = _Unread(leaves[place].shape, leaves[place].dtype, leaves[place].device)
+        for place in saving.copied:
+            others[place] = copy.copy(leaves[place])
         ctx.call = kernel, saving, others, lengths, result_lengths
         return results
 

@@ -19,7 +19,7 @@ from tilewright import _core
 from tilewright._errors import ArgumentError
 from tilewright._frontend import returning
 from tilewright._frontend.kernel import Kernel
-from tilewright._operator import dispatch, fingerprint, generated, symbolic
+from tilewright._operator import constants, dispatch, fingerprint, generated, symbolic
 from tilewright._operator.autograd import (
     BackwardSpec,
     NoDerivativeError,
@@ -139,8 +139,9 @@ def _dispatch(
     values = (*args, *kwargs.values())
     types = [_schema_type(value) for value in values]
     form = tuple(zip([None] * len(args) + list(kwargs), types, strict=True))
-    fixed = [value for value, kind in zip(values, types, strict=True) if kind is None]
-    namespace, name = _op_name(kernel._key, form, *fixed)
+    fixed = tuple([value for value, kind in zip(values, types, strict=True) if kind is None])
+    sent = constants.encoded(fixed) if torch.compiler.is_dynamo_compiling() else ("value", fixed)
+    namespace, name = _op_name(kernel._key, form, sent)
     results = getattr(getattr(torch.ops, namespace), name).default(
         *[value for value, kind in zip(values, types, strict=True) if kind is not None]
     )
@@ -161,26 +162,15 @@ _latest = threading.local()
 def _op_for(kernel: Kernel, form: Form, fixed: tuple[Any, ...]) -> _KernelOp:
     known = _ops.setdefault((kernel._key, form), [])
     for op in known:
-        if all(
-            type(a) is type(b) and (a is b or _is_equal(a, b))
-            for a, b in zip(op.fixed, fixed, strict=True)
-        ):
+        if all(map(constants.are_alike, op.fixed, fixed)):
             return op
     known.append(_KernelOp(kernel, form, fixed))
     return known[-1]
 
 
-def _is_equal(a: Any, b: Any) -> bool:
-    """A lambda that is made anew for each call must not make a new op each time."""
-    if hasattr(a, "__code__"):
-        return a.__code__ is b.__code__ and not (
-            a.__closure__ or a.__defaults__ or a.__kwdefaults__
-        )
-    return (a == b) is True and repr(a) == repr(b)
-
-
 @dynamo.constant_when_traced
-def _op_name(key: str, form: Form, *fixed: Any) -> tuple[str, str]:
+def _op_name(key: str, form: Form, sent: tuple[Any, ...]) -> tuple[str, str]:
+    fixed = constants.decoded(*sent)
     namespace, name = _op_for(returning.kernels[key], form, fixed).op.name().split("::")  # type: ignore[no-untyped-call]
     return namespace, name
 

@@ -1,6 +1,8 @@
 """A kernel that returns tensors is a PyTorch operator."""
 
 import copy
+import functools
+import operator
 import pickle
 import warnings
 
@@ -100,6 +102,15 @@ def test_a_change_between_the_passes_raises():
     changed += 100
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_change_to_an_array_between_the_passes_is_harmless():
+    (a,), b = leaves((3, 4)), torch.ones(4, 5, dtype=torch.float64).numpy()
+    product(a, torch.from_numpy(b))  # the same specialisation, with other leaves
+    c = product(a, b)
+    b += 100
+    c.sum().backward()
+    assert (a.grad == 5).all()
 
 
 def test_the_backward_is_of_the_kernel_that_ran():
@@ -342,6 +353,8 @@ def test_a_kernel_that_also_writes_an_input():
     assert running._version == 1
     with pytest.raises(NotImplementedError, match="writes running_mean in place"):
         centred(x, running.clone().requires_grad_())
+    with pytest.raises(NotImplementedError, match="shares memory with another input"):
+        centred(x, x.detach()[0])
     with pytest.raises(tw.ArgumentError, match="writes its input running_mean"):
         make_fx(lambda x, mean: centred(x, mean))(x, running)
 
@@ -379,3 +392,38 @@ def test_deterministic_algorithms_refuse_the_authors_atomics():
     with warnings.catch_warnings(record=True) as caught:
         assert total(torch.ones(3)) == 3
     assert "no fixed order" in str(caught[0].message)
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, v):
+        return self.factor * v
+
+
+def polynomial(coefficients, v):
+    return coefficients[0] * v + coefficients[1]
+
+
+def scaled_by(factor):
+    return lambda v: factor * v
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    "functions",
+    [
+        [(tw.tanh, torch.tanh), (tw.sin, torch.sin)],
+        [(Scaled(n),) * 2 for n in (2, 3)],
+        [(scaled_by(n),) * 2 for n in (2, 3, 2.5, 3.5)],
+        [(Scaled(n).__call__,) * 2 for n in (2, 3)],
+        [(functools.partial(operator.mul, n),) * 2 for n in (2, 3)],
+        [(functools.partial(polynomial, (n, 1)),) * 2 for n in (2, 3, 4)],
+    ],
+    ids=["builtin", "object", "closure", "method", "partial", "tuple"],
+)
+def test_a_compiled_call_notices_another_constant(functions):
+    compiled = torch.compile(lambda x, f: mapped(x, f), fullgraph=True, backend="aot_eager")
+    for ours, plain in functions:
+        assert_same_gradients(lambda x, f=ours: compiled(x, f), plain, leaves(5))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
+from gradients.kernels import rms_norm
 from pipeline.ranks import on_ranks
 from pipeline.split_models import WIDTH, Custom, linear, perceptron, samples, with_unsplit
 from tilewright import pipeline
@@ -211,6 +212,14 @@ def test_our_own_operators_run_their_backward_once_and_let_other_weights_wait():
     x, y = samples(3)
     unsplit.check_step(runner, x, target=y)
     assert calls == ["operator", "weight", "operator"]  # the last is the unsplit model's
+
+
+@on_ranks(1)
+def test_a_kernel_that_returns_its_result():
+    last = Custom(lambda self, x: self.b(rms_norm(x, self.a.bias)), a=linear(), b=linear())
+    runner, unsplit = one_rank_runner(last)
+    x, y = samples(3)
+    unsplit.check_step(runner, x, target=y)
 
 
 @on_ranks(1)
