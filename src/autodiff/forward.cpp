@@ -167,8 +167,8 @@ void Forward::find_active(const Request& request) {
       given.push_back(graph_->parameter(Op::Tensor, graph_->results[i]));
   }
   active_ = reachable(given, operands);
-  const std::unordered_set<const Node*> varied = reachable(wanted, users);
-  std::erase_if(active_, [&](const Node* node) { return !varied.contains(node); });
+  varied_ = reachable(wanted, users);
+  std::erase_if(active_, [&](const Node* node) { return !varied_.contains(node); });
 }
 
 void Forward::refuse_unreversible() const {
@@ -181,9 +181,10 @@ void Forward::refuse_unreversible() const {
     }
     if (node->op != Op::Store || node->memory()->op != Op::Tensor) return;
     Node* tensor = node->memory();
-    if (!graph_->output_at(tensor->parameter()) && is_active(tensor)) {
+    if (!graph_->output_at(tensor->parameter()) && varied_.contains(storage_of(tensor))) {
       refuse(node, cat("it writes its input ", describe(tensor),
-                       ", through which a gradient passes; write to a tw.output instead"));
+                       ", which cannot pass a gradient on; write to a tw.output instead, or store "
+                       "tw.stop_gradient of the value"));
     }
     if (node->update() != Update::Accumulate) return;
     for (const Site& other : sites_->of(tensor, sites_->at(node).statement())) {

@@ -60,6 +60,7 @@ class Forward {
 
   std::shared_ptr<ir::Graph> graph_;
   std::optional<passes::Sites> sites_;
+  std::unordered_set<const ir::Node*> varied_;  ///< What depends on a wanted input.
   std::unordered_set<const ir::Node*> active_;
   std::unordered_set<const ir::Node*> sums_;  ///< The Load and the Store of each `total + term`.
   std::unordered_set<const ir::Node*> free_sizes_;

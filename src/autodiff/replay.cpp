@@ -350,9 +350,10 @@ Node* Replay::load_overwritten(Node* node) {
     place->args.push_back(value);
     builder().pin(std::move(*place));
   } else if (!is_first_run_) {
-    lost[value] = cat("its backward needs these elements of ", describe(node->memory()),
-                      ", which are overwritten later, and data decides how many there are; keep "
-                      "the value in a tile, or store the new one to another tw.output");
+    lost[value] =
+        cat("its backward needs these elements of ", describe(node->memory()),
+            ", which are overwritten later, in a loop whose length the launch cannot tell; keep "
+            "the value in a tile, or store the new one to another tw.output");
   }
   return value;
 }

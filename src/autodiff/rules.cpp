@@ -208,8 +208,8 @@ void Rules::reverse_extreme(Node* node, const Term& gradient) {
   const Tile first_loses = node->op == Op::Max ? a < b : a > b;
   const Tile second_loses = node->op == Op::Max ? a > b : a < b;
   if (node->find<attr::Clamp>()) {
-    give(node->args[0], gradient.only_where(node_of(second_loses | (a == b))));
-    return give(node->args[1], gradient.only_where(node_of(first_loses)));
+    give(node->args[0], gradient.only_where(node_of(second_loses)));
+    return give(node->args[1], gradient.only_where(node_of(!second_loses)));
   }
   const Tile g = strong(gradient.value);
   const Term shared = {node_of(where(a == b, 0.5 * g, g)), gradient.mask};

@@ -67,7 +67,7 @@ struct Descending {
   bool operator==(const Descending&) const = default;
 };
 
-/// Of a Min or a Max that `clamp` made. At a tie its first operand gets all of the gradient.
+/// Of a Min or a Max that `clamp` made with a number. At a tie its first operand gets no gradient.
 struct Clamp {
   bool operator==(const Clamp&) const = default;
 };

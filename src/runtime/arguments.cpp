@@ -180,10 +180,16 @@ void check_sharing(const ir::Graph& graph, const passes::Layout& layout) {
     if (!layout.parameters[first].shared || layout.parameters[first].memory != first) continue;
     const auto is_member = [&](int64_t i) { return layout.parameters[i].memory == first; };
     // The proof adds nodes to its graph, and other threads may be reading this one.
-    if (passes::iterations_own_their_parts(*graph.clone(), is_member)) continue;
+    if (graph.results.empty() && passes::iterations_own_their_parts(*graph.clone(), is_member))
+      continue;
     std::vector<std::string> names;
     for (int i = 0; i < std::ssize(layout.parameters); ++i) {
       if (is_member(i)) names.push_back(graph.parameters[i].name);
+    }
+    // Its zeros and its backward both take each name for a tensor of its own.
+    if (!graph.results.empty()) {
+      throw ArgumentError(cat(join(names, " and "), " overlap, but ", graph.name,
+                              " returns tensors, so what it writes must have its own memory"));
     }
     throw ArgumentError(
         cat(names.size() == 1 ? "two tensors of " : "", join(names, " and "),

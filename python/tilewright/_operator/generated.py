@@ -78,14 +78,7 @@ class EagerKernel:
             return False
         refuse_transforms(self.name)
         for position in self._written:
-            written = tensors_among([inputs[position]])
-            others = tensors_among([*inputs[:position], *inputs[position + 1 :]])
-            if dispatcher.any_is_alias(tuple(written), others):
-                raise NoDerivativeError(
-                    f"{self.name} writes {self.kernel.inputs[position]}, which shares memory with "
-                    "another input that its backward may read; pass a clone"
-                )
-            if any(tensor.requires_grad for tensor in written):
+            if any(tensor.requires_grad for tensor in tensors_among([inputs[position]])):
                 raise NoDerivativeError(
                     f"{self.name} writes {self.kernel.inputs[position]} in place, which has no "
                     "derivative, but it requires grad; write to a tw.output instead"
@@ -108,6 +101,12 @@ class EagerKernel:
         """Calls `launch`, as a node of the graph if one of `tensors` requires grad."""
         if not self.records(inputs, tensors):
             return launch(inputs)
+        if self._written:
+            # A gradient may later be asked of what it writes, without running its backward.
+            wanted = [
+                i for i, x in enumerate(inputs) if dispatcher.any_requires_grad(tensors_among([x]))
+            ]
+            self.kernel.unread_by_backward(wanted)
         if not self._has_lists:
             return self._apply((self, launch, None, None), *inputs)
         leaves, lengths = flatten(inputs)
@@ -161,6 +160,13 @@ def differentiate(kernel: Specialised, inputs: Sequence[Any]) -> Any:
     return call(inputs, tensors_among(inputs), call.run)
 
 
+def _in_memory(gradient: Tensor | None) -> Tensor | None:
+    """Autograd also passes gradients that are sparse, lazily negated, or zeros without memory."""
+    if gradient is None or dispatcher.is_plain_tensor(gradient):
+        return gradient
+    return gradient.to_dense().clone()
+
+
 class KernelFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[EagerKernel, Launch, Any, Any], *leaves: Any) -> Any:
@@ -195,6 +201,7 @@ class KernelFunction(torch.autograd.Function):
         found: list[Any] = [None] * len(inputs)
         if lengths:
             inputs, found = unflatten(inputs, lengths), unflatten(found, lengths)
+        gradients = tuple(map(_in_memory, gradients))
         given = unflatten(gradients, result_lengths) if result_lengths else gradients
         repeatable = torch.are_deterministic_algorithms_enabled()
         # Autograd gives each gradient the type of its result.

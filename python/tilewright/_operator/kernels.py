@@ -227,6 +227,8 @@ class _KernelOp:
             differentiate=self._differentiate,
         )
 
+        torch.library.register_vmap(self.op, self._map)
+
         def backward() -> None: ...
 
         backward.__name__ = f"{self.op.name().partition('::')[2]}_backward"  # type: ignore[no-untyped-call]
@@ -283,6 +285,18 @@ class _KernelOp:
 
     def _allocate(self, *values: Any) -> list[Tensor]:
         return symbolic.results_for(*self._specialise(values, has_data=False))
+
+    def _map(self, info: Any, axes: Sequence[Any], *values: Any) -> tuple[list[Tensor], list[int]]:
+        """torch.vmap's own loop over the samples takes no op that returns a list."""
+
+        def sample(value: Any, axis: Any, i: int) -> Any:
+            if isinstance(axis, list):
+                return [sample(*pair, i) for pair in zip(value, axis, strict=True)]
+            return value if axis is None else value.select(axis, i)
+
+        samples = [self.op(*sample(values, list(axes), i)) for i in range(info.batch_size)]
+        results = [torch.stack(each) for each in zip(*samples, strict=True)]
+        return results, [0] * len(results)
 
     def _compute(self, values: tuple[Any, ...], _: list[Tensor]) -> list[Tensor]:
         specialised, inputs = self._specialise(values, has_data=True)

@@ -43,9 +43,13 @@ def is_plain(tensors: Sequence[Tensor]) -> bool:
 def is_plain_but_for_modes(tensors: Sequence[Tensor]) -> bool:
     """Whether the call is plain, but for the profiler and for modes of any kind."""
     return not (_C._is_tracing() or is_transformed()) and all(
-        isinstance(tensor, Tensor) and not _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS
-        for tensor in tensors
+        isinstance(tensor, Tensor) and is_plain_tensor(tensor) for tensor in tensors
     )
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether it is strided, on the CPU or a GPU, and its memory holds its values."""
+    return not _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS
 
 
 #: Whether a transform of torch.func is active.

@@ -74,10 +74,10 @@ std::optional<double> constant_number(const Tile& x) {
   return ir::convert(node->value(), node->dtype, DType::Float64).real();
 }
 
-/// Marks a new minimum or maximum, since PyTorch's `clamp` differs from those at a tie.
-Tile as_clamp(const Tile& extreme) {
+/// Marks a new minimum or maximum. At a tie with a number, PyTorch's `clamp` differs from those.
+Tile as_clamp(const Tile& extreme, const Tile& bound) {
   Node* node = node_of(extreme);
-  if (!is_float(node->dtype) || node->op == Op::Const) return extreme;
+  if (!ir::Access::weak(bound) || !is_float(node->dtype) || node->op == Op::Const) return extreme;
   Node marked = *node;
   marked.attributes = ir::attr::Clamp{};
   node = node->floats ? builder().graph.intern(marked) : builder().graph.redefine(node, marked);
@@ -197,8 +197,8 @@ Tile minimum(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Min, 
 Tile maximum(const Tile& a, const Tile& b) { return numeric_or_logical(Op::Max, Op::Or, a, b); }
 
 Tile clamp(const Tile& x, const std::optional<Tile>& low, const std::optional<Tile>& high) {
-  const Tile raised = low ? as_clamp(maximum(x, *low)) : x;
-  return high ? as_clamp(minimum(raised, *high)) : raised;
+  const Tile raised = low ? as_clamp(maximum(x, *low), *low) : x;
+  return high ? as_clamp(minimum(raised, *high), *high) : raised;
 }
 
 Tile abs(const Tile& x) { return unary(Op::Abs, x); }

@@ -1,6 +1,7 @@
 #include "ir/builder/outputs.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/builder/typing.h"
 #include "ir/printer.h"
@@ -38,7 +39,12 @@ void name_output(const Tensor& tensor, const std::string& name, bool replace) {
   if (!is_output(node)) return;
   std::string& own = node->graph->parameters[node->parameter()].name;
   if (own == name || !(replace || own.starts_with(kUnnamed))) return;
-  own = unused_name(*node->graph, name);
+  Graph& graph = *node->graph;
+  const std::string unused = unused_name(graph, name);
+  const auto holder = std::ranges::find(graph.parameters, name, &Parameter::name);
+  const bool takes_it = replace && holder >= graph.parameters.begin() + graph.inputs() &&
+                        holder != graph.parameters.end();
+  own = takes_it ? std::exchange(holder->name, unused) : unused;
 }
 
 void return_outputs(const std::vector<std::optional<Tensor>>& tensors, bool as_tuple) {

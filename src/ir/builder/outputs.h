@@ -6,8 +6,8 @@
 
 namespace tilewright::ir {
 
-/// Names an output, with a number if the name is taken. Does nothing to an input, nor, unless it is
-/// to `replace` that, to an output that has a name.
+/// Names an output that has no name, with a number if the name is taken. To `replace` its name, it
+/// takes the new one from any other output.
 void name_output(const Tensor& tensor, const std::string& name, bool replace);
 
 void return_outputs(const std::vector<std::optional<Tensor>>& tensors, bool as_tuple);

@@ -237,8 +237,8 @@ def stages(x, b):
     ],
 )
 def test_what_cannot_be_reversed_is_refused_at_its_line(function, reason):
-    y = tw.kernel(function)(torch.ones(3, requires_grad=True), torch.full((3,), 10.0))
+    inputs = torch.ones(3, requires_grad=True), torch.full((3,), 10.0)
     with pytest.raises(
         tw.KernelError, match=f"(?s)cannot be differentiated.*{reason}.*refused here"
     ):
-        y.sum().backward()
+        tw.kernel(function)(*inputs).sum().backward()

@@ -89,14 +89,17 @@ def test_kernels_that_return_compose():
     @tw.kernel
     def layer(x, weight, matrix):
         hidden = product(rms_norm(x, weight), matrix)
-        return hidden
+        y = rms_norm(hidden, weight)
+        return y
 
     inputs = [
-        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(5, 3), 3, (3, 4)]
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(5, 3), 3, (3, 3)]
     ]
-    torch.testing.assert_close(layer(*inputs), product(rms_norm(*inputs[:2]), inputs[2]))
+    torch.testing.assert_close(
+        layer(*inputs), rms_norm(product(rms_norm(*inputs[:2]), inputs[2]), inputs[1])
+    )
     assert torch.autograd.gradcheck(layer, inputs)
-    layer.vjp().check(*inputs, grad_hidden=torch.ones(5, 4))
+    layer.vjp().check(*inputs, grad_y=torch.ones(5, 3))
 
 
 def in_a_loop(x):

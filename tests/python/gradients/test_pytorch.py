@@ -278,6 +278,24 @@ def test_tracers_and_meta_tensors():
         torch.testing.assert_close(rms_norm(x[0].clone(), weight), expected[0])
 
 
+def test_vmap_runs_sample_by_sample():
+    batched = torch.vmap(rms_norm, (1, None), 1)
+    assert_same_gradients(batched, rms_norm_reference, leaves((3, 2, 5), 5))
+
+
+def test_gradients_that_are_sparse_negated_or_without_memory():
+    def loss(sin):
+        (slope,) = torch.autograd.grad(sin(x).abs().sum(), x, create_graph=True)
+        negated = torch.complex(x, sin(x)).conj().mul(2j).real
+        sparse = torch.gather(sin(x), 0, torch.tensor([1]), sparse_grad=True)
+        return slope * slope + negated + sparse
+
+    (x,) = leaves(4)
+    assert_same_gradients(
+        lambda _: loss(lambda x: mapped(x, tw.sin)), lambda _: loss(torch.sin), [x]
+    )
+
+
 def test_derivatives_that_are_not_supported_raise():
     x, weight = torch.randn(7, 5), torch.randn(5)
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
@@ -341,7 +359,7 @@ def centred(x, running_mean):
     y = tw.output(x.shape, x.dtype)
     for columns in tw.tiles(x.shape[1]):
         mean = tw.mean(x[:, columns], axis=0)
-        running_mean[columns] = 0.9 * running_mean[columns] + 0.1 * mean
+        running_mean[columns] = 0.9 * running_mean[columns] + 0.1 * tw.stop_gradient(mean)
         y[:, columns] = x[:, columns] - mean
     return y
 
@@ -353,10 +371,24 @@ def test_a_kernel_that_also_writes_an_input():
     assert running._version == 1
     with pytest.raises(NotImplementedError, match="writes running_mean in place"):
         centred(x, running.clone().requires_grad_())
-    with pytest.raises(NotImplementedError, match="shares memory with another input"):
-        centred(x, x.detach()[0])
     with pytest.raises(tw.ArgumentError, match="writes its input running_mean"):
         make_fx(lambda x, mean: centred(x, mean))(x, running)
+
+
+def test_writes_to_an_input_that_would_lose_a_gradient():
+    @tw.kernel
+    def cached(x, old, new):
+        y = tw.output(x.shape, x.dtype)
+        y[:] = x[:] * old[:]
+        new[:] = x[:]
+        return y
+
+    x, cache = torch.ones(2), torch.ones(2)
+    with pytest.raises(tw.ArgumentError, match="old and new overlap, but cached returns tensors"):
+        cached(x, cache, cache)
+    with pytest.raises(tw.KernelError, match="writes its input new, which cannot pass a gradient"):
+        cached(2 * x.requires_grad_(), cache.clone(), cache)
+    assert cache.tolist() == [1, 1]
 
 
 @pytest.fixture

@@ -128,11 +128,9 @@ def slopes(run, function, a, b=None):
 def test_ties_are_as_in_pytorch(run):
     assert slopes(run, lambda a, _: tw.maximum(a, 2 * a - 1), [1])[0] == [1.5]  # Halide gives 3
     assert slopes(run, lambda a, _: tw.max(a), [3, 1, 3, 3, 3])[0] == [0.25, 0, 0.25, 0.25, 0.25]
-    assert slopes(run, lambda a, b: tw.clamp(a, b, 1) + tw.abs(a), [0, 1, -1, 2]) == [
-        [1, 2, -1, 1],
-        [0, 0, 1, 0],
-    ]
-    assert slopes(run, lambda a, _: tw.clamp(a[0, 0], 0, 1), [1])[0] == [1]
+    clamped = slopes(run, lambda a, b: tw.clamp(a, b, 1) + tw.abs(a), [0, 1, -1, 2, 0.5])
+    assert clamped == [[0.5, 1, -1, 1, 2], [0.5, 0, 1, 0, 0]]
+    assert slopes(run, lambda a, _: tw.clamp(a[0, 0], 0, 1), [1])[0] == [0]
     assert slopes(run, tw.logaddexp, [2], [2]) == [[0.5], [0.5]]
     assert slopes(run, lambda a, b: a**b, [0, 0], [0, 2]) == [[0, 0], [0, 0]]
 
