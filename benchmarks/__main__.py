@@ -25,7 +25,7 @@ BENCHMARKS = {
     "everyday": ("everyday.kernels", 90),
     "products": ("everyday.products.transposes", 180),
     "ordering": ("ordering.kernels", 30),
-    "gradients": ("gradients.row_kernels", 150),
+    "gradients": ("gradients.row_kernels", 90),
     "gradient-loops": ("gradients.loops", 40),
     "gradient-latency": ("gradients.latency", 20),
     "gelu": ("throughput.gelu", 50),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 import layer_norm as layer_norm_example
@@ -132,23 +133,22 @@ matmul = _with_backward(
 
 
 @tw.kernel
-def _blur_backward(x, weight, dy):
+def _blur_backward(x, weight, padded):
+    """A gather. The gradient of the result comes padded with zeros, so that no load is masked."""
     dx, dweight = tw.output(x.shape, x.dtype), tw.output(weight.shape, weight.dtype)
-    height, width = dy.shape
     for i, j in tw.tiles(x.shape):
-        total, v = 0.0, x[i, j]
-        for row, column in kernels.TAPS:
-            rows, columns = (i - row).index[:, None], (j - column).index
-            inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-            g = tw.load(dy, (i - row, j - column), where=inside)
-            total += weight[row, column] * g
-            tw.accumulate(dweight, (row, column), tw.sum(g * v))
-        dx[i, j] = total
+        taps = [padded[i + (2 - row), j + (2 - column)] for row, column in kernels.TAPS]
+        dx[i, j] = sum(weight[place] * tap for place, tap in zip(kernels.TAPS, taps, strict=True))
+        v = x[i, j]
+        tw.accumulate(dweight, ..., tw.stack([tw.sum(tap * v) for tap in taps]).reshape(3, 3))
     return dx, dweight
 
 
 blur = _with_backward(
-    kernels.blur, lambda x, weight, grad_y: _named("x weight", _blur_backward(x, weight, grad_y))
+    kernels.blur,
+    lambda x, weight, grad_y: _named(
+        "x weight", _blur_backward(x, weight, F.pad(grad_y, (2,) * 4))
+    ),
 )
 
 

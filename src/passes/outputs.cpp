@@ -156,8 +156,9 @@ void for_each_part(const Tensor& tensor, int64_t elements,
     if (axis == tensor.rank()) return body(index);
     Tile inner = 1;
     for (int later = axis + 1; later < tensor.rank(); ++later) inner = inner * tensor.shape(later);
-    const Tile size =
-        axis + 2 < tensor.rank() ? Tile(1) : clamp(floor_divide(elements, inner), 1, elements);
+    const Tile size = axis + 2 < tensor.rank()
+                          ? Tile(1)
+                          : clamp(floor_divide(elements, maximum(inner, 1)), 1, elements);
     tiles(
         {tensor.shape(axis), size},
         [&](const Span& part) {

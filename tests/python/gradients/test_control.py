@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from attention import attention
 from gradients.kernels import assert_gradients
 from random_programs import gradients
 from support.results import results_of
@@ -154,6 +155,15 @@ def test_a_loop_that_only_sums_saves_nothing():
         source = kernel.vjp().source(x, *options, grad_y=x[:, 0], target="ir")
         assert ("descending" in source) == ("floordiv" in source.partition("parallel")[2]) == saves
     assert_gradients(tw.Kernel.check, total, lambda x: x.logsumexp(1), normal(5, 50))
+
+
+def test_the_backward_of_attention_needs_memory_in_step_with_the_length():
+    def scratch(tokens):
+        x = torch.randn(1, tokens, 2)
+        return attention.vjp().check(x, x, x, grad_out=x).scratch_bytes
+
+    sizes = [scratch(tokens) for tokens in (128, 256, 384)]
+    assert 0 < sizes[2] - sizes[1] <= sizes[1] - sizes[0]
 
 
 def test_values_from_outside_a_parallel_loop(run):

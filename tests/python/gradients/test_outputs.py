@@ -54,6 +54,13 @@ def test_an_output_starts_as_zeros(run):
     assert [results_of(run, halves, x + 1, gap).count_nonzero() for gap in (0, 1)] == [16, 12]
 
 
+def test_an_output_with_no_elements(run):
+    assert results_of(run, tw.kernel(lambda x: tw.output(x.shape)), torch.ones(3, 0)).shape == (
+        3,
+        0,
+    )
+
+
 def test_no_fill_runs_where_every_element_is_stored():
     x = np.ones((6, 8), np.float32)
     assert not fills(rms_norm, x, x[0]) and not fills(product, x, x.T) and fills(sparse, x, 0)

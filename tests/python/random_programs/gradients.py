@@ -34,6 +34,9 @@ BACK_ENDS = {
     "cuda": results.on_gpu,
 }
 
+# The second kind is a forward that the language refuses.
+_REFUSAL = re.compile(r"(\w+ cannot be differentiated|this loop is unrolled)[^;\n]*")
+
 _STEP = 1e-6
 _TOLERANCE = 1e-6
 _LARGEST = 1e4  # beyond this, rounding hides a difference
@@ -242,7 +245,7 @@ def verify(case, run, twice=False):
     except MismatchError:
         raise
     except Exception as error:
-        if isinstance(error, tw.KernelError) and "cannot be differentiated" in str(error):
+        if isinstance(error, tw.KernelError) and _REFUSAL.search(str(error)):
             raise
         raise MismatchError(f"{case}\n{type(error).__name__}: {error}") from error
 
@@ -289,9 +292,7 @@ def main():
                 if seed % 4 == 1:
                     verify_halves(case, BACK_ENDS[back_end])
             except tw.KernelError as error:
-                refused[
-                    re.sub(r"y\d+", "y", re.search(r"(\w+ cannot be [^;\n]*)", str(error))[1])
-                ].add(seed)
+                refused[re.sub(r"y\d+", "y", _REFUSAL.search(str(error))[0])].add(seed)
             except MismatchError as error:
                 failed.add(seed)
                 print(f"# {back_end}\n{error}\n", flush=True)
