@@ -1,7 +1,7 @@
 #pragma once
 
-// Planning which saved activations leave memory, and when they return. Sizes are in bytes and
-// times in seconds.
+// Planning which saved activations are kept, moved or recomputed, and when they return. Sizes are
+// in bytes and times in seconds.
 
 #include <cstdint>
 #include <limits>
@@ -35,6 +35,10 @@ struct Activation {
 
   /// Overrules the planner: it is moved, and its reload starts this long before `needed`.
   std::optional<double> lead = {};
+
+  std::optional<double> recompute = {};  ///< How long it takes to make again, if that is possible.
+  std::vector<int> sources = {};         ///< The indices of the activations that it is made from.
+  int64_t workspace = 0;                 ///< The other bytes that making it takes, for a moment.
 };
 
 /// The memory and the link that a plan may use.
@@ -42,13 +46,16 @@ struct Limits {
   int64_t budget = 0;          ///< For resident storages and copies in flight together.
   double write_bandwidth = 0;  ///< Bytes a second, above 0.
   double read_bandwidth = 0;   ///< Bytes a second, above 0.
+  double move_cost = 0;        ///< The seconds that moving a byte, both ways, takes from compute.
 };
 
 /// The planner's decision for one activation.
 struct Decision {
-  bool moved = false;      ///< Whether it leaves memory.
-  double reload = kNever;  ///< When its reload starts, on the clock of `Activation`.
-  double wait = 0;         ///< How long backward waits for the reload.
+  bool moved = false;       ///< Whether it is written out and reloaded.
+  double reload = kNever;   ///< When its reload starts, on the clock of `Activation`.
+  double wait = 0;          ///< How long backward waits for the reload.
+  bool recomputed = false;  ///< Whether it is freed and made again.
+  double needed = kNever;   ///< When backward or a recomputation first asks for it.
 };
 
 /// What to move, when to reload it, and what that will cost. `plan` returns it.
@@ -60,6 +67,8 @@ class Plan {
   double forward_wait = 0;          ///< For writes to make room.
   double backward_wait = 0;         ///< For reloads.
   double seconds = 0;               ///< The whole step, with its waits.
+  int64_t bytes_recomputed = 0;     ///< Freed in forward, and made again in backward.
+  double recompute_seconds = 0;     ///< What that takes.
 
   /// The figures above, in one line.
   std::string summary() const;
@@ -76,7 +85,7 @@ class Plan {
   std::shared_ptr<const timeline::Schedule> schedule_;
 };
 
-/// Chooses what to move and when to reload it, so that the step waits little.
+/// Chooses what to keep, move and recompute, and when to reload, so that the step is short.
 /// Resident storages and copies in flight exceed the budget only while compute is using them all.
 /// Activations that fit stay in memory. Times out of order or bad limits are an `ArgumentError`.
 Plan plan(std::span<const Activation> activations, const Limits& limits);

@@ -9,8 +9,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 if(TILEWRIGHT_UNITY)
   compile_by_folder(_core)
   # Each of these opens a namespace whose names the others also have.
-  set_source_files_properties(offload.cpp offload_engine.cpp pipeline.cpp
-                              PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  set_source_files_properties(offload.cpp offload_engine.cpp offload_fit.cpp pipeline.cpp
+                              torch_storage.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(_core PRIVATE ${warnings})

@@ -41,6 +41,9 @@ nb::object launcher_for(const Kernel& kernel);
 /// The engine that the offloader's hooks call.
 void bind_offload_engine(nb::module_& module);
 
+/// What `tw.fit` needs besides that engine.
+void bind_offload_fit(nb::module_& module);
+
 // Each of these fills a submodule of its own.
 void bind_attn_res(nb::module_ module);
 void bind_cross_entropy(nb::module_ module);

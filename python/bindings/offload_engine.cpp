@@ -1,15 +1,17 @@
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "offload/checksum.h"
-#include "offload/disk_store.h"
 #include "offload/engine.h"
-#include "offload/pinned_store.h"
+#include "offload/spill_file.h"
+#include "torch_storage.h"
 
 namespace tilewright::python {
 namespace {
@@ -20,100 +22,100 @@ using namespace offload;
 // A call may wait for another thread to leave the engine, and that thread may need the GIL.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-/// What `tilewright._torch_private.storages.functions` returns.
-struct StorageFunctions {
-  nb::handle identity, use_count, make_resizable;
-};
-
-StorageFunctions storage_functions;
-
-/// Raises if PyTorch's storages do not behave as is assumed here.
-void find_storage_functions() {
-  const nb::object found =
-      nb::module_::import_("tilewright._torch_private.storages").attr("functions")();
-  if (storage_functions.identity) return;
-  const auto keep = [&](const char* name) { return nb::getattr(found, name).release(); };
-  storage_functions = {keep("identity"), keep("use_count"), keep("make_resizable")};
-}
-
-/// A torch.UntypedStorage. Only compiled functions are called, so Ctrl-C cannot surface here.
-class TorchStorage : public Storage {
+/// An object with the methods `fingerprint` and `replay`.
+class PythonReplayer : public Replayer {
  public:
-  explicit TorchStorage(nb::object storage)
-      : storage_(std::move(storage)),
-        identity_(nb::cast<uintptr_t>(storage_functions.identity(storage_))) {}
+  explicit PythonReplayer(nb::object replayer) : replayer_(std::move(replayer)) {}
 
-  ~TorchStorage() override {
+  ~PythonReplayer() override {
     const nb::gil_scoped_acquire gil;
-    storage_.reset();
+    replayer_.reset();
   }
 
-  std::span<std::byte> bytes() const override {
+  void fingerprint(ValueId value, const Storage& storage) override {
     const nb::gil_scoped_acquire gil;
-    return {reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(storage_.attr("data_ptr")())),
-            nb::cast<size_t>(storage_.attr("nbytes")())};
+    replayer_.attr("fingerprint")(value, object_of(storage));
   }
 
-  /// Tensors refer to the storage, and so does its one Python object, which others may hold too.
-  bool shared() const override {
+  Storages replay(const Program& program, const Inputs& sources) override {
     const nb::gil_scoped_acquire gil;
-    if (Py_REFCNT(storage_.ptr()) > 1) return true;
-    return nb::cast<int64_t>(storage_functions.use_count(identity_)) > 1;
+    const nb::dict inputs;
+    for (const auto& [value, storage] : sources) inputs[nb::int_(value)] = object_of(*storage);
+    const std::vector operations(program.operations.begin(), program.operations.end());
+    Storages results;
+    for (const nb::handle result :
+         replayer_.attr("replay")(operations, program.last_uses, program.results, inputs)) {
+      results.push_back(storage_from(nb::borrow(result)));
+    }
+    return results;
   }
-
-  uintptr_t identity() const override { return identity_; }
-  const nb::object& object() const { return storage_; }
 
  private:
-  nb::object storage_;
-  uintptr_t identity_;
+  nb::object replayer_;
 };
 
-std::shared_ptr<Storage> adopt(std::shared_ptr<std::byte> memory, size_t size) {
-  using Owner = std::shared_ptr<std::byte>;
-  const nb::gil_scoped_acquire gil;
-  std::byte* const start = memory.get();
-  const nb::capsule owner(new Owner(std::move(memory)),
-                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  const nb::object tensor = nb::ndarray<nb::pytorch, uint8_t>(start, {size}, owner).cast();
-  return std::make_shared<TorchStorage>(
-      storage_functions.make_resizable(tensor.attr("untyped_storage")()));
+/// Python only passes it on.
+struct Instant {
+  Timestamp time;
+};
+
+std::shared_ptr<Engine> make_engine(int64_t bytes, std::unique_ptr<Store> store,
+                                    std::shared_ptr<MemoryGauge> gauge) {
+  return gauge ? Engine::create(bytes, std::move(store), std::move(gauge))
+               : Engine::create(bytes, std::move(store));
 }
 
-std::shared_ptr<Engine> on_disk(int64_t budget, const std::optional<fs::path>& named, bool verify) {
-  find_storage_functions();
-  const fs::path folder = named ? *named : default_folder();
-  return Engine::create(budget,
-                        std::make_unique<DiskStore>(DiskStore::Options{folder, verify}, adopt));
-}
-
-std::shared_ptr<Engine> in_pinned_memory(int64_t budget, int device,
-                                         std::function<nb::object(size_t)> allocate) {
-  find_storage_functions();
-  // PyTorch allocates for the current stream, which is also the stream that the engine passes.
-  const auto allocate_storage = [allocate = std::move(allocate)](size_t size, Stream) {
-    const nb::gil_scoped_acquire gil;
-    return std::make_shared<TorchStorage>(allocate(size));
-  };
-  return Engine::create(budget, std::make_unique<PinnedStore>(device, allocate_storage));
+void bind_tape(nb::module_& module) {
+  nb::class_<Instant>(module, "Instant");  // NOLINT(bugprone-unused-raii): it registers the type
+  nb::class_<Tape>(module, "Tape")
+      .def_static(
+          "create",
+          [](nb::object replayer) {
+            return std::make_shared<Tape>(std::make_unique<PythonReplayer>(std::move(replayer)));
+          })
+      .def("add_value", &Tape::add_value)
+      .def("add_operation",
+           [](Tape& tape, std::vector<ValueId> inputs, const std::vector<int64_t>& bytes,
+              const Instant& start, const Instant& finish, bool costly) {
+             return tape.add_operation(std::move(inputs), bytes, {start.time, finish.time}, costly);
+           })
+      .def("hold", &Tape::hold)
+      .def("forget_storage", [](Tape& tape, ValueId value) { tape.set_storage(value, {}); })
+      .def("close", &Tape::close);
 }
 
 }  // namespace
 
 void bind_offload_engine(nb::module_& module) {
+  bind_tape(module);
   nb::class_<Engine::SaveHandle>(module, "SaveHandle")
-      .def("load", [](Engine::SaveHandle& saved, Stream stream) {
-        std::shared_ptr<Storage> storage;
-        {
-          const nb::gil_scoped_release released;
-          storage = saved.load(stream);
-        }
-        return static_cast<const TorchStorage&>(*storage).object();
-      });
+      .def(
+          "load",
+          [](Engine::SaveHandle& saved, Stream stream, int place) {
+            std::shared_ptr<Storage> storage;
+            {
+              const nb::gil_scoped_release released;
+              storage = saved.load(stream, place);
+            }
+            return object_of(*storage);
+          },
+          "stream"_a, "module"_a = 0);
 
   nb::class_<Engine>(module, "Engine")
-      .def_static("on_disk", on_disk, "budget"_a, "folder"_a.none(), "verify"_a)
-      .def_static("in_pinned_memory", in_pinned_memory)
+      .def_static(
+          "on_disk",
+          [](int64_t bytes, const std::optional<fs::path>& folder, bool verify,
+             std::shared_ptr<MemoryGauge> gauge) {
+            return make_engine(bytes, disk_store(folder, verify), std::move(gauge));
+          },
+          "budget"_a, "folder"_a.none(), "verify"_a, "gauge"_a.none() = nb::none())
+      .def_static(
+          "in_pinned_memory",
+          [](int64_t bytes, int device, std::function<nb::object(size_t)> allocate,
+             std::shared_ptr<MemoryGauge> gauge) {
+            return make_engine(bytes, pinned_store(device, std::move(allocate)), std::move(gauge));
+          },
+          "budget"_a, "device"_a, "allocate"_a, "gauge"_a.none() = nb::none())
       .def(
           "begin_forward",
           [](Engine& engine, std::optional<int64_t> needed_at, std::optional<int64_t> reload_at) {
@@ -123,12 +125,34 @@ void bind_offload_engine(nb::module_& module) {
           "needed_at"_a.none(), "reload_at"_a.none(), WithoutGil())
       .def("end_forward", &Engine::end_forward, WithoutGil())
       .def("abandon_forward", &Engine::abandon_forward, WithoutGil())
-      .def("save",
-           [](Engine& engine, nb::object storage, std::string name, Stream stream) {
-             auto held = std::make_shared<TorchStorage>(std::move(storage));
-             const nb::gil_scoped_release released;
-             return engine.save(std::move(held), std::move(name), stream);
-           })
+      .def(
+          "save",
+          [](Engine& engine, nb::object storage, std::string name, Stream stream, Tape* tape,
+             ValueId value, int place) {
+            auto held = storage_from(std::move(storage));
+            Origin origin{tape ? tape->shared_from_this() : nullptr, value};
+            const nb::gil_scoped_release released;
+            return engine.save(std::move(held), std::move(name), stream, std::move(origin), place);
+          },
+          "storage"_a, "name"_a, "stream"_a, "tape"_a.none() = nb::none(), "value"_a = 0,
+          "module"_a = 0)
+      .def("wants_tape", &Engine::wants_tape, WithoutGil())
+      .def(
+          "now", [](Engine& engine, Stream stream) { return Instant{engine.now(stream)}; },
+          WithoutGil())
+      .def("describe_forward", &Engine::describe_forward, WithoutGil())
+      .def("note_operation", &Engine::note_operation, WithoutGil())
+      .def(
+          "pass_site",
+          [](Engine& engine, int place, bool in_backward, int64_t bytes, Stream stream) {
+            engine.pass({place, in_backward, bytes}, stream);
+          },
+          WithoutGil())
+      .def("end_backward", &Engine::end_backward, WithoutGil())
+      .def("has_seen", &Engine::has_seen, WithoutGil())
+      .def("peak", &Engine::peak, WithoutGil())
+      .def("demand", &Engine::demand, WithoutGil())
+      .def("fit_report", &Engine::fit_report, WithoutGil())
       .def("note_unmanaged", &Engine::note_unmanaged, WithoutGil())
       .def("reach", &Engine::reach, WithoutGil())
       .def("await_offload", &Engine::await_offload, WithoutGil())

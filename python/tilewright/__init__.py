@@ -89,6 +89,7 @@ if _typing.TYPE_CHECKING:
     from tilewright._operator import operator as operator
     from tilewright._patch import Patch as Patch
     from tilewright._patch import patch as patch
+    from tilewright.offload._fit import fit as fit
 else:
 
     def __getattr__(name):
@@ -98,6 +99,8 @@ else:
             return getattr(_importlib.import_module("tilewright._operator"), name)
         if name in ("Patch", "patch"):
             return getattr(_importlib.import_module("tilewright._patch"), name)
+        if name == "fit":
+            return _importlib.import_module("tilewright.offload._fit").fit
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
 
     # `import *` must not replace a builtin, such as `round`, that programs already use.

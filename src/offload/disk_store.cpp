@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 
 #include "offload/checksum.h"
 #include "support/text.h"
@@ -15,6 +16,12 @@ constexpr size_t kChunk = size_t{16} << 20;
 
 double clock_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+int64_t thread_nanoseconds() {
+  timespec time = {};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
 }
 
 Timestamp at(double seconds) {
@@ -50,7 +57,9 @@ class DiskStore::FileCopy : public StoredCopy {
   std::shared_ptr<Storage> read(Stream) override {
     const std::shared_ptr<std::byte> pages = map_pages(padded_);
     std::shared_ptr<Storage> storage = store_.adopt_({pages, pages.get() + skew_}, size_);
-    start(store_.reader_, [this, blocks = pages.get()](const std::atomic<bool>& cancelled) {
+    const auto fresh = std::make_shared<UntouchedPages>(std::span(pages.get(), padded_));
+    start(store_.reader_, [this, fresh, blocks = pages.get()](const std::atomic<bool>& cancelled) {
+      fresh->touch();
       for (size_t done = 0; done < padded_ && !cancelled; done += kChunk) {
         file_.read({blocks + done, std::min(kChunk, padded_ - done)}, offset_ + done);
       }
@@ -73,7 +82,9 @@ class DiskStore::FileCopy : public StoredCopy {
   void start(IoWorker& worker, IoWorker::Work work) {
     job_.emplace(worker, [this, work = std::move(work)](const std::atomic<bool>& cancelled) {
       started_ = clock_seconds();
+      const int64_t before = thread_nanoseconds();
       work(cancelled);
+      store_.processor_nanoseconds_ += thread_nanoseconds() - before;
       finished_ = clock_seconds();
     });
   }

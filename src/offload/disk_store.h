@@ -26,6 +26,7 @@ class DiskStore : public Store {
 
   std::unique_ptr<StoredCopy> write(std::span<const std::byte> bytes, Stream) override;
   Timestamp now(Stream) override;
+  double processor_seconds() const override { return 1e-9 * processor_nanoseconds_; }
   void trim_heap() override { trimmer_.trim_if_near_peak(); }
   void stop_threads() override;
   void clear() override { file_.reset(); }
@@ -36,6 +37,7 @@ class DiskStore : public Store {
   Options options_;
   Adopt adopt_;
   std::optional<SpillFile> file_;
+  std::atomic<int64_t> processor_nanoseconds_ = 0;
   IoWorker writer_, reader_;
   HeapTrimmer trimmer_;
 };

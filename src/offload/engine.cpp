@@ -13,6 +13,13 @@ constexpr size_t kLongestStep = size_t{1} << 20;
 /// Bounds the records that are kept while the host runs many steps ahead of the device.
 constexpr size_t kMostPastSteps = 3;
 
+/// Recording a tape costs a little. It stops this many steps after the last plan that recomputed
+/// anything, and is tried again after the second number of steps.
+constexpr int64_t kSettlingSteps = 2, kStepsWithoutTape = 32;
+
+/// The bandwidth, in bytes a second, that is assumed of a store whose writes fail.
+constexpr double kBrokenBandwidth = 1e3;
+
 }  // namespace
 
 /// Locks the engine. A plain mutex will not do: a garbage collector can destroy a `SaveHandle` on
@@ -50,8 +57,18 @@ std::shared_ptr<Engine> Engine::create(int64_t budget, std::unique_ptr<Store> st
           }};
 }
 
+std::shared_ptr<Engine> Engine::create(int64_t cap, std::unique_ptr<Store> store,
+                                       std::shared_ptr<MemoryGauge> gauge) {
+  std::shared_ptr<Engine> engine = create(cap, std::move(store));
+  engine->cap_.emplace(cap, std::move(gauge));
+  return engine;
+}
+
 Engine::Engine(int64_t budget, std::unique_ptr<Store> store)
-    : process_(getpid()), store_(std::move(store)), residency_(budget, *store_, record_, *this) {
+    : process_(getpid()),
+      store_(std::move(store)),
+      residency_(budget, *store_, record_, *this),
+      recomputer_(residency_, *store_, record_, *this) {
   order_.begin_forward({});
 }
 
@@ -75,11 +92,14 @@ void Engine::release_access() noexcept {
     lock.unlock();
     for (const std::unique_ptr<BackwardUse>& use : uses) {
       BackwardOrder::remove_use(*use);
-      if (use->entry->uses.empty()) residency_.remove(*use->entry);
+      if (use->entry->uses.empty()) recomputer_.remove(*use->entry);
     }
     if (residency_.empty()) {
       store_->stop_threads();
-      if (record_.loads() == 0) store_->clear();  // the graph was freed without a backward
+      if (record_.loads() == 0) {  // the graph was freed without a backward
+        store_->clear();
+        if (cap_) cap_->gauge().pause();
+      }
     }
     lock.lock();
   }
@@ -94,14 +114,24 @@ void Engine::begin_forward(std::optional<ScheduledBackward> scheduled) {
 }
 
 /// A step begins at its first save, so a forward pass that saves nothing keeps the old report.
-void Engine::begin_step_if_due() {
+void Engine::begin_step_if_due(int64_t gradients) {
   if (!std::exchange(step_is_over_, false)) return;
+  const double processor_seconds = store_->processor_seconds();
+  record_.set_processor_seconds(processor_seconds - processor_seconds_);
+  processor_seconds_ = processor_seconds;
+  MemoryCap::Demand demand;
+  if (cap_) {
+    cap_->end_step();
+    demand = cap_->demand(gradients);
+    cap_->begin_step(gradients, residency_.idle_bytes());
+  }
   // Reading a step's times too early would make the host wait for the device. Until they are
   // known, the forecast from an earlier step is used.
   if (past_.size() == kMostPastSteps) past_.pop_back();
-  past_.push_back({std::exchange(record_, StepRecord(next_id_)), store_->fence()});
+  past_.push_back(
+      {std::exchange(record_, StepRecord(next_id_)), store_->fence(), std::move(demand)});
   for (; !past_.empty() && past_.front().is_over(); past_.pop_front()) {
-    update_forecast(past_.front().record);
+    update_forecast(past_.front());
   }
   ++steps_;
   match_ = forecast_ ? Match::kOrderAndSizes : Match::kNothing;
@@ -109,27 +139,62 @@ void Engine::begin_step_if_due() {
   residency_.update_all_hints();
 }
 
-void Engine::update_forecast(const StepRecord& record) {
+void Engine::update_forecast(const PastStep& step) {
+  const StepRecord& record = step.record;
   if (const auto measured = record.bandwidth(TransferKind::kWrite)) write_bandwidth_ = measured;
   if (const auto measured = record.bandwidth(TransferKind::kRead)) read_bandwidth_ = measured;
+  if (record.has_written()) is_store_broken_ = false;
+  if (record.has_failed_write()) is_store_broken_ = true;
+  move_cost_ = record.move_cost().value_or(move_cost_);
   if (record.loads() == 0) return;
   forecast_.reset();
-  if (!record.has_written() || !write_bandwidth_) return;
-  forecast_ = record.forecast(
-      {residency_.budget(), *write_bandwidth_, read_bandwidth_.value_or(*write_bandwidth_)});
+  if (!record.has_overflowed() || !(write_bandwidth_ || is_store_broken_)) return;
+  const double write = is_store_broken_ ? kBrokenBandwidth : write_bandwidth_.value_or(0);
+  Limits limits{residency_.budget(), write, read_bandwidth_.value_or(write), move_cost_};
+  std::vector<RoomAtTick> rooms;
+  if (cap_) {
+    rooms = cap_->rooms(step.demand);
+    limits.budget = 0;
+    for (const auto& [tick, bytes] : rooms) limits.budget = std::max(limits.budget, bytes);
+  }
+  forecast_ = record.forecast(limits, rooms);
+}
+
+bool Engine::wants_tape() {
+  const ExclusiveAccess access(*this);
+  begin_step_if_due();
+  const bool is_new = steps_ == 1 || (cap_ && cap_->is_cautious());
+  if (is_new ||
+      (forecast_ && (forecast_->recomputes || steps_ > last_taped_ + kStepsWithoutTape))) {
+    last_taped_ = steps_ + kSettlingSteps;
+  }
+  return steps_ <= last_taped_ && (is_new || forecast_);
+}
+
+Timestamp Engine::now(Stream stream) {
+  const ExclusiveAccess access(*this);
+  return store_->now(stream);
 }
 
 void Engine::end_forward(Stream stream) {
   const ExclusiveAccess access(*this, stream);
   if (record_.size() == 0) return;
+  arrive({});
   residency_.poll(true);
   residency_.exempt_in_use();
+  // Nothing is known yet of what the program does with the model's results.
+  if (cap_ && cap_->is_cautious() && !cap_->is_negligible(residency_.idle_bytes())) {
+    residency_.set_budget(0);
+    residency_.make_room(0);
+  }
   start_early_transfers();
+  depart();
 }
 
 void Engine::abandon_forward() {
   const ExclusiveAccess access(*this);
   store_->stop_threads();
+  if (cap_) cap_->pause();
 }
 
 void Engine::note_unmanaged(const std::string& reason, uintptr_t identity, int64_t bytes) {
@@ -138,14 +203,15 @@ void Engine::note_unmanaged(const std::string& reason, uintptr_t identity, int64
   record_.add_unmanaged(reason, identity, bytes);
 }
 
-Engine::SaveHandle Engine::save(std::shared_ptr<Storage> storage, std::string name, Stream stream) {
+Engine::SaveHandle Engine::save(std::shared_ptr<Storage> storage, std::string name, Stream stream,
+                                Origin origin, int module) {
   const ExclusiveAccess access(*this, stream);
   begin_step_if_due();
   Timestamp time = store_->now(stream);
   StorageEntry* entry = residency_.find(*storage);
   if (entry) residency_.save_again(*entry);
   // A storage that an older graph keeps alive gets a new id, so that this step matches the last.
-  const bool is_new = !entry || record_.index(entry->id) < 0;
+  const bool is_first = !entry, is_new = !entry || record_.index(entry->id) < 0;
   if (is_new) {
     if (entry) {
       residency_.renumber(*entry, next_id_);
@@ -156,24 +222,34 @@ Engine::SaveHandle Engine::save(std::shared_ptr<Storage> storage, std::string na
     ++next_id_;
   }
   SaveHandle saved(shared_from_this(), order_.add_use(*entry));
+  Recomputer::note_save(*entry, is_first, std::move(origin));
   record_call(HookKind::kSave, *entry, std::move(time));
+  arrive({module, false, entry->bytes}, is_new ? entry->bytes : 0);
   residency_.poll(false, entry);
   if (is_new) residency_.admit(*entry);
   start_early_transfers();
+  depart();
   return saved;
 }
 
-std::shared_ptr<Storage> Engine::load(BackwardUse& use, Stream stream) {
+std::shared_ptr<Storage> Engine::load(BackwardUse& use, Stream stream, int module) {
   const ExclusiveAccess access(*this, stream);
   StorageEntry& entry = *use.entry;
   const bool is_first = !use.forward->last_loaded;
   record_call(HookKind::kLoad, entry, store_->now(stream));
   for (StorageEntry* const changed : order_.note_load(use)) residency_.update_hint(*changed);
+  arrive({module, true, entry.bytes});
   residency_.hold_for_backward(entry);
   residency_.poll(is_first, &entry);
+  if (entry.state == StorageEntry::State::kDropped) {
+    recomputer_.recompute(entry, stream);
+    residency_.hold_for_backward(entry);
+  }
+  Recomputer::never_drop(entry);
   residency_.read_if_stored(entry);
   start_early_transfers();
   residency_.await_read(entry);
+  depart();
   return entry.storage;
 }
 
@@ -213,7 +289,7 @@ void Engine::record_call(HookKind kind, const StorageEntry& entry, Timestamp tim
 void Engine::start_early_transfers() {
   if (!is_planned() && !in_backward_ && residency_.overflowed()) residency_.write_ahead();
   residency_.prefetch(is_planned());
-  if (record_.has_written()) store_->trim_heap();
+  if (!cap_ && record_.has_overflowed()) store_->trim_heap();
 }
 
 ResidencyHint Engine::hint_for(const StorageEntry& entry) const {
@@ -228,8 +304,30 @@ ResidencyHint Engine::hint_for(const StorageEntry& entry) const {
   }
   hint.next_use = {planned.needed, 0};
   // An eviction that a pipeline's schedule asks for overrules the plan.
-  if (!is_planned() || hint.evict) return hint;
+  if (hint.evict) return hint;
+  // What is cheap to recompute stays so at other sizes, but a much smaller batch may fit as it is.
+  if (planned.recompute && entry.bytes > forecast_->bytes[record_.index(entry.id)] / 4 * 3) {
+    return {hint.next_use, true, false, planned.reload, true};
+  }
+  if (!is_planned()) return hint;
   return {hint.next_use, planned.move, false, planned.move ? planned.reload : 0};
+}
+
+bool Engine::try_drop(StorageEntry& entry) {
+  if (!entry.recipe) return false;
+  if (entry.hint.recompute && is_planned()) return recomputer_.prepare_drop(entry, INT64_MAX);
+  if (!entry.hint.recompute && !is_worth_recomputing(entry)) return false;
+  const int64_t limit = cap_ ? cap_->longest_segment(residency_.idle_bytes()) : residency_.budget();
+  return recomputer_.prepare_drop(entry, limit);
+}
+
+/// Decides for a storage that must leave, though no plan has chosen to recompute it.
+bool Engine::is_worth_recomputing(const StorageEntry& entry) {
+  if (record_.has_failed_write()) return true;
+  if (!entry.recipe || (is_planned() && entry.hint.evict) || !store_->fence()()) return false;
+  if (!write_bandwidth_) write_bandwidth_ = record_.bandwidth(TransferKind::kWrite);
+  return write_bandwidth_ &&
+         entry.recipe->cost.seconds(entry.bytes) < entry.bytes / *write_bandwidth_;
 }
 
 bool Engine::is_reload_due(const ResidencyHint& hint) const {
@@ -245,6 +343,10 @@ std::string Engine::take_warning() {
 
 Report Engine::report() {
   const ExclusiveAccess access(*this);
+  return make_report();
+}
+
+Report Engine::make_report() const {
   Report report{.step = steps_,
                 .budget = residency_.budget(),
                 .write_bandwidth = write_bandwidth_,
@@ -253,8 +355,110 @@ Report Engine::report() {
   if (forecast_ && is_planned()) {
     report.predicted_forward_wait = forecast_->forward_wait;
     report.predicted_backward_wait = forecast_->backward_wait;
+    report.predicted_seconds = forecast_->seconds;
   }
   return report;
+}
+
+bool Engine::describe_forward(const std::vector<int64_t>& extents, int64_t gradients,
+                              Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  if (!cap_) return false;
+  const Timestamp began = store_->now(stream);
+  begin_step_if_due(gradients);
+  record_.extend_to(began);
+  cap_->note_inputs(extents);
+  if (cap_->is_cautious()) {
+    forecast_.reset();
+    match_ = Match::kNothing;
+    residency_.update_all_hints();
+  }
+  arrive({});
+  depart();
+  return cap_->is_cautious();
+}
+
+void Engine::note_operation(int64_t bytes, Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  if (!cap_ || !cap_->note_operation(bytes)) return;
+  cap_->exclude_from_growth([&] {
+    follow_cap();
+    residency_.poll();
+    hold_cap();
+  });
+}
+
+void Engine::pass(const Site& site, Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  arrive(site);
+  depart();
+}
+
+void Engine::end_backward(Stream stream) {
+  const ExclusiveAccess access(*this, stream);
+  record_.extend_to(store_->now(stream));
+  if (cap_) cap_->pause();
+}
+
+MemoryCap& Engine::cap() {
+  if (!cap_) throw Error("this engine has a budget, and no cap");
+  return *cap_;
+}
+
+bool Engine::has_seen(const std::vector<int64_t>& extents) {
+  const ExclusiveAccess access(*this);
+  return cap().has_seen(extents);
+}
+
+std::tuple<int64_t, int64_t, int64_t> Engine::demand(int64_t gradients) {
+  const ExclusiveAccess access(*this);
+  const MemoryCap::Demand demand = cap().demand(gradients);
+  return {cap().base(), demand.least, demand.most};
+}
+
+int64_t Engine::peak() {
+  const ExclusiveAccess access(*this);
+  return cap().peak();
+}
+
+FitReport Engine::fit_report() {
+  const ExclusiveAccess access(*this);
+  return {make_report(), cap()};
+}
+
+/// `uncounted` bytes are in memory already, and are about to count against the budget.
+void Engine::arrive(const Site& site, int64_t uncounted) {
+  if (!cap_) return;
+  cap_->arrive(site);
+  follow_cap(uncounted);
+}
+
+void Engine::depart() {
+  if (!cap_) return;
+  const bool has_trimmed = hold_cap();
+  const int64_t idle = residency_.idle_bytes();
+  cap_->depart(record_.tick(),
+               {idle, residency_.resident_bytes() - idle, residency_.absent_bytes()}, has_trimmed);
+}
+
+void Engine::follow_cap(int64_t uncounted) {
+  if (!cap_) return;
+  const int64_t idle = residency_.idle_bytes(), in_use = residency_.resident_bytes() - idle;
+  residency_.set_budget(std::max<int64_t>(cap_->room(idle), 0) + in_use + uncounted);
+}
+
+/// Makes sure of the headroom, by what is measured now. Returns whether it has trimmed.
+bool Engine::hold_cap() {
+  if (!cap_ || !cap_->trim_for(0)) return false;
+  cap_->correct_level(residency_.idle_bytes());
+  follow_cap();
+  if (residency_.fits(0)) return true;
+  residency_.make_room(0);
+  return cap_->trim_for(0);
+}
+
+void Engine::before_allocating(int64_t bytes) {
+  if (cap_) cap_->trim_for(bytes);
 }
 
 }  // namespace tilewright::offload

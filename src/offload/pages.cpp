@@ -34,6 +34,28 @@ std::shared_ptr<std::byte> map_pages(size_t size) {
   return {start, [base, padded](std::byte*) { munmap(base, padded); }};
 }
 
+namespace {
+std::atomic<int64_t> untouched_bytes = 0;
+}
+
+UntouchedPages::UntouchedPages(std::span<std::byte> pages) : left_(pages) {
+  untouched_bytes += std::ssize(left_);
+}
+
+UntouchedPages::~UntouchedPages() { untouched_bytes -= std::ssize(left_); }
+
+void UntouchedPages::touch() {
+  const size_t page = getpagesize();
+  while (!left_.empty()) {
+    const size_t count = std::min(left_.size(), kHugePage);
+    for (size_t at = 0; at < count; at += page) left_[at] = {};
+    left_ = left_.subspan(count);
+    untouched_bytes -= static_cast<int64_t>(count);
+  }
+}
+
+int64_t UntouchedPages::total() { return untouched_bytes; }
+
 #ifdef __GLIBC__
 namespace {
 
@@ -73,11 +95,20 @@ HeapTrimmer::~HeapTrimmer() {
   if (has_advised_ && --advising_trimmers == 0) advise_heap(MADV_NOHUGEPAGE);
 }
 
-void HeapTrimmer::trim_if_near_peak() {
+void HeapTrimmer::ask_for_huge_pages() {
   if (static const bool needs_advice = huge_pages_are_on_request(); needs_advice) {
     if (!std::exchange(has_advised_, true)) ++advising_trimmers;
     advise_heap(MADV_HUGEPAGE);  // each time, since new parts of the heap do not inherit the advice
   }
+}
+
+void HeapTrimmer::trim() {
+  ask_for_huge_pages();
+  malloc_trim(0);
+}
+
+void HeapTrimmer::trim_if_near_peak() {
+  ask_for_huge_pages();
   if (const int64_t resident = resident_bytes(statistics_); resident > 0 && resident <= ceiling_)
     return;
   malloc_trim(0);
@@ -86,6 +117,7 @@ void HeapTrimmer::trim_if_near_peak() {
 }
 #else
 HeapTrimmer::~HeapTrimmer() = default;
+void HeapTrimmer::trim() {}
 void HeapTrimmer::trim_if_near_peak() {}
 #endif
 

@@ -5,12 +5,30 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
 
 namespace tilewright::offload {
 
 /// Fresh memory that starts on a page, and returns to the system as soon as it is freed.
 std::shared_ptr<std::byte> map_pages(size_t size);
+
+/// Fresh pages that will soon be resident. A count of the process's memory must include them.
+class UntouchedPages {
+ public:
+  explicit UntouchedPages(std::span<std::byte> pages);
+  UntouchedPages(const UntouchedPages&) = delete;
+  ~UntouchedPages();
+
+  /// Makes the pages resident.
+  void touch();
+
+  /// The size of all such pages in the process.
+  static int64_t total();
+
+ private:
+  std::span<std::byte> left_;
+};
 
 /// Stops the C library from keeping freed memory resident.
 ///
@@ -27,12 +45,15 @@ class HeapTrimmer {
   HeapTrimmer(const HeapTrimmer&) = delete;
   ~HeapTrimmer();
 
+  void trim();
   void trim_if_near_peak();
 
   /// Lets the next step reach this step's peak without trimming, and forgets earlier peaks.
   void end_step() { ceiling_ = std::exchange(needed_, 0); }
 
  private:
+  void ask_for_huge_pages();
+
   const char* statistics_;
   bool has_advised_ = false;
   int64_t ceiling_ = 0;  ///< The heap is trimmed when more than this is resident.

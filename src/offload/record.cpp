@@ -10,11 +10,16 @@ namespace {
 
 constexpr size_t kLargestListed = 5;
 
-double length(const TimeInterval& interval) {
-  return std::max(0.0, interval.finish() - interval.start());
-}
+/// What a replay adds to the operations' own times: a call from Python, and two fingerprints.
+constexpr double kSecondsPerOperation = 20e-6, kSecondsPerByte = 0.1e-9;
 
 }  // namespace
+
+double RecipeCost::seconds(int64_t bytes) const {
+  double total = kSecondsPerByte * bytes;
+  for (const TimeInterval& time : times) total += length(time) + kSecondsPerOperation;
+  return total;
+}
 
 void StepRecord::add_storage(std::string name, int64_t bytes) {
   storages_.push_back({std::move(name), bytes});
@@ -64,7 +69,8 @@ void StepRecord::note_idle(StorageId storage) {
     note_counted(storage);
   }
   open_range(storage)->idle = tick();
-  ++find(storage)->idle_periods;
+  StorageLog& log = *find(storage);
+  if (log.idle_periods++ == 0) log.first_idle_range = log.open_range;
 }
 
 void StepRecord::note_exempt(StorageId storage) {
@@ -100,6 +106,41 @@ void StepRecord::add_wait(TransferKind awaited, TimeInterval interval) {
   if (!calls_.empty()) waits_.push_back({awaited, tick(), std::move(interval)});
 }
 
+void StepRecord::add_recipe(StorageId storage, RecipeCost cost) {
+  if (StorageLog* const log = find(storage)) log->recipe = std::move(cost);
+}
+
+void StepRecord::note_dropped(StorageId storage, TimeInterval check) {
+  if (StorageLog* const log = find(storage)) log->dropped = true;
+  has_dropped_ = true;
+  add_recomputation(storage, std::move(check));
+}
+
+void StepRecord::add_recomputation(StorageId storage, TimeInterval interval) {
+  if (!calls_.empty()) recomputations_.push_back({index(storage), tick(), std::move(interval)});
+}
+
+void StepRecord::extend_to(Timestamp time) {
+  if (!bounds_.start) bounds_.start = time;
+  bounds_.finish = std::move(time);
+}
+
+double StepRecord::recompute_seconds() const {
+  double seconds = 0;
+  for (const Recomputation& each : recomputations_) seconds += length(each.interval);
+  return seconds;
+}
+
+double StepRecord::seconds_outside_calls() const {
+  if (!bounds_.start || times_.empty()) return 0;
+  return length({bounds_.start, times_.front()}) + length({times_.back(), bounds_.finish});
+}
+
+std::optional<double> StepRecord::move_cost() const {
+  const int64_t bytes = bytes_written_ + bytes_read_;
+  return bytes > 0 ? std::optional(2 * processor_seconds_ / bytes) : std::nullopt;
+}
+
 std::optional<double> StepRecord::bandwidth(TransferKind kind) const {
   double bytes = 0, seconds = 0;
   for (const Transfer& transfer : transfers_) {
@@ -120,6 +161,7 @@ std::vector<double> StepRecord::compute_times() const {
     gaps[tick - 1] = later - std::exchange(earlier, later);
   }
   for (const TransferWait& wait : waits_) gaps[wait.tick] -= length(wait.interval);
+  for (const Recomputation& each : recomputations_) gaps[each.tick] -= length(each.interval);
   for (const double gap : gaps) times.push_back(times.back() + std::max(gap, kInstant));
   return times;
 }
@@ -135,23 +177,61 @@ std::vector<Activation> StepRecord::activations(const std::vector<double>& times
                            .freed = at(std::min(range.freed, tick() + 1)),
                            .idle = idle});
   }
+  add_recipes(activations);
   return activations;
 }
 
-Forecast StepRecord::forecast(const Limits& limits) const {
+/// Gives a recipe to the range in which its storage first becomes idle.
+void StepRecord::add_recipes(std::span<Activation> activations) const {
+  std::map<RecipeCost::SharedKey, int> sharers;
+  for (const StorageLog& log : storages_) {
+    if (log.recipe && log.recipe->shared) ++sharers[log.recipe->shared->first];
+  }
+  for (const StorageLog& log : storages_) {
+    if (!log.recipe || !log.first_idle_range) continue;
+    Activation& activation = activations[*log.first_idle_range];
+    double seconds = log.recipe->seconds(log.bytes);
+    if (const auto& shared = log.recipe->shared) {
+      seconds -= length(shared->second) * (1 - 1.0 / sharers[shared->first]);
+    }
+    activation.recompute = seconds;
+    activation.workspace = log.recipe->workspace;
+    for (const StorageId source : log.recipe->sources) {
+      // A source that never becomes idle is the program's, and costs the budget nothing.
+      const auto range = source < first_ ? std::nullopt : storages_[index(source)].first_idle_range;
+      if (range && activations[*range].saved <= activation.needed) {
+        activation.sources.push_back(static_cast<int>(*range));
+      }
+    }
+  }
+}
+
+Forecast StepRecord::forecast(const Limits& limits, std::span<const RoomAtTick> rooms) const {
   const std::vector<double> times = compute_times();
-  const Plan chosen = plan(activations(times), limits);
+  std::vector<Room> rooms_in_time;
+  for (const auto& [tick, bytes] : rooms)
+    rooms_in_time.push_back({times[std::min<size_t>(tick, size())], bytes});
+  const Plan chosen = plan(activations(times), limits, rooms_in_time);
+  // The measured times already include what this step's transfers took from compute.
+  const double seconds = chosen.seconds + seconds_outside_calls() - processor_seconds_;
   Forecast forecast{.calls = calls_,
                     .idle_periods = decltype(Forecast::idle_periods)(storages_.size()),
                     .forward_wait = chosen.forward_wait,
-                    .backward_wait = chosen.backward_wait};
+                    .backward_wait = chosen.backward_wait,
+                    .seconds = std::max(seconds, 0.0),
+                    .recomputes = chosen.bytes_recomputed > 0};
+  const auto tick_at = [&](double time) -> Tick {
+    return time == kNever ? kNoTick : std::ranges::lower_bound(times, time) - times.begin();
+  };
   for (const StorageLog& log : storages_) forecast.bytes.push_back(log.bytes);
   for (size_t index = 0; index < ranges_.size(); ++index) {
     const LiveRange& range = ranges_[index];
     if (range.idle == kNoTick) continue;
     const Decision& decision = chosen.decisions[index];
-    const Tick reload = std::ranges::lower_bound(times, decision.reload) - times.begin();
-    forecast.idle_periods[range.storage].push_back({range.needed, decision.moved, reload});
+    const Tick needed = tick_at(decision.needed);
+    forecast.idle_periods[range.storage].push_back(
+        {needed, decision.moved, decision.moved ? tick_at(decision.reload) : needed,
+         decision.recomputed});
   }
   return forecast;
 }
@@ -160,6 +240,7 @@ std::shared_ptr<const timeline::Schedule> StepRecord::measured_timeline() const 
   timeline::Timeline work;
   const auto compute = work.add_resource("compute"), waiting = work.add_resource("wait");
   const auto writer = work.add_resource("write"), reader = work.add_resource("read");
+  const auto recomputing = recomputations_.empty() ? compute : work.add_resource("recompute");
   const auto memory = work.add_pool("resident bytes");
   const double origin = times_.empty() ? 0 : times_.front()();
   const auto start = work.add_task(compute, 0, "start");
@@ -185,6 +266,9 @@ std::shared_ptr<const timeline::Schedule> StepRecord::measured_timeline() const 
     const bool out = kind == TransferKind::kWrite;
     tasks.push_back({interval.start(), length(interval), out ? writer : reader,
                      out ? "write" : "read", storage});
+  }
+  for (const auto& [storage, tick, interval] : recomputations_) {
+    tasks.push_back({interval.start(), length(interval), recomputing, "recompute", storage});
   }
   std::ranges::stable_sort(tasks, {}, &MeasuredTask::start);
   for (const MeasuredTask& measured : tasks) {
@@ -219,14 +303,17 @@ void StepRecord::fill_report(Report& report) const {
       report.stayed["held elsewhere"] += log.bytes;
     } else {
       report.bytes_saved += log.bytes;
-      report.largest.push_back({log.name, log.bytes, log.moved});
+      if (log.dropped) report.bytes_recomputed += log.bytes;
+      if (log.moved && !log.dropped) report.bytes_moved += log.bytes;
+      report.largest.push_back({log.name, log.bytes, log.moved, log.dropped});
     }
   }
   std::ranges::stable_sort(report.largest, std::greater(), &Report::SavedTensor::bytes);
   report.largest.resize(std::min(report.largest.size(), kLargestListed));
   report.activations = activations(compute_times());
   report.schedule = measured_timeline();
-  report.seconds = report.schedule->makespan;
+  report.seconds = report.schedule->makespan + seconds_outside_calls();
+  report.recompute_seconds = recompute_seconds();
 }
 
 }  // namespace tilewright::offload

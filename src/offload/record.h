@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "offload/planner.h"
 #include "offload/report.h"
 #include "offload/store.h"
 
@@ -26,6 +27,23 @@ struct HookCall {
   bool operator==(const HookCall&) const = default;
 };
 
+/// What it takes to make a storage again.
+struct RecipeCost {
+  /// Identifies an operation that several recipes may have in common, and that then runs once.
+  using SharedKey = std::pair<const void*, int>;
+
+  std::vector<TimeInterval> times;  ///< Of the operations, as they ran in forward.
+  std::optional<std::pair<SharedKey, TimeInterval>> shared;
+  std::vector<StorageId> sources;
+  int64_t workspace = 0;
+
+  /// With the checks of a result of that size.
+  double seconds(int64_t bytes) const;
+};
+
+/// The bytes that activations may take, from a tick until the next such step.
+using RoomAtTick = std::pair<Tick, int64_t>;
+
 /// The calls that the next step is expected to make, and the planner's decisions for them.
 struct Forecast {
   /// The plan for one period in which a storage is idle.
@@ -33,12 +51,14 @@ struct Forecast {
     Tick needed = kNoTick;
     bool move = false;
     Tick reload = kNoTick;
+    bool recompute = false;
   };
 
   std::vector<HookCall> calls;                        ///< By tick.
   std::vector<int64_t> bytes;                         ///< By the storage's index.
   std::vector<std::vector<IdlePeriod>> idle_periods;  ///< By the storage's index.
-  double forward_wait = 0, backward_wait = 0;
+  double forward_wait = 0, backward_wait = 0, seconds = 0;
+  bool recomputes = false;
 };
 
 /// A log of one training step, from which the report and the next step's forecast are made.
@@ -54,6 +74,8 @@ class StepRecord {
   const HookCall& latest() const { return calls_.back(); }
   int64_t loads() const { return loads_; }
   bool has_written() const { return bytes_written_ > 0; }
+  bool has_failed_write() const { return has_failed_write_; }
+  bool has_overflowed() const { return has_written() || has_failed_write_ || has_dropped_; }
   size_t size() const { return calls_.size(); }
 
   /// The storage's index within this step, or -1 if an earlier step saved it.
@@ -81,11 +103,27 @@ class StepRecord {
   void add_transfer(TransferKind kind, StorageId storage, int64_t bytes, TimeInterval interval);
   void add_wait(TransferKind awaited, TimeInterval interval);
 
+  void note_failed_write() { has_failed_write_ = true; }
+
+  // `Recomputer` logs its work with these.
+  void add_recipe(StorageId storage, RecipeCost cost);
+  void note_dropped(StorageId storage, TimeInterval check);
+  void add_recomputation(StorageId storage, TimeInterval interval);
+
+  /// Logs a time that belongs to the step, though it may lie before or after all the calls.
+  void extend_to(Timestamp time);
+
+  /// Logs the processor time of transfers, which has slowed compute.
+  void set_processor_seconds(double seconds) { processor_seconds_ = seconds; }
+
+  /// The processor time for each byte that goes both ways, if the step has moved any.
+  std::optional<double> move_cost() const;
+
   /// Fills in the measured fields. A bandwidth that this step has not measured is left as it is.
   void fill_report(Report& report) const;
 
   /// Runs the planner on this step's live ranges, and converts its times to ticks.
-  Forecast forecast(const Limits& limits) const;
+  Forecast forecast(const Limits& limits, std::span<const RoomAtTick> rooms = {}) const;
 
   /// Bytes a second, if the step has made such a transfer.
   std::optional<double> bandwidth(TransferKind kind) const;
@@ -103,7 +141,9 @@ class StepRecord {
     int64_t bytes;
     std::optional<size_t> open_range = {};  ///< An index into `ranges_`.
     int idle_periods = 0;
-    bool was_exempt = false, moved = false;
+    bool was_exempt = false, moved = false, dropped = false;
+    std::optional<size_t> first_idle_range = {};
+    std::optional<RecipeCost> recipe = {};
   };
 
   struct Transfer {
@@ -118,11 +158,20 @@ class StepRecord {
     TimeInterval interval;
   };
 
+  struct Recomputation {
+    int64_t storage;
+    Tick tick;
+    TimeInterval interval;
+  };
+
   StorageLog* find(StorageId storage);
   LiveRange* open_range(StorageId storage);
   void end_range(StorageId storage, Tick tick);
   std::vector<double> compute_times() const;
   std::vector<Activation> activations(const std::vector<double>& times) const;
+  void add_recipes(std::span<Activation> activations) const;
+  double recompute_seconds() const;
+  double seconds_outside_calls() const;
   std::shared_ptr<const timeline::Schedule> measured_timeline() const;
 
   StorageId first_;
@@ -133,6 +182,10 @@ class StepRecord {
   std::vector<LiveRange> ranges_;
   std::vector<Transfer> transfers_;
   std::vector<TransferWait> waits_;
+  std::vector<Recomputation> recomputations_;  ///< With the checks that forward makes for them.
+  TimeInterval bounds_;
+  double processor_seconds_ = 0;
+  bool has_failed_write_ = false, has_dropped_ = false;
   std::set<uintptr_t> unmanaged_;
   std::map<std::string, int64_t> unmanaged_bytes_;  ///< By the reason.
   int64_t loads_ = 0, bytes_written_ = 0, bytes_read_ = 0, prefetched_ = 0, misses_ = 0;

@@ -25,11 +25,18 @@ std::string Report::summary() const {
           "\n  reloads         ", prefetched, " prefetched, ", misses, " on demand",
           "\n  forward waited  ", wait(forward_wait, predicted_forward_wait),  //
           "\n  backward waited ", wait(backward_wait, predicted_backward_wait));
+  if (bytes_recomputed > 0) {
+    text += cat("\n  recomputed      ", size_text(bytes_recomputed), " in ",
+                time_text(recompute_seconds));
+  }
   if (!stayed.empty()) text += "\nStayed, outside the budget:";
   for (const auto& [reason, bytes] : stayed) text += cat("\n  ", size_text(bytes), " ", reason);
   if (!largest.empty()) text += "\nLargest:";
-  for (const auto& [name, bytes, moved] : largest) {
-    text += cat("\n  ", size_text(bytes), " ", name, moved ? ", moved" : ", kept");
+  for (const auto& [name, bytes, moved, recomputed] : largest) {
+    text += cat("\n  ", size_text(bytes), " ", name,
+                recomputed ? ", recomputed"
+                : moved    ? ", moved"
+                           : ", kept");
   }
   return text;
 }

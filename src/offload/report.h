@@ -15,13 +15,15 @@ struct Report {
   struct SavedTensor {
     std::string name;
     int64_t bytes;
-    bool moved;
+    bool moved, recomputed;
   };
 
   int64_t step = 0;  ///< Counts from 1.
   int64_t budget = 0;
   int64_t bytes_saved = 0;
   int64_t peak_resident = 0;
+  int64_t bytes_moved = 0;  ///< Each storage counts once.
+  int64_t bytes_recomputed = 0;
   int64_t bytes_written = 0;
   int64_t bytes_read = 0;
   std::optional<double> write_bandwidth, read_bandwidth;
@@ -30,7 +32,8 @@ struct Report {
   double seconds = 0;
   double forward_wait = 0;
   double backward_wait = 0;
-  std::optional<double> predicted_forward_wait, predicted_backward_wait;
+  double recompute_seconds = 0;
+  std::optional<double> predicted_forward_wait, predicted_backward_wait, predicted_seconds;
   std::map<std::string, int64_t> stayed;  ///< Bytes outside the budget, by the reason.
   std::vector<SavedTensor> largest;
   std::vector<Activation> activations;

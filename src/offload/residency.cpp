@@ -17,7 +17,7 @@ constexpr size_t kNewestPolled = 48, kOthersPolled = 16;
 constexpr int64_t kWrittenAhead = 8;
 
 StorageEntry* used_last(const auto& entries) {
-  return entries.empty() ? nullptr : *entries.rbegin();
+  return entries.empty() ? nullptr : entries.victim();
 }
 
 /// Whether `entry` is next used after `other`. A null entry counts as used before all others.
@@ -40,14 +40,20 @@ Residency::ByNextUse* Residency::set_for(State state) {
   }
 }
 
+void Residency::add_to_totals(const StorageEntry& entry, int sign) {
+  const State state = entry.state;
+  if (state == State::kInUse || state == State::kBorrowed) return;
+  const bool is_absent = state == State::kStored || state == State::kDropped;
+  (is_absent ? absent_bytes_ : idle_bytes_) += sign * entry.bytes;
+  if (state == State::kClean) clean_bytes_ += sign * entry.bytes;
+  if (state == State::kWriting) writing_bytes_ += sign * entry.bytes;
+}
+
 void Residency::unlink(StorageEntry& entry) {
   if (ByNextUse* const entries = set_for(entry.state)) entries->erase(&entry);
   if (entry.state == State::kInUse) erase_from_back(in_use_, &entry);
-  if (entry.state == State::kClean) clean_bytes_ -= entry.bytes;
-  if (entry.state == State::kWriting) {
-    erase_from_back(writing_, &entry);
-    writing_bytes_ -= entry.bytes;
-  }
+  if (entry.state == State::kWriting) erase_from_back(writing_, &entry);
+  add_to_totals(entry, -1);
 }
 
 void Residency::set_state(StorageEntry& entry, State state) {
@@ -55,11 +61,8 @@ void Residency::set_state(StorageEntry& entry, State state) {
   entry.state = state;
   if (ByNextUse* const entries = set_for(state)) entries->insert(&entry);
   if (state == State::kInUse) in_use_.push_back(&entry);
-  if (state == State::kClean) clean_bytes_ += entry.bytes;
-  if (state == State::kWriting) {
-    writing_.push_back(&entry);
-    writing_bytes_ += entry.bytes;
-  }
+  if (state == State::kWriting) writing_.push_back(&entry);
+  add_to_totals(entry, 1);
 }
 
 void Residency::set_counted(StorageEntry& entry, bool counted) {
@@ -71,6 +74,11 @@ void Residency::set_counted(StorageEntry& entry, bool counted) {
 StorageEntry* Residency::find(const Storage& storage) const {
   const auto found = by_identity_.find(storage.identity());
   return found == by_identity_.end() ? nullptr : found->second;
+}
+
+StorageEntry* Residency::find(StorageId id) {
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? nullptr : &found->second;
 }
 
 StorageEntry& Residency::add(StorageId id, std::shared_ptr<Storage> storage) {
@@ -137,6 +145,7 @@ void Residency::recount(StorageEntry& entry) {
 void Residency::become_idle(StorageEntry& entry) {
   largest_storage_ = std::max(largest_storage_, entry.bytes);
   record_.note_idle(entry.id);
+  policy_.note_idle(entry);
   entry.used_by_backward = false;
   entry.hint = policy_.hint_for(entry);
   set_state(entry, entry.copy ? State::kClean : State::kDirty);
@@ -146,7 +155,7 @@ void Residency::become_idle(StorageEntry& entry) {
 
 void Residency::follow_hint(StorageEntry& entry) {
   if (!entry.hint.evict || policy_.is_reload_due(entry.hint)) return;
-  if (entry.state == State::kDirty) return start_write(entry);
+  if (entry.state == State::kDirty) return drop_or_write(entry);
   if (entry.state == State::kClean && !entry.reading) evict(entry);
 }
 
@@ -193,7 +202,7 @@ void Residency::make_room(int64_t bytes) {
     } else if (writing) {
       if (finish_oldest_write()) evict(*writing);
     } else if (dirty) {
-      start_write(*dirty);
+      drop_or_write(*dirty);
     } else {
       return;
     }
@@ -204,7 +213,7 @@ void Residency::make_room(int64_t bytes) {
 void Residency::write_ahead() {
   const int64_t wanted = std::min(budget_ / 2, kWrittenAhead * largest_storage_);
   while (!dirty_.empty() && !fits(wanted - writing_bytes_ - clean_bytes_)) {
-    start_write(*used_last(dirty_));
+    drop_or_write(*used_last(dirty_));
   }
 }
 
@@ -217,7 +226,15 @@ void Residency::await_offload(int64_t reload_at) {
   }
 }
 
-void Residency::start_write(StorageEntry& entry) {
+bool Residency::try_drop(StorageEntry& entry) {
+  if (!policy_.try_drop(entry)) return false;
+  set_state(entry, State::kDropped);
+  release_memory(entry);
+  return true;
+}
+
+void Residency::drop_or_write(StorageEntry& entry) {
+  if (try_drop(entry)) return;
   const std::span<const std::byte> bytes = entry.storage->bytes();
   record_.start_write(entry.id, entry.bytes);
   try {
@@ -243,9 +260,15 @@ StorageEntry* Residency::finish_oldest_write() {
 
 void Residency::give_up_write(StorageEntry& entry, const std::string& reason) {
   set_state(entry, State::kWriteFailed);
+  cancel_write(entry);
+  record_.note_failed_write();
+  if (!std::exchange(has_warned_, true)) warning_ = reason;
+  try_drop(entry);
+}
+
+void Residency::cancel_write(StorageEntry& entry) {
   entry.copy.reset();
   record_.cancel_write(entry.id, entry.bytes);
-  if (!std::exchange(has_warned_, true)) warning_ = reason;
 }
 
 void Residency::finish_transfer(StorageEntry& entry, TransferKind kind) {
@@ -268,6 +291,7 @@ void Residency::evict(StorageEntry& entry) {
 }
 
 void Residency::start_read(StorageEntry& entry, bool prefetch) {
+  policy_.before_allocating(entry.bytes);
   entry.storage = entry.copy->read(stream_);
   entry.stream = stream_;
   entry.reading = true;
@@ -289,12 +313,40 @@ void Residency::finish_read(StorageEntry& entry) {
 }
 
 void Residency::hold_for_backward(StorageEntry& entry) {
-  if (entry.state == State::kWriting) {
-    entry.copy.reset();
-    record_.cancel_write(entry.id, entry.bytes);
-  }
-  if (entry.state != State::kStored) set_state(entry, State::kInUse);
+  if (entry.state == State::kWriting) cancel_write(entry);
+  if (entry.storage) set_state(entry, State::kInUse);
   entry.used_by_backward = true;
+}
+
+void Residency::borrow(std::span<StorageEntry* const> sources) {
+  for (StorageEntry* const source : sources) {
+    if (source->state == State::kWriting) cancel_write(*source);
+    if (source->storage && source->state != State::kInUse) set_state(*source, State::kBorrowed);
+  }
+  for (StorageEntry* const source : sources) {
+    if (source->state != State::kStored) continue;
+    make_room(source->bytes);
+    start_read(*source, false);
+    set_state(*source, State::kBorrowed);
+  }
+  for (StorageEntry* const source : sources) await_read(*source);
+}
+
+void Residency::give_back(std::span<StorageEntry* const> sources) {
+  for (StorageEntry* const source : sources) {
+    if (source->state != State::kBorrowed) continue;
+    source->hint = policy_.hint_for(*source);
+    set_state(*source, source->copy ? State::kClean : State::kDirty);
+  }
+}
+
+void Residency::restore(StorageEntry& entry, std::shared_ptr<Storage> storage) {
+  entry.storage = std::move(storage);
+  entry.stream = stream_;
+  by_identity_[entry.storage->identity()] = &entry;
+  entry.hint = policy_.hint_for(entry);
+  set_state(entry, State::kDirty);
+  set_counted(entry, true);
 }
 
 void Residency::read_if_stored(StorageEntry& entry) {
@@ -310,8 +362,8 @@ void Residency::await_read(StorageEntry& entry) {
 }
 
 void Residency::prefetch(bool wait_for_writes) {
-  while (!stored_.empty() && policy_.is_reload_due((*stored_.begin())->hint)) {
-    StorageEntry& entry = **stored_.begin();
+  while (!stored_.empty() && policy_.is_reload_due(stored_.needed_first()->hint)) {
+    StorageEntry& entry = *stored_.needed_first();
     while (!fits(entry.bytes) && is_used_after(used_last(clean_), &entry) &&
            !used_last(clean_)->reading) {
       evict(*used_last(clean_));
@@ -326,7 +378,7 @@ void Residency::prefetch(bool wait_for_writes) {
     }
     while (!wait_for_writes && !fits(entry.bytes - writing_bytes_) &&
            is_used_after(used_last(dirty_), &entry)) {
-      start_write(*used_last(dirty_));
+      drop_or_write(*used_last(dirty_));
     }
     return;
   }

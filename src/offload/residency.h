@@ -1,12 +1,12 @@
 #pragma once
 
 #include <deque>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
 
 #include "offload/entry.h"
+#include "timeline/eviction.h"
 
 namespace tilewright::offload {
 
@@ -15,6 +15,15 @@ class ResidencyPolicy {
  public:
   virtual ResidencyHint hint_for(const StorageEntry& entry) const = 0;
   virtual bool is_reload_due(const ResidencyHint& hint) const = 0;
+
+  /// Called when a storage has become idle, before anything is done with it.
+  virtual void note_idle(StorageEntry& entry) = 0;
+
+  /// Whether a storage that must leave memory is to be recomputed. If so, it is then freed.
+  virtual bool try_drop(StorageEntry& entry) = 0;
+
+  /// Called before a reload takes memory.
+  virtual void before_allocating(int64_t bytes) = 0;
 
  protected:
   ~ResidencyPolicy() = default;
@@ -32,6 +41,13 @@ class Residency {
       : budget_(budget), store_(store), record_(record), policy_(policy) {}
 
   int64_t budget() const { return budget_; }
+  void set_budget(int64_t budget) { budget_ = budget; }
+  bool fits(int64_t bytes) const { return bytes <= budget_ - resident_; }
+
+  /// The bytes that count against the budget, the idle ones among them, and those not in memory.
+  int64_t resident_bytes() const { return resident_; }
+  int64_t idle_bytes() const { return idle_bytes_; }
+  int64_t absent_bytes() const { return absent_bytes_; }
   bool empty() const { return entries_.empty(); }
 
   /// Whether a lack of room has forced a write or an eviction since `begin_step`.
@@ -45,6 +61,7 @@ class Residency {
   std::string take_warning() { return std::exchange(warning_, {}); }
 
   StorageEntry* find(const Storage& storage) const;
+  StorageEntry* find(StorageId id);
   StorageEntry& add(StorageId id, std::shared_ptr<Storage> storage);
   void remove(StorageEntry& entry);
 
@@ -69,6 +86,16 @@ class Residency {
   void read_if_stored(StorageEntry& entry);
   void await_read(StorageEntry& entry);
 
+  /// Keeps the sources of a recipe in memory, and reads those that are not, until `give_back`.
+  void borrow(std::span<StorageEntry* const> sources);
+  void give_back(std::span<StorageEntry* const> sources);
+
+  /// Takes the storage that has been made for a dropped entry.
+  void restore(StorageEntry& entry, std::shared_ptr<Storage> storage);
+
+  /// Evicts until `bytes` more fit, or nothing is left to evict.
+  void make_room(int64_t bytes);
+
   /// Asks the policy for new hints, after its view of the future has changed.
   void update_hint(StorageEntry& entry);
   void update_all_hints();
@@ -90,7 +117,7 @@ class Residency {
       return std::pair(a->hint.next_use, b->id) < std::pair(b->hint.next_use, a->id);
     }
   };
-  using ByNextUse = std::set<StorageEntry*, UsedSooner>;
+  using ByNextUse = timeline::EvictionOrder<StorageEntry*, UsedSooner>;
 
   ByNextUse* set_for(State state);
   void set_state(StorageEntry& entry, State state);
@@ -101,9 +128,10 @@ class Residency {
   void become_idle(StorageEntry& entry);
   void follow_hint(StorageEntry& entry);
 
-  bool fits(int64_t bytes) const { return bytes <= budget_ - resident_; }
-  void make_room(int64_t bytes);
-  void start_write(StorageEntry& entry);
+  void add_to_totals(const StorageEntry& entry, int sign);
+  bool try_drop(StorageEntry& entry);
+  void drop_or_write(StorageEntry& entry);
+  void cancel_write(StorageEntry& entry);
   StorageEntry* finish_oldest_write();
   void give_up_write(StorageEntry& entry, const std::string& reason);
   void start_read(StorageEntry& entry, bool prefetch);
@@ -112,7 +140,7 @@ class Residency {
   void evict(StorageEntry& entry);
   void release_memory(StorageEntry& entry);
 
-  const int64_t budget_;
+  int64_t budget_;
   Store& store_;
   StepRecord& record_;
   ResidencyPolicy& policy_;
@@ -125,6 +153,7 @@ class Residency {
   ByNextUse dirty_, clean_, stored_;
 
   int64_t resident_ = 0;  ///< The bytes that count against the budget.
+  int64_t idle_bytes_ = 0, absent_bytes_ = 0;
   int64_t writing_bytes_ = 0, clean_bytes_ = 0, largest_storage_ = 0;
   bool overflowed_ = false, has_warned_ = false;
   std::string warning_;

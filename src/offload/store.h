@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -20,6 +21,11 @@ using Fence = std::function<bool()>;
 struct TimeInterval {
   Timestamp start, finish;
 };
+
+/// In seconds. The call waits until the device reaches the end of the interval.
+inline double length(const TimeInterval& interval) {
+  return std::max(0.0, interval.finish() - interval.start());
+}
 
 /// One reference to a block of the framework's memory.
 class Storage {
@@ -66,6 +72,9 @@ class Store {
   virtual Fence fence() {
     return [] { return true; };
   }
+
+  /// The processor time that transfers have taken so far, and that compute could have used.
+  virtual double processor_seconds() const { return 0; }
 
   /// Returns freed memory to the operating system, where the allocator would keep it.
   virtual void trim_heap() {}

@@ -52,14 +52,17 @@ void IoWorker::stop() {
   stopping_ = false;
 }
 
-void IoWorker::serve() {
-  sigset_t all;  // signals are for the program's own threads
+void become_background_thread() {
+  sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 #ifdef __linux__
   pthread_setname_np(pthread_self(), "tw-offload");
 #endif
+}
 
+void IoWorker::serve() {
+  become_background_thread();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });

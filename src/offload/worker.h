@@ -10,6 +10,9 @@
 
 namespace tilewright::offload {
 
+/// Names the calling thread, and leaves signals to the program's own threads.
+void become_background_thread();
+
 /// A thread that runs jobs in order. It exists only from the first job until `stop`.
 class IoWorker {
  public:

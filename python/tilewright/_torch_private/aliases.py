@@ -82,15 +82,19 @@ def counter_of(tensor: Tensor) -> Tensor:
     return alias
 
 
-def rebuild(counter: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Tensor:
-    """A view of `storage` that shares the version counter of `counter`."""
+def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
     _views_can_be_rebuilt()
     dtype, offset, shape, strides, is_conjugated, is_negated = layout
     view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     torch._C._set_conj(view, is_conjugated)
     torch._C._set_neg(view, is_negated)
+    return view
+
+
+def rebuild(counter: Tensor, storage: torch.UntypedStorage, layout: Layout) -> Tensor:
+    """A view of `storage` that shares the version counter of `counter`."""
     alias = detach(counter)
-    alias.data = view
+    alias.data = view_of(storage, layout)
     return alias
 
 

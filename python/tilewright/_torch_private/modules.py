@@ -1,6 +1,7 @@
 """A module's hooks and call path, and the dictionaries in which it keeps its state."""
 
 import contextlib
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ _module: Any = torch.nn.modules.module
 _overrides: Any = torch.overrides
 _FAKE = torch._subclasses.fake_tensor.FakeTensor
 _FUNCTIONAL = torch._subclasses.functional_tensor.FunctionalTensor
+_CALL = Module._call_impl.__code__
 
 
 # While torch.fx or torch.export traces, `Module.__call__` is a wrapper that changes no result.
@@ -53,6 +55,24 @@ def calls_only(module: Module, forward: Any) -> bool:
         and not _has_hooks(module)
         and not _has_global_hooks()
     )
+
+
+def running() -> Module | None:
+    """The innermost module that this thread is calling. Unlike a hook, this leaves no trace."""
+    _calls_are_found()
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _CALL:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]  # type: ignore[return-value]
+
+
+@assumption("a module's forward is called from the frame of `_call_impl`")
+def _calls_are_found() -> bool:
+    class Probe(Module):
+        def forward(self) -> bool:
+            return running() is self
+
+    return bool(Probe()()) and running() is None
 
 
 def _is_bound(method: Any, function: Any, module: Module) -> bool:

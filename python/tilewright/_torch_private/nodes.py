@@ -1,5 +1,6 @@
 """The nodes of autograd's graph, and which of them is running."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright._torch import Tensor, torch
@@ -74,6 +75,20 @@ def _batch_norms_show_training() -> bool:
 def is_in_backward() -> bool:
     _backward_is_detected()
     return torch._C._current_graph_task_id() != -1
+
+
+@assumption("autograd calls a queued function when backward ends")
+def _callbacks_are_called() -> bool:
+    seen, x = [], torch.ones((), device="cpu", requires_grad=True)
+    x.register_hook(lambda _: after_backward(lambda: seen.append(x.grad is not None)))  # type: ignore[no-untyped-call]
+    x.exp().backward()  # type: ignore[no-untyped-call]
+    return seen == [True]
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Calls `function` when the backward pass that this thread is in has ended."""
+    _callbacks_are_called()
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def running() -> Node | None:

@@ -8,11 +8,13 @@ loss.backward()
 
 from tilewright import _core
 from tilewright.offload._attach import Attachment
+from tilewright.offload._fit import Fit
 from tilewright.offload._offloader import Offloader
 from tilewright.offload._plan import plan
 
 Activation = _core.offload.Activation
 Decision = _core.offload.Decision
+FitReport = _core.offload.FitReport
 Plan = _core.offload.Plan
 Report = _core.offload.Report
 SavedTensor = _core.offload.SavedTensor
@@ -21,6 +23,8 @@ __all__ = [
     "Activation",
     "Attachment",
     "Decision",
+    "Fit",
+    "FitReport",
     "Offloader",
     "Plan",
     "Report",

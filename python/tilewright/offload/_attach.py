@@ -122,8 +122,12 @@ class Attachment:
     def _call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._offloader is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        self._before_forward(args, kwargs)
         with self._offloader:
             return forward(*args, **kwargs)
+
+    def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For subclasses."""
 
     def _unwrap(self, model: torch.nn.Module) -> None:
         """Restores the forwards of `model`, which may be a copy of the attached model."""

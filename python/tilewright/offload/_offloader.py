@@ -18,7 +18,7 @@ from tilewright.offload._hooks import Hooks
 from tilewright.offload._plan import Size
 
 
-def _usable_folder(to: str | os.PathLike[str]) -> Path:
+def usable_folder(to: str | os.PathLike[str]) -> Path:
     if not isinstance(to, str | os.PathLike) or not os.fspath(to) or "\0" in os.fsdecode(to):
         raise ArgumentError(f'to is {to!r}; give a folder, such as "/mnt/scratch", or None')
     folder = Path(os.path.expanduser(os.fsdecode(to))).absolute()
@@ -39,7 +39,7 @@ class _OpenBlocks(threading.local):
     """The offloader's `with` blocks that one thread is in, from the outermost."""
 
     def __init__(self) -> None:
-        self.open: list[torch.autograd.graph.saved_tensors_hooks] = []
+        self.open: list[contextlib.AbstractContextManager[None]] = []
         #: The arguments of `Offloader._forward`, while that is running.
         self.scheduled: tuple[int | None, int | None] = None, None
 
@@ -53,6 +53,8 @@ class Offloader:
 
     Backward raises `StaleTensorError` if a saved tensor has changed. `checksum=True` also catches
     writes through `.data` or NumPy, and corruption on disk, for two more passes over each tensor.
+
+    With `recompute=True`, a tensor is freed and later computed again where that is quicker.
     """
 
     def __init__(
@@ -62,12 +64,14 @@ class Offloader:
         *,
         min_bytes: Size = "64KiB",
         checksum: bool = False,
+        recompute: bool = False,
     ) -> None:
         self._hooks = Hooks(
             _core.parse_bytes(budget, "budget"),
-            None if to is None else _usable_folder(to),
+            None if to is None else usable_folder(to),
             _core.parse_bytes(min_bytes, "min_bytes"),
             bool(checksum),
+            bool(recompute),
         )
         self._blocks = _OpenBlocks()
 
@@ -78,18 +82,15 @@ class Offloader:
 
     @never_compiled
     def __enter__(self) -> "Offloader":
-        block = torch.autograd.graph.saved_tensors_hooks(self._hooks.pack, self._hooks.unpack)
-        if not self._blocks.open:
-            self._hooks.begin_forward(*self._blocks.scheduled)
+        hooks = self._hooks
+        block = hooks.installed() if self._blocks.open else hooks.forward(*self._blocks.scheduled)
         block.__enter__()
         self._blocks.open.append(block)
         return self
 
     @never_compiled
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._blocks.open.pop().__exit__()
-        if not self._blocks.open:
-            self._hooks.end_forward(failed=error_type is not None)
+    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        self._blocks.open.pop().__exit__(error_type, *details)
 
     def attach(self, model: torch.nn.Module) -> Attachment:
         """Offloads every forward of `model` that records gradients, as if it ran in the block.
@@ -115,13 +116,18 @@ class Offloader:
         to = hooks.folder and str(hooks.folder)
         return (
             f"Offloader(budget={hooks.budget}, to={to!r}, min_bytes={hooks.min_bytes}, "
-            f"checksum={hooks.checksum})"
+            f"checksum={hooks.checksum}{', recompute=True' if hooks.recompute else ''})"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the settings, and none of the saved tensors."""
         hooks = self._hooks
-        make = functools.partial(type(self), min_bytes=hooks.min_bytes, checksum=hooks.checksum)
+        make = functools.partial(
+            type(self),
+            min_bytes=hooks.min_bytes,
+            checksum=hooks.checksum,
+            recompute=hooks.recompute,
+        )
         return make, (hooks.budget, hooks.folder)
 
     # For pipeline.Runner. Positions count the actions of this rank's schedule.

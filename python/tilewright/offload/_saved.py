@@ -14,6 +14,9 @@ from tilewright.offload._stale import ChangeDetector
 
 CPU = torch.device("cpu")
 
+#: The tape that a saved tensor is on, if any, and its value there.
+Origin = tuple[_core.offload.Tape | None, int]
+
 
 def current_stream(device: torch.device) -> int:
     """`device` is that of an engine: the CPU or a GPU."""
@@ -43,10 +46,19 @@ class PackedTensor(Packed):
     until the program drops the tensor. A rebuilt tensor gets the original's class and attributes.
     """
 
-    __slots__ = ("_attributes", "_class", "_is_leaf", "_original", "detector", "keep_alive")
+    __slots__ = (
+        "_attributes",
+        "_class",
+        "_is_leaf",
+        "_original",
+        "detector",
+        "keep_alive",
+        "module",
+    )
 
     def __init__(self, tensor: Tensor, detector: ChangeDetector) -> None:
         self.detector = detector
+        self.module = 0  # under a cap, the number of the module that saved it
         self.keep_alive: KeepAlive | None = None
         self._original, self._class = weakref.ref(tensor), type(tensor)
         self._is_leaf = tensor.is_leaf
@@ -108,21 +120,29 @@ class ManagedTensor(PackedTensor):
     __slots__ = ("_counter", "_device", "_engine", "_handle", "_layout")
 
     def __init__(
-        self, tensor: Tensor, detector: ChangeDetector, engine: _core.offload.Engine
+        self,
+        tensor: Tensor,
+        detector: ChangeDetector,
+        engine: _core.offload.Engine,
+        origin: Origin,
+        module: int,
     ) -> None:
         super().__init__(tensor, detector)
+        self.module = module
         self._counter, self._layout = aliases.counter_of(tensor), aliases.layout_of(tensor)
         self._engine, self._device = engine, tensor.device
         self.keep_alive = kept_alive.add(tensor, self._layout)
         detector.watch_counter(self._counter)
         _record_current_stream(tensor)
         stream = current_stream(self._device)
-        self._handle = engine.save(tensor.untyped_storage(), str(detector.name), stream)
+        self._handle = engine.save(
+            tensor.untyped_storage(), str(detector.name), stream, *origin, module
+        )
         warn_of_failure(engine)
 
     def load(self) -> Tensor:
         try:
-            storage = self._handle.load(current_stream(self._device))
+            storage = self._handle.load(current_stream(self._device), self.module)
         except Error as error:
             raise type(error)(f"cannot reload the tensor {self.detector.name}: {error}") from None
         warn_of_failure(self._engine)
