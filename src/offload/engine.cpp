@@ -318,7 +318,9 @@ bool Engine::try_drop(StorageEntry& entry) {
   if (entry.hint.recompute && is_planned()) return recomputer_.prepare_drop(entry, INT64_MAX);
   if (!entry.hint.recompute && !is_worth_recomputing(entry)) return false;
   const int64_t limit = cap_ ? cap_->longest_segment(residency_.idle_bytes()) : residency_.budget();
-  return recomputer_.prepare_drop(entry, limit);
+  // Where writes fail, the budget is exceeded anyway by what has had to stay.
+  const int64_t stuck = record_.has_failed_write() ? residency_.resident_bytes() : 0;
+  return recomputer_.prepare_drop(entry, std::max(limit, stuck));
 }
 
 /// Decides for a storage that must leave, though no plan has chosen to recompute it.

@@ -24,7 +24,7 @@ _NEW_STATE, _TEMPORARIES = 2, 3
 
 def _updates_parameters_singly(kind: type) -> bool:
     """No test can prove this of an optimizer: one may couple its parameters only now and then."""
-    if kind.__module__.startswith("torch.optim."):
+    if kind.__module__.split(".")[:2] == ["torch", "optim"]:
         return kind is not torch.optim.LBFGS
     if (kind.__module__, kind.__name__) == ("transformers.optimization", "Adafactor"):
         return True

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import resource
 import sys
 import weakref
 
@@ -45,6 +46,16 @@ def assert_same_gradients(loss_of, leaves, offloader, steps=2):
     expected = gradients(loss_of, leaves)
     for _ in range(steps):
         assert_identical(gradients(loss_of, leaves, offloader), expected)
+
+
+@contextlib.contextmanager
+def disk_of(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 class Storages:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import pathlib
-import resource
 import signal
 import warnings
 
@@ -20,6 +19,7 @@ from offload.helpers import (
     assert_same_gradients,
     batch,
     chain,
+    disk_of,
     gradients,
     needs_proc,
     open_files,
@@ -100,16 +100,6 @@ def test_one_private_file_is_reused_and_goes_with_the_offloader(tmp_path):
     assert (status.st_nlink, status.st_mode & 0o777) == (0, 0o600)
     del offloader
     assert open_files(tmp_path) == []
-
-
-@contextlib.contextmanager
-def disk_of(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("budget", [0, 3 * UNIT])

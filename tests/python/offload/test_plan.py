@@ -122,3 +122,106 @@ def test_invalid_input_is_refused(activation, options, problem):
 
 def test_an_activation_takes_its_size_as_text():
     assert Activation("1.5MiB", 0, 1).bytes == 3 << 19
+
+
+def blocks(count, cheap=1 * MS, costly=8 * MS):
+    """In each, a costly activation is made from the block before, and two cheap ones follow."""
+    activations = []
+    for index, plain in enumerate(stack(3 * count)):
+        times = {"idle": plain.idle, "freed": plain.freed}
+        recipe = {"recompute": cheap if index % 3 else costly, "sources": [index - 1]}
+        activations.append(
+            Activation(MB, plain.saved, plain.needed, **times, **(recipe if index else {}))
+        )
+    return activations
+
+
+def test_a_fast_disk_recomputes_nothing():
+    result = plan(blocks(8), budget=6 * MB, bandwidth="1GB/s")
+    assert (result.bytes_recomputed, result.bytes_moved) == (0, 18 * MB)
+
+
+def test_without_a_disk_the_cheap_activations_are_recomputed():
+    result = plan(blocks(8), budget=12 * MB, bandwidth=1)
+    recomputed = [index for index, each in enumerate(result.decisions) if each.recomputed]
+    assert all(index % 3 for index in recomputed) and 12 <= len(recomputed) <= 14
+    assert (result.bytes_moved, result.bytes_recomputed) == (0, len(recomputed) * MB)
+    assert result.recompute_seconds == pytest.approx(len(recomputed) * MS)
+    assert result.seconds == pytest.approx(24 * 30 * MS + result.recompute_seconds)
+    assert result.peak_resident <= 12 * MB
+    assert f"recompute {len(recomputed)}" in repr(result)
+
+
+def test_a_slow_disk_and_recomputation_share_the_work():
+    activations = blocks(16)
+    result = plan(activations, budget=10 * MB, bandwidth="25MB/s")
+    assert result.bytes_moved > 0 and result.bytes_recomputed > 0
+    assert (
+        result.seconds
+        < 1.05 * 48 * 30 * MS
+        < plan(stack(48), budget=10 * MB, bandwidth="25MB/s").seconds
+    )
+
+
+def test_a_source_returns_before_what_is_made_from_it():
+    source = Activation(MB, 0, 9, idle=1, lead=0)
+    made = Activation(MB, 1, 5, idle=2, recompute=0.25, sources=[0], workspace="3MB")
+    result = plan(
+        [source, made, Activation(5 * MB, 2, 4, idle=4)], budget=5 * MB, bandwidth="1MB/s"
+    )
+    first, second, _ = result.decisions
+    assert (first.moved, first.needed, first.wait, second.recomputed) == (True, 5, 1, True)
+    assert (result.seconds, result.peak_resident) == (10.25, 5 * MB)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_recomputation_never_makes_a_plan_slower_or_larger(data):
+    count = data.draw(st.integers(2, 14))
+    plain = [
+        Activation(
+            data.draw(st.integers(1, 4)) * MB,
+            each.saved,
+            each.needed,
+            idle=each.idle,
+            freed=each.freed,
+        )
+        for each in stack(count)
+    ]
+    recipes = [
+        Activation(
+            each.bytes,
+            each.saved,
+            each.needed,
+            idle=each.idle,
+            freed=each.freed,
+            recompute=data.draw(st.sampled_from([None, 0, MS, 50 * MS])),
+            sources=data.draw(st.lists(st.integers(0, index - 1), max_size=2)) if index else [],
+            workspace=data.draw(st.integers(0, 2)) * MB,
+        )
+        for index, each in enumerate(plain)
+    ]
+    limits = {
+        "budget": data.draw(st.integers(0, 20)) * MB,
+        "bandwidth": data.draw(st.sampled_from([1e6, 1e8])),
+    }
+    without, result = plan(plain, **limits), plan(recipes, **limits)
+    assert result.seconds <= without.seconds * 1.002
+    assert result.peak_resident <= max(without.peak_resident, limits["budget"])
+    assert not any(each.moved and each.recomputed for each in result.decisions)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ({"recompute": -1}, "recompute is -1"),
+        ({"recompute": math.nan}, "recompute is nan"),
+        ({"sources": [2]}, "source 2 is not the index"),
+        ({"sources": [0]}, "sources form a cycle"),
+        ({"sources": [1]}, "needed before its source 1 is saved"),
+        ({"workspace": -1}, "workspace is -1"),
+    ],
+)
+def test_a_bad_recipe_is_refused(recipe, message):
+    with pytest.raises(tw.ArgumentError, match=f"activation 0: .*{message}"):
+        plan([Activation(1, 0, 1, **recipe), Activation(1, 2, 3)], budget=0, bandwidth=1)

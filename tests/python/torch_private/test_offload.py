@@ -15,12 +15,23 @@ from tilewright._torch_private import (
     checkpointing,
     compiled_code,
     nodes,
+    operations,
+    optimizers,
     saved_tensors,
     storages,
 )
 from tilewright.offload import Offloader
 
-MODULES = aliases, checkpointing, compiled_code, nodes, saved_tensors, storages
+MODULES = (
+    aliases,
+    checkpointing,
+    compiled_code,
+    nodes,
+    operations,
+    optimizers,
+    saved_tensors,
+    storages,
+)
 ASSUMPTIONS = {
     name: value
     for module in MODULES
