@@ -4,7 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -151,7 +150,8 @@ void bind_offload_engine(nb::module_& module) {
       .def("end_backward", &Engine::end_backward, WithoutGil())
       .def("has_seen", &Engine::has_seen, WithoutGil())
       .def("peak", &Engine::peak, WithoutGil())
-      .def("demand", &Engine::demand, WithoutGil())
+      .def("least_growth", &Engine::least_growth, WithoutGil())
+.def("state_allowance", &Engine::state_allowance, WithoutGil())
       .def("fit_report", &Engine::fit_report, WithoutGil())
       .def("note_unmanaged", &Engine::note_unmanaged, WithoutGil())
       .def("reach", &Engine::reach, WithoutGil())

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
-#include "tilewright/error.h"
+#include <algorithm>
+
+#include "offload/exclusive_access.h"
 
 namespace tilewright::offload {
 namespace {
@@ -21,31 +23,6 @@ constexpr int64_t kSettlingSteps = 2, kStepsWithoutTape = 32;
 constexpr double kBrokenBandwidth = 1e3;
 
 }  // namespace
-
-/// Locks the engine. A plain mutex will not do: a garbage collector can destroy a `SaveHandle` on
-/// any thread at any time, even within a call to a `Storage`, and that must never wait.
-class Engine::ExclusiveAccess {
- public:
-  explicit ExclusiveAccess(Engine& engine) : engine_(engine) {
-    if (engine.is_in_forked_child())
-      throw Error("a graph that was offloaded cannot be used after a fork");
-    const std::thread::id self = std::this_thread::get_id();
-    std::unique_lock lock(engine.mutex_);
-    if (engine.owner_ == self)
-      throw Error("a finaliser or signal handler re-entered the offloader");
-    engine.access_released_.wait(lock, [&] { return engine.owner_ == std::thread::id(); });
-    engine.owner_ = self;
-  }
-
-  ExclusiveAccess(Engine& engine, Stream stream) : ExclusiveAccess(engine) {
-    engine.residency_.set_stream(stream);
-  }
-  ExclusiveAccess(const ExclusiveAccess&) = delete;
-  ~ExclusiveAccess() { engine_.release_access(); }
-
- private:
-  Engine& engine_;
-};
 
 Engine::SaveHandle::~SaveHandle() {
   if (use_) engine_->discard(std::move(use_));
@@ -139,25 +116,30 @@ void Engine::begin_step_if_due(int64_t gradients) {
   residency_.update_all_hints();
 }
 
-void Engine::update_forecast(const PastStep& step) {
-  const StepRecord& record = step.record;
+void Engine::measure_store(const StepRecord& record) {
   if (const auto measured = record.bandwidth(TransferKind::kWrite)) write_bandwidth_ = measured;
   if (const auto measured = record.bandwidth(TransferKind::kRead)) read_bandwidth_ = measured;
   if (record.has_written()) is_store_broken_ = false;
   if (record.has_failed_write()) is_store_broken_ = true;
+}
+
+/// There are none until a write has been tried. With `rooms`, the budget is the largest of those.
+std::optional<Limits> Engine::limits(std::span<const RoomAtTick> rooms) const {
+  if (!write_bandwidth_ && !is_store_broken_) return std::nullopt;
+  const double write = is_store_broken_ ? kBrokenBandwidth : write_bandwidth_.value_or(0);
+  const int64_t budget = rooms.empty() ? residency_.budget() : std::ranges::max(rooms, {}, &RoomAtTick::second).second;
+  return Limits{budget, write, read_bandwidth_.value_or(write), move_cost_};
+}
+
+void Engine::update_forecast(const PastStep& step) {
+  const StepRecord& record = step.record;
+  measure_store(record);
   move_cost_ = record.move_cost().value_or(move_cost_);
   if (record.loads() == 0) return;
   forecast_.reset();
-  if (!record.has_overflowed() || !(write_bandwidth_ || is_store_broken_)) return;
-  const double write = is_store_broken_ ? kBrokenBandwidth : write_bandwidth_.value_or(0);
-  Limits limits{residency_.budget(), write, read_bandwidth_.value_or(write), move_cost_};
-  std::vector<RoomAtTick> rooms;
-  if (cap_) {
-    rooms = cap_->rooms(step.demand);
-    limits.budget = 0;
-    for (const auto& [tick, bytes] : rooms) limits.budget = std::max(limits.budget, bytes);
-  }
-  forecast_ = record.forecast(limits, rooms);
+  if (!record.has_overflowed()) return;
+  const auto rooms = cap_ ? cap_->rooms(step.demand, cap_->base()) : std::vector<RoomAtTick>();
+  if (const std::optional<Limits> known = limits(rooms)) forecast_ = record.forecast(*known, rooms);
 }
 
 bool Engine::wants_tape() {
@@ -360,107 +342,6 @@ Report Engine::make_report() const {
     report.predicted_seconds = forecast_->seconds;
   }
   return report;
-}
-
-bool Engine::describe_forward(const std::vector<int64_t>& extents, int64_t gradients,
-                              Stream stream) {
-  const ExclusiveAccess access(*this, stream);
-  if (!cap_) return false;
-  const Timestamp began = store_->now(stream);
-  begin_step_if_due(gradients);
-  record_.extend_to(began);
-  cap_->note_inputs(extents);
-  if (cap_->is_cautious()) {
-    forecast_.reset();
-    match_ = Match::kNothing;
-    residency_.update_all_hints();
-  }
-  arrive({});
-  depart();
-  return cap_->is_cautious();
-}
-
-void Engine::note_operation(int64_t bytes, Stream stream) {
-  const ExclusiveAccess access(*this, stream);
-  if (!cap_ || !cap_->note_operation(bytes)) return;
-  cap_->exclude_from_growth([&] {
-    follow_cap();
-    residency_.poll();
-    hold_cap();
-  });
-}
-
-void Engine::pass(const Site& site, Stream stream) {
-  const ExclusiveAccess access(*this, stream);
-  arrive(site);
-  depart();
-}
-
-void Engine::end_backward(Stream stream) {
-  const ExclusiveAccess access(*this, stream);
-  record_.extend_to(store_->now(stream));
-  if (cap_) cap_->pause();
-}
-
-MemoryCap& Engine::cap() {
-  if (!cap_) throw Error("this engine has a budget, and no cap");
-  return *cap_;
-}
-
-bool Engine::has_seen(const std::vector<int64_t>& extents) {
-  const ExclusiveAccess access(*this);
-  return cap().has_seen(extents);
-}
-
-std::tuple<int64_t, int64_t, int64_t> Engine::demand(int64_t gradients) {
-  const ExclusiveAccess access(*this);
-  const MemoryCap::Demand demand = cap().demand(gradients);
-  return {cap().base(), demand.least, demand.most};
-}
-
-int64_t Engine::peak() {
-  const ExclusiveAccess access(*this);
-  return cap().peak();
-}
-
-FitReport Engine::fit_report() {
-  const ExclusiveAccess access(*this);
-  return {make_report(), cap()};
-}
-
-/// `uncounted` bytes are in memory already, and are about to count against the budget.
-void Engine::arrive(const Site& site, int64_t uncounted) {
-  if (!cap_) return;
-  cap_->arrive(site);
-  follow_cap(uncounted);
-}
-
-void Engine::depart() {
-  if (!cap_) return;
-  const bool has_trimmed = hold_cap();
-  const int64_t idle = residency_.idle_bytes();
-  cap_->depart(record_.tick(),
-               {idle, residency_.resident_bytes() - idle, residency_.absent_bytes()}, has_trimmed);
-}
-
-void Engine::follow_cap(int64_t uncounted) {
-  if (!cap_) return;
-  const int64_t idle = residency_.idle_bytes(), in_use = residency_.resident_bytes() - idle;
-  residency_.set_budget(std::max<int64_t>(cap_->room(idle), 0) + in_use + uncounted);
-}
-
-/// Makes sure of the headroom, by what is measured now. Returns whether it has trimmed.
-bool Engine::hold_cap() {
-  if (!cap_ || !cap_->trim_for(0)) return false;
-  cap_->correct_level(residency_.idle_bytes());
-  follow_cap();
-  if (residency_.fits(0)) return true;
-  residency_.make_room(0);
-  return cap_->trim_for(0);
-}
-
-void Engine::before_allocating(int64_t bytes) {
-  if (cap_) cap_->trim_for(bytes);
 }
 
 }  // namespace tilewright::offload

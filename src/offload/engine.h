@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
-#include <tuple>
 
 #include "offload/backward_order.h"
 #include "offload/fit_report.h"
@@ -80,9 +79,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   /// Whether a step has measured the memory for inputs at least this large.
   bool has_seen(const std::vector<int64_t>& extents);
 
-  /// The usage that the latest step began with, and the least and the most that it would add to
-  /// that if it ran again.
-  std::tuple<int64_t, int64_t, int64_t> demand(int64_t gradients);
+  /// The least that the latest step would add to the usage, if it ran again.
+  int64_t least_growth(int64_t gradients);
+
+  /// How much of an optimizer's `state` should stay in memory through steps like the latest, which
+  /// began with `held` of it.
+  int64_t state_allowance(int64_t state, int64_t held);
   int64_t peak();
   FitReport fit_report();
 
@@ -125,6 +127,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   void discard(std::unique_ptr<BackwardUse> use) noexcept;
   void release_access() noexcept;
   void begin_step_if_due(int64_t gradients = 0);
+  void measure_store(const StepRecord& record);
+  std::optional<Limits> limits(std::span<const RoomAtTick> rooms) const;
   void update_forecast(const PastStep& step);
   bool is_worth_recomputing(const StorageEntry& entry);
   void arrive(const Site& site, int64_t uncounted = 0);
@@ -153,6 +157,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Reside
   double move_cost_ = 0;
   double processor_seconds_ = 0;  ///< The store's, when the step began.
   bool is_store_broken_ = false;
+  int64_t state_allowance_ = 0, state_choices_ = 0;
   int64_t steps_ = 0, last_taped_ = 0;
   StorageId next_id_ = 0;
   bool step_is_over_ = true, in_backward_ = false;

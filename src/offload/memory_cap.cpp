@@ -33,14 +33,8 @@ void MemoryCap::end_step() {
   const auto is_backward = [](const MemorySample& sample) { return sample.site.in_backward; };
   const auto backward = std::ranges::count_if(samples_, is_backward);
   if (backward == 0) return;
-  for (size_t index = 0; index < samples_.size(); ++index) {
-    MemorySample& sample = samples_[index];
-    if (follows_profile_) {
-      sample.growth = std::max(sample.growth, profile_[index].growth);
-      sample.is_exact = profile_[index].is_exact || (sample.is_exact && !is_smaller_);
-    }
-    largest_growth_ = std::max(largest_growth_, sample.growth);
-  }
+  largest_growth_ =
+      std::max(largest_growth_, std::ranges::max(samples_, {}, &MemorySample::growth).growth);
   is_cautious_ = false;
   if (follows_profile_ && is_smaller_) return;
   profile_ = samples_;
@@ -118,10 +112,12 @@ void MemoryCap::depart(Tick tick, const Activations& activations, bool has_just_
   sample.absent = activations.absent;
   sample.is_exact = has_just_trimmed || !gauge_->keeps_free_memory();
   sample.level = start_ - activations.idle - base_;
-  if (expected()) {
+  if (const MemorySample* const known = expected()) {
     const int64_t level = expected_level(samples_.size() - 1, gradients_);
     if (sample.is_exact || sample.level < level + drift_) drift_ = sample.level - level;
     sample.level = level + drift_;
+    sample.growth = known->growth;
+    sample.is_exact |= known->is_exact;
   }
   is_open_ = true;
 }
@@ -179,6 +175,7 @@ bool MemoryCap::trim_for(int64_t bytes) {
   if (gauge_->usage() + bytes + headroom() <= limit && !(is_cautious_ && has_trimmed_))
     return false;
   gauge_->trim();
+  
   has_trimmed_ = true;
   return true;
 }
@@ -218,14 +215,16 @@ MemoryCap::Demand MemoryCap::demand(int64_t gradients) const {
   return demand;
 }
 
-std::vector<RoomAtTick> MemoryCap::rooms(const Demand& demand) const {
+std::vector<RoomAtTick> MemoryCap::rooms(const Demand& demand, int64_t base) const {
   std::vector<RoomAtTick> rooms;
-  const int64_t spare = bytes_ - base_ - demand.least;
-  const bool has_slack = gauge_->keeps_free_memory() && base_ + demand.most > bytes_;
+  const int64_t spare = bytes_ - base - demand.least;
+  const bool has_slack = gauge_->keeps_free_memory() && base + demand.most > bytes_;
   const auto slack =
-      static_cast<int64_t>(has_slack ? kSlackShare * std::max<int64_t>(spare, 0) : 0);
+      static_cast<int64_t>(has_slack ? kSlackShare *
+                                           std::max<int64_t>(spare, 0)
+                                     : 0);
   for (const auto& [tick, needed] : demand.by_tick) {
-    rooms.emplace_back(tick, std::max<int64_t>(bytes_ - base_ - needed - slack, 0));
+    rooms.emplace_back(tick, std::max<int64_t>(bytes_ - base - needed - slack, 0));
   }
   return rooms;
 }

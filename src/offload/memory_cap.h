@@ -22,7 +22,7 @@ struct MemorySample {
   double seconds = 0;  ///< Since the step began.
 
   int64_t level = 0;   ///< All but the idle activations, above the usage that the step began with.
-  int64_t growth = 0;  ///< How far the usage rose before the next site.
+  int64_t growth = 0;  ///< The most that the usage has risen before the next site.
   bool is_exact = false;  ///< Whether it began without free memory that could hide some growth.
 
   int64_t peak = 0;
@@ -98,8 +98,8 @@ class MemoryCap {
   Demand demand(int64_t gradients) const;
   Demand demand() const { return demand(gradients_); }
 
-  /// The planner's rooms for a step like that of `demand`, which begins now.
-  std::vector<RoomAtTick> rooms(const Demand& demand) const;
+  /// The planner's rooms for a step like that of `demand`, which begins with `base` in use.
+  std::vector<RoomAtTick> rooms(const Demand& demand, int64_t base) const;
 
  private:
   const MemorySample* expected() const;

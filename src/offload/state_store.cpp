@@ -22,12 +22,6 @@ constexpr int64_t kStateMargin = int64_t{8} << 20;
 
 }  // namespace
 
-/// State that stays saves transfers that nothing hides, but activations need room to hide theirs.
-int64_t state_allowance(int64_t room, int64_t least, int64_t most) {
-  const int64_t spare = std::max<int64_t>(room - least, 0);
-  return spare - std::min(most - least, spare / 2);
-}
-
 StepParts divide_step(std::span<const ParameterCost> parameters, int64_t room, int64_t allowance) {
   const int64_t part = std::clamp<int64_t>(room / (2 * kPartsInFlight), 1, kLargestPart);
   StepParts parts{{}, std::vector<bool>(parameters.size())};

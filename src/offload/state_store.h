@@ -24,10 +24,6 @@ struct StepParts {
   std::vector<bool> stays;   ///< By parameter: whether its state stays in memory afterwards.
 };
 
-/// How much optimizer state should stay in memory during forward and backward. Those two have
-/// `room`, and need from `least` to `most` of it.
-int64_t state_allowance(int64_t room, int64_t least, int64_t most);
-
 /// `room` is for state and workspace during the step, and `allowance` for the state that stays.
 StepParts divide_step(std::span<const ParameterCost> parameters, int64_t room, int64_t allowance);
 

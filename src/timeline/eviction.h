@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ranges>
+#include <functional>
 #include <set>
 
 namespace tilewright::timeline {
@@ -13,7 +13,7 @@ class EvictionOrder {
  public:
   bool empty() const { return items_.empty(); }
   void insert(const Item& item) { items_.insert(item); }
-  void erase(const Item& item) { items_.erase(item); }
+  void erase(Item item) { items_.erase(item); }
 
   /// The item to fetch first. The set must not be empty.
   const Item& needed_first() const { return *items_.begin(); }
@@ -21,8 +21,9 @@ class EvictionOrder {
   /// The item to evict first. The set must not be empty.
   const Item& victim() const { return *items_.rbegin(); }
 
-  /// All the items, from the best to evict.
-  auto victims() const { return std::ranges::subrange(items_.rbegin(), items_.rend()); }
+  /// These run over all the items, from the victim.
+  auto begin() const { return items_.rbegin(); }
+  auto end() const { return items_.rend(); }
 
  private:
   std::set<Item, Sooner> items_;

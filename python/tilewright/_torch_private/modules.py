@@ -5,7 +5,7 @@ import sys
 import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from tilewright._torch import Tensor, torch
 from tilewright._torch_private.assumption import assumption
@@ -63,7 +63,7 @@ def running() -> Module | None:
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not _CALL:
         frame = frame.f_back
-    return frame and frame.f_locals["self"]  # type: ignore[return-value]
+    return None if frame is None else cast(Module, frame.f_locals["self"])
 
 
 @assumption("a module's forward is called from the frame of `_call_impl`")

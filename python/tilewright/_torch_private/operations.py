@@ -4,6 +4,7 @@ A dispatch mode sees each operation after autocast and autograd, so a replay inv
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -65,19 +66,57 @@ class _Watcher(TorchDispatchMode):
         return self.handler(func, args, kwargs or {})
 
 
+def _is_watching() -> bool:
+    count = _C._len_torch_dispatch_stack()
+    return bool(count) and isinstance(_C._get_dispatch_stack_at(count - 1), _Watcher)
+
+
+# Under any mode these choose another algorithm, which rounds differently, if the test holds for
+# their arguments. PyTorch's samples of all its operations show no others.
+_MODE_SENSITIVE: dict[str, Callable[..., bool]] = {
+    "matmul": lambda a, b: a.ndim == b.ndim == 3 and a.shape[0] != b.shape[0],
+    "cross_entropy_loss": lambda _x, _y, weight=None, *_: weight is not None,
+    "linalg_svdvals": lambda *_: True,
+    "linalg_eigvals": lambda *_: True,
+    "linalg_eigvalsh": lambda *_: True,
+}
+
+
+def _run_sensitive(name: str, stock: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (_is_watching() and _MODE_SENSITIVE[name](*args)):
+        return stock.call_boxed(keys, *args, **kwargs)
+    watcher = _C._pop_torch_dispatch_stack(None)
+    try:
+        return getattr(torch.ops.aten, name).default(*args, **kwargs)
+    finally:
+        _C._push_on_torch_dispatch_stack(watcher)
+
+
+@functools.cache
+def _hide_sensitive_operations() -> Any:
+    """The key comes before autograd splits an operation up, and is on only under modes and for
+    subclasses. The kernels last as long as the library that this returns."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for name in _MODE_SENSITIVE:
+        stock = torch.library.get_kernel(f"aten::{name}", "PythonTLSSnapshot")
+        kernel = functools.partial(_run_sensitive, name, stock)
+        library.impl(name, kernel, "PythonTLSSnapshot", with_keyset=True)
+    compiled_code.hide_from_the_compiler(_run_sensitive, _Watcher.__torch_dispatch__)
+    return library
+
+
 def watching(handler: Handler) -> contextlib.AbstractContextManager[Any]:
-    """In the block, `handler(operation, args, kwargs)` runs each operation of this thread."""
+    """In the block, `handler(operation, args, kwargs)` runs this thread's operations. It misses a
+    few that write to none of their inputs."""
+    _hide_sensitive_operations()
     _operations_are_seen()
-    compiled_code.hide_from_the_compiler(_Watcher.__torch_dispatch__)
     return _Watcher(handler)
 
 
 def stop_watching_this_node() -> None:
-    """For a backward pass within a `watching` block. Under any mode, some derivatives take another
-    path, which rounds differently. Autograd puts the mode back when the running node ends."""
-    count = _C._len_torch_dispatch_stack()
-    top = _C._get_dispatch_stack_at(count - 1) if count else None
-    if isinstance(top, _Watcher) and nodes.is_in_backward():
+    """For a backward pass within a `watching` block, since some derivatives are sensitive to modes
+    too. Autograd puts the mode back when the running node ends."""
+    if _is_watching() and nodes.is_in_backward():
         _C._pop_torch_dispatch_stack(None)
 
 
@@ -120,11 +159,12 @@ def _operations_are_seen() -> bool:
         with isolated():
             x.cos()
         Floor.apply(x)
+        torch.linalg.svdvals(y[None])
         y.neg_().t()
     found = {schema.name: (schema, is_inside) for schema, is_inside in seen}
     negation, is_inside = found["aten::neg_"]
     return (
-        "aten::cos" not in found
+        not found.keys() & {"aten::cos", "aten::_linalg_svd"}
         and (negation.written, "pointwise" in negation.tags, is_inside) == ((0,), True, False)
         and found["aten::t"][0].is_view
         and found["aten::floor"][1]

@@ -63,6 +63,6 @@ def _steps_can_be_replaced() -> bool:
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     is_recognised = hasattr(optimizer.step, _SCHEDULED) and not has_own_step(optimizer)
-    replace_step(optimizer, lambda _: bare_step(optimizer)(optimizer) or calls.append("step"))
+    replace_step(optimizer, lambda _: calls.append(str(bare_step(optimizer)(optimizer))))
     optimizer.step()
-    return is_recognised and calls == ["step", "hook"]
+    return is_recognised and calls == ["None", "hook"]

@@ -92,7 +92,7 @@ class Fit:
         self._model, self._optimizer = model, optimizer
         self._asked, self._folder, self._recompute = memory, folder, recompute
         self._start(_device_of(model))
-        for each in filter(None, (id(model), optimizer and id(optimizer))):
+        for each in (id(owner) for owner in (model, optimizer) if owner is not None):
             if earlier := _fits.get(each):
                 earlier.remove()
             _fits[each] = self
@@ -179,7 +179,7 @@ class Fit:
     def _make_room_for_forward(self, optimizer: Optimizer, extents: list[int]) -> None:
         cap, resident = self._cap, self._resident_state()
         is_known = cap.engine.has_seen(extents)
-        least = cap.engine.demand(self._new_gradients)[1] if is_known else self._new_gradients
+        least = cap.engine.least_growth(self._new_gradients) if is_known else self._new_gradients
 
         def allowance() -> int:
             room = cap.memory - (cap.gauge.usage() - resident) - least
@@ -191,15 +191,11 @@ class Fit:
                 _optimizer.shrink_state(optimizer, cap, allowance() if is_known else 0)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = closure and closure()
         assert self._optimizer is not None
-        base, least, most = self._cap.engine.demand(self._new_gradients)
-        room = self.memory - (base - self._held_state)
-        allowance = _core.offload.state_allowance(room, least, most)
-        self._after_step(
-            _optimizer.step_in_parts(self._optimizer, self._cap, allowance, self._name_of)
-        )
+        arguments = self._optimizer, self._cap, self._held_state, self._name_of
+        self._after_step(_optimizer.step_in_parts(*arguments))
         return loss
 
     def _name_of(self, parameter: Tensor) -> str:

@@ -107,9 +107,9 @@ def _step_only(optimizer: Optimizer, part: list[tuple[Group, Tensor]]) -> None:
 
 
 def step_in_parts(
-    optimizer: Optimizer, cap: Cap, allowance: int, name_of: Callable[[Tensor], str]
+    optimizer: Optimizer, cap: Cap, held_state: int, name_of: Callable[[Tensor], str]
 ) -> StepFigures:
-    """Afterwards at most `allowance` bytes of state are in memory, if the rest can move."""
+    """`held_state` is the size of the state that was in memory through the latest forward pass."""
     began, gauge, store = time.perf_counter(), cap.gauge, cap.state_store
     pairs = [(group, each) for group in optimizer.param_groups for each in group["params"]]
     costs = [_cost(optimizer, *pair) for pair in pairs]
@@ -117,6 +117,7 @@ def step_in_parts(
     if gauge.usage() - resident + whole > cap.memory:
         gauge.trim()
     others = gauge.take_peak() - resident
+    allowance = cap.engine.state_allowance(sum(state for state, _ in costs), held_state)
     ends, stays = _core.offload.divide_step(costs, cap.memory - others, allowance)
     spans = list(itertools.pairwise([0, *ends]))
     state = optimizer.state if all(stays) else _movable_state(optimizer, cap)

@@ -130,7 +130,7 @@ class Recorder:
             if torch.cuda.is_current_stream_capturing():
                 return None
             if device.index is None:
-                device = torch.device("cuda", torch.cuda.current_device())  # type: ignore[unreachable]
+                device = torch.device("cuda", torch.cuda.current_device())
         if device not in self._tapes:
             is_known = device == CPU or device.type == "cuda"
             self._tapes[device] = _Tape(device, self._engine_for(device)) if is_known else None
@@ -204,8 +204,9 @@ class Recorder:
             return Operand(read[-1] if is_read else None, nbytes, aliases.layout_of(tensor))
 
         shown = list(args)
-        if facts.is_batch_norm and args[5]:  # in training its results ignore the running statistics
-            shown[3:5] = None, None
+        # In training a batch norm's results depend only on the type of its running statistics.
+        if facts.is_batch_norm and args[5]:
+            shown[3:5] = (each if each is None else describe(each, False) for each in args[3:5])
         if facts.is_fill and args[0].device == tape.device and _covers_storage(args[0]):
             shown[0] = describe(args[0], is_read=False)
         described = [

@@ -17,7 +17,7 @@ _ROW = 4096  # bytes
 class Operand(NamedTuple):
     """Stands for a tensor among a call's arguments."""
 
-    value: int | None  # on the tape; None for new memory that the call fills
+    value: int | None  # on the tape; None for memory whose contents do not matter
     nbytes: int
     layout: aliases.Layout
 
@@ -108,10 +108,10 @@ class Replayer:
             if storage.nbytes() != operand.nbytes:
                 raise _changed()
             is_written = target is not None and operand.value == target.value
-            return storage.clone() if is_written and operand.value not in unneeded else storage  # type: ignore[no-untyped-call,no-any-return]
+            return storage.clone() if is_written and operand.value not in unneeded else storage  # type: ignore[no-untyped-call]
 
         def build(operand: Operand) -> Tensor:
-            if operand.value not in found:
+            if operand.value is None or operand.value not in found:
                 found[operand.value] = storage_of(operand)
             return aliases.view_of(found[operand.value], operand.layout)
 

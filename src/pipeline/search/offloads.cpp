@@ -9,6 +9,7 @@
 #include "pipeline/search/methods.h"
 #include "pipeline/tasks.h"
 #include "support/interrupt.h"
+#include "timeline/eviction.h"
 
 namespace tilewright::pipeline {
 namespace {
@@ -88,15 +89,16 @@ class RowOffloader {
       poll_interrupt(at);
       const ActionCost& cost = model_.cost(row_[at]);
       level += cost.taken + reloaded_[at];
-      if (computes_input_gradient(row_[at]))
-        std::erase_if(live_, [&](const Lifetime* life) { return life->backward == at; });
+      if (!live_.empty() && live_.needed_first().first == at) live_.erase(live_.needed_first());
       while (level > capacity_) {
         const double size = evict(at);
         if (size == 0) return std::nullopt;
         level -= size;
       }
       level -= cost.freed;
-      if (row_[at].kind == Kind::Forward) live_.push_back(&*next++);
+      if (row_[at].kind != Kind::Forward) continue;
+      live_.insert({next->backward, &*next});
+      ++next;
     }
     return write();
   }
@@ -115,15 +117,15 @@ class RowOffloader {
 
   /// Evicts one forward's activations during action `at`. Returns their size, or 0 if none can go.
   double evict(size_t at) {
-    constexpr int kMaxTries = 24;  // older activations are needed sooner, so are seldom better
+    constexpr int kMaxTries = 24;  // activations that are needed sooner are seldom better
     Lifetime* chosen = nullptr;
     Lifetime planned{};
-    std::pair<double, size_t> least;
+    double least = 0;
     int tries = 0;
-    for (auto it = live_.rbegin(); it != live_.rend() && tries < kMaxTries; ++it) {
-      Lifetime life = **it;
+    for (const auto& [backward, candidate] : live_) {
+      Lifetime life = *candidate;
       if (life.reloaded_at > at || cost_of(life, Kind::WaitOffload).freed == 0) continue;
-      ++tries;
+      if (++tries > kMaxTries) break;
       const double copy = cost_of(life, Kind::Offload).copy;
       if (life.evicted_at == 0) {
         life.evicted_at = at;
@@ -132,9 +134,9 @@ class RowOffloader {
       }
       const double stall = std::max(life.out_start + copy - starts_[at], 0.0) +
                            std::max(finishes_[at] - life.in_start, 0.0);
-      const std::pair penalty(stall > copy * 1e-9 ? stall : 0, row_.size() - life.backward);
+      const double penalty = stall > copy * 1e-9 ? stall : 0;
       if (!chosen || penalty < least)
-        std::tie(chosen, planned, least) = std::tie(*it, life, penalty);
+        std::tie(chosen, planned, least) = std::tie(candidate, life, penalty);
     }
     if (!chosen) return 0;
 
@@ -179,7 +181,7 @@ class RowOffloader {
   std::vector<double> finishes_;
   std::vector<double> reloaded_;  ///< The memory that reloads take at each place.
   std::vector<Lifetime> lifetimes_;
-  std::vector<Lifetime*> live_;  ///< The activations that await their backward, oldest first.
+  timeline::EvictionOrder<std::pair<size_t, Lifetime*>> live_;  ///< By the place of the backward.
   LinkReservations link_;
 };
 

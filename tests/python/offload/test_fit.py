@@ -81,11 +81,12 @@ def test_the_cap_holds_from_the_first_step_and_for_a_longer_batch(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_impossible_cap_gets_one_warning_whose_figure_holds(tmp_path):
     rows = [[LONG]] * 3
     _, expected, before, (warning,) = run(tmp_path, MIB, rows)
     assert re.search(
-        r"16\S* MiB of weights, 16\S* MiB of gradients.* temporaries .*\(Linear\)", warning
+        r"16\S* MiB of weights, 16\S* MiB of gradients.* temporaries of up to .*, in ", warning
     )
     growth = int(re.search(r"least that would do is (\d+) MiB", warning)[1]) * MIB - before
     steps, digest, _, warned = run(tmp_path, growth, rows)
@@ -186,7 +187,7 @@ def test_an_exception_in_forward_leaves_no_mode_behind():
 
 def test_bad_arguments():
     model = network()
-    with pytest.raises(tw.ArgumentError, match="takes a torch.nn.Module, not a str"):
+    with pytest.raises(tw.ArgumentError, match=r"takes a torch\.nn\.Module, not a str"):
         tw.fit("model")
     with pytest.raises(tw.ArgumentError, match=r'memory is .*"1.5 GiB"'):
         tw.fit(model, "lots")

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from offload.helpers import UNIT, Storages, assert_identical, batch, chain, disk_of, gradients
@@ -331,6 +332,40 @@ def with_a_gradient_inside(x, w):
 def test_writes_are_replayed_exactly_or_not_at_all(function, block):
     x, w = (nn.Parameter(batch(34)) for _ in "xw")  # just too large to be copied at each use
     assert_exact(lambda: function(x, w).sum(), [x, w], block)
+
+
+SENSITIVE = {
+    "matmul": lambda: torch.randn(1, 5, 50) @ torch.randn(7, 50, 5),
+    "batched matmul": lambda: torch.randn(7, 5, 50) @ torch.randn(1, 50, 5),
+    "svdvals": lambda: torch.linalg.matrix_norm(torch.randn(4, 9, 9), "nuc"),
+    "eigvals": lambda: torch.linalg.eigvals(torch.randn(9, 9)),
+    "eigvalsh": lambda: torch.linalg.eigvalsh(torch.randn(9, 9)),
+    "cross entropy": lambda: F.cross_entropy(
+        torch.randn(999, 7),
+        torch.randint(7, [999]),
+        torch.rand(7),
+        ignore_index=2,
+        label_smoothing=0.3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_operations_that_choose_another_algorithm_when_watched(name, block):
+    results = []
+    for each in contextlib.nullcontext(), block:
+        torch.manual_seed(0)
+        with each:
+            results.append([SENSITIVE[name]() for _ in range(5)])
+    assert_identical(*results)
+
+
+def test_other_modes_still_see_those_operations(block):
+    with block:
+        pass
+    with FlopCounterMode(display=False) as counter, torch.inference_mode():
+        SENSITIVE["matmul"]()
+    assert counter.get_total_flops() == 2 * 7 * 5 * 50 * 5
 
 
 def test_a_change_that_nothing_can_see_is_refused(block):
