@@ -29,7 +29,6 @@ from tilewright import _core, offload
 from whole_stack import peak_memory, reset_peak_memory, set_heap
 
 SLOW_DISK = 50e6  # bytes a second
-SETTLING = 2  # the first step measures, and the second corrects that
 
 #: A model that returns its loss, and a function that makes a batch: a tiny one if given True.
 Workload = tuple[nn.Module, Callable[[bool], tuple]]
@@ -162,8 +161,8 @@ def _serve(pipe: Connection, workload: Callable[[bool], Workload], who: Contende
 class Race:
     """The contenders for one workload."""
 
-    def __init__(self, workload: Callable[[bool], Workload]) -> None:
-        self.workload, self.pipes, self.steps = workload, {}, {}
+    def __init__(self, workload: Callable[[bool], Workload], untimed: int = 2) -> None:
+        self.workload, self.untimed, self.pipes, self.steps = workload, untimed, {}, {}
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["torch._dynamo"])  # it is slow to import
         with tempfile.TemporaryDirectory() as folder:
@@ -186,7 +185,7 @@ class Race:
         self.context.Process(target=_serve, args=arguments, daemon=True).start()
         other_end.close()
         self.steps[who] = []
-        for _ in range(SETTLING):
+        for _ in range(self.untimed):
             self.step(who)
         return self.steps[who][-1].growth
 
@@ -203,20 +202,19 @@ class Race:
         self.print_table()
 
     def print_table(self) -> None:
-        titles = "cap", "peak growth", "step", "predicted", "moved", "recomputed"
+        titles = "cap", "peak growth", "step", "prediction", "moved", "recomputed"
         print_header(self.workload.__name__, *titles)
-        plain = statistics.median(step.seconds for step in self.steps[PLAIN][SETTLING:])
+        plain = statistics.median(step.seconds for step in self.steps[PLAIN][self.untimed :])
         digests = {}
         for who, steps in self.steps.items():
-            seconds = statistics.median(step.seconds for step in steps[SETTLING:])
-            predicted = statistics.median(step.predicted for step in steps[SETTLING:])
+            seconds = statistics.median(step.seconds for step in steps[self.untimed :])
             last, is_fitted = steps[-1], who.growth is not None
             print_row(
                 who.label,
                 f"{who.growth / MIB:.0f} MiB" if is_fitted else "",
                 f"{last.growth / MIB:.0f} MiB",
                 f"{seconds:.2f} s ({seconds / plain:.2f}x)",
-                f"{predicted:.2f} s" if predicted else "",
+                f"{last.predicted / last.seconds - 1:+.0%}" if last.predicted else "",
                 *(f"{size / MIB:.0f} MiB" * is_fitted for size in (last.moved, last.recomputed)),
             )
             # Checkpointing may add a shared tensor's gradients in another order.
@@ -236,7 +234,7 @@ def beside_checkpointing(
     race.enter(Contender("fit, 50 MB/s", growth, disk=SLOW_DISK))
     for share in shares:
         race.enter(Contender(f"fit in {share:.0%} of plain", int(share * plain)))
-    race.finish(5)
+    race.finish(4)
 
 
 def small_models() -> None:
@@ -246,12 +244,11 @@ def small_models() -> None:
 
 
 def language_model() -> None:
-    race = Race(smollm2)
-    for who in PLAIN, CHECKPOINTING, Contender("patch", patched=True):
-        race.enter(who)
+    race = Race(smollm2, untimed=1)
+    race.enter(PLAIN)
+    race.enter(CHECKPOINTING)
     race.enter(CHECKPOINTING._replace(label="patch and checkpointing", patched=True))
-    for growth in sized([800, 1600], [800]):
-        race.enter(Contender("patch and fit", growth * MIB, patched=True))
+    race.enter(Contender("patch and fit", 800 * MIB, patched=True))
     race.finish(2)
 
 

@@ -73,7 +73,7 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(title="commands", metavar="COMMAND")
     for name, run, summary in (
         ("info", _info, "show the target, compiler, threads, cache, GPU, its driver and NVRTC"),
-        ("demo", _demo.run, "compile, check and time some kernels, and train a small transducer"),
+        ("demo", _demo.run, "compile, check and time some kernels, and train two small models"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=lambda _options, console, run=run: run(console))

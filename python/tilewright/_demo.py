@@ -1,10 +1,11 @@
-"""`tilewright demo`: kernels in the language, checked and timed, and then a model trained."""
+"""`tilewright demo`: kernels in the language, checked and timed, and then two models trained."""
 
 import importlib.util
 import math
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,19 +149,16 @@ def _compare_kernels(console: Console, torch: Any) -> bool:
     return all(are_right)
 
 
-def _compare_training(console: Console) -> bool:
-    """The build installs examples/whole_stack.py under this name."""
-    example = importlib.import_module("tilewright._whole_stack")
-    table = _table(
-        "Training a transducer: twice in tuned eager PyTorch, then with Tilewright",
-        *("", "peak growth", "step", "first loss", "last loss", "difference"),
-    )
+def _compare_training(
+    console: Console, title: str, runs: Iterable[tuple[str, Any]], count: int, tolerance: float
+) -> bool:
+    table = _table(title, "", "peak growth", "step", "first loss", "last loss", "difference")
     are_right, first = [], None
     with console.status("Training in PyTorch") as status:
-        for label, result in example.runs(example.SMALL, _STEPS):
+        for label, result in runs:
             first = first or result
             distance = result.distance_from(first)
-            are_right.append(distance <= example.LOSS_TOLERANCE)
+            are_right.append(distance <= tolerance)
             table.add_row(
                 label,
                 f"{result.growth / 2**20:.0f} MiB",
@@ -168,9 +166,24 @@ def _compare_training(console: Console) -> bool:
                 *(f"{result.losses[step]:.2f}" for step in (0, -1)),
                 _error_cell(distance, are_right[-1]),
             )
-            status.update(f"Training: {len(are_right)} of {len(example.RUNS)} runs are done")
+            status.update(f"Training: {len(are_right)} of {count} runs are done")
     console.print(table)
     return all(are_right)
+
+
+def _train_models(console: Console) -> bool:
+    """The build installs examples/whole_stack.py as `_whole_stack`."""
+    example = importlib.import_module("tilewright._whole_stack")
+    language = importlib.import_module("tilewright._demo_language_model")
+    right, tolerance = True, example.LOSS_TOLERANCE
+    if sys.platform == "linux":  # elsewhere `fit` cannot measure the process
+        title = f"Training a language model; fit may add {language.GROWTH >> 20} MiB"
+        right = _compare_training(
+            console, title, language.runs(_STEPS), len(language.RUNS), tolerance
+        )
+    title = "Training a transducer: twice in tuned eager PyTorch, then with Tilewright"
+    runs = example.runs(example.SMALL, _STEPS)
+    return _compare_training(console, title, runs, len(example.RUNS), tolerance) and right
 
 
 def run(console: Console) -> int:
@@ -185,7 +198,7 @@ def run(console: Console) -> int:
     )
     right = _compare_kernels(console, torch)
     if torch:
-        right &= _compare_training(console)
+        right &= _train_models(console)
     else:
         console.print(f"To compare with PyTorch and train a model: {GET_PYTORCH}", soft_wrap=True)
     if right:

@@ -127,7 +127,8 @@ void Engine::measure_store(const StepRecord& record) {
 std::optional<Limits> Engine::limits(std::span<const RoomAtTick> rooms) const {
   if (!write_bandwidth_ && !is_store_broken_) return std::nullopt;
   const double write = is_store_broken_ ? kBrokenBandwidth : write_bandwidth_.value_or(0);
-  const int64_t budget = rooms.empty() ? residency_.budget() : std::ranges::max(rooms, {}, &RoomAtTick::second).second;
+  const int64_t budget =
+      rooms.empty() ? residency_.budget() : std::ranges::max(rooms, {}, &RoomAtTick::second).second;
   return Limits{budget, write, read_bandwidth_.value_or(write), move_cost_};
 }
 
@@ -160,7 +161,10 @@ Timestamp Engine::now(Stream stream) {
 
 void Engine::end_forward(Stream stream) {
   const ExclusiveAccess access(*this, stream);
-  if (record_.size() == 0) return;
+  if (record_.size() == 0) {
+    if (cap_) cap_->pause();  // no backward may follow
+    return;
+  }
   arrive({});
   residency_.poll(true);
   residency_.exempt_in_use();

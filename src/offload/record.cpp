@@ -132,7 +132,8 @@ double StepRecord::recompute_seconds() const {
 }
 
 double StepRecord::seconds_outside_calls() const {
-  if (!bounds_.start || times_.empty()) return 0;
+  if (!bounds_.start) return 0;
+  if (times_.empty()) return length(bounds_);
   return length({bounds_.start, times_.front()}) + length({times_.back(), bounds_.finish});
 }
 

@@ -72,6 +72,7 @@ class Recorder:
         self._engine_for, self._announce = engine_for, announce
         self._tapes: dict[torch.device, _Tape | None] = {}
         self._values: dict[int, _Value] = {}  # by the storage's identity
+        self._rewritten: set[int] = set()  # the storages that unrecorded operations have written
         self._is_recording = False
 
     def start(self) -> None:
@@ -84,6 +85,7 @@ class Recorder:
             tape.graph.close()
         self._tapes.clear()
         self._values.clear()
+        self._rewritten.clear()
 
     def note_save(self, tensor: Tensor) -> Origin:
         """For a tensor that an engine takes."""
@@ -96,6 +98,11 @@ class Recorder:
         """Recipes may read such a tensor. A weight's copy is large, and is better cast again."""
         value = self._value_for(tensor)
         if value is not None and not (is_cast_weight and value.is_recorded):
+            self._hold(value, tensor)
+
+    def _hold(self, value: _Value, tensor: Tensor) -> None:
+        # A sharded weight is gathered in forward, and its memory is freed again before backward.
+        if storages.identity(tensor) not in self._rewritten:
             value.is_source = True
             value.tape.hold(value.number, tensor.untyped_storage())
 
@@ -119,7 +126,7 @@ class Recorder:
             devices = (each.device for each in inputs if not each.is_cpu)
             if tape := self._tape_for(kwargs.get("device") or next(devices, CPU)):
                 return self._record(tape, operation, facts, args, kwargs)
-        self._before_writes(facts, args, kwargs)
+        self._rewritten.update(self._before_writes(facts, args, kwargs))
         if is_hidden:
             for tensor in inputs:
                 self._values.pop(storages.identity(tensor), None)
@@ -162,8 +169,7 @@ class Recorder:
         storage = tensor.untyped_storage()
         value = self._assign(tensor, tape, tape.graph.add_value(storage.nbytes()), False)
         if isinstance(aliases.root(tensor), torch.nn.Parameter):
-            value.is_source = True
-            tape.hold(value.number, storage)
+            self._hold(value, tensor)
         return value
 
     def _read(self, tape: _Tape, tensor: Tensor) -> int:
@@ -177,16 +183,19 @@ class Recorder:
             tape.hold(number, storage.clone())  # type: ignore[no-untyped-call]
         return number
 
-    def _before_writes(self, facts: Facts, args: Arguments, kwargs: dict[str, Any]) -> None:
-        written = [facts.argument(index, args, kwargs) for index in facts.written]
+    def _before_writes(self, facts: Facts, args: Arguments, kwargs: dict[str, Any]) -> list[int]:
+        """Returns the identities of the storages that the operation will write."""
+        arguments = [facts.argument(index, args, kwargs) for index in facts.written]
         if facts.is_batch_norm and args[5]:
-            written += args[3:5]
-        for tensor in filter(_is_ordinary, tensors_in(written)):
+            arguments += args[3:5]
+        written = list(filter(_is_ordinary, tensors_in(arguments)))
+        for tensor in written:
             if value := self._known(tensor):
                 del self._values[storages.identity(tensor)]
                 value.tape.graph.forget_storage(value.number)
                 if value.is_source and value.is_read:
                     value.tape.hold(value.number, tensor.untyped_storage().clone())  # type: ignore[no-untyped-call]
+        return list(map(storages.identity, written))
 
     def _record(
         self,

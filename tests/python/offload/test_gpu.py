@@ -90,7 +90,7 @@ def test_optimizer_state_goes_through_the_driver_and_returns(double):
     store.prefetch(items[:2], 0, items[2:], 0)
     assert memory.current == 200
     found = [store.get(item, 0) for item in items]
-    tw.synchronize()
+    double.synchronize()
     assert [set(storage.tolist()) for storage in found] == [{n} for n in range(4)]
 
 

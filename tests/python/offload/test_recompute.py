@@ -21,7 +21,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from offload.helpers import UNIT, Storages, assert_identical, batch, chain, disk_of, gradients
+from offload.helpers import (
+    UNIT,
+    Storages,
+    assert_identical,
+    assert_same_gradients,
+    batch,
+    chain,
+    disk_of,
+    gradients,
+)
 from tilewright.offload import Offloader, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot create a file")
@@ -334,6 +343,20 @@ def test_writes_are_replayed_exactly_or_not_at_all(function, block):
     assert_exact(lambda: function(x, w).sum(), [x, w], block)
 
 
+def test_a_weight_that_is_gathered_for_each_use(block):
+    x, shard, w = batch(99).requires_grad_(), batch(99), nn.Parameter(batch(99))
+
+    def loss_of():
+        w.untyped_storage().resize_(shard.nbytes)
+        with torch.no_grad():
+            w.copy_(shard)
+        y = (x.exp() + w).sin().sin()
+        w.untyped_storage().resize_(0)
+        return y.sum()
+
+    assert_exact(loss_of, [x], block)
+
+
 SENSITIVE = {
     "matmul": lambda: torch.randn(1, 5, 50) @ torch.randn(7, 50, 5),
     "batched matmul": lambda: torch.randn(7, 5, 50) @ torch.randn(1, 50, 5),
@@ -417,6 +440,17 @@ def test_one_block_round_the_whole_loop(block):
                 optimizer.step()
     assert block.recomputed > 0
     assert_identical(model.state_dict(), stock.state_dict())
+
+
+def test_reloads_may_start_while_forward_is_recorded():
+    model, x = chain(), batch().requires_grad_()
+
+    def loss_of():
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return model(slope).sum()
+
+    offloader = Offloader(4 * UNIT, min_bytes=0, recompute=True)
+    assert_same_gradients(loss_of, model.parameters(), offloader, steps=3)
 
 
 def test_compiled_parts_stay_compiled(block):

@@ -15,13 +15,13 @@ ROWS, WIDTH, MICROBATCHES, LAYERS = 64, 16, 6, 4
 TENSOR = ROWS * WIDTH * 8  # bytes
 
 
-def train(plan, budget):
+def train(plan, budget, recompute=False):
     """Returns the report of each of two steps."""
     stages = [
         nn.Sequential(*(part for _ in range(LAYERS) for part in (nn.Tanh(), linear(WIDTH))))
         for _ in range(plan.stages)
     ]
-    offloader = Offloader(budget, min_bytes=TENSOR)
+    offloader = Offloader(budget, min_bytes=TENSOR, recompute=recompute)
     runner, unsplit = with_unsplit(plan, stages, offloader=offloader)
     reports = []
     for _ in range(2):
@@ -69,3 +69,9 @@ def test_a_rank_waits_for_an_offload_where_its_schedule_does():
     runner = pipeline.Runner(plan, [stage], lambda y, _: y.mean(), offloader=offloader)
     runner.step(x, target=x)
     assert offloader.report().bytes_read == x.nbytes
+
+
+@on_ranks(2)
+def test_recomputation_changes_no_gradient_of_a_split_backward():
+    for report in train(plan_for("zb-h2", MICROBATCHES), 10 * TENSOR, recompute=True):
+        assert report.peak_resident <= report.budget

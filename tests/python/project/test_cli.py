@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright import _cli, _core, _demo, _timing, _whole_stack
+from tilewright import _cli, _core, _demo, _demo_language_model, _timing, _whole_stack
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"  # as if it were not installed
 EXTRA = "pip install 'tilewright[torch]'"
@@ -126,6 +126,7 @@ def trained(monkeypatch):
         return [(f"run {i}", _whole_stack.Result(curve, 1.0, 0)) for i, curve in enumerate(curves)]
 
     monkeypatch.setattr(_whole_stack, "runs", runs)
+    monkeypatch.setattr(_demo_language_model, "runs", lambda steps: [])
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")  # or the demo sets it for later tests
     return curves
 
@@ -134,6 +135,10 @@ def test_demo_trains_the_whole_stack(python):
     done = python("-m", "tilewright", "demo")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = re.findall(r"^ *(\S.*?) +(\d+) MiB .* (\d+\.\d\d) +(\d+\.\d\d) ", done.stdout, re.M)
+    if sys.platform == "linux":
+        (plain, _, fitted), rows = rows[:3], rows[3:]
+        assert int(fitted[1]) <= _demo_language_model.GROWTH >> 20 < int(plain[1]) / 2
+        assert fitted[2:] == plain[2:] and float(plain[3]) < float(plain[2])
     assert [label for label, *_ in rows] == [run.label for run in _whole_stack.RUNS]
     (plain_growth, *plain_losses), *others = ([*map(float, row[1:])] for row in rows)
     assert plain_losses[1] < 0.9 * plain_losses[0]
