@@ -175,7 +175,7 @@ bool MemoryCap::trim_for(int64_t bytes) {
   if (gauge_->usage() + bytes + headroom() <= limit && !(is_cautious_ && has_trimmed_))
     return false;
   gauge_->trim();
-  
+
   has_trimmed_ = true;
   return true;
 }
@@ -212,6 +212,12 @@ MemoryCap::Demand MemoryCap::demand(int64_t gradients) const {
     int64_t& at_tick = demand.by_tick.back().second;
     at_tick = std::max(at_tick, needed - sample.in_use);
   }
+  // A batch as large as the profile's may come next.
+  for (size_t index = 0; follows_profile_ && is_smaller_ && index < profile_.size(); ++index) {
+    const int64_t needed = expected_level(index, gradients) + headroom_after(profile_[index]);
+    demand.least = std::max(demand.least, needed);
+    demand.most = std::max(demand.most, needed);
+  }
   return demand;
 }
 
@@ -220,9 +226,7 @@ std::vector<RoomAtTick> MemoryCap::rooms(const Demand& demand, int64_t base) con
   const int64_t spare = bytes_ - base - demand.least;
   const bool has_slack = gauge_->keeps_free_memory() && base + demand.most > bytes_;
   const auto slack =
-      static_cast<int64_t>(has_slack ? kSlackShare *
-                                           std::max<int64_t>(spare, 0)
-                                     : 0);
+      static_cast<int64_t>(has_slack ? kSlackShare * std::max<int64_t>(spare, 0) : 0);
   for (const auto& [tick, needed] : demand.by_tick) {
     rooms.emplace_back(tick, std::max<int64_t>(bytes_ - base - needed - slack, 0));
   }

@@ -69,6 +69,7 @@ def test_the_readme_lists_every_page():
 def test_the_chart_shows_the_current_figures():
     chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))
     assert chart["PICTURE"].read_text("utf-8") == chart["drawing"]()
+    assert chart["FIT_PICTURE"].read_text("utf-8") == chart["fit_drawing"]()
 
 
 def test_every_operation_and_type_is_mentioned():
