@@ -65,7 +65,7 @@ std::shared_ptr<Engine> make_engine(int64_t bytes, std::unique_ptr<Store> store,
 }
 
 void bind_tape(nb::module_& module) {
-  nb::class_<Instant>(module, "Instant");  // NOLINT(bugprone-unused-raii): it registers the type
+  const nb::class_<Instant> opaque(module, "Instant");
   nb::class_<Tape>(module, "Tape")
       .def_static(
           "create",

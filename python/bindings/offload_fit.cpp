@@ -42,8 +42,7 @@ void bind_gauge(nb::module_& module) {
 /// Its calls keep the GIL, which is its lock.
 void bind_state_store(nb::module_& module) {
   using Items = std::vector<std::shared_ptr<StateStore::Item>>;
-  nb::class_<StateStore::Item>(module,
-                               "StateItem");  // NOLINT(bugprone-unused-raii): it registers the type
+  const nb::class_<StateStore::Item> opaque(module, "StateItem");
   nb::class_<StateStore>(module, "StateStore")
       .def_static(
           "on_disk",
