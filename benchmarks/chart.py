@@ -72,9 +72,9 @@ def fit_drawing() -> str:
         parts.append(f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{time} s</text>')
     for label, size, time in rows:
         x, y = left + round(width * size / gibibytes), bottom - round(height * time / seconds)
-        colour, offset = (COLOURS["less memory"], 22) if "fit" in label else ("#777", -12)
+        colour = COLOURS["less memory"] if "fit" in label else "#777"
         parts.append(f'<circle cx="{x}" cy="{y}" r="6" fill="{colour}"/>')
-        parts.append(f'<text x="{x}" y="{y + offset}" text-anchor="middle">{escape(label)}</text>')
+        parts.append(f'<text x="{x + 10}" y="{y + 4}">{escape(label)}</text>')
     caption = (
         "A step of full fine-tuning of SmolLM2-135M: its time, against the memory that it adds"
     )

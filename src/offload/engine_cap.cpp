@@ -90,7 +90,7 @@ int64_t Engine::state_allowance(int64_t state, int64_t held) {
     if (!link) break;
     const double moving = (state - kept) * (1 / link->write_bandwidth + 1 / link->read_bandwidth);
     const double seconds = record_.forecast(*link, rooms).seconds + moving;
-    if (seconds >= shortest) continue;
+    if (seconds >= 0.99 * shortest) continue;  // a smaller gain may be noise
     shortest = seconds;
     state_allowance_ = kept;
   }

@@ -89,8 +89,8 @@ class Offloader:
         return self
 
     @never_compiled
-    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
-        self._blocks.open.pop().__exit__(error_type, *details)
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        self._blocks.open.pop().__exit__(error_type, *_)
 
     def attach(self, model: torch.nn.Module) -> Attachment:
         """Offloads every forward of `model` that records gradients, as if it ran in the block.
