@@ -10,7 +10,7 @@ from tilewright import _cli
 
 # Beside `__all__`: the names that load PyTorch on first use, or that would replace a builtin.
 MODULES = {
-    "tilewright": ["Operator", "Patch", "operator", "patch", "round"],
+    "tilewright": ["Operator", "Patch", "fit", "operator", "patch", "round"],
     "tilewright.nn": [],
     "tilewright.offload": [],
     "tilewright.ops": [],
