@@ -19,8 +19,12 @@ constexpr double kSlackShare = 0.15;
 
 constexpr size_t kMostInputs = 32;
 
-/// Growth varies with the allocator's luck, and sampling misses a little.
-int64_t with_margin(int64_t growth) { return growth + growth / 8 + (int64_t{8} << 20); }
+/// Sampling misses a little, and growth varies with where the allocator puts its blocks: by a third
+/// from step to step, where tensors are only a few huge pages each.
+int64_t with_margin(int64_t growth) {
+  constexpr int64_t kFixed = int64_t{8} << 20;
+  return growth + growth / 8 + std::min(growth / 2, 2 * kFixed) + kFixed;
+}
 
 bool is_within(const std::vector<int64_t>& inner, const std::vector<int64_t>& outer) {
   return std::ranges::equal(inner, outer, std::less_equal());
