@@ -1,14 +1,16 @@
 """Gradients through loops and branches. Docstrings name other compilers' reports."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import tilewright as tw
-from attention import attention
 from gradients.kernels import assert_gradients
 from random_programs import gradients
+from support.paths import ROOT
 from support.results import results_of
 
 
@@ -157,13 +159,19 @@ def test_a_loop_that_only_sums_saves_nothing():
     assert_gradients(tw.Kernel.check, total, lambda x: x.logsumexp(1), normal(5, 50))
 
 
-def test_the_backward_of_attention_needs_memory_in_step_with_the_length():
-    def scratch(tokens):
-        x = torch.randn(1, tokens, 2)
-        return attention.vjp().check(x, x, x, grad_out=x).scratch_bytes
-
-    sizes = [scratch(tokens) for tokens in (128, 256, 384)]
-    assert 0 < sizes[2] - sizes[1] <= sizes[1] - sizes[0]
+def test_the_backward_of_attention_never_holds_all_its_scores():
+    """They would take 1 GiB."""
+    program = """
+import re, torch
+from attention import attention
+peaks = []
+for tokens in (64, 16384):
+    x = torch.randn(1, tokens, 4)
+    attention.vjp()(x, x, x, grad_out=x)
+    peaks.append(int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]))
+print(peaks[1] - peaks[0])"""
+    kibibytes = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "examples")
+    assert int(kibibytes) < 32 << 10
 
 
 def test_values_from_outside_a_parallel_loop(run):

@@ -73,7 +73,7 @@ def private_uses(source):
             "hasattr",
             "setattr",
         ):
-            name = getattr(node.args[1], "value", None)
+            name = getattr(node.args[1], "value", None) if len(node.args) > 1 else None
             is_torchs = dotted(node.args[0])[0] in from_torch or name in members
             if isinstance(name, str) and is_private(name) and is_torchs:
                 yield node.lineno, name
