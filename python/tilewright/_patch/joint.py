@@ -64,14 +64,14 @@ class Joint(LastLayer):
     def __init__(self, module: Module, head: str, activation: str) -> None:
         super().__init__(module)
         self._head, self._activation = head, activation
-        self._settings = trials.settings(module)
+        self._settings = trials.Settings(module)
 
     def static_obstacle(self, module: Module) -> str | None:
         if reason := linear_obstacle(getattr(module, self._head)):
             return f"of its layer {self._head}, {reason}"
         if any(modules.has_foreign_hooks(x) or not has_own_forward(x) for x in module.modules()):
             return "it has hooks, or a forward that has been replaced"
-        return None if trials.settings(module) == self._settings else "its attributes have changed"
+        return None if self._settings.hold_for(module) else "its attributes have changed"
 
     def lazily(self, module: Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
         states = [*args, *kwargs.values()]

@@ -14,13 +14,13 @@ class Layer(Override):
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self._settings = trials.settings(module)
+        self._settings = trials.Settings(module)
 
     def compute(self, module: Module, x: Tensor) -> Tensor | None:
         raise NotImplementedError
 
     def obstacle(self, module: Module) -> str | None:
-        return None if trials.settings(module) == self._settings else "its attributes have changed"
+        return None if self._settings.hold_for(module) else "its attributes have changed"
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         # torch.compile fuses these itself, and inference has nothing to save.

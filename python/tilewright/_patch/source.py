@@ -51,6 +51,7 @@ class Source:
         self.needed_by: str | None = None
         self._tensors = list(tensors)
         self._versions = version_counters.versions(tensors)
+        self._require_grad = [each.requires_grad for each in tensors]
         self._samples: list[Tensor] = []
 
     def tensors(self, *, thorough: bool = False) -> list[Tensor]:
@@ -64,7 +65,18 @@ class Source:
                 "or their input have changed since the call; use them before that change, or "
                 "keep them with `.detach()`"
             )
-        return self._tensors
+        return list(map(self._as_at_call, self._tensors, self._require_grad))
+
+    def _as_at_call(self, tensor: Tensor, requires_grad: bool) -> Tensor:
+        """A weight may have been frozen or unfrozen since."""
+        if tensor.requires_grad == requires_grad or not self.modes.has_grad:
+            return tensor
+        if not requires_grad:
+            return tensor.detach()
+        with self.modes.restored():
+            alias = tensor.requires_grad_().view_as(tensor)
+        tensor.requires_grad_(False)
+        return alias
 
     def follow_weights(self, first: int) -> object:
         """Keeps the weights, which are the tensors from `first` on, while the result is alive.

@@ -1,14 +1,20 @@
 """Calls a module on samples, to learn what it computes, without a trace in it or in its hooks."""
 
 import contextlib
+import dataclasses
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from tilewright._patch.overrides import has_own_forward
 from tilewright._torch import Tensor, torch
-from tilewright._torch_private import modules
+from tilewright._torch_private import modules, version_counters
 from tilewright._torch_private.modules import Module
+
+_OF_EVERY_MODULE = frozenset(vars(Module()))
+_OTHER = object()  # an attribute whose changes are not followed
 
 
 class Mismatch(Exception):
@@ -43,25 +49,48 @@ def sample(*shape: int) -> Tensor:
 def call(module: Module, parts: Mapping[str, Any], training: bool, *args: Any) -> Any:
     """Calls a copy of `module` that has these `parts` in place of its children and parameters."""
     copy = modules.bare_copy(module, parts, training)
-    before = settings(copy)
+    before = Settings(copy)
     try:
         result = copy(*args)
     except Exception as error:
         raise Mismatch(f"a trial call raised {type(error).__name__}") from error
-    if settings(copy) != before:
+    if Settings(copy).values != before.values:
         raise Mismatch("a call changes its attributes")
     return result
 
 
-def settings(module: Module) -> list[Any]:
-    """What a trial may have depended on: the class and the plain attributes of each part."""
-    return [
-        (type(each), type(each).forward, name, value)
-        for each in module.modules()
-        for name, value in [("", None), *vars(each).items()]
-        if isinstance(value, (int, float, str, type(None))) and name != "training"
-        if not name.startswith("_")
-    ]
+class Settings:
+    """What a trial may have depended on: the class and the attributes of each part."""
+
+    def __init__(self, module: Module) -> None:
+        self._tensors: list[Tensor] = []  # kept, so that no other takes the id of one
+        self.values = {
+            (index, name): (type(each), type(each).forward, summary)
+            for index, each in enumerate(module.modules())
+            for name, value in [("", None), *vars(each).items()]
+            if name not in _OF_EVERY_MODULE and (summary := self._summary(value)) is not _OTHER
+        }
+
+    def hold_for(self, module: Module) -> bool:
+        """Libraries such as FSDP add private attributes and tensors, which no forward reads."""
+        return self.values == {
+            key: value
+            for key, value in Settings(module).values.items()
+            if key in self.values or not (key[1].startswith("_") or isinstance(value[2], tuple))
+        }
+
+    def _summary(self, value: object, depth: int = 2) -> object:
+        if isinstance(value, (int, float, str, type(None))):
+            return value
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
+            return id(value), version_counters.edit_count(value)
+        if isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(value):
+            value = getattr(value, "__dict__", {})
+        if not (depth and isinstance(value, dict | list | tuple)):
+            return _OTHER
+        items = value.values() if isinstance(value, dict) else value
+        return tuple(self._summary(each, depth - 1) for each in items)
 
 
 def check_own_forward(module: Module) -> None:

@@ -1,6 +1,7 @@
 """Patched norms, gated MLPs and GELUs, and their lookalikes, against the stock modules."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -136,6 +137,48 @@ def test_a_call_that_no_trial_covered_is_the_modules_own():
     norm.eps = 0.5
     assert_as_stock(norm, x, uses=None)
     assert patch.skipped[""] == "its attributes have changed"
+
+
+class ScaledNorm(nn.RMSNorm):
+    def __init__(self):
+        super().__init__(8, eps=1e-5)
+        self._gain, self.gains, self.factor = 1.0, {"all": [1.0]}, torch.tensor(1.0)
+        self.options = SimpleNamespace(gain=1.0)
+
+    def forward(self, x):
+        gain = self._gain * self.gains["all"][0] * self.factor * self.options.gain
+        return super().forward(x) * gain
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: setattr(norm, "_gain", 0.5),
+        lambda norm: norm.gains.update(all=[0.5]),
+        lambda norm: norm.factor.fill_(0.5),
+        lambda norm: setattr(norm, "factor", torch.tensor(0.5)),
+        lambda norm: setattr(norm.options, "gain", 0.5),
+    ],
+)
+def test_a_norm_follows_attributes_of_every_kind(change):
+    norm, x = ScaledNorm(), torch.randn(2, 3, 8)
+    tw.patch(norm)
+    norm._is_marked_by_a_library = True
+    assert_as_stock(norm, x, uses="rms_norm")
+    change(norm)
+    assert_as_stock(norm, x, uses=None)
+
+
+def test_a_norm_that_keeps_a_tensor_is_left():
+    class KeepingNorm(nn.RMSNorm):
+        def forward(self, x):
+            self.power = x.square().mean()
+            return super().forward(x)
+
+    norm = KeepingNorm(8, eps=1e-5)
+    assert not tw.patch(norm).replaced
+    norm(torch.full((2, 8), 3.0))
+    assert norm.power == 9
 
 
 class MLP(nn.Module):

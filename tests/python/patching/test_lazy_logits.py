@@ -238,3 +238,22 @@ def test_nothing_waits_for_the_collector(head):
         assert not head.weight._backward_hooks
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("use", [loss_of, torch.sin])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_weight_is_as_frozen_as_it_was_at_the_call(head, use, is_trained):
+    def toggled(layer):
+        def use_later(logits):
+            layer.weight.requires_grad_(not is_trained)
+            result = use(logits)
+            assert layer.weight.requires_grad != is_trained
+            layer.weight.requires_grad_()
+            return result
+
+        layer.weight.requires_grad_(is_trained)
+        return results(layer, use_later)
+
+    expected = toggled(head)
+    tw.patch(head)
+    assert_close(toggled(head), expected)
