@@ -98,9 +98,18 @@ def custom_functions(model, x, mask):
     return x
 
 
+def hooks_gradients(model, x, mask):
+    first = x = model.blocks[0](x, mask)
+    for block in model.blocks[1:]:
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient / 2)
+        x = block(x, mask)
+    return x + first
+
+
 BODIES = [
     *(in_turn, residuals_outside, edits_in_place, skips, fills_a_table, reads_values),
-    *(borrows_weights, repeats_a_block, checkpoints, custom_functions),
+    *(borrows_weights, repeats_a_block, checkpoints, custom_functions, hooks_gradients),
 ]
 
 
@@ -114,7 +123,7 @@ def test_a_cut_model_trains_as_the_whole_model(body):
 
 @on_ranks(4)
 def test_outputs_pass_through_stages_that_do_not_use_them():
-    for body in (skips, edits_in_place, reads_values):
+    for body in (skips, edits_in_place, reads_values, hooks_gradients):
         tokens, keywords = text()
         assert_trains_as_whole(LanguageModel(body), tokens, starts=[0, 2, 3, 4], **keywords)
 
@@ -410,7 +419,10 @@ def test_what_would_be_wrong_is_refused_and_the_model_stays_whole():
         return in_turn(model, x - x.mean(0), mask)
 
     tokens, keywords = text()
+    aliased = LanguageModel()
+    aliased.head.weight = nn.Parameter(aliased.embed.weight.data)
     for model, reason in (
+        (aliased, "embed.weight and head.weight are two parameters in the same memory"),
         (LanguageModel(counts, block=Numbered), "cut before blocks.1.*the loss differs by"),
         (LanguageModel(reentrant), "cut before blocks.1.*use_reentrant=False"),
         (LanguageModel(centres), "mixes rows.*check_loss=False"),

@@ -45,6 +45,7 @@ class Dataflow:
     layers: list[nn.Module] = dataclasses.field(default_factory=list)
     uses: list[set[Source]] = dataclasses.field(default_factory=list)
     edited: set[Source] = dataclasses.field(default_factory=set)  # changed in place
+    hooked: set[Source] = dataclasses.field(default_factory=set)  # by code between the layers
     impure: set[int] = dataclasses.field(default_factory=set)  # cannot be run twice
     opaque: set[int] = dataclasses.field(default_factory=set)  # return what cannot be sent
     target_readers: set[int] = dataclasses.field(default_factory=set)
@@ -57,6 +58,7 @@ class Dataflow:
         for own, more in zip(self.uses, other.uses, strict=True):
             own |= more
         self.edited |= other.edited
+        self.hooked |= other.hooked
         self.impure |= other.impure
         self.opaque |= other.opaque
         self.target_readers |= other.target_readers
@@ -148,6 +150,8 @@ class _Tracer(TorchFunctionMode):
         self._note_target(given)
         if self._is_in_layer and any(map(self._is_from_elsewhere, given)):
             self.flow.impure.add(len(self.flow.layers) - 1)
+        if func is Tensor.register_hook and not self._is_in_layer:
+            self.flow.hooked |= self._of(given)
         before = versions(given)
         result = func(*args, **kwargs)
         written = [

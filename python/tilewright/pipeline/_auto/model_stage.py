@@ -214,11 +214,17 @@ class _Pass:
             return output
         self.outlines.append(_outline(output))
         if sources := [each for each in self._stage.sent_outputs if each.layer == layer]:
-            leaves = [leaf.value for leaf in flatten("", output)[0]]
+            found, build = flatten("", output)
+            leaves = [leaf.value for leaf in found]
             for source in sources:
                 if source.leaf < len(leaves) and isinstance(tensor := leaves[source.leaf], Tensor):
                     tensor = tensor.clone() if source in self._split.flow.edited else tensor
                     self._kept[source] = tensor, edit_count(tensor)
+                    # The next stage registers the hook too, and its gradient must not meet both.
+                    if source in self._split.flow.hooked:
+                        leaves[source.leaf] = leaves[source.leaf].clone()
+            if not self._split.flow.hooked.isdisjoint(sources):
+                return build(iter(leaves))
         return output
 
     def rebuild(self, layer: int) -> Any:
@@ -230,10 +236,8 @@ class _Pass:
             if source not in self._kept:
                 return Placeholder.of(leaf.size, leaf.dtype, self._split.device, self._name(layer))
             tensor, _ = self._kept[source]
-            is_sent_unedited = (
-                source in self._split.flow.edited and source in self._stage.sent_outputs
-            )
-            return tensor.clone() if is_sent_unedited else tensor
+            is_changed = source in self._split.flow.edited or source in self._split.flow.hooked
+            return tensor.clone() if is_changed and source in self._stage.sent_outputs else tensor
 
         outline = self.outlines[layer + 1]
         leaves, build = flatten("", outline, lambda each: isinstance(each, _Shape))

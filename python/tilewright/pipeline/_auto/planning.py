@@ -6,13 +6,14 @@ from typing import Any, Literal, SupportsFloat
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from tilewright._core.pipeline import Costs, Partition, build, memory_cap, partition, simulate
 from tilewright._errors import ArgumentError
 from tilewright._timing import format_time
 from tilewright._torch_private.dynamo import uncompiled
+from tilewright._torch_private.modules import is_ordinary
 from tilewright.pipeline._auto import checking, measuring, weights
 from tilewright.pipeline._auto.layers import tensor_in
 from tilewright.pipeline._auto.model_stage import ModelStage
@@ -170,6 +171,7 @@ def _check_arguments(
             )
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise ArgumentError(f"{name} is lazy; call the model once, so that it has its weights")
+    _check_distinct_memory(model)
     if batch.target is None or not (batch.inputs or batch.keywords):
         raise ArgumentError("auto needs a sample on every rank: the inputs, and target=")
     if loss is None and LABELS in batch.keywords:
@@ -180,6 +182,19 @@ def _check_arguments(
     build("1f1b", ranks, microbatches)
     if memory is not None:
         memory_cap(memory, Costs(activations="1KiB"))
+
+
+def _check_distinct_memory(model: nn.Module) -> None:
+    """On different ranks, one of two such parameters would miss the other's updates."""
+    firsts: dict[int, tuple[str, Tensor]] = {}
+    for name, weight in model.named_parameters():
+        if is_ordinary(weight) and weight.data_ptr():
+            other, first = firsts.setdefault(weight.data_ptr(), (name, weight))
+            if first is not weight and (first.requires_grad or weight.requires_grad):
+                raise ArgumentError(
+                    f"{other} and {name} are two parameters in the same memory, which ranks "
+                    "cannot share; to tie them, assign the parameter itself and not its data"
+                )
 
 
 def _share_buffers(comm: Communicator, split: SplitModel) -> None:
