@@ -133,12 +133,14 @@ def is_ordinary(tensor: Any) -> bool:
 
 def _table_of(slot: Slot) -> dict[str, Any]:
     module, name = slot
-    return module._parameters if name in module._parameters else module._buffers
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers if name in module._buffers else vars(module)
 
 
 @contextlib.contextmanager
 def substituted(tensors: Mapping[Slot, Tensor]) -> Iterator[None]:
-    """Puts other tensors in the places of parameters and buffers, and runs no hook for that."""
+    """Puts other tensors in the places of parameters, buffers or attributes, and runs no hook."""
     originals = {slot: _table_of(slot)[slot[1]] for slot in tensors}
     try:
         for slot, tensor in tensors.items():

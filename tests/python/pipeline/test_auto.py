@@ -461,6 +461,31 @@ def test_a_batch_that_takes_another_path_is_refused():
 
 
 @on_ranks(2)
+def test_an_auxiliary_loss_that_the_sample_did_not_use_is_refused():
+    class Keeping(Block):
+        def __init__(self, dropout):
+            super().__init__(dropout)
+            self.penalty = 0.0
+
+        def forward(self, x, mask):
+            self.penalty = self.mix(x).square().mean()
+            return super().forward(x, mask)
+
+    def adds_penalties(model, x, mask):
+        y = in_turn(model, x, mask)
+        return y + sum(block.penalty for block in model.blocks) if x.shape[1] == 7 else y
+
+    model, (tokens, keywords) = LanguageModel(adds_penalties, block=Keeping), text()
+    runner = auto(model, tokens, starts=[0, 4], **keywords)
+    runner.step(tokens, **keywords)
+    if dist.get_rank() == 1:
+        assert [block.penalty for block in model.blocks] == [0, 0, 0]
+    tokens, keywords = text(length=7)
+    with pytest.raises(tw.ArgumentError, match=r"needs blocks\.0\.penalty in a way"):
+        runner.step(tokens, **keywords)
+
+
+@on_ranks(2)
 def test_mistakes_on_one_rank_raise_on_all():
     tokens, keywords = text()
     for reason, change in {

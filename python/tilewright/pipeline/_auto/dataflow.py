@@ -50,6 +50,8 @@ class Dataflow:
     opaque: set[int] = dataclasses.field(default_factory=set)  # return what cannot be sent
     target_readers: set[int] = dataclasses.field(default_factory=set)
     given_target: set[int] = dataclasses.field(default_factory=set)  # as an argument
+    # The attributes in which layers leave results, such as an auxiliary loss, with their layouts.
+    stored: dict[str, tuple[torch.Size, torch.dtype]] = dataclasses.field(default_factory=dict)
     # By `model.training`, the generators that the forward draws from.
     generators: dict[bool, set[str]] = dataclasses.field(default_factory=dict)
 
@@ -59,6 +61,7 @@ class Dataflow:
             own |= more
         self.edited |= other.edited
         self.hooked |= other.hooked
+        self.stored |= other.stored
         self.impure |= other.impure
         self.opaque |= other.opaque
         self.target_readers |= other.target_readers
@@ -123,6 +126,7 @@ class _Tracer(TorchFunctionMode):
         self._written: MutableMapping[Tensor, frozenset[Source]] = WeakIdKeyDictionary()
         self._reads: list[tuple[int, frozenset[Source]]] = []
         self._is_in_layer = self._is_paused = False
+        self._paths = {module: path for path, module in model.named_modules()}
         self._slots = named_slots(model)
         self._weights = {name: tensor_in(slot) for name, slot in self._slots.items()}
         for name, weight in reversed(self._weights.items()):  # so that the first name stays
@@ -229,6 +233,12 @@ class _Tracer(TorchFunctionMode):
         self._is_in_layer, self._is_paused = False, True
 
         self._use(output)
+        flow.stored |= {
+            f"{self._paths[module]}.{name}": (value.shape, value.dtype)
+            for module in layer.modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.grad_fn and value in self._sources
+        }
         changed = [each for each, old in buffers.items() if not torch.equal(each, old)]
         flow.edited |= self._of(changed)
         if (

@@ -81,6 +81,13 @@ class ModelStage(ModelPart):
             elif slot[0] not in inner and isinstance(tensor, nn.Parameter):
                 self._attach(name, tensor)
                 self._loose[slot] = name
+        # Otherwise the model could read what such an attribute held before the cut.
+        self._absent_results = {}
+        for name, (shape, dtype) in split.flow.stored.items():
+            path, _, attribute = name.rpartition(".")
+            if (owner := split.model.get_submodule(path)) not in inner:
+                element = Placeholder.of((), dtype, split.device, name)
+                self._absent_results[owner, attribute] = element.expand(shape)
 
     def _attach(self, path: str, member: nn.Module | nn.Parameter) -> None:
         *parents, name = path.split(".")
@@ -137,9 +144,10 @@ class ModelStage(ModelPart):
             self.mark_time()
 
         number = 0 if seed is None else int(seed)
+        stale = {slot: x for slot, x in self._absent_results.items() if slot[1] in vars(slot[0])}
         with (
             self.in_model(),
-            substituted(self._absent),
+            substituted(self._absent | stale),
             intercepted(split.flow.layers, run.call_layer),
             randomness.seeded(generators, number, split.device) as run.reseed,
             _without_nested_tensors(),
