@@ -223,8 +223,9 @@ void Call::add_outputs(const runtime::Specialisation& kernel, nb::handle inputs)
     const ir::Parameter& parameter = signature.parameters[arguments.size()];
     nb::list shape;
     for (size_t axis = 0; axis < output.shape.size(); ++axis) shape.append(*next++);
-    add(outputs_.emplace_back(parameter.has_tensors() ? allocate(inputs, output.like, shape, parameter.dtype)
-                                                      : nb::none()),
+    add(outputs_.emplace_back(parameter.has_tensors()
+                                  ? allocate(inputs, output.like, shape, parameter.dtype)
+                                  : nb::none()),
         parameter.name);
   }
 }

@@ -151,7 +151,7 @@ void bind_offload_engine(nb::module_& module) {
       .def("has_seen", &Engine::has_seen, WithoutGil())
       .def("peak", &Engine::peak, WithoutGil())
       .def("least_growth", &Engine::least_growth, WithoutGil())
-.def("state_allowance", &Engine::state_allowance, WithoutGil())
+      .def("state_allowance", &Engine::state_allowance, WithoutGil())
       .def("fit_report", &Engine::fit_report, WithoutGil())
       .def("note_unmanaged", &Engine::note_unmanaged, WithoutGil())
       .def("reach", &Engine::reach, WithoutGil())

@@ -80,7 +80,6 @@ void bind_state_store(nb::module_& module) {
     StepParts parts = divide_step(parameters, room, allowance);
     return std::pair(std::move(parts.ends), std::move(parts.stays));
   });
-  
 }
 
 void bind_fit_report(nb::module_& module) {

@@ -81,7 +81,8 @@ int64_t Engine::state_allowance(int64_t state, int64_t held) {
   if (state_choices_++ >= kStateChoices) return std::min(state_allowance_, most);
 
   measure_store(record_);
-  state_allowance_ = std::clamp<int64_t>(room - demand.most, most / 2, most);  // if nothing has moved
+  state_allowance_ =
+      std::clamp<int64_t>(room - demand.most, most / 2, most);  // if nothing has moved
   double shortest = kNever;
   for (int step = kStateSteps; step >= 0; --step) {
     const int64_t kept = step == kStateSteps ? most : most / kStateSteps * step;

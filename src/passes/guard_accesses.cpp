@@ -60,7 +60,8 @@ Node* excess_of(const Node* condition) {
 /// `a < b`, which holds of an index and the end of its own loop, as inner loops often ask.
 Node* is_before(Node* a, Node* b) {
   if (a->op != Op::Index) return less(a, b);
-  if (b->op == Op::Min && b->floats) return both(is_before(a, b->args[0]), is_before(a, b->args[1]));
+  if (b->op == Op::Min && b->floats)
+    return both(is_before(a, b->args[0]), is_before(a, b->args[1]));
   return b == a->stop() ? a->graph->boolean(true) : less(a, b);
 }
 

@@ -47,9 +47,8 @@ bool finishes(const Shape& shape, const Rows& rows, const Transport& transport) 
       const timeline::TaskId task = done[key(action)] = work.add_task(rank, 1, action.kind_text());
       if (computes(action)) continue;
       const Action other = matching_transfer(action);
-      const auto [queue, is_new] =
-          queues.try_emplace({shape.placement[other.stage],
-                              transport.by_direction && is_send(action)});
+      const auto [queue, is_new] = queues.try_emplace(
+          {shape.placement[other.stage], transport.by_direction && is_send(action)});
       if (is_new) queue->second = work.add_resource("queue");
       const timeline::TaskId move = done[key(action)] = work.add_task(queue->second, 1, "move");
       work.depend(move, task);
@@ -73,7 +72,8 @@ bool finishes(const Shape& shape, const Rows& rows, const Transport& transport) 
 }  // namespace
 
 std::string transport_verdicts(const Shape& shape, const Rows& rows) {
-  std::string text = "That is if transfers block, or share a queue (NCCL with one communicator). It";
+  std::string text =
+      "That is if transfers block, or share a queue (NCCL with one communicator). It";
   for (const Transport& transport : kTransports) {
     text += cat("\n  ", finishes(shape, rows, transport) ? "survives" : "deadlocks with", " ",
                 transport.name);

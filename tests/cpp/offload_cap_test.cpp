@@ -89,7 +89,7 @@ TEST(OffloadRecompute, ChainsReturnIntactFromSourcesThatMoveOrAreFreedEarly) {
         const auto& handle = handles.back();
         const ValueId value = graph[handles.size() - 1].first;
         if (!handle) continue;
-EXPECT_TRUE(holds_noise(block_of(handle->load()), NextSeed::kSize, value));
+        EXPECT_TRUE(holds_noise(block_of(handle->load()), NextSeed::kSize, value));
       }
       EXPECT_LE(engine->report().peak_resident, std::max<int64_t>(units, 1) * bytes[0]);
     }

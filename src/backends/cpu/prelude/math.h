@@ -36,7 +36,7 @@ INLINE V power_of_two(Bits<V> n) {
 /// x = n ln 2 + r, with |r| <= ln 2 / 2.
 template <class V>
 struct Reduced {
-    /// It leaves n, plus the biases of two exponents, in the low bits of `shifted`.
+  /// It leaves n, plus the biases of two exponents, in the low bits of `shifted`.
   static constexpr f32 kShift = kRounder + 254;
 
   V shifted, n, r;
@@ -50,7 +50,7 @@ struct Reduced {
 
   INLINE Bits<V> exponent() const { return as<Bits<V>>(shifted) - as<i32>(kShift); }
 
-/// (exp(r) - 1) / r
+  /// (exp(r) - 1) / r
   INLINE V series() const {
     return polynomial(r, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366273f, 0.0013870709f);
   }
