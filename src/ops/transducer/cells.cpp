@@ -65,8 +65,8 @@ void Cells::score(const Tile& sigma, const Tile& delay_penalty, const Tensor& we
   const Tile duration =
       layer_.durations ? log_softmax(kDurations)(column(heads()[kDurations].index())) : 0;
   const Tile blank = token(blank_tokens());
-  const Tile label =
-      token(layer_.labels(lattice_.sample, u_)) + delay_penalty * lattice_.earliness(t_);
+  const Tile gain = delay_penalty * lattice_.earliness(t_.to(blank.dtype()));
+  const Tile label = token(layer_.labels(lattice_.sample, u_)) + gain;
   store(weights, lattice_.in_frame(topology_[0], t_, u_), blank + duration - sigma);
   store(weights, lattice_.in_frame(topology_[1], t_, u_), label + duration - sigma);
 }

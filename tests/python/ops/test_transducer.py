@@ -275,6 +275,14 @@ def test_delay_penalty_against_every_path(name):
         torch.testing.assert_close(cost, -torch.stack(scores).logsumexp(0).float())
 
 
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_delay_penalty_keeps_float64s_precision(name):
+    loss, reference, options = LOSSES[name]
+    logits, *rest = batch([(5, 3), (4, 2)], 7, 2)
+    costs = [f(logits.double(), *rest, **options, delay_penalty=0.1) for f in (loss, reference)]
+    torch.testing.assert_close(*costs, rtol=1e-13, atol=0)
+
+
 def test_modules_are_called_as_nemo_calls_them():
     inputs = batch([(5, 3), (4, 2)], 7, 2)
     named = dict(zip(["acts", "labels", "act_lens", "label_lens"], inputs, strict=True))
