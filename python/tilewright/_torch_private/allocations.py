@@ -1,6 +1,7 @@
 """How many bytes a piece of code leaves allocated."""
 
 import contextlib
+import gc
 import importlib
 import warnings
 from collections.abc import Iterator
@@ -16,12 +17,25 @@ def counting_bytes(device: torch.device) -> Iterator[list[int]]:
     """Yields a list, which afterwards adds up to the bytes allocated less those freed."""
     if device.type == "cpu":
         _allocations_are_reported()
-        with _profiling() as changes:
+        with _without_collection(), _profiling() as changes:
             yield changes
     else:
-        changes = [-torch.accelerator.memory_allocated(device)]
-        yield changes
-        changes.append(torch.accelerator.memory_allocated(device))
+        with _without_collection():
+            changes = [-torch.accelerator.memory_allocated(device)]
+            yield changes
+            changes.append(torch.accelerator.memory_allocated(device))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage of earlier code, freed at a chance moment, would be taken off the count."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

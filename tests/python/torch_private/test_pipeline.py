@@ -36,6 +36,17 @@ def test_every_assumption_holds():
     assert sum(changes) == kept.nbytes
 
 
+def test_earlier_garbage_is_not_taken_off_a_count():
+    cpu = torch.device("cpu")
+    with allocations.counting_bytes(cpu):
+        cycle = [torch.ones(1000)]
+    cycle.append(cycle)
+    with allocations.counting_bytes(cpu) as changes:
+        del cycle
+        many = [[] for _ in range(100_000)]  # enough to start a collection
+    assert many and sum(changes) == 0 and gc.isenabled()
+
+
 def test_flattening_does_not_keep_the_predicate_alive():
     def is_leaf(_):
         return False
