@@ -493,6 +493,7 @@ def test_mistakes_on_one_rank_raise_on_all():
         "needs a sample on every rank": {"target": None},
         "leave labels= out": {"labels": tokens},
         "loss is a str": {"loss": "mse"},
+        "takes no labels=; give loss=": {"model": nn.Embedding(3, 3)},
         "microbatches is 0": {"microbatches": 0},
         "memory": {"memory": "lots"},
         "different models": {"model": LanguageModel(blocks=2)},

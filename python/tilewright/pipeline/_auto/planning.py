@@ -1,6 +1,7 @@
 """`pipeline.auto`: traces and measures a model, chooses and checks a cut, and makes a Runner."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, SupportsFloat
 
@@ -156,6 +157,11 @@ def auto(
         )
 
 
+def _takes_labels(model: nn.Module) -> bool:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(each.name == LABELS or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def _check_arguments(
     model: nn.Module, batch: Batch, loss: Loss | None, microbatches: int, memory: Memory, ranks: int
 ) -> None:
@@ -176,6 +182,11 @@ def _check_arguments(
         raise ArgumentError("auto needs a sample on every rank: the inputs, and target=")
     if loss is None and LABELS in batch.keywords:
         raise ArgumentError(f"the model's {LABELS} are the target, so leave {LABELS}= out")
+    if loss is None and not _takes_labels(model):
+        raise ArgumentError(
+            f"the model's forward takes no {LABELS}=; give loss=, a function of its output and the "
+            "target"
+        )
     if loss is not None and not callable(loss):
         raise ArgumentError(f"loss is a {type(loss).__name__}, not a function")
     # This refuses a wrong count or cap now, and not after the measurements.
