@@ -160,12 +160,12 @@ def test_a_loop_that_only_sums_saves_nothing():
 
 
 def test_the_backward_of_attention_never_holds_all_its_scores():
-    """They would take 1 GiB."""
+    """They would grow by 3 GiB. The lists of `accumulate` are at their limit in both runs."""
     program = """
 import re, torch
 from attention import attention
 peaks = []
-for tokens in (64, 16384):
+for tokens in (16384, 32768):
     x = torch.randn(1, tokens, 4)
     attention.vjp()(x, x, x, grad_out=x)
     peaks.append(int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]))

@@ -22,10 +22,10 @@ pytestmark = needs_proc
 MIB = 1 << 20
 
 SCRIPT = """
-import json, os, resource, warnings, zlib
+import json, os, warnings, zlib
 import torch
 from torch import nn
-from whole_stack import reset_peak_memory
+from whole_stack import peak_memory, reset_peak_memory
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
@@ -50,7 +50,7 @@ with warnings.catch_warnings(record=True) as caught:
             step(rows)
         optimizer.step()
         optimizer.zero_grad()
-        steps.append({"growth": (resource.getrusage(0).ru_maxrss << 10) - before})
+        steps.append({"growth": peak_memory() - before})
         if fitted:
             report = fitted.report()
             saved = report.activations

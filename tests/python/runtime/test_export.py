@@ -125,7 +125,7 @@ def test_a_c_program_calls_two_kernels(tmp_path):
     lines = subprocess.check_output([tmp_path / "a.out"], text=True).splitlines()
     row = np.exp(np.arange(299 * 70, 300 * 70) % 13.0)
     np.testing.assert_allclose(np.float64(lines[0].split()), [row[-1] / row.sum(), 1], rtol=1e-6)
-    assert re.fullmatch(r"softmax\.py:\d+: .*299.*", lines[1])
+    assert re.fullmatch(r"given_outputs\.py:\d+: .*299.*", lines[1])
     assert lines[2] == "y is null or an empty list"
 
 
