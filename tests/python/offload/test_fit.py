@@ -76,9 +76,8 @@ def test_the_cap_holds_from_the_first_step_and_for_a_longer_batch(tmp_path):
     assert steps[-1]["growth"] <= growth
     assert (digest, warned) == (expected, [])
     assert steps[3]["left"] < steps[2]["left"]  # what is spare gets used
-    assert max(each["peak"] for each in steps) - before == pytest.approx(
-        steps[-1]["growth"], abs=4 * MIB
-    )
+    # The report also counts the pages of reads under way, which the kernel has yet to hand out.
+    assert steps[-1]["growth"] - MIB <= max(each["peak"] for each in steps) - before <= growth
 
 
 @pytest.mark.slow
