@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from offload.helpers import needs_proc
 from support.kernel_samples import assert_same, sample
 from support.processes import run_script
 from support.threads import assert_same_on_any_threads, threads
@@ -97,9 +98,11 @@ def test_each_iteration_adds_to_one_tile_of_a_large_tensor():
 
 
 SPARSE = """
-import resource
 import numpy as np
 import tilewright as tw
+
+def peak():  # getrusage would give the parent's, which is larger
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 @tw.kernel
 def add_rows(rows, ids, table):
@@ -109,12 +112,13 @@ def add_rows(rows, ids, table):
 rows, ids = np.ones((64, 256), np.float32), np.arange(64)
 add_rows(rows, ids, np.zeros((64, 256), np.float32))
 table = np.zeros((1 << 18, 256), np.float32)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 add_rows(rows, ids, table)
 assert table[:65].sum() == rows.size
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+print((peak() - before) >> 10)
 """
 
 
+@needs_proc
 def test_memory_follows_what_is_touched(tmp_path):
     assert int(run_script(tmp_path, SPARSE)) < 32  # MiB, where one copy would take 512
